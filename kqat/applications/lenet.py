@@ -1,0 +1,36 @@
+"""LeNet5, with batch normalization after its first convolution."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from kqat.applications.arguments import ImageShape, check_arguments, load_keras_weights
+from kqat.errors import KqatError
+from kqat.files import PathLike
+
+
+def LeNet5(
+    input_shape: ImageShape = (32, 32, 1), classes: int = 10, weights: PathLike | None = None
+) -> Any:
+    """A float LeNet5 that returns logits. `weights` is None or a Keras weights file."""
+    if weights == "imagenet":
+        raise KqatError("LeNet5 has no ImageNet weights. Use ResNet50 or MobileNetV2 for those.")
+    check_arguments("LeNet5", input_shape, classes, weights, smallest=16)
+    if None in input_shape:
+        raise KqatError(f"LeNet5 flattens its features: give a fixed size, not {input_shape}.")
+
+    layers = tf.keras.layers
+    images = tf.keras.Input(input_shape, name="images")
+    x = layers.Conv2D(6, 5, use_bias=False, name="conv1")(images)
+    x = layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name="bn1")(x)
+    x = layers.ReLU(name="relu1")(x)
+    x = layers.MaxPooling2D(2, name="pool1")(x)
+    x = layers.Conv2D(16, 5, activation="relu", name="conv2")(x)
+    x = layers.MaxPooling2D(2, name="pool2")(x)
+    x = layers.Flatten(name="flatten")(x)
+    x = layers.Dense(120, activation="relu", name="dense1")(x)
+    x = layers.Dense(84, activation="relu", name="dense2")(x)
+    model = tf.keras.Model(images, layers.Dense(classes, name="logits")(x), name="lenet5")
+    if weights is not None:
+        load_keras_weights(model, weights)
+    return model

@@ -1,0 +1,56 @@
+"""MobileNetV2 from `keras.applications`, with a head that returns logits."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from kqat.applications.arguments import (
+    IMAGENET_CLASSES,
+    ImageShape,
+    check_arguments,
+    load_keras_weights,
+)
+from kqat.errors import KqatError
+from kqat.files import PathLike
+
+
+def MobileNetV2(
+    input_shape: ImageShape = (224, 224, 3),
+    classes: int = IMAGENET_CLASSES,
+    weights: PathLike | None = None,
+) -> Any:
+    """A float MobileNetV2 that returns logits.
+
+    `weights` is None, a Keras weights file, or "imagenet", which expects pixels in -1..1 and gets
+    a new head unless `classes` is 1000.
+    """
+    check_arguments("MobileNetV2", input_shape, classes, weights, smallest=32)
+    pretrained = weights == "imagenet"
+    keep_head = pretrained and classes == IMAGENET_CLASSES
+    try:
+        stock = tf.keras.applications.MobileNetV2(
+            input_shape=tuple(input_shape),
+            include_top=keep_head,
+            weights="imagenet" if pretrained else None,
+            pooling="avg",
+            classifier_activation=None,
+        )
+    except Exception as error:  # Keras reports a failed download as a bare Exception
+        if not pretrained:
+            raise
+        raise KqatError(
+            f"Keras could not fetch MobileNetV2's ImageNet weights ({error}). Connect to the "
+            "network, or give weights= the path of a Keras weights file."
+        ) from error
+
+    logits = stock.output
+    if not keep_head:
+        logits = tf.keras.layers.Dense(classes, name="logits")(logits)
+    model = tf.keras.Model(stock.input, logits, name="mobilenetv2")
+    for layer in model.layers:
+        if isinstance(layer, tf.keras.layers.BatchNormalization):
+            # With the stock 0.999, the statistics that get folded lag by thousands of steps.
+            layer.momentum = 0.9
+    if weights is not None and not pretrained:
+        load_keras_weights(model, weights)
+    return model
