@@ -1,0 +1,5 @@
+"""The exception that kqat raises for anything that its user can put right."""
+
+
+class KqatError(ValueError):
+    """Bad input or an unsupported request. The message gives the cause and the remedy."""

@@ -1,0 +1,1 @@
+"""Pure TensorFlow functions for grids, rounding and folding. Nothing here imports Keras."""

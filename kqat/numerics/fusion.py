@@ -1,0 +1,71 @@
+"""Running a function of tensors as one XLA kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+@functools.cache
+def xla_available() -> bool:
+    try:
+        with tf.init_scope():
+            tf.function(tf.negative, jit_compile=True, autograph=False)(tf.constant(1.0))
+    except (tf.errors.OpError, ValueError):
+        return False
+    return True
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any], slots: tuple[Any, ...], jit: bool) -> Any:
+    is_tensor = [isinstance(slot, tf.TensorSpec) for slot in slots]
+
+    def with_constants(*tensors: tf.Tensor) -> Any:
+        remaining = iter(tensors)
+        return function(*(next(remaining) if t else s for s, t in zip(slots, is_tensor, strict=True)))
+
+    with_constants.__name__ = function.__name__.strip("_")
+    signature = [slot for slot in slots if isinstance(slot, tf.TensorSpec)]
+    return tf.function(with_constants, signature, jit_compile=jit, autograph=False)
+
+
+def run_fused(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` as one kernel, with no gradient. Arguments are tensors or hashable.
+
+    Dimensions are left open, so all layers share one trace and XLA compiles each shape once.
+    """
+    slots = tuple(
+        tf.TensorSpec([None] * a.shape.rank, a.dtype) if tf.is_tensor(a) else a for a in arguments
+    )
+    # A tape that watched an argument would make the kernel return all its intermediate values.
+    tensors = [tf.stop_gradient(a) for a in arguments if tf.is_tensor(a)]
+    return _compiled(function, slots, xla_available())(*tensors)
+
+
+def with_gradient(
+    forward: Callable[[], Sequence[tf.Tensor]],
+    backward: Callable[[Sequence[tf.Tensor], Sequence[tf.Tensor]], Sequence[tf.Tensor | None]],
+    sources: Sequence[tf.Tensor | None],
+) -> list[tf.Tensor]:
+    """The results of `forward()`. `backward(results, their gradients)` gives those of `sources`."""
+    present = [i for i, source in enumerate(sources) if source is not None]
+    results = list(forward())
+
+    @tf.custom_gradient
+    def attach(*tensors: tf.Tensor) -> Any:
+        def gradient(*incoming: tf.Tensor) -> list[tf.Tensor | None]:
+            outgoing = backward(results, [tf.convert_to_tensor(g) for g in incoming])
+            shaped = [shaped_like(outgoing[i], sources[i]) for i in present]
+            return [None] * len(results) + shaped
+
+        return list(tensors[: len(results)]), gradient
+
+    return attach(*results, *(sources[i] for i in present))
+
+
+def shaped_like(result: tf.Tensor | None, model: tf.Tensor) -> tf.Tensor:
+    """Give a kernel's result back the static shape that the open signature lost."""
+    if result is not None:
+        result.set_shape(model.shape)
+    return result

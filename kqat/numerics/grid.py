@@ -1,0 +1,113 @@
+"""Grids: the evenly spaced real values that a tensor's integer codes stand for."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tensorflow as tf
+
+# The converter widens any narrower range without a word.
+MIN_ACTIVATION_SCALE = 2.0**-26
+
+Clamp = tuple[float | None, float | None]
+NO_CLAMP: Clamp = (None, None)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """The signed integers that a tensor may take."""
+
+    bits: int = 8
+    symmetric: bool = False
+    narrow: bool = False
+
+    @property
+    def lowest(self) -> int:
+        return -(2 ** (self.bits - 1)) + self.narrow
+
+    @property
+    def highest(self) -> int:
+        return 2 ** (self.bits - 1) - 1
+
+
+class Grid(NamedTuple):
+    """Multiples of `scale` from `low` to `high`. While `active` is 0, values pass unrounded."""
+
+    scale: tf.Tensor
+    low: tf.Tensor
+    high: tf.Tensor
+    active: tf.Tensor | float = 1.0
+
+    def packed(self) -> tf.Tensor:
+        """A per-tensor grid as the one tensor that travels between layers."""
+        return tf.stack(list(self))
+
+    @classmethod
+    def unpack(cls, packed: tf.Tensor) -> "Grid":
+        return cls(*tf.unstack(packed, len(cls._fields)))
+
+
+def no_grid() -> tf.Tensor:
+    return tf.constant([1.0, -128.0, 127.0, 0.0])
+
+
+def straight_through(value: tf.Tensor, gradient_of: tf.Tensor) -> tf.Tensor:
+    """Exactly `value`, with the gradient that `gradient_of` would get."""
+    return tf.stop_gradient(value) + (gradient_of - tf.stop_gradient(gradient_of))
+
+
+def round_half_up(x: tf.Tensor) -> tf.Tensor:
+    """As the FakeQuant operators round; `tf.round` sends ties to the even neighbour."""
+    return tf.floor(x + 0.5)
+
+
+def grid_over(low: tf.Tensor, high: tf.Tensor, codes: Codes, floor: tf.Tensor | float) -> Grid:
+    """The finest grid that holds zero and spans `low` to `high`, with a scale of `floor` or more."""
+    low, high = tf.minimum(low, 0.0), tf.maximum(high, 0.0)
+    if codes.symmetric:
+        scale = tf.maximum(tf.maximum(-low, high) / codes.highest, floor)
+        return Grid(scale, scale * codes.lowest, scale * codes.highest)
+    steps = codes.highest - codes.lowest
+    scale = tf.maximum((high - low) / steps, floor)
+    first = straight_through(round_half_up(low / scale), low / scale)
+    return Grid(scale, scale * first, scale * (first + steps))
+
+
+def zero_point(grid: Grid, codes: Codes) -> tf.Tensor:
+    return tf.cast(codes.lowest - tf.round(grid.low / grid.scale), tf.int32)
+
+
+def snap(x: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """The nearest point of the grid."""
+    clipped = tf.minimum(tf.maximum(x, grid.low), grid.high)
+    return round_half_up(clipped * (1 / grid.scale)) * grid.scale
+
+
+def snap_learning_range(x: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """`snap`, with the gradients of learned step size quantization for `x` and the grid."""
+    units = tf.where(x < grid.low, grid.low, tf.where(x > grid.high, grid.high, x)) / grid.scale
+    return straight_through(round_half_up(units), units) * grid.scale
+
+
+def clamped(x: tf.Tensor, clamp: Clamp) -> tf.Tensor:
+    """Clamp with the operators that converters fuse, where one fits."""
+    low, high = clamp
+    if low == 0 and high == 6:
+        return tf.nn.relu6(x)
+    if low is not None:
+        x = tf.nn.relu(x) if low == 0 else tf.maximum(x, low)
+    return x if high is None else tf.minimum(x, high)
+
+
+def fake_quant(x: tf.Tensor, grid: Grid, codes: Codes) -> tf.Tensor:
+    """Round to a per-tensor grid with the standard operator, which converters understand."""
+    rounded = tf.quantization.fake_quant_with_min_max_vars(
+        x, grid.low, grid.high, num_bits=codes.bits, narrow_range=codes.narrow
+    )
+    return choose(grid.active if isinstance(grid.active, float) else grid.active > 0, rounded, x)
+
+
+def choose(flag: tf.Tensor | float, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
+    """`tf.where`, which costs nothing when the flag is known before the graph runs."""
+    if tf.is_tensor(flag):
+        return tf.where(flag, if_true, if_false)
+    return if_true if flag else if_false

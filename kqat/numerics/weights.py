@@ -1,0 +1,175 @@
+"""Folding BN into a kernel, and rounding the kernel and its bias.
+
+A kernel here is a matrix with one column for each output channel.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.numerics.fusion import run_fused, shaped_like, with_gradient
+from kqat.numerics.grid import (
+    Codes,
+    Grid,
+    choose,
+    grid_over,
+    round_half_up,
+    snap,
+    snap_learning_range,
+    straight_through,
+)
+
+MIN_WEIGHT_SCALE = 1e-7
+# Leaves the int32 accumulator room for the products, and is exact in float32.
+MAX_BIAS_CODE = 2.0**23
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    codes: Codes
+    per_channel: bool
+
+    @property
+    def ignores_gain(self) -> bool:
+        """Whether Q(k W) / k = Q(W) for every channel's k, negative ones included."""
+        return self.per_channel and self.codes.symmetric and self.codes.narrow
+
+
+class Parameters(NamedTuple):
+    """What a linear layer learns. Absent parts are None."""
+
+    matrix: tf.Tensor
+    bias: tf.Tensor | None = None
+    gamma: tf.Tensor | None = None
+    beta: tf.Tensor | None = None
+    log_stretch: tf.Tensor | None = None  # of the range, relative to the kernel's extremes
+    mean: tf.Tensor | None = None
+    variance: tf.Tensor | None = None
+
+
+_LEARNED = Parameters._fields.index("mean")
+
+
+def fold(p: Parameters, epsilon: float) -> tuple[tf.Tensor, tf.Tensor]:
+    """The gain on each column and the bias that stand in for BN on its moving statistics."""
+    ones = tf.ones(tf.shape(p.matrix)[1:])
+    bias = ones * 0 if p.bias is None else p.bias
+    if p.mean is None:
+        return ones, bias
+    gain = p.gamma * tf.math.rsqrt(p.variance + epsilon)
+    return gain, p.beta + gain * (bias - p.mean)
+
+
+def weight_grid(
+    p: Parameters, gain: tf.Tensor, bias: tf.Tensor, input_grid: Grid, form: WeightFormat
+) -> Grid:
+    """The grid of `p.matrix * gain`, coarse enough for `bias` to fit its accumulator."""
+    if form.codes.symmetric:
+        high = tf.reduce_max(tf.abs(p.matrix), 0) * tf.abs(gain)
+        low = -high
+    else:
+        ends = tf.stack([tf.reduce_min(p.matrix, 0), tf.reduce_max(p.matrix, 0)]) * gain
+        low, high = tf.reduce_min(ends, 0), tf.reduce_max(ends, 0)
+    # A channel whose gamma is near 0 has a tiny kernel and an ordinary bias.
+    floor = tf.abs(bias) * input_grid.active / (input_grid.scale * MAX_BIAS_CODE)
+    floor = tf.maximum(floor, MIN_WEIGHT_SCALE)
+    if not form.per_channel:
+        low, high, floor = tf.reduce_min(low), tf.reduce_max(high), tf.reduce_max(floor)
+    low, high, floor = map(tf.stop_gradient, (low, high, floor))
+    if p.log_stretch is not None:
+        low, high = low * tf.exp(p.log_stretch), high * tf.exp(p.log_stretch)
+    return grid_over(low, high, form.codes, floor)
+
+
+def round_bias(bias: tf.Tensor, input_grid: Grid, weight_scale: tf.Tensor) -> tf.Tensor:
+    scale = tf.stop_gradient(input_grid.scale * weight_scale)
+    rounded = straight_through(round_half_up(bias / scale) * scale, bias)
+    return tf.where(input_grid.active > 0, rounded, bias)
+
+
+def unfold(rounded: tf.Tensor, matrix: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
+    """Q(k W) / k, for live BN to scale again."""
+    # A column that rounds to nothing stays as it is, or its gamma would never get a gradient.
+    alive = tf.reduce_max(tf.abs(rounded), 0) > 0
+    return tf.where(alive, rounded / tf.where(alive, gain, 1.0), matrix)
+
+
+def training_weights(
+    p: Parameters,
+    input_grid: tf.Tensor,
+    form: WeightFormat,
+    epsilon: float,
+    live: tf.Tensor | bool,
+    rounding: tf.Tensor | bool,
+) -> list[tf.Tensor]:
+    """The matrix and bias that a training step uses, and the greatest weight scale.
+
+    With `live` BN the matrix is not folded, and the bias is of no use.
+    """
+    arguments = (*p, input_grid, form, epsilon, live, rounding)
+
+    def forward() -> list[tf.Tensor]:
+        matrix, bias, scale = run_fused(_forward, *arguments)
+        bias.set_shape(p.matrix.shape[1:])
+        return [shaped_like(matrix, p.matrix), bias, scale]
+
+    def backward(_: object, gradients: Sequence[tf.Tensor]) -> Sequence[tf.Tensor | None]:
+        if p.log_stretch is None and (live is True or p.mean is None):
+            return [gradients[0], gradients[1], None, None, None]
+        return run_fused(_backward, *gradients[:2], *arguments)
+
+    return with_gradient(forward, backward, p[:_LEARNED])
+
+
+def _forward(*arguments: tf.Tensor) -> list[tf.Tensor]:
+    *fields, packed, form, epsilon, live, rounding = arguments
+    p, input_grid = Parameters(*fields), Grid.unpack(packed)
+    deployed_gain, bias = fold(p, epsilon)
+    live_gain = tf.ones_like(bias) if form.ignores_gain else tf.stop_gradient(deployed_gain)
+    gain = choose(live, live_gain, deployed_gain)
+    grid = weight_grid(p, gain, choose(live, 0 * bias, bias), input_grid, form)
+    folded = p.matrix * gain
+    if p.log_stretch is None:
+        rounded = straight_through(snap(folded, grid), folded)
+    else:
+        rounded = snap_learning_range(folded, grid)
+    matrix = choose(rounding, rounded, folded)
+    if live is not False and not form.ignores_gain:
+        matrix = choose(live, unfold(matrix, p.matrix, live_gain), matrix)
+    bias = choose(rounding, round_bias(bias, input_grid, grid.scale), bias)
+    scale = grid.scale * tf.abs(deployed_gain) if form.ignores_gain else grid.scale
+    return [matrix, bias, tf.reduce_max(choose(live, scale, grid.scale))]
+
+
+def _backward(d_matrix: tf.Tensor, d_bias: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
+    """Differentiate the forward pass anew. XLA drops what the gradients do not depend on."""
+    sources = [source for source in arguments[:_LEARNED] if source is not None]
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        results = _forward(*arguments)[:2]
+    found = iter(tape.gradient(results, sources, [d_matrix, d_bias], unconnected_gradients="zero"))
+    return [None if source is None else next(found) for source in arguments[:_LEARNED]]
+
+
+def least_error_stretch(p: Parameters, form: WeightFormat, epsilon: float) -> np.ndarray:
+    """The `log_stretch` at which the folded kernel's squared rounding error is least."""
+    gain, bias = fold(p, epsilon)
+    gain = tf.ones_like(gain) if form.ignores_gain else gain
+    candidates = np.log(np.linspace(1.0, 0.2, 33, dtype=np.float32))
+    errors = [
+        run_fused(_rounding_error, p.matrix, gain, 0 * bias, tf.constant(candidate), form)
+        for candidate in candidates
+    ]
+    return candidates[np.argmin(errors, axis=0)]
+
+
+def _rounding_error(
+    matrix: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor, log_stretch: tf.Tensor, form: WeightFormat
+) -> tf.Tensor:
+    p = Parameters(matrix, log_stretch=log_stretch)
+    grid = weight_grid(p, gain, bias, Grid(1.0, 0.0, 0.0), form)
+    error = tf.square(snap(matrix * gain, grid) - matrix * gain)
+    return tf.reduce_sum(error, 0 if form.per_channel else None)
