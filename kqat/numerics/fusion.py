@@ -59,7 +59,7 @@ def with_gradient(
             shaped = [shaped_like(outgoing[i], sources[i]) for i in present]
             return [None] * len(results) + shaped
 
-        return list(tensors[: len(results)]), gradient
+        return [tf.identity(result) for result in tensors[: len(results)]], gradient
 
     return attach(*results, *(sources[i] for i in present))
 

@@ -7,6 +7,8 @@ import tensorflow as tf
 
 # The converter widens any narrower range without a word.
 MIN_ACTIVATION_SCALE = 2.0**-26
+# XNNPACK refuses an operator that rescales by 256 or more, and hard-swish one by 128.
+MAX_MULTIPLIER = 100.0
 
 Clamp = tuple[float | None, float | None]
 NO_CLAMP: Clamp = (None, None)

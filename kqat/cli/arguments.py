@@ -1,0 +1,151 @@
+"""The commands' flags. Those of a training run come from the table in `Settings`."""
+
+import argparse
+import dataclasses
+from collections.abc import Collection
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kqat.training.recipes import RECIPES
+from kqat.training.settings import Settings, flag
+
+_IMAGE_SETTINGS = ("dataset", "data_dir", "split", "image_size", "white", "mean", "std")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"kqat: error: {message}. See '{self.prog} --help'.\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="kqat", description="Train Keras models for int8, and export them.")
+    parser.add_argument("--version", action="version", version=f"kqat {version('kqat')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_arguments in (
+        ("train", "train an image classifier with quantization, and export it", _train),
+        ("evaluate", "measure the accuracy of a .keras or .tflite file", _evaluate),
+        ("export", "write a quantized .keras model as .tflite, .pb, .h or .cc", _export),
+        ("verify", "check a .tflite file against its model, layer by layer", _verify),
+        ("inspect", "show the operators, types, size and latency of a .tflite file", _inspect),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the results as JSON")
+        command.add_argument("--verbose", action="store_true", help="show TensorFlow's own logs")
+        command.add_argument("--traceback", action="store_true", help="show where an error arose")
+    return parser
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were given as flags."""
+    names = (field.name for field in dataclasses.fields(Settings))
+    return {name: getattr(args, name) for name in names if hasattr(args, name)}
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "kqat train --out DIR [options]"
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument("--recipe", choices=RECIPES, help="named settings, which flags override")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--resume", action="store_true", help="go on from DIR's last checkpoint")
+    start.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
+    _add_settings(parser)
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="a .keras or .tflite file")
+    _add_kernels(parser)
+    _add_run(parser)
+    _add_settings(parser, (*_IMAGE_SETTINGS, "eval_examples"))
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="model", help="a quantized .keras file")
+    parser.add_argument("file", type=Path, help="the file to write; its suffix chooses the format")
+    parser.add_argument(
+        "--input-shape", type=int, nargs="+", metavar="N", help="without the batch axis"
+    )
+    parser.add_argument(
+        "--batch-size", type=batch_size, default=1, metavar="N|free", help="the file's batch (1)"
+    )
+    parser.add_argument(
+        "--io-dtype",
+        choices=("int8", "uint8", "float32"),
+        default="int8",
+        help="type of the inputs and outputs (int8)",
+    )
+    parser.add_argument(
+        "--target", choices=("micro", "ethos-u", "edgetpu"), help="check that it runs there"
+    )
+
+
+def _verify(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="model", help="a quantized .keras file")
+    parser.add_argument("file", type=Path, help="the .tflite file that was exported from it")
+    parser.add_argument(
+        "--inputs",
+        type=Path,
+        metavar="FILE",
+        help="an .npy or .npz file of ready model inputs, in place of a data set",
+    )
+    parser.add_argument(
+        "--examples", type=positive, default=64, metavar="N", help="how many to run (64)"
+    )
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report page")
+    _add_run(parser)
+    _add_settings(parser, _IMAGE_SETTINGS)
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="a .tflite file")
+
+
+def _add_kernels(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kernels",
+        choices=("xnnpack", "reference"),
+        default="xnnpack",
+        help="LiteRT's kernels for a .tflite file (xnnpack)",
+    )
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--run",
+        type=Path,
+        metavar="FILE",
+        help="the run.json that gives the data and its preprocessing (the one beside the model)",
+    )
+
+
+def _add_settings(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
+    groups: dict[str, Any] = {}
+    for field in dataclasses.fields(Settings):
+        if only is not None and field.name not in only:
+            continue
+        facts, options = field.metadata, dict(field.metadata["argparse"])
+        if isinstance(field.default, bool):
+            options["action"] = argparse.BooleanOptionalAction
+        elif options.get("type") in (int, float):
+            options.setdefault("metavar", "N" if options["type"] is int else "X")
+        values = field.default if isinstance(field.default, tuple) else (field.default,)
+        shown = " ".join(str(value).lower() for value in values if value is not None)
+        if facts["group"] not in groups:
+            groups[facts["group"]] = parser.add_argument_group(facts["group"])
+        groups[facts["group"]].add_argument(
+            flag(field.name),
+            default=argparse.SUPPRESS,  # so that a flag can be told from a default
+            help=facts["help"] + (f" ({shown})" if shown and only is None else ""),
+            **options,
+        )
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def batch_size(text: str) -> int | None:
+    return None if text == "free" else positive(text)

@@ -1,0 +1,115 @@
+"""What each command does. A command returns its results; `main` prints them."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import kqat
+from kqat.cli.examples import labelled_images, ready_inputs, settings_from_flags
+from kqat.cli.process import stop_at_once_on_signals
+from kqat.errors import KqatError
+from kqat.training import run as training_run
+from kqat.training import run_folder
+from kqat.training.evaluation import accuracy, keras_predictor, tflite_predictor
+from kqat.training.networks import input_shape_of, load_model
+from kqat.training.pipeline import reader_errors
+from kqat.training.recipes import RECIPES
+from kqat.training.record import FILE_NAME, Record, read_record
+from kqat.training.settings import Settings
+
+_ROW_TITLES = {"float": "float", "qat": "QAT", "tflite": "interpreter"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    text: str
+    data: dict[str, Any]
+    ok: bool = True
+
+
+def run(args: Namespace) -> Outcome | None:
+    commands = {command.__name__: command for command in (train, evaluate, export, verify, inspect)}
+    with reader_errors():
+        return commands[args.command](args)
+
+
+def train(args: Namespace) -> Outcome | None:
+    recipe, flags = RECIPES.get(args.recipe, {}), settings_from_flags(args)
+    settings = Settings(**recipe).updated(flags)
+    if args.resume and run_folder.checkpoints_of(args.out, settings).positions():
+        changes = {name: getattr(settings, name) for name in (*recipe, *flags)}
+        settings = read_record(args.out / FILE_NAME).settings.resumed_with(changes)
+    if settings.distribute == "multi-worker":
+        stop_at_once_on_signals()
+    record = training_run.train(settings, args.out, args.resume, args.overwrite)
+    return Outcome(_summary(record), record.to_dict()) if record else None
+
+
+def _summary(record: Record) -> str:
+    lines, results = [""], record.results
+    if scores := results.get("accuracy"):
+        lines.append(f"{'':<14}{'top-1':>8}{'top-5':>9}")
+        lines += [
+            f"{title:<14}{scores[name]['top1']:>8.2%}{scores[name]['top5']:>9.2%}"
+            for name, title in _ROW_TITLES.items()
+            if name in scores
+        ]
+        lines.append("")
+    for name, size in results["bytes"].items():
+        lines.append(f"{size / 1000:>11,.1f} kB  {record.path.with_name(name)}")
+    lines.append(f"Settings and results are in {record.path}")
+    return "\n".join(lines)
+
+
+def evaluate(args: Namespace) -> Outcome:
+    if args.file.suffix == ".tflite":
+        file = kqat.TFLiteModel(args.file, kernels=args.kernels)
+        if len(file.input_shapes) != 1:
+            raise KqatError(f"'{args.file}' takes several inputs. Use kqat.TFLiteModel in Python.")
+        predict, shape = tflite_predictor(file), tuple(file.input_shapes[0][1:])
+    elif args.file.suffix == ".keras":
+        model = load_model(args.file)
+        predict, shape = keras_predictor(model), input_shape_of(model)
+    else:
+        raise KqatError(f"Cannot evaluate '{args.file}'. Give a .keras or .tflite file.")
+    examples = labelled_images(args, args.file, shape)
+    scores = accuracy(predict, examples.batches)
+    return Outcome(
+        f"top-1 {scores['top1']:.2%}  top-5 {scores['top5']:.2%}  on {scores['examples']:,} images",
+        {"file": str(args.file), "dataset": examples.dataset, "split": examples.split, **scores},
+    )
+
+
+def export(args: Namespace) -> Outcome:
+    kqat.export(
+        load_model(args.source),
+        args.file,
+        input_shape=args.input_shape and tuple(args.input_shape),
+        batch_size=args.batch_size,
+        io_dtype=args.io_dtype,
+        target=args.target,
+    )
+    size = args.file.stat().st_size
+    return Outcome(
+        f"Wrote {args.file} ({size / 1000:,.1f} kB)", {"file": str(args.file), "bytes": size}
+    )
+
+
+def verify(args: Namespace) -> Outcome:
+    model = load_model(args.source)
+    if args.inputs:
+        inputs = ready_inputs(args.inputs, model, args.examples)
+    else:
+        examples = labelled_images(args, args.source, input_shape_of(model), args.examples)
+        inputs = np.concatenate([images for images, _ in examples.batches])
+    report = kqat.verify(model, args.file, inputs)
+    if args.html:
+        report.to_html(args.html)
+    return Outcome(str(report), report.to_dict(), report.ok)
+
+
+def inspect(args: Namespace) -> Outcome:
+    facts = kqat.inspect(args.file)
+    return Outcome(str(facts), facts.to_dict())

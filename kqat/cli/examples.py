@@ -1,0 +1,83 @@
+"""The data that `evaluate` and `verify` run a saved model on."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.cli.arguments import given_settings
+from kqat.errors import KqatError
+from kqat.training.data import open_data
+from kqat.training.data.numpy_files import read_arrays
+from kqat.training.networks import preprocessing_for
+from kqat.training.pipeline import plain_batches
+from kqat.training.record import find_record, read_record
+from kqat.training.settings import SAMPLE, Settings
+
+
+@dataclass(frozen=True)
+class Examples:
+    batches: tf.data.Dataset
+    dataset: str
+    split: str
+
+
+def settings_from_flags(args: Namespace) -> dict[str, Any]:
+    """Paths are made absolute, so that a record of them holds from any folder."""
+    given = given_settings(args)
+    if given.get("dataset", SAMPLE) != SAMPLE and Path(given["dataset"]).exists():
+        given["dataset"] = str(Path(given["dataset"]).resolve())
+    for name in ("model", "weights"):
+        if name in given and Path(given[name]).is_file():
+            given[name] = str(Path(given[name]).absolute())
+    if "data_dir" in given and "://" not in given["data_dir"]:
+        given["data_dir"] = str(Path(given["data_dir"]).expanduser().resolve())
+    return given
+
+
+def labelled_images(
+    args: Namespace, model: Path, input_shape: tuple[int | None, ...], limit: int | None = None
+) -> Examples:
+    """The evaluation data of the run that made `model`, unless flags say otherwise."""
+    record = read_record(args.run) if args.run else find_record(model)
+    given = settings_from_flags(args)
+    inherited: dict[str, Any] = {}
+    if record:
+        run = record.settings
+        inherited = {"dataset": run.dataset, "data_dir": run.data_dir}
+        if given.get("dataset", run.dataset) == run.dataset:
+            inherited |= {"split": record.data["split"], "eval_examples": run.eval_examples}
+    elif "dataset" not in given:
+        other = ", or --inputs" if hasattr(args, "inputs") else ""
+        raise KqatError(
+            f"There is no run.json beside '{model}' to say what data it takes. Give --run, or "
+            f"--dataset with --mean and --std as in training{other}."
+        )
+    settings = Settings(**inherited | given)
+
+    data = open_data(settings.dataset, settings.data_dir, record and record.data["class_names"])
+    split, name = data.for_evaluation(settings.split)
+    known = record.preprocessing if record else None
+    preprocessing = preprocessing_for(input_shape, known, settings, split)
+    source = f" (from {record.path})" if record else ""
+    print(f"Data: {settings.dataset} ({name}); {preprocessing}{source}", *data.notes, sep="\n")
+    batches = plain_batches(split, preprocessing, limit or settings.eval_examples)
+    return Examples(batches, settings.dataset, name)
+
+
+def ready_inputs(path: Path, model: Any, limit: int) -> Any:
+    """Arrays for the model's inputs, by name or else in `np.savez`'s order, nested as it wants."""
+    arrays = read_arrays(path)
+    names = [tensor.name for tensor in model.inputs]
+    by_position = [f"arr_{index}" for index in range(len(names))]
+    for keys in (names, by_position, list(arrays)[:1] if len(arrays) == len(names) == 1 else None):
+        if keys and all(key in arrays for key in keys):
+            values = [np.atleast_1d(arrays[key])[:limit] for key in keys]
+            return tf.nest.pack_sequence_as(model.input, values)
+    raise KqatError(
+        f"'{path}' holds {list(arrays)}, but the model's inputs are {names}. Save the arrays "
+        "under those names, or without names in that order."
+    )

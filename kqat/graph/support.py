@@ -1,0 +1,65 @@
+"""Finding everything in a graph that has no integer form, to report it all at once."""
+
+from kqat import compat
+from kqat.configs import DEFAULTS, INTEGER_OPERATORS
+from kqat.errors import KqatError
+from kqat.graph.node import Graph, Node
+
+_ALWAYS_FINE = ("Input", "FloatLayer", "Item", "TrainingOnly")
+_READS_IDS = ("Cast", "Equal", "NotEqual", "Greater", "Shape")
+_GEOMETRY = ("MaxPool", "AvgPool", "DepthToSpace", "SpaceToDepth")
+
+
+def holds_ids(node: Node, readers: list[Node | None]) -> bool:
+    """Whether a float input only carries integers, as Keras's default does for an Embedding."""
+    kinds = [reader.op if reader else None for reader in readers]
+    return node.op == "Input" and "Cast" in kinds and all(kind in _READS_IDS for kind in kinds)
+
+
+def check_supported(graph: Graph, model: compat.Model) -> None:
+    readers = graph.readers()
+    problems: dict[str, str] = {}
+    names = []
+    for node in graph.nodes():
+        reason = _objection(node, readers)
+        if reason is None:
+            continue
+        layer = node.owner.layer if node.owner else model
+        is_new = f"'{layer.name}' ({type(layer).__name__})" not in problems
+        problems.setdefault(f"'{layer.name}' ({type(layer).__name__})", reason)
+        if is_new and layer is not model:
+            names.append(layer.name)
+    if not problems:
+        return
+    lines = [f"  {layer} {reason}" for layer, reason in problems.items()]
+    rules = ", ".join(f'kqat.Rule("{name}", skip=True)' for name in names)
+    remedy = f"Keep them in float with rules=[{rules}], or replace them." if names else ""
+    if len(names) < len(problems):
+        remedy += " Move what the model's own call() does into a layer, which a Rule can skip."
+    raise KqatError("\n".join(["These layers have no int8 form in kqat:", *lines, remedy.strip()]))
+
+
+def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None:
+    if node.op == "Refused":
+        return node.attrs["reason"]
+    if node.inline or node.op in _ALWAYS_FINE:
+        return None
+    unsupported = f"uses the operator {node.op}"
+    data = [x for x in node.inputs if not x.inline]
+    if not node.is_float:
+        reads_reals = any(x.is_float and not holds_ids(x, readers[x]) for x in data)
+        is_fine = node.op in INTEGER_OPERATORS and (not reads_reals or node.op.startswith("Arg"))
+        return None if is_fine else unsupported + " on real values" * (node.op in INTEGER_OPERATORS)
+    if node.op not in DEFAULTS:
+        return "is recurrent" if node.op.endswith("While") else unsupported
+    if node.op in _GEOMETRY and node.attrs["data_format"] != "NHWC":
+        return "uses channels_first"
+    if node.op in ("MaxPool", "AvgPool"):
+        pools_space = all(node.attrs[key][::3] == [1, 1] for key in ("ksize", "strides"))
+        if not pools_space or node.attrs["padding"] == "EXPLICIT":
+            return "pools over channels, or with explicit padding"
+    parameters = [x for x in node.inputs if x not in node.inputs[DEFAULTS[node.op].data]]
+    takes_data_parameters = node.op in ("GatherV2", "SelectV2", "Mask")
+    if not takes_data_parameters and not all(x.inline for x in parameters):
+        return f"{unsupported} with sizes that depend on the data"
+    return None

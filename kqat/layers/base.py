@@ -1,0 +1,233 @@
+"""What the layers of a quantized model have in common.
+
+Each takes a flat list `[values, grid, values, grid, ...]` and returns `[values, grid]`.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat
+from kqat.configs import Placement
+from kqat.errors import KqatError
+from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
+from kqat.numerics.program import Program
+
+FORMAT_VERSION = 1
+
+
+class Mode(Enum):
+    TRAINING = auto()  # fused arithmetic; ranges and BN move
+    DEPLOYED = auto()  # what the file computes, in standard operators
+    CALIBRATING = auto()  # as deployed, but activations are not rounded
+    FLOAT = auto()  # nothing is rounded
+
+
+class Signal(NamedTuple):
+    values: tf.Tensor
+    grid: tf.Tensor  # a packed Grid
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a layer. A layer that the model uses twice has two, each with its own grid."""
+
+    op: str
+    program: Program  # gives the operands
+    shape: compat.Shape
+    dtype: str = "float32"
+    attrs: dict[str, Any] = field(default_factory=dict)
+    clamp: Clamp = NO_CLAMP
+    placement: Placement = Placement.NONE
+    codes: Codes | None = None  # of the result
+    constants: Sequence[int] = ()  # the operands that do not depend on the data
+    delay: int = 0  # training steps before they are rounded
+    follows_training: bool = True  # False if the model calls it with training=False
+    origins: Sequence[str] = ()  # the names of the float model's layers that it stands for
+    stock: dict[str, Any] | None = None  # the Keras layer that does the same in float
+
+    def get_config(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "placement": self.placement.value}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Site":
+        parsed = {
+            "program": Program.from_config(config["program"]),
+            "shape": tuple(config["shape"]),
+            "clamp": tuple(config["clamp"]),
+            "placement": Placement(config["placement"]),
+            "codes": config["codes"] and Codes(**config["codes"]),
+        }
+        return cls(**{**config, **parsed})
+
+
+class Untracked:
+    """Keeps Keras from wrapping a container, and from saving what is in it a second time."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class VersionedLayer(compat.DeclaredLayer):
+    """Saves the format version, and the constructor's arguments that `arguments` lists."""
+
+    def arguments(self) -> dict[str, Any]:
+        return {}
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "format": FORMAT_VERSION, **self.arguments()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        arguments = dict(config)
+        version = arguments.pop("format")
+        if version > FORMAT_VERSION:
+            raise KqatError(
+                f"Layer '{config['name']}' was saved in kqat's format {version}, and this kqat "
+                f"reads up to format {FORMAT_VERSION}. Upgrade kqat."
+            )
+        return cls(**arguments)
+
+    def restored(self, value: Any) -> Any:
+        return compat.deserialize(self.keras, value)
+
+    def saved(self, value: Any) -> Any:
+        return compat.serialize(self.keras, value)
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    name: str
+    shape: Sequence[int]
+    dtype: str = "float32"
+    trainable: bool = True
+    regularizer: Any = None
+    constraint: Any = None
+
+
+class Weights(VersionedLayer):
+    """A layer's own variables. They freeze apart from a BN that is folded into the same layer."""
+
+    def __init__(self, specs: Sequence[Any], values: Sequence[Any] = (), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        specs = [self._restored_spec(s) if isinstance(s, dict) else s for s in specs]
+        values = values or [np.zeros(spec.shape, spec.dtype) for spec in specs]
+        variables = [
+            compat.add_variable(
+                self,
+                spec.name,
+                value,
+                spec.trainable,
+                regularizer=spec.regularizer,
+                constraint=spec.constraint,
+            )
+            for spec, value in zip(specs, values, strict=True)
+        ]
+        self._held = Untracked(list(zip(specs, variables, strict=True)))
+
+    @property
+    def entries(self) -> list[tuple[WeightSpec, compat.Variable]]:
+        return self._held.value
+
+    def _restored_spec(self, config: dict[str, Any]) -> WeightSpec:
+        objects = {key: self.restored(config[key]) for key in ("regularizer", "constraint")}
+        return WeightSpec(**{**config, **objects})
+
+    def arguments(self) -> dict[str, Any]:
+        specs = [
+            {**vars(s), "regularizer": self.saved(s.regularizer), "constraint": self.saved(s.constraint)}
+            for s, _ in self.entries
+        ]
+        return {"specs": specs}
+
+
+class QuantizedLayer(VersionedLayer):
+    """One operator of the deployed model."""
+
+    def __init__(
+        self,
+        sites: Sequence[Any],
+        grids: Sequence[Any] = (),
+        own: Any = None,
+        counts_steps: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._sites = Untracked([Site.from_config(s) if isinstance(s, dict) else s for s in sites])
+        self.own = self.restored(own)
+        for index, grid in enumerate(grids):
+            setattr(self, f"grid_{index}", self.restored(grid))
+        self.calls = compat.add_variable(self, "calls", 0.0, False) if counts_steps else None
+
+    @property
+    def sites(self) -> list[Site]:
+        return self._sites.value
+
+    def grid_at(self, site: int) -> Any:
+        """The grid that the layer applies itself. None where it is shared, derived or absent."""
+        return getattr(self, f"grid_{site}", None)
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "sites": [site.get_config() for site in self.sites],
+            "grids": [self.saved(self.grid_at(site)) for site in range(len(self.sites))],
+            "own": self.saved(self.own),
+            "counts_steps": self.calls is not None,
+        }
+
+    def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
+        values = tf.TensorSpec(self.sites[site].shape, self.sites[site].dtype)
+        return [values, tf.TensorSpec([len(Grid._fields)])]
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: list[tf.Tensor], training: Any = None, site: int = 0) -> list[tf.Tensor]:
+        signals = paired(inputs)
+        results = self.forward_all(signals, site, mode_of(training))
+        results[0].values.set_shape(self.sites[site].shape)
+        for loss in self.losses_at(signals, site):
+            self.add_loss(loss)
+        return [tensor for result in results for tensor in result]
+
+    def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
+        raise NotImplementedError
+
+    def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
+        return [self.forward(signals, site, mode)]
+
+    def losses_at(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
+        return []
+
+    def operands(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
+        variables = [variable for _, variable in self.own.entries] if self.own else []
+        return self.sites[site].program([signal.values for signal in signals], variables)
+
+    def count_step(self) -> tf.Tensor | None:
+        """The number of training steps before this one, if the scheme has a switch."""
+        if self.calls is None:
+            return None
+        calls = tf.convert_to_tensor(self.calls)
+        self.calls.assign(calls + 1)
+        return tf.floor((calls + 0.5) / len(self.sites))
+
+    def working_dtype(self, mode: Mode) -> str:
+        return self.compute_dtype if mode is Mode.TRAINING else "float32"
+
+
+def paired(tensors: Sequence[tf.Tensor]) -> list[Signal]:
+    """Values with their grids. An input of the model comes alone."""
+    if len(tensors) == 1:
+        return [Signal(tensors[0], no_grid())]
+    return [Signal(*pair) for pair in zip(tensors[::2], tensors[1::2], strict=True)]
+
+
+def mode_of(training: Any) -> Mode:
+    if tf.is_tensor(training):
+        training = tf.get_static_value(training)
+        if training is None:
+            raise KqatError("A quantized model needs `training` as True or False, not a tensor.")
+    return Mode.TRAINING if training else Mode.DEPLOYED

@@ -1,0 +1,238 @@
+"""The layer for everything with a kernel: linear map, BN, clamp and grid."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
+from kqat.layers.grid import finish
+from kqat.numerics.activations import LiveNorm, normalize_across_replicas
+from kqat.numerics.grid import MAX_MULTIPLIER, Codes, Grid, choose, no_grid, snap, straight_through
+from kqat.numerics.linear import Linear
+from kqat.numerics.weights import (
+    Parameters,
+    fold,
+    least_error_stretch,
+    round_bias,
+    training_weights,
+    unfold,
+    weight_grid,
+)
+from kqat.quantizers import CustomQuantizer, WeightQuantizer, read
+
+
+class Deployed(NamedTuple):
+    """A layer's folded and rounded weights, as real values."""
+
+    kernel: tf.Tensor
+    grid: Grid
+    codes: Codes
+    bias: tf.Tensor
+
+
+class QuantizedLinear(QuantizedLayer):
+    """A convolution, Dense or per-channel scaling, with the BN and the clamp that follow it."""
+
+    def __init__(
+        self,
+        sites: Sequence[Any],
+        quantizer: Any,
+        kernel_shape: Sequence[int],
+        norm: Any = None,
+        freeze_bn: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(sites, **kwargs)
+        self.linear = Linear(**self.sites[0].attrs)
+        self.kernel_shape = tf.TensorShape(kernel_shape)
+        self.freeze_bn = freeze_bn
+        channels = self.sites[0].shape[-1]
+        self.norm = self.restored(norm)
+        if self.norm is not None and not self.norm.built:
+            self.norm.build(self.sites[0].shape)
+
+        self.quantizer = self.restored(quantizer)
+        self.custom = None
+        view = compat.TfmotView(self)
+        if not isinstance(self.quantizer, WeightQuantizer):
+            self.custom = CustomQuantizer(self.quantizer, tuple(kernel_shape), view)
+        # A custom quantizer that names no grid only reshapes the kernel, and the default rounds it.
+        self.rounder = WeightQuantizer() if self.custom else self.quantizer
+        self._range = Untracked(self.rounder.build((channels,), "kernel", view))
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            **super().arguments(),
+            "quantizer": self.saved(self.quantizer),
+            "kernel_shape": self.kernel_shape.as_list(),
+            "norm": self.saved(self.norm),
+            "freeze_bn": self.freeze_bn,
+        }
+
+    @property
+    def kernel(self) -> compat.Variable | None:
+        """The float kernel, unless it is computed or tied to another layer's."""
+        return self._own_operand(1)
+
+    @property
+    def bias(self) -> compat.Variable | None:
+        return self._own_operand(2)
+
+    def _own_operand(self, index: int) -> compat.Variable | None:
+        program = self.sites[0].program
+        source = program.source(index, "Weight") if index < len(program.results) else None
+        return None if source is None else self.own.entries[source][1]
+
+    @property
+    def _epsilon(self) -> float:
+        return 0.0 if self.norm is None else float(self.norm.epsilon)
+
+    def _parameters(self, kernel: tf.Tensor, bias: tf.Tensor | None = None) -> Parameters:
+        stretch = read(self._range.value.get("log_stretch"))
+        p = Parameters(self.linear.as_matrix(kernel), bias, log_stretch=stretch)
+        if self.norm is None:
+            return p
+        mean = read(self.norm.moving_mean)
+        return p._replace(
+            gamma=read(self.norm.gamma) if self.norm.scale else tf.ones_like(mean),
+            beta=read(self.norm.beta) if self.norm.center else tf.zeros_like(mean),
+            mean=mean,
+            variance=read(self.norm.moving_variance),
+        )
+
+    def fit_weight_range(self, signals: Sequence[Signal]) -> None:
+        """Set the kernel's range from its values, where it does not simply follow them."""
+        p = self._parameters(*self.operands(signals, 0)[1:])
+        if self.custom:
+            self.custom(self._as_kernel(p.matrix * fold(p, self._epsilon)[0]), True)
+        elif self.rounder.bits < 8:
+            stretch = least_error_stretch(p, self.rounder.format, self._epsilon)
+            self._range.value["log_stretch"].assign(stretch)
+
+    def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
+        x, *weights = self.operands(signals, site)
+        x = tf.cast(x, self.working_dtype(mode))
+        p, input_grid = self._parameters(*weights), signals[0].grid
+        if mode is Mode.TRAINING:
+            return self._train(x, p, input_grid, site)
+        if mode is Mode.FLOAT:
+            gain, bias = fold(p, self._epsilon)
+            kernel, floor = self._as_kernel(p.matrix * gain), 0.0
+        else:
+            kernel, grid, _, bias = self._deployed(p, input_grid)
+            floor = _output_floor(input_grid, tf.reduce_max(grid.scale))
+        z = self.linear(x, kernel)
+        return finish(self.grid_at(site), z, mode, floor, self.sites[site].clamp, bias)[0]
+
+    def deployed(self, signals: Sequence[Signal], site: int) -> Deployed:
+        return self._deployed(self._parameters(*self.operands(signals, site)[1:]), signals[0].grid)
+
+    def _as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
+        return self.linear.as_kernel(matrix, self.kernel_shape)
+
+    def _deployed(self, p: Parameters, packed: tf.Tensor) -> Deployed:
+        input_grid = Grid.unpack(packed)
+        gain, bias = fold(p, self._epsilon)
+        if self.custom:
+            kernel, grid, codes = self._round_custom(self.custom, p.matrix * gain, False)
+        else:
+            codes = self.rounder.codes
+            grid = weight_grid(p, gain, bias, input_grid, self.rounder.format)
+            kernel = self._mark(p.matrix if self.norm is None else p.matrix * gain, grid)
+        return Deployed(kernel, grid, codes, round_bias(bias, input_grid, grid.scale))
+
+    def _mark(self, matrix: tf.Tensor, grid: Grid) -> tf.Tensor:
+        """Round the kernel in the form from which TensorFlow's converter takes its scales."""
+        options = {"num_bits": self.rounder.bits, "narrow_range": self.rounder.narrow_range}
+        if not self.rounder.per_channel:
+            fake_quant = tf.quantization.fake_quant_with_min_max_vars
+            return fake_quant(self._as_kernel(matrix), grid.low, grid.high, **options)
+        if self.linear.kind not in ("conv", "depthwise"):
+            # The converter refuses a per-channel FakeQuant here, and finds the grid without one.
+            return self._as_kernel(straight_through(snap(matrix, grid), matrix))
+        spread = tf.reshape(matrix, [*self.kernel_shape[:-2], -1, matrix.shape[-1]])
+        fake_quant = tf.quantization.fake_quant_with_min_max_vars_per_channel
+        return self._as_kernel(fake_quant(spread, grid.low, grid.high, **options))
+
+    def _round_custom(
+        self, custom: CustomQuantizer, matrix: tf.Tensor, training: bool
+    ) -> tuple[tf.Tensor, Grid, Codes]:
+        folded = self._as_kernel(matrix)
+        kernel = custom(folded, training)
+        if custom.codes is None:
+            p = Parameters(self.linear.as_matrix(kernel))
+            grid = weight_grid(p, 1.0, 0.0, Grid.unpack(no_grid()), self.rounder.format)
+            return self._mark(p.matrix, grid), grid, self.rounder.codes
+        grid = custom.grid(folded)
+        if custom.per_channel:
+            by_column = [
+                self.linear.as_matrix(tf.broadcast_to(limit, self.kernel_shape))[0]
+                for limit in grid[:3]
+            ]
+            grid = Grid(*by_column)
+        return kernel, grid, custom.codes
+
+    def _train(self, x: tf.Tensor, p: Parameters, input_grid: tf.Tensor, site: int) -> Signal:
+        step = self.count_step()
+        live = self._is_live(site, step)
+        if self.custom:
+            matrix, bias, weight_scale = self._train_custom(self.custom, p, input_grid, live)
+        else:
+            rounding = step >= self.rounder.delay if self.rounder.delay else True
+            matrix, bias, weight_scale = training_weights(
+                p, input_grid, self.rounder.format, self._epsilon, live, rounding
+            )
+        z = self.linear(x, tf.cast(self._as_kernel(matrix), x.dtype))
+        ending = (Mode.TRAINING, _output_floor(input_grid, weight_scale), self.sites[site].clamp)
+        if live is False:
+            return finish(self.grid_at(site), z, *ending, bias)[0]
+
+        norm = LiveNorm(p.gamma, p.beta, self._epsilon, live)
+        replicas = tf.distribute.get_replica_context()
+        if self.norm.synchronized and replicas is not None and replicas.num_replicas_in_sync > 1:
+            z, moments = normalize_across_replicas(
+                z, bias, norm, lambda part: replicas.all_reduce("SUM", part)
+            )
+            signal = finish(self.grid_at(site), z, *ending)[0]
+        else:
+            signal, moments = finish(self.grid_at(site), z, *ending, bias, norm)
+        self._move_statistics(p, moments, live)
+        return signal
+
+    def _train_custom(
+        self, custom: CustomQuantizer, p: Parameters, input_grid: tf.Tensor, live: tf.Tensor | bool
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        gain, bias = fold(p, self._epsilon)
+        gain = choose(live, tf.stop_gradient(gain), gain)
+        kernel, grid, _ = self._round_custom(custom, p.matrix * gain, True)
+        matrix = self.linear.as_matrix(kernel)
+        matrix = choose(live, unfold(matrix, p.matrix, gain), matrix)
+        bias = round_bias(bias, Grid.unpack(input_grid), grid.scale)
+        return matrix, bias, tf.reduce_max(grid.scale)
+
+    def _is_live(self, site: int, step: tf.Tensor | None) -> tf.Tensor | bool:
+        if self.norm is None or self.freeze_bn == 0 or not self.sites[site].follows_training:
+            return False
+        if not self.norm.trainable:
+            return False
+        return True if self.freeze_bn is None else step < self.freeze_bn
+
+    def _move_statistics(self, p: Parameters, moments: tf.Tensor, live: tf.Tensor | bool) -> None:
+        mean, variance = tf.unstack(tf.stop_gradient(moments), 2)
+        if p.bias is not None:
+            mean += tf.stop_gradient(p.bias)  # BN cancels the bias, so the step leaves it out
+        moves = tf.math.is_finite(variance)
+        moves = moves & live if tf.is_tensor(live) else moves
+        rate = 1 - self.norm.momentum
+        for variable, old, new in (
+            (self.norm.moving_mean, p.mean, mean),
+            (self.norm.moving_variance, p.variance, variance),
+        ):
+            variable.assign(tf.where(moves, old + (new - old) * rate, old))
+
+
+def _output_floor(input_grid: tf.Tensor, weight_scale: tf.Tensor) -> tf.Tensor:
+    grid = Grid.unpack(input_grid)
+    return tf.stop_gradient(tf.reshape(weight_scale, []) * (grid.scale * grid.active / MAX_MULTIPLIER))

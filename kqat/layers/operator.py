@@ -1,0 +1,101 @@
+"""The layer for every operator without a kernel."""
+
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from kqat.configs import DEFAULTS, Placement
+from kqat.layers.base import Mode, QuantizedLayer, Signal, Site
+from kqat.layers.grid import finish
+from kqat.numerics.activations import activate
+from kqat.numerics.grid import (
+    MAX_MULTIPLIER,
+    MIN_ACTIVATION_SCALE,
+    Codes,
+    Grid,
+    choose,
+    fake_quant,
+    grid_over,
+    no_grid,
+    snap,
+    straight_through,
+)
+from kqat.numerics.program import apply
+
+
+class QuantizedOperator(QuantizedLayer):
+    """An operator from the table of defaults, with the clamp that follows it."""
+
+    def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
+        spec = self.sites[site]
+        if spec.placement is Placement.NONE:
+            return Signal(apply(spec.op, self.operands(signals, site), spec.attrs), no_grid())
+        operands = self.rounded_operands(signals, site, mode)
+        z = self._compute(spec, [operand.values for operand in operands], mode)
+        data = operands[DEFAULTS[spec.op].data]
+        if spec.placement in (Placement.FREE, Placement.FIXED):
+            return finish(self.grid_at(site), z, mode, _floor(spec.op, data), spec.clamp)[0]
+        grid = data[0].grid
+        if DEFAULTS[spec.op].rounds and mode is Mode.TRAINING:
+            z = activate(z, grid).values
+        elif DEFAULTS[spec.op].rounds and mode is Mode.DEPLOYED:
+            z = fake_quant(z, Grid.unpack(grid), _codes(spec))
+        return Signal(z, grid)
+
+    def rounded_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
+        """Every operand with its grid. Weights and constants among the data are rounded here."""
+        spec = self.sites[site]
+        operands = self.operands(signals, site)
+        has_data = spec.placement is not Placement.NONE
+        data = range(len(operands))[DEFAULTS[spec.op].data] if has_data else ()
+        step = self.count_step() if mode is Mode.TRAINING else None
+        rounding = mode is not Mode.FLOAT if step is None else step >= spec.delay
+        result = []
+        for index, values in enumerate(operands):
+            if index in spec.constants and index in data:
+                result.append(_round_constant(values, constant_codes(spec), rounding, mode))
+            else:
+                source = spec.program.source(index)
+                result.append(Signal(values, no_grid() if source is None else signals[source].grid))
+        return result
+
+    def _compute(self, spec: Site, operands: list[tf.Tensor], mode: Mode) -> tf.Tensor:
+        dtype = self.working_dtype(mode)
+        if spec.op == "Table":
+            return tf.cast(operands[-1], dtype)
+        operands = [tf.cast(x, dtype) if x.dtype.is_floating else x for x in operands]
+        return tf.cast(apply(spec.op, operands, spec.attrs), dtype)
+
+
+def _codes(spec: Site) -> Codes:
+    assert spec.codes is not None
+    return spec.codes
+
+
+def constant_codes(spec: Site) -> Codes:
+    """A constant is stored in the type of the activations that it meets."""
+    if spec.placement is Placement.DERIVED:
+        return _codes(spec)
+    return Codes(16, symmetric=True) if _codes(spec).bits > 8 else Codes(8)
+
+
+def _round_constant(x: tf.Tensor, codes: Codes, rounding: tf.Tensor | bool, mode: Mode) -> Signal:
+    fixed = tf.stop_gradient(x)
+    floor = MIN_ACTIVATION_SCALE / 2 ** max(codes.bits - 8, 0)
+    grid = grid_over(tf.reduce_min(fixed), tf.reduce_max(fixed), codes, floor)
+    if mode is Mode.DEPLOYED:
+        return Signal(fake_quant(x, grid, codes), grid.packed())
+    values = choose(rounding, straight_through(snap(fixed, grid), x), x)
+    is_active = tf.cast(rounding, tf.float32) if mode is Mode.TRAINING else 0.0
+    return Signal(values, grid._replace(active=is_active).packed())
+
+
+def _floor(op: str, data: Sequence[Signal]) -> tf.Tensor | float:
+    combination = DEFAULTS[op].multiplier
+    if combination is None:
+        return 0.0
+    grids = [Grid.unpack(operand.grid) for operand in data]
+    scales = [grid.scale * grid.active for grid in grids[: 1 if combination == "first" else None]]
+    combine = tf.multiply if combination == "product" else tf.maximum
+    return functools.reduce(combine, scales) / MAX_MULTIPLIER

@@ -1,0 +1,49 @@
+"""Where the optimizers, metrics and layers of the two Keras differ for training."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from kqat import compat
+
+
+def plain_optimizer(optimizer: Any) -> Any:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def next_learning_rate(optimizer: Any) -> float:
+    """The rate of the coming step; tf_keras's `learning_rate` is that of the last one."""
+    optimizer = plain_optimizer(optimizer)
+    rate = getattr(optimizer, "_learning_rate", None)
+    rate = rate(optimizer.iterations) if hasattr(rate, "get_config") else optimizer.learning_rate
+    return float(tf.convert_to_tensor(rate))
+
+
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    """All that resuming needs; tf_keras leaves the loss scale out of `variables`."""
+    scale = getattr(optimizer, "_loss_scale", None)
+    extra = [scale.current_loss_scale, scale.counter] if scale is not None else []
+    return [*optimizer.variables, *extra]
+
+
+def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
+    (optimizer if hasattr(optimizer, "build") else optimizer.inner_optimizer).build(variables)
+
+
+def loss_totals(model: Any) -> tuple[float, float] | None:
+    """The sum of the epoch's losses so far and the sum of their weights, if Keras tracks them."""
+    tracker = next((metric for metric in model.metrics if metric.name == "loss"), None)
+    if not hasattr(tracker, "total") or not hasattr(tracker, "count"):
+        return None
+    total, count = (compat.as_tf_variable(v) for v in (tracker.total, tracker.count))
+    return float(total.numpy()), float(count.numpy())
+
+
+def synchronize_batch_norm(model: Any) -> None:
+    """Make each BN layer take its statistics over all replicas."""
+    keras = compat.keras_of(model)
+    for layer in compat.parts(model):
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.synchronized = True
+            if not compat.is_keras3(keras):
+                layer.fused = False

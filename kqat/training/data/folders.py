@@ -1,0 +1,124 @@
+"""A folder of class folders, with or without train, val and test folders above them."""
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.errors import KqatError
+from kqat.training.data.image_files import SUFFIXES, read_header, read_image
+from kqat.training.data.splits import ImageData, Split, decode_each, split_named
+
+_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """What is in `folder`, sorted, without what file managers leave behind."""
+    return sorted(
+        entry
+        for entry in folder.iterdir()
+        if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER
+    )
+
+
+def read_class_folders(root: Path, known_names: Sequence[str] | None = None) -> ImageData:
+    """Classes are numbered as in `known_names`, or else in the sorted order of their names."""
+    skipped: list[Path] = []
+    folders = _split_folders(root, skipped)
+    found = {name: _images_by_class(folder, skipped) for name, folder in folders.items()}
+    names = tuple(known_names or sorted(found.get("train") or next(iter(found.values()))))
+    for split, by_class in found.items():
+        for name in sorted(set(by_class) - set(names)):
+            raise KqatError(
+                f"'{folders[split] / name}' is not one of the training classes "
+                f"({', '.join(names[:10])}{', ...' * (len(names) > 10)}). Rename or remove it."
+            )
+    notes = (
+        (f"Skipped {len(skipped)} other files or folders, such as '{skipped[0]}'.",)
+        if skipped
+        else ()
+    )
+    splits = {name: _split(by_class, names) for name, by_class in found.items()}
+    return ImageData(str(root), splits, len(names), names, notes)
+
+
+def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
+    entries = visible_entries(root)
+    splits: dict[str, Path] = {}
+    for entry in entries:
+        name = split_named(entry.name) if entry.is_dir() else None
+        if name and splits.setdefault(name, entry) != entry:
+            raise KqatError(
+                f"'{root}' holds both '{splits[name].name}' and '{entry.name}'. Keep one of them."
+            )
+    if not splits:
+        return {"train": root}
+    others = [entry for entry in entries if entry not in splits.values()]
+    if "train" not in splits and (folder := next(filter(Path.is_dir, others), None)):
+        raise KqatError(
+            f"In '{root}', '{next(iter(splits.values())).name}' looks like a split and "
+            f"'{folder.name}' like a class. Move the training classes into a folder 'train'."
+        )
+    skipped += others
+    # Competitions ship a test folder without labels, which is of no use here.
+    test = splits.get("test")
+    if test and len(splits) > 1 and not any(map(Path.is_dir, visible_entries(test))):
+        skipped.insert(0, splits.pop("test"))
+    return splits
+
+
+def _images_by_class(folder: Path, skipped: list[Path]) -> dict[str, list[Path]]:
+    by_class: dict[str, list[Path]] = {}
+    for entry in visible_entries(folder):
+        if not entry.is_dir():
+            skipped.append(entry)
+            continue
+        images = _images_under(entry, skipped)
+        if not images:
+            raise KqatError(
+                f"The class folder '{entry}' has no images ({', '.join(sorted(SUFFIXES))}). "
+                "Fill or remove it."
+            )
+        # macOS spells accented names with combining characters.
+        by_class.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(images)
+    if not by_class:
+        raise KqatError(
+            f"'{folder}' holds no class folders, IDX files or CIFAR-10 binary batches. Put each "
+            "class's images in a folder of its own."
+        )
+    return by_class
+
+
+def _images_under(folder: Path, skipped: list[Path]) -> list[Path]:
+    images = []
+    for entry in visible_entries(folder):
+        if entry.is_dir():
+            images += _images_under(entry, skipped)
+        else:
+            (images if entry.suffix.lower() in SUFFIXES else skipped).append(entry)
+    return images
+
+
+def _split(by_class: dict[str, list[Path]], names: Sequence[str]) -> Split:
+    labelled = [
+        (path, label) for label, name in enumerate(names) for path in by_class.get(name, ())
+    ]
+    paths, labels = zip(*labelled, strict=True)
+    # Reading every header now finds a foreign file before hours of training, not after.
+    headers = set(map(read_header, paths))
+    sizes = {size for size, _ in headers}
+    size = sizes.pop() if len(sizes) == 1 else None
+    channels = max(count for _, count in headers)
+
+    def decode_one(path: tf.Tensor) -> tf.Tensor:
+        return tf.numpy_function(
+            lambda raw: read_image(Path(os.fsdecode(raw)), channels), [path], tf.uint8, False
+        )
+
+    keys = tf.constant([os.fsencode(path) for path in paths])
+    records = tf.data.Dataset.from_tensor_slices((keys, np.array(labels, np.int64)))
+    decode = decode_each(decode_one, size, channels)
+    return Split(len(paths), size, channels, records, decode, len(paths))

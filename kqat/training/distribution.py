@@ -1,0 +1,77 @@
+"""Choosing a tf.distribute strategy, and keeping its workers in step."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.errors import KqatError
+
+# Gradients travel in packs of this size: few messages, yet the first leaves during backprop.
+_BYTES_PER_PACK = 32 * 2**20
+
+
+def make_strategy(kind: str, devices: int | None = None) -> tf.distribute.Strategy:
+    """Call this before any other work of TensorFlow's, which fixes the devices."""
+    if kind == "multi-worker":
+        _check_cluster()
+        options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=_BYTES_PER_PACK)
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    if kind == "mirrored":
+        return tf.distribute.MirroredStrategy(_local_devices(devices))
+    return tf.distribute.get_strategy()
+
+
+def _check_cluster() -> None:
+    try:
+        config = json.loads(os.environ["TF_CONFIG"])
+        config["cluster"][config["task"]["type"]][config["task"]["index"]]
+    except (LookupError, TypeError, ValueError) as error:
+        example = {
+            "cluster": {"worker": ["a:1234", "b:1234"]},
+            "task": {"type": "worker", "index": 0},
+        }
+        raise KqatError(
+            "--distribute multi-worker needs TF_CONFIG to list the workers and say which one this "
+            f"is, as in TF_CONFIG='{json.dumps(example)}'."
+        ) from error
+
+
+def _local_devices(count: int | None) -> list[str]:
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus and count:
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        if not tf.config.get_logical_device_configuration(cpu):
+            parts = [tf.config.LogicalDeviceConfiguration()] * count
+            tf.config.set_logical_device_configuration(cpu, parts)
+    names = [device.name for device in tf.config.list_logical_devices("GPU" if gpus else "CPU")]
+    if count and count > len(names):
+        raise KqatError(f"--devices asks for {count}, but there are {len(names)}. Lower it.")
+    return names[:count]
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    """Whether this process is the one that writes files."""
+    return not has_workers(strategy) or strategy.extended.should_checkpoint
+
+
+def has_workers(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+def from_chief(strategy: tf.distribute.Strategy, arrays: Sequence[Any]) -> list[np.ndarray]:
+    """The chief's `arrays`, on every worker, so that workers need share no file system."""
+    if not has_workers(strategy):
+        return [np.asarray(array) for array in arrays]
+    # A new distributed variable starts from the chief's value.
+    with strategy.scope():
+        return [np.asarray(tf.Variable(array).numpy()) for array in arrays]
+
+
+def wait_for_all(strategy: tf.distribute.Strategy) -> None:
+    """A worker that leaves early looks to the others like one that died."""
+    if has_workers(strategy):
+        strategy.reduce("SUM", strategy.run(lambda: tf.ones(())), axis=None).numpy()

@@ -1,0 +1,83 @@
+"""A `fit` that works under every tf.distribute strategy, with either Keras.
+
+Keras 3's own fails across workers while it inspects the first batch and gathers its logs. Its
+`train_step` is sound, so this loop calls that and leaves the rest to Keras's callbacks.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.errors import KqatError
+from kqat.training.compat import build_optimizer, plain_optimizer
+
+
+def fit(
+    model: Any,
+    data: Any,
+    *,
+    steps_per_epoch: int,
+    epochs: int = 1,
+    callbacks: Sequence[Any] = (),
+    initial_step: int = 0,
+    batches_per_step: int = 1,
+) -> Any:
+    """Train a compiled model under the strategy that it was built in; return Keras's History.
+
+    Args:
+        data: a `tf.data.Dataset` of global batches, or one that is already distributed. It must
+            last for every step, so that no worker is left waiting for another: use `repeat()`.
+        initial_step: steps already done, counted over all epochs. `data` starts after them.
+        batches_per_step: the optimizer's `gradient_accumulation_steps`, if it has any.
+    """
+    keras = compat.keras_of(model)
+    if getattr(model, "optimizer", None) is None:
+        raise KqatError("The model is not compiled. Call model.compile in the strategy's scope.")
+    strategy = model.distribute_strategy
+    if isinstance(data, tf.data.Dataset):
+        data = strategy.experimental_distribute_dataset(data)
+    elif not isinstance(data, tf.distribute.DistributedDataset):
+        raise KqatError(
+            f"fit takes a tf.data.Dataset of batches, not {type(data).__name__}. Make one with "
+            "tf.data.Dataset.from_tensor_slices((x, y)).repeat().batch(size)."
+        )
+
+    @tf.function(reduce_retracing=True)
+    def train_on(batch: Any) -> dict[str, tf.Tensor]:
+        strategy.run(model.train_step, args=(batch,))
+        return model.get_metrics_result()
+
+    hooks = keras.callbacks.CallbackList(
+        list(callbacks), add_history=True, model=model, epochs=epochs, steps=steps_per_epoch
+    )
+    first_epoch, first_step = divmod(initial_step, steps_per_epoch)
+    batches = _until_exhausted(data)
+    logs: dict[str, float] = {}
+    with strategy.scope():
+        if not getattr(plain_optimizer(model.optimizer), "built", True):
+            build_optimizer(model.optimizer, model.trainable_variables)
+        model.stop_training = False
+        hooks.on_train_begin()
+        for epoch in range(first_epoch, epochs):
+            model.reset_metrics()
+            hooks.on_epoch_begin(epoch)
+            for step in range(first_step if epoch == first_epoch else 0, steps_per_epoch):
+                hooks.on_train_batch_begin(step)
+                for batch in itertools.islice(batches, batches_per_step):
+                    logs = {name: value.numpy().tolist() for name, value in train_on(batch).items()}
+                hooks.on_train_batch_end(step, logs)
+                if model.stop_training:
+                    break
+            hooks.on_epoch_end(epoch, dict(logs))
+            if model.stop_training:
+                break
+        hooks.on_train_end(logs)
+    return model.history
+
+
+def _until_exhausted(data: Any) -> Iterator[Any]:
+    yield from data
+    raise KqatError("The data ran out before the last step. Add .repeat() to the dataset.")

@@ -1,0 +1,253 @@
+"""`kqat train` from end to end: data, model, float phase, quantized phase, export, accuracy."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+import kqat
+from kqat.errors import KqatError
+from kqat.files import atomic_path
+from kqat.scheme import Scheme
+from kqat.training import distribution, networks, run_folder
+from kqat.training.checkpoints import PHASES, Position
+from kqat.training.data import open_data
+from kqat.training.evaluation import Predict, accuracy, keras_predictor, tflite_predictor
+from kqat.training.phase import Phase, Trainer
+from kqat.training.pipeline import Feed, plain_batches
+from kqat.training.record import FILE_NAME, Record, find_record, read_record
+from kqat.training.settings import Settings
+
+FLOAT_EPOCHS_FROM_SCRATCH = 15
+CALIBRATION_EXAMPLES = 256
+
+
+def train(
+    settings: Settings, out: Path, resume: bool = False, overwrite: bool = False
+) -> Record | None:
+    """Carry out a run. The chief gets its record, and other workers None."""
+    strategy = distribution.make_strategy(settings.distribute, settings.devices)
+    run = _Run(settings, out, strategy, resume, overwrite)
+    model = run.train_quantized(run.train_float())
+    if run.chief:
+        run.deliver(model)
+    distribution.wait_for_all(strategy)
+    return run.record if run.chief else None
+
+
+class _Run:
+    def __init__(
+        self,
+        settings: Settings,
+        out: Path,
+        strategy: tf.distribute.Strategy,
+        resume: bool,
+        overwrite: bool,
+    ) -> None:
+        self.settings, self.out, self.strategy = settings, out, strategy
+        self.chief = distribution.is_chief(strategy)
+        self.checkpoints = run_folder.checkpoints_of(out, settings)
+        self.position = self._last_position() if resume else None
+        if self.chief and not self.position:
+            run_folder.check_replaceable(out, settings, overwrite)
+        parts = strategy.num_replicas_in_sync * settings.accumulate
+        if settings.batch_size % parts:
+            raise KqatError(
+                f"A batch of {settings.batch_size} does not divide into {parts} equal parts, for "
+                f"the devices or --accumulate. Make --batch-size a multiple of {parts}."
+            )
+        for module in (keras, tf_keras):
+            module.utils.set_random_seed(settings.seed)
+        self._prepare()
+        if self.chief:
+            self._claim_folder()
+
+    def _last_position(self) -> Position | None:
+        mine = self.checkpoints.positions() if self.chief else []
+        last = np.array([mine[-1].phase, mine[-1].step] if mine else [-1, -1], np.int64)
+        phase, step = distribution.from_chief(self.strategy, [last])[0].tolist()
+        return Position(phase, step) if phase >= 0 else None
+
+    def _prepare(self) -> None:
+        """Open the data and build the model, which is where bad input shows."""
+        settings = self.settings
+        parent = find_record(Path(settings.model)) if Path(settings.model).is_file() else None
+        data = open_data(settings.dataset, settings.data_dir, parent and parent.data["class_names"])
+        training, self.held_back, split = data.for_training(settings.split)
+        classes = settings.classes or data.classes
+        if classes < max(2, data.classes):
+            raise KqatError(
+                f"'{settings.dataset}' has labels for {data.classes} class(es), and the model "
+                f"would get {classes}. It needs at least two, and one for every label."
+            )
+        self.model, preprocessing = networks.starting_model(settings, training, classes)
+        self._check_scheme_applies()
+        self.feed = Feed(
+            training,
+            preprocessing,
+            settings.batch_size,
+            settings.seed,
+            settings.crop_padding,
+            settings.flip,
+        )
+        images, _ = next(iter(plain_batches(training, preprocessing, limit=4)))
+        from_logits = not networks.returns_probabilities(self.model, images)
+        self.trainer = Trainer(settings, self.strategy, self.feed, self.checkpoints, from_logits)
+
+        facts = {"training_examples": training.count, "split": split, "classes": classes}
+        facts["class_names"] = data.class_names and list(data.class_names)
+        self.record = Record(self.out / FILE_NAME, settings, preprocessing, facts)
+        self._say(
+            f"Data: {settings.dataset}, {classes} classes, {training.count:,} images to train on "
+            f"and {self.held_back.count:,} to evaluate on ({split})",
+            *data.notes,
+            f"Model: {self.model.name}, {self.model.count_params():,} parameters; {preprocessing}",
+        )
+
+    def _check_scheme_applies(self) -> None:
+        settings = self.settings
+        chosen = Scheme(**settings.scheme_options()) != Scheme() or settings.skip
+        if kqat.is_quantized(self.model) and (
+            chosen or settings.float_only or settings.float_epochs
+        ):
+            raise KqatError(
+                f"'{settings.model}' is already quantized, and keeps its scheme. Leave out the "
+                "quantization options, --float-only and --float-epochs, or give a float model."
+            )
+
+    def _claim_folder(self) -> None:
+        if self.position:
+            earlier = read_record(self.record.path)
+            if earlier.data != self.record.data:
+                raise KqatError(
+                    f"'{self.settings.dataset}' has other examples or classes than the run began "
+                    "with. Give the same data, or give a checkpoint as --model, with a new --out."
+                )
+            self.record.results = earlier.results
+            self._say(f"Resuming from {self.checkpoints.path(self.position)}")
+        else:
+            for path in run_folder.earlier_files(self.out, self.settings):
+                path.unlink()
+        run_folder.remove_half_written(self.out)
+        self.record.write()
+
+    def train_float(self) -> Any:
+        """The float model that quantization starts from."""
+        settings, model = self.settings, self.model
+        self.trained = networks.starts_trained(settings)
+        epochs = settings.float_epochs
+        if epochs is None:
+            epochs = 0 if self.trained else FLOAT_EPOCHS_FROM_SCRATCH
+        self.trained |= epochs > 0
+        if self.position and PHASES[self.position.phase] != "float":
+            return model
+        if epochs:
+            steps = epochs * self.feed.steps_per_epoch
+            self._train(model, Phase("float", steps, settings.float_learning_rate))
+        if self.chief and self.trained and not (settings.float_only or kqat.is_quantized(model)):
+            self._save(model, run_folder.FLOAT_MODEL)
+            self._evaluate("float", keras_predictor(model))
+        return model
+
+    def train_quantized(self, model: Any) -> Any:
+        settings = self.settings
+        steps = settings.steps
+        if steps is None:
+            steps = settings.epochs * self.feed.steps_per_epoch
+        if not (settings.float_only or kqat.is_quantized(model)):
+            model = self._quantize(model, steps)
+        name = "tune" if settings.float_only else "qat"
+        self._train(model, Phase(name, steps, settings.learning_rate))
+        return model
+
+    def _quantize(self, model: Any, steps: int) -> Any:
+        settings, feed = self.settings, self.feed
+        scheme = Scheme(**settings.scheme_options())
+        # The scheme counts forward passes, and an accumulated step has several.
+        parts = settings.accumulate
+        scheme = replace(
+            scheme,
+            quant_delay=(scheme.quant_delay[0] * parts, scheme.quant_delay[1] * parts),
+            freeze_bn=scheme.freeze_bn and scheme.freeze_bn * parts,
+            freeze_ranges=scheme.freeze_ranges and scheme.freeze_ranges * parts,
+        )
+        # Untrained BN statistics would give ranges far from those that training is about to see.
+        calibration = None
+        if self.trained or not steps or scheme.freeze_ranges == 0:
+            batches = plain_batches(feed.split, feed.preprocessing, CALIBRATION_EXAMPLES)
+            calibration = batches.map(lambda images, _: images)
+        return kqat.quantize_model(
+            model,
+            calibration_data=calibration,
+            input_shape=feed.preprocessing.shape,
+            rules=[kqat.Rule(pattern, skip=True) for pattern in settings.skip],
+            **vars(scheme),
+        )
+
+    def _train(self, model: Any, phase: Phase) -> None:
+        self._say("Training with quantization" if phase.name == "qat" else "Training in float")
+        resume = self.position if self.position and self.position.phase == phase.index else None
+        losses = self.trainer.train(model, phase, resume)
+        if losses and self.chief:
+            first, mean = resume.step if resume else 0, float(np.mean(losses))
+            self.record.results.setdefault("training", {})[phase.name] = {
+                "first_step": first + 1,
+                "last_step": first + len(losses),
+                "mean_loss": mean if math.isfinite(mean) else None,
+            }
+
+    def deliver(self, model: Any) -> None:
+        """Write the final files, and measure them."""
+        settings, results = self.settings, self.record.results
+        # What a shorter run left must not pass for this one's.
+        for name in run_folder.FINAL_MODELS[1:]:
+            (self.out / name).unlink(missing_ok=True)
+            results.get("bytes", {}).pop(name, None)
+        for name in ("float",) if settings.float_only else ("qat", "tflite"):
+            results.get("accuracy", {}).pop(name, None)
+        self._save(model, "model.keras")
+        self._evaluate("float" if settings.float_only else "qat", keras_predictor(model))
+        if settings.float_only:
+            return
+        # .pb holds every scheme, so it is safely there should TFLite refuse this one.
+        for suffix in sorted(set(settings.formats)):
+            path = self.out / f"model.{suffix}"
+            batch_size = None if settings.free_batch else 1
+            try:
+                kqat.export(
+                    model, path, input_shape=self.feed.preprocessing.shape, batch_size=batch_size
+                )
+            except KqatError as error:
+                raise KqatError(
+                    f"{error} The trained model is '{self.out / 'model.keras'}'."
+                ) from error
+            self._note_size(path)
+        if "tflite" in settings.formats:
+            self._evaluate("tflite", tflite_predictor(kqat.TFLiteModel(self.out / "model.tflite")))
+
+    def _save(self, model: Any, name: str) -> None:
+        with atomic_path(self.out / name) as temporary:
+            model.save(str(temporary))
+        self._note_size(self.out / name)
+
+    def _note_size(self, path: Path) -> None:
+        self.record.results.setdefault("bytes", {})[path.name] = path.stat().st_size
+        self.record.write()
+
+    def _evaluate(self, name: str, predict: Predict) -> None:
+        if self.settings.evaluate:
+            self._say(f"Evaluating the {name} model")
+            batches = plain_batches(
+                self.held_back, self.feed.preprocessing, self.settings.eval_examples
+            )
+            self.record.results.setdefault("accuracy", {})[name] = accuracy(predict, batches)
+            self.record.write()
+
+    def _say(self, *lines: str) -> None:
+        if self.chief:
+            print(*lines, sep="\n", flush=True)

@@ -1,0 +1,43 @@
+"""The folder of a run: what it holds, and what may be replaced in it."""
+
+import re
+from pathlib import Path
+
+from kqat.errors import KqatError
+from kqat.training.checkpoints import Checkpoints
+from kqat.training.settings import Settings
+
+FLOAT_MODEL = "float.keras"
+FINAL_MODELS = ("model.keras", "model.pb", "model.tflite")
+# What `atomic_path` cannot remove when its process is killed outright.
+_HALF_WRITTEN = re.compile(r"\.[0-9a-f]{8}\..+\.(keras|pb|tflite|json)")
+
+
+def checkpoints_of(out: Path, settings: Settings) -> Checkpoints:
+    return Checkpoints(out / "checkpoints", settings.keep_checkpoints)
+
+
+def earlier_files(out: Path, settings: Settings) -> list[Path]:
+    """The models and checkpoints that an earlier run left."""
+    checkpoints = checkpoints_of(out, settings)
+    models = [out / name for name in (FLOAT_MODEL, *FINAL_MODELS) if (out / name).exists()]
+    return models + [checkpoints.path(position) for position in checkpoints.positions()]
+
+
+def check_replaceable(out: Path, settings: Settings, overwrite: bool) -> None:
+    """Raise unless a new run may take the place of what is in `out`."""
+    earlier = {path.resolve() for path in earlier_files(out, settings)}
+    for source in filter(None, (settings.model, settings.weights)):
+        if Path(source).resolve() in earlier:
+            raise KqatError(f"This run would replace '{source}', its own start. Give a new --out.")
+    if earlier and not overwrite:
+        raise KqatError(
+            f"'{out}' already holds a run's models. Give a new --out, --resume to go on from a "
+            "checkpoint, or --overwrite to replace them."
+        )
+
+
+def remove_half_written(out: Path) -> None:
+    for path in (*out.glob(".*"), *out.glob("checkpoints/.*")):
+        if _HALF_WRITTEN.fullmatch(path.name):
+            path.unlink()

@@ -1,0 +1,205 @@
+"""Every setting of a training run, once: its default, its flag and its check. No TensorFlow."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kqat.errors import KqatError
+from kqat.scheme import Scheme
+
+SAMPLE = "sample"
+NETWORKS = ("lenet5", "resnet50", "mobilenetv2", "lenet-prelu")
+_SCHEME = Scheme()
+_PAIR = {"nargs": 2, "metavar": ("WEIGHTS", "ACTIVATIONS")}
+
+# A test of one value, and the words for the values that pass it.
+Check = tuple[Callable[[Any], bool], str]
+_POSITIVE: Check = (lambda value: 0 < value < math.inf, "above 0")
+_NOT_NEGATIVE: Check = (lambda value: 0 <= value < math.inf, "0 or more")
+_FRACTION: Check = (lambda value: 0 <= value < 1, "from 0 up to, but not including, 1")
+_FINITE: Check = (math.isfinite, "finite")
+_SEED: Check = (lambda value: 0 <= value < 2**31, "from 0 to 2147483647")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError(text)
+    return text.lower() == "true"
+
+
+def _setting(
+    default: Any,
+    group: str,
+    help: str,
+    check: Check | None = None,
+    may_change: bool = False,
+    **argparse_options: Any,
+) -> Any:
+    """`may_change` marks what a resumed run may do differently."""
+    facts = {"group": group, "help": help, "check": check, "may_change": may_change}
+    return dataclasses.field(default=default, metadata={**facts, "argparse": argparse_options})
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Settings:
+    """None means that the data or the model decides."""
+
+    dataset: str = _setting(
+        SAMPLE, "data", "'sample', a name of tensorflow-datasets, or the path of IDX files, "
+        "CIFAR-10 batches, an .npz file or class folders", may_change=True, metavar="NAME|PATH")
+    data_dir: str | None = _setting(
+        None, "data", "where tensorflow-datasets keeps its data", may_change=True, metavar="DIR")
+    split: str | None = _setting(
+        None, "data", "what to evaluate on (val, else test, else a held-out tenth)",
+        choices=("val", "test", "train", "holdout"))
+    classes: int | None = _setting(
+        None, "data", "number of classes (as in the data)", _POSITIVE, type=int)
+    image_size: tuple[int, ...] | None = _setting(
+        None, "data", "side, or height and width, to resize to", _POSITIVE, type=int, nargs="+",
+        metavar="PIXELS")
+    white: float | None = _setting(
+        None, "data", "scale pixels to 0..WHITE, before mean and deviation (1)", _POSITIVE,
+        type=float, metavar="WHITE")
+    mean: tuple[float, ...] | None = _setting(
+        None, "data", "mean to subtract: one, or one a channel", _FINITE, type=float, nargs="+")
+    std: tuple[float, ...] | None = _setting(
+        None, "data", "deviation to divide by", _POSITIVE, type=float, nargs="+")
+    crop_padding: int = _setting(
+        0, "data", "augment: pad by this many pixels, then crop at random", _NOT_NEGATIVE, type=int)
+    flip: bool = _setting(False, "data", "augment: flip left to right at random")
+
+    model: str = _setting(
+        "lenet5", "model", f"{', '.join(NETWORKS)}, or a .keras file such as a checkpoint",
+        metavar="NAME|FILE")
+    weights: str | None = _setting(
+        None, "model", "'imagenet' or a weights file, for a named network", metavar="NAME|FILE")
+    precision: str | None = _setting(
+        None, "model", "dtype policy (the model's own)",
+        choices=("float32", "mixed_float16", "mixed_bfloat16"))
+    loss_scale: float = _setting(
+        2.0**15, "model", "first loss scale under mixed_float16", _POSITIVE, type=float)
+
+    float_epochs: int | None = _setting(
+        None, "training", "epochs in float before quantizing (15 from scratch, else 0)",
+        _NOT_NEGATIVE, type=int)
+    float_learning_rate: float = _setting(
+        3e-3, "training", "peak rate of those epochs", _POSITIVE, type=float, metavar="RATE")
+    epochs: int = _setting(
+        3, "training", "epochs with quantization", _NOT_NEGATIVE, may_change=True, type=int)
+    steps: int | None = _setting(
+        None, "training", "steps with quantization, in place of --epochs", _NOT_NEGATIVE,
+        may_change=True, type=int)
+    learning_rate: float = _setting(
+        1e-4, "training", "peak rate with quantization", _POSITIVE, type=float, metavar="RATE")
+    float_only: bool = _setting(False, "training", "do not quantize: train --epochs in float too")
+    max_steps: int | None = _setting(
+        None, "training", "stop each phase at this step, without shortening its schedule",
+        _POSITIVE, may_change=True, type=int)
+    batch_size: int = _setting(
+        32, "training", "examples a step, over all devices", _POSITIVE, type=int)
+    accumulate: int = _setting(
+        1, "training", "work through a batch in this many parts, to save memory", _POSITIVE,
+        type=int)
+    optimizer: str = _setting("adam", "training", "optimizer", choices=("adam", "sgd"))
+    momentum: float = _setting(0.9, "training", "momentum of sgd", _FRACTION, type=float)
+    schedule: str = _setting(
+        "cosine", "training", "decay of the rate over each phase",
+        choices=("constant", "cosine", "polynomial", "linear", "steps"))
+    warmup_steps: int = _setting(
+        0, "training", "steps of linear warm-up", _NOT_NEGATIVE, type=int)
+    weight_decay: float = _setting(
+        0.0, "training", "L2 decay of kernels, added to the gradient", _NOT_NEGATIVE, type=float)
+    label_smoothing: float = _setting(
+        0.0, "training", "probability taken from the true class", _FRACTION, type=float)
+    seed: int = _setting(0, "training", "seed of weights, order and augmentation", _SEED, type=int)
+
+    bits: tuple[int, int] = _setting(_SCHEME.bits, "quantization", "bit widths", type=int, **_PAIR)
+    per_channel: tuple[bool, bool] = _setting(
+        _SCHEME.per_channel, "quantization", "a scale for each channel", type=boolean, **_PAIR)
+    symmetric: tuple[bool, bool] = _setting(
+        _SCHEME.symmetric, "quantization", "zero point of 0", type=boolean, **_PAIR)
+    narrow_range: tuple[bool, bool] = _setting(
+        _SCHEME.narrow_range, "quantization", "leave out the lowest code", type=boolean, **_PAIR)
+    bn_fold: bool = _setting(_SCHEME.bn_fold, "quantization", "quantize the BN-folded kernel")
+    quant_delay: tuple[int, int] = _setting(
+        _SCHEME.quant_delay, "quantization", "steps before rounding starts", type=int, **_PAIR)
+    freeze_bn: int | None = _setting(
+        None, "quantization", "step from which BN statistics stand still", type=int, metavar="STEP")
+    freeze_ranges: int | None = _setting(
+        None, "quantization", "step from which ranges stand still", type=int, metavar="STEP")
+    learned_ranges: bool = _setting(False, "quantization", "train the step sizes by gradient")
+    skip: tuple[str, ...] = _setting(
+        (), "quantization", "keep these layers in float", nargs="+", metavar="PATTERN")
+
+    distribute: str = _setting(
+        "off", "distribution", "several devices here, or the workers of TF_CONFIG",
+        may_change=True, choices=("off", "mirrored", "multi-worker"))
+    devices: int | None = _setting(
+        None, "distribution", "devices to mirror over (every GPU, else one CPU)", _POSITIVE,
+        may_change=True, type=int)
+    sync_bn: bool = _setting(False, "distribution", "take BN statistics over all devices")
+
+    checkpoint_every: float = _setting(
+        1.0, "output", "epochs between checkpoints; may be a fraction", _POSITIVE,
+        may_change=True, type=float, metavar="EPOCHS")
+    keep_checkpoints: int = _setting(
+        3, "output", "checkpoints to keep", _POSITIVE, may_change=True, type=int)
+    log_interval: float = _setting(
+        5.0, "output", "seconds between step lines; 0 prints every step", _NOT_NEGATIVE,
+        may_change=True, type=float, metavar="SECONDS")
+    evaluate: bool = _setting(True, "output", "measure accuracy", may_change=True)
+    eval_examples: int | None = _setting(
+        None, "output", "evaluate on this many examples (all)", _POSITIVE, type=int)
+    formats: tuple[str, ...] = _setting(
+        ("pb", "tflite"), "output", "files to export", may_change=True, nargs="+",
+        choices=("pb", "tflite"))
+    free_batch: bool = _setting(False, "output", "export with a free batch axis", may_change=True)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, list):  # from JSON or argparse
+                object.__setattr__(self, field.name, value := tuple(value))
+            if value is not None and field.metadata["check"]:
+                passes, words = field.metadata["check"]
+                if not all(map(passes, value if isinstance(value, tuple) else [value])):
+                    raise KqatError(f"{flag(field.name)} must be {words}, not {value}.")
+        Scheme(**self.scheme_options())
+        if self.image_size and len(self.image_size) > 2:
+            raise KqatError("--image-size takes one side, or a height and a width.")
+        if self.weights and self.model.lower() not in NETWORKS:
+            raise KqatError(f"'{self.model}' brings its own weights. Leave out --weights.")
+        if self.devices and self.distribute != "mirrored":
+            raise KqatError("--devices needs --distribute mirrored.")
+        if self.accumulate > 1 and self.distribute != "off":
+            raise KqatError("--accumulate works on one device. Leave out it or --distribute.")
+
+    def scheme_options(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Scheme)}
+
+    def updated(self, changes: Mapping[str, Any]) -> "Settings":
+        if "epochs" in changes and changes.get("steps") is not None:
+            raise KqatError("--epochs and --steps both give the length of the run. Give one.")
+        length = {"steps": None} if "epochs" in changes else {}
+        devices = {"devices": None} if "distribute" in changes else {}
+        return dataclasses.replace(self, **{**length, **devices, **changes})
+
+    def resumed_with(self, changes: Mapping[str, Any]) -> "Settings":
+        """These settings with `changes`, which must leave it the same run."""
+        resumed = self.updated(changes)
+        for field in dataclasses.fields(self):
+            before, after = getattr(self, field.name), getattr(resumed, field.name)
+            if before != after and not field.metadata["may_change"]:
+                raise KqatError(
+                    f"--resume cannot change {flag(field.name)} from {before} to {after}. To go on "
+                    "with other settings, give a checkpoint as --model, and a new --out."
+                )
+        return resumed
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
