@@ -1,6 +1,7 @@
 """The `kqat` command. It imports TensorFlow only once the arguments have been understood."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
@@ -27,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             from kqat.cli import commands
 
             outcome = commands.run(args)
+        if outcome:
+            print(json.dumps(outcome.data, indent=2) if args.json else outcome.text, flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
     except KeyboardInterrupt:
         advice = " Add --resume to go on from the last checkpoint." * (args.command == "train")
         print(f"kqat: interrupted.{advice}", file=sys.stderr)
@@ -36,10 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"kqat: error: {_one_line(error)}", file=sys.stderr)
         return FAILED
-    if outcome is None:
-        return 0
-    print(json.dumps(outcome.data, indent=2) if args.json else outcome.text)
-    return 0 if outcome.ok else FAILED
+    return 0 if outcome is None or outcome.ok else FAILED
 
 
 def _one_line(error: Exception) -> str:

@@ -1,10 +1,12 @@
 """What each command does. A command returns its results; `main` prints them."""
 
+import re
 from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 import kqat
 from kqat.cli.examples import labelled_images, ready_inputs, settings_from_flags
@@ -14,7 +16,6 @@ from kqat.training import run as training_run
 from kqat.training import run_folder
 from kqat.training.evaluation import accuracy, keras_predictor, tflite_predictor
 from kqat.training.networks import input_shape_of, load_model
-from kqat.training.pipeline import reader_errors
 from kqat.training.recipes import RECIPES
 from kqat.training.record import FILE_NAME, Record, read_record
 from kqat.training.settings import Settings
@@ -31,8 +32,22 @@ class Outcome:
 
 def run(args: Namespace) -> Outcome | None:
     commands = {command.__name__: command for command in (train, evaluate, export, verify, inspect)}
-    with reader_errors():
+    try:
         return commands[args.command](args)
+    except tf.errors.OpError as error:
+        if message := _explained(error):
+            raise KqatError(message) from error
+        raise
+
+
+def _explained(error: tf.errors.OpError) -> str | None:
+    if match := re.search(r"KqatError: (.*)", error.message):  # a reader's, wrapped by tf.data
+        return match[1]
+    if isinstance(error, tf.errors.ResourceExhaustedError):
+        return "Out of memory. Lower --batch-size or --image-size, or add --accumulate."
+    if "Collective ops is aborted" in error.message:
+        return "Another worker has stopped. Start all workers again, with --resume."
+    return None
 
 
 def train(args: Namespace) -> Outcome | None:
@@ -75,7 +90,7 @@ def evaluate(args: Namespace) -> Outcome:
     else:
         raise KqatError(f"Cannot evaluate '{args.file}'. Give a .keras or .tflite file.")
     examples = labelled_images(args, args.file, shape)
-    scores = accuracy(predict, examples.batches)
+    scores = accuracy(predict, examples.batches, examples.guessed_classes)
     return Outcome(
         f"top-1 {scores['top1']:.2%}  top-5 {scores['top5']:.2%}  on {scores['examples']:,} images",
         {"file": str(args.file), "dataset": examples.dataset, "split": examples.split, **scores},

@@ -14,7 +14,7 @@ from kqat.training.data import open_data
 from kqat.training.data.numpy_files import read_arrays
 from kqat.training.networks import preprocessing_for
 from kqat.training.pipeline import plain_batches
-from kqat.training.record import find_record, read_record
+from kqat.training.record import class_names_of, find_record, read_record
 from kqat.training.settings import SAMPLE, Settings
 
 
@@ -23,6 +23,8 @@ class Examples:
     batches: tf.data.Dataset
     dataset: str
     split: str
+    # How many classes were numbered by sorting their names, with no run to say the true order.
+    guessed_classes: int | None
 
 
 def settings_from_flags(args: Namespace) -> dict[str, Any]:
@@ -58,14 +60,15 @@ def labelled_images(
         )
     settings = Settings(**inherited | given)
 
-    data = open_data(settings.dataset, settings.data_dir, record and record.data["class_names"])
+    data = open_data(settings.dataset, settings.data_dir, class_names_of(record))
     split, name = data.for_evaluation(settings.split)
     known = record.preprocessing if record else None
     preprocessing = preprocessing_for(input_shape, known, settings, split)
     source = f" (from {record.path})" if record else ""
     print(f"Data: {settings.dataset} ({name}); {preprocessing}{source}", *data.notes, sep="\n")
     batches = plain_batches(split, preprocessing, limit or settings.eval_examples)
-    return Examples(batches, settings.dataset, name)
+    guessed = data.classes if data.class_names and not class_names_of(record) else None
+    return Examples(batches, settings.dataset, name, guessed)
 
 
 def ready_inputs(path: Path, model: Any, limit: int) -> Any:

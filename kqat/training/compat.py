@@ -14,7 +14,7 @@ def plain_optimizer(optimizer: Any) -> Any:
 def next_learning_rate(optimizer: Any) -> float:
     """The rate of the coming step; tf_keras's `learning_rate` is that of the last one."""
     optimizer = plain_optimizer(optimizer)
-    rate = getattr(optimizer, "_learning_rate", None)
+    rate: Any = getattr(optimizer, "_learning_rate", None)
     rate = rate(optimizer.iterations) if hasattr(rate, "get_config") else optimizer.learning_rate
     return float(tf.convert_to_tensor(rate))
 
@@ -32,7 +32,7 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
 
 def loss_totals(model: Any) -> tuple[float, float] | None:
     """The sum of the epoch's losses so far and the sum of their weights, if Keras tracks them."""
-    tracker = next((metric for metric in model.metrics if metric.name == "loss"), None)
+    tracker: Any = next((metric for metric in model.metrics if metric.name == "loss"), None)
     if not hasattr(tracker, "total") or not hasattr(tracker, "count"):
         return None
     total, count = (compat.as_tf_variable(v) for v in (tracker.total, tracker.count))

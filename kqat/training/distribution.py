@@ -1,5 +1,6 @@
 """Choosing a tf.distribute strategy, and keeping its workers in step."""
 
+import hashlib
 import json
 import os
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ def make_strategy(kind: str, devices: int | None = None) -> tf.distribute.Strate
     """Call this before any other work of TensorFlow's, which fixes the devices."""
     if kind == "multi-worker":
         _check_cluster()
+        print("Waiting for the other workers", flush=True)
         options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=_BYTES_PER_PACK)
         return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     if kind == "mirrored":
@@ -69,6 +71,17 @@ def from_chief(strategy: tf.distribute.Strategy, arrays: Sequence[Any]) -> list[
     # A new distributed variable starts from the chief's value.
     with strategy.scope():
         return [np.asarray(tf.Variable(array).numpy()) for array in arrays]
+
+
+def digests(strategy: tf.distribute.Strategy, arrays: Sequence[np.ndarray]) -> list[str]:
+    """A short hash of each worker's own `arrays`, in the order of the workers."""
+    mine = hashlib.blake2b(digest_size=8)
+    for array in arrays:
+        mine.update(np.asarray(array).tobytes())
+    row = tf.constant([list(mine.digest())], tf.int32)
+    rows = strategy.gather(strategy.run(lambda: tf.identity(row)), axis=0).numpy()
+    local_devices = len(strategy.extended.worker_devices)
+    return [bytes(row.tolist()).hex() for row in rows[::local_devices]]
 
 
 def wait_for_all(strategy: tf.distribute.Strategy) -> None:

@@ -21,7 +21,10 @@ def tflite_predictor(file: Any) -> Predict:
     return lambda images: file.predict(images.numpy())
 
 
-def accuracy(predict: Predict, batches: tf.data.Dataset) -> dict[str, float]:
+def accuracy(
+    predict: Predict, batches: tf.data.Dataset, classes: int | None = None
+) -> dict[str, float]:
+    """`classes`, if given, is the number of scores that the model must return."""
     ranks = []
     for images, batch_labels in batches:
         scores, labels = np.asarray(predict(images)), batch_labels.numpy()
@@ -29,6 +32,11 @@ def accuracy(predict: Predict, batches: tf.data.Dataset) -> dict[str, float]:
             raise KqatError(
                 f"The model's outputs have shape {scores.shape[1:]}, but the data has the label "
                 f"{labels.max()}. Give data with the classes that the model was trained on."
+            )
+        if classes not in (None, scores.shape[1]):
+            raise KqatError(
+                f"The model has {scores.shape[1]} classes and the data names {classes}, so it is "
+                "not known which is which. Give data with every class, or the model's --run."
             )
         if np.isnan(scores).any():
             raise KqatError("The model's outputs are NaN, so it has no accuracy. Train it again.")

@@ -41,8 +41,8 @@ class Trainer:
     checkpoints: Checkpoints
     from_logits: bool
 
-    def train(self, model: Any, phase: Phase, resume: Position | None = None) -> list[float]:
-        """Train `model` in place, from its checkpoint at `resume`; return each step's loss.
+    def train(self, model: Any, phase: Phase, resume: Position | None = None) -> dict[str, Any]:
+        """Train `model` in place, from its checkpoint at `resume`; return what to record of it.
 
         `model` itself stays uncompiled and outside the strategy, so that the chief can save,
         evaluate and export it without the other workers taking part.
@@ -75,7 +75,7 @@ class Trainer:
         if not resume:
             checkpoint(0)
         if first >= last:
-            return []
+            return {}
         per_epoch = self.feed.steps_per_epoch
         monitor = Monitor(last, interval=settings.log_interval, verbose=chief, initial_step=first)
         every = max(1, round(settings.checkpoint_every * per_epoch))
@@ -88,7 +88,12 @@ class Trainer:
             initial_step=first,
             batches_per_step=settings.accumulate,
         )
-        return monitor.losses
+        mean = float(np.mean(monitor.losses))
+        facts: dict[str, Any] = {"first_step": first + 1, "last_step": last}
+        facts["mean_loss"] = mean if np.isfinite(mean) else None
+        if distribution.has_workers(self.strategy):
+            facts["weights_by_worker"] = distribution.digests(self.strategy, model.get_weights())
+        return facts
 
     def _replicate(self, model: Any) -> Any:
         if self.settings.distribute == "off":

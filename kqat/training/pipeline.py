@@ -1,8 +1,5 @@
 """From a split to batches of model inputs: shuffling, sharding, augmentation, normalization."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,8 +70,7 @@ class Feed:
         """One of `shards` equal parts of each batch, from step `first_step` on."""
 
         def epoch_records(epoch: tf.Tensor) -> tf.data.Dataset:
-            seed = tf.random.stateless_uniform((), self._key(epoch), 1, 2**62, tf.int64)
-            shuffled = self.split.records.shuffle(self.split.shuffle_buffer, seed, False)
+            shuffled = _shuffled(self.split, self.seed, epoch)
             return shuffled.batch(self.batch_size, drop_remainder=True)
 
         def load(step: tf.Tensor, records: Any) -> tuple[tf.Tensor, tf.Tensor]:
@@ -103,6 +99,21 @@ class Feed:
         return pixels
 
 
+def _shuffled(split: Split, seed: int, epoch: tf.Tensor) -> tf.data.Dataset:
+    """`Dataset.shuffle` takes no tensor for a seed, and mixes in the global one."""
+    specs = split.records.element_spec
+    variant = tf.raw_ops.ShuffleDataset(
+        input_dataset=tf.data.experimental.to_variant(split.records),
+        buffer_size=split.shuffle_buffer,
+        seed=seed,
+        seed2=epoch + 1,  # two zeros would ask for a random order
+        output_types=[spec.dtype for spec in specs],
+        output_shapes=[spec.shape for spec in specs],
+        reshuffle_each_iteration=False,
+    )
+    return tf.data.experimental.from_variant(variant, specs)
+
+
 def plain_batches(
     split: Split, preprocessing: Preprocessing, limit: int | None = None
 ) -> tf.data.Dataset:
@@ -115,14 +126,3 @@ def plain_batches(
         return preprocessing(split.decode(keys, preprocessing.shape[:2])), labels
 
     return split.records.batch(EVALUATION_BATCH).map(load, tf.data.AUTOTUNE).prefetch(1)
-
-
-@contextmanager
-def reader_errors() -> Iterator[None]:
-    """Raise a reader's own error, where tf.data has wrapped it in one of TensorFlow's."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        if match := re.search(r"KqatError: (.*)", error.message):
-            raise KqatError(match[1]) from error
-        raise

@@ -11,6 +11,7 @@ from kqat.training.pipeline import Preprocessing
 from kqat.training.settings import Settings
 
 FILE_NAME = "run.json"
+_DATA_FACTS = ("training_examples", "split", "classes", "class_names")
 
 
 @dataclass
@@ -18,7 +19,6 @@ class Record:
     path: Path
     settings: Settings
     preprocessing: Preprocessing
-    # The source, the split that is evaluated, the splits' sizes and the names of the classes.
     data: dict[str, Any]
     results: dict[str, Any] = field(default_factory=dict)
 
@@ -38,9 +38,8 @@ def read_record(path: Path) -> Record:
             for name, value in stored["preprocessing"].items()
         }
         settings = Settings(**stored["settings"])
-        return Record(
-            path, settings, Preprocessing(**preprocessing), stored["data"], stored["results"]
-        )
+        data = {name: stored["data"][name] for name in _DATA_FACTS}
+        return Record(path, settings, Preprocessing(**preprocessing), data, {**stored["results"]})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise KqatError(
             f"'{path}' is damaged, or was not written by this version of kqat train ({error}). "
@@ -53,3 +52,8 @@ def find_record(model: Path) -> Record | None:
     folder = model.absolute().parent
     path = (folder.parent if folder.name == "checkpoints" else folder) / FILE_NAME
     return read_record(path) if path.is_file() else None
+
+
+def class_names_of(record: Record | None) -> list[str] | None:
+    """The classes in the order of the model's outputs, if its data named them."""
+    return record.data["class_names"] if record else None

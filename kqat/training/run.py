@@ -1,6 +1,5 @@
 """`kqat train` from end to end: data, model, float phase, quantized phase, export, accuracy."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from kqat.training.data import open_data
 from kqat.training.evaluation import Predict, accuracy, keras_predictor, tflite_predictor
 from kqat.training.phase import Phase, Trainer
 from kqat.training.pipeline import Feed, plain_batches
-from kqat.training.record import FILE_NAME, Record, find_record, read_record
+from kqat.training.record import FILE_NAME, Record, class_names_of, find_record, read_record
 from kqat.training.settings import Settings
 
 FLOAT_EPOCHS_FROM_SCRATCH = 15
@@ -77,7 +76,7 @@ class _Run:
         """Open the data and build the model, which is where bad input shows."""
         settings = self.settings
         parent = find_record(Path(settings.model)) if Path(settings.model).is_file() else None
-        data = open_data(settings.dataset, settings.data_dir, parent and parent.data["class_names"])
+        data = open_data(settings.dataset, settings.data_dir, class_names_of(parent))
         training, self.held_back, split = data.for_training(settings.split)
         classes = settings.classes or data.classes
         if classes < max(2, data.classes):
@@ -192,14 +191,11 @@ class _Run:
     def _train(self, model: Any, phase: Phase) -> None:
         self._say("Training with quantization" if phase.name == "qat" else "Training in float")
         resume = self.position if self.position and self.position.phase == phase.index else None
-        losses = self.trainer.train(model, phase, resume)
-        if losses and self.chief:
-            first, mean = resume.step if resume else 0, float(np.mean(losses))
-            self.record.results.setdefault("training", {})[phase.name] = {
-                "first_step": first + 1,
-                "last_step": first + len(losses),
-                "mean_loss": mean if math.isfinite(mean) else None,
-            }
+        if facts := self.trainer.train(model, phase, resume):
+            self.record.results.setdefault("training", {})[phase.name] = facts
+        if digests := facts.get("weights_by_worker"):
+            verdict = "the same" if len(set(digests)) == 1 else "DIFFERENT"
+            self._say(f"The workers hold {verdict} weights and ranges: {' '.join(digests)}")
 
     def deliver(self, model: Any) -> None:
         """Write the final files, and measure them."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kqat.errors import KqatError
 from kqat.training.checkpoints import Checkpoints
+from kqat.training.record import FILE_NAME, read_record
 from kqat.training.settings import Settings
 
 FLOAT_MODEL = "float.keras"
@@ -30,6 +31,8 @@ def check_replaceable(out: Path, settings: Settings, overwrite: bool) -> None:
     for source in filter(None, (settings.model, settings.weights)):
         if Path(source).resolve() in earlier:
             raise KqatError(f"This run would replace '{source}', its own start. Give a new --out.")
+    if not overwrite and (out / FILE_NAME).exists():
+        read_record(out / FILE_NAME)  # refuses another program's file of that name
     if earlier and not overwrite:
         raise KqatError(
             f"'{out}' already holds a run's models. Give a new --out, --resume to go on from a "

@@ -12,7 +12,7 @@ from kqat.scheme import Scheme
 SAMPLE = "sample"
 NETWORKS = ("lenet5", "resnet50", "mobilenetv2", "lenet-prelu")
 _SCHEME = Scheme()
-_PAIR = {"nargs": 2, "metavar": ("WEIGHTS", "ACTIVATIONS")}
+_PAIR: dict[str, Any] = {"nargs": 2, "metavar": ("WEIGHTS", "ACTIVATIONS")}
 
 # A test of one value, and the words for the values that pass it.
 Check = tuple[Callable[[Any], bool], str]
@@ -184,9 +184,9 @@ class Settings:
     def updated(self, changes: Mapping[str, Any]) -> "Settings":
         if "epochs" in changes and changes.get("steps") is not None:
             raise KqatError("--epochs and --steps both give the length of the run. Give one.")
-        length = {"steps": None} if "epochs" in changes else {}
-        devices = {"devices": None} if "distribute" in changes else {}
-        return dataclasses.replace(self, **{**length, **devices, **changes})
+        outdated = {"epochs": "steps", "distribute": "devices"}
+        cleared: dict[str, Any] = {old: None for new, old in outdated.items() if new in changes}
+        return dataclasses.replace(self, **{**cleared, **changes})
 
     def resumed_with(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with `changes`, which must leave it the same run."""

@@ -8,7 +8,7 @@ from kqat.training.data.cifar import cifar_batches, read_cifar_folder
 from kqat.training.data.folders import read_class_folders, visible_entries
 from kqat.training.data.idx import is_idx, read_idx_folder
 from kqat.training.data.npz import read_npz
-from kqat.training.data.splits import ImageData, Split
+from kqat.training.data.splits import ImageData, Split, split_named
 from kqat.training.settings import SAMPLE
 
 __all__ = ["SAMPLE_FOLDER", "ImageData", "Split", "open_data"]
@@ -65,7 +65,8 @@ def _open_folder(folder: Path, class_names: Sequence[str] | None) -> ImageData:
 
 def _is_wrapper(folder: Path) -> bool:
     """Whether a lone subfolder holds the data set, as unpacking leaves it, and is not a class."""
+    nests = not split_named(folder.name)
     return any(
-        entry.is_dir() or is_idx(entry) or entry.name.startswith("data_batch_")
+        (nests and entry.is_dir()) or is_idx(entry) or entry.name.startswith("data_batch_")
         for entry in visible_entries(folder)
     )

@@ -63,6 +63,10 @@ def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
             f"'{folder.name}' like a class. Move the training classes into a folder 'train'."
         )
     skipped += others
+    for name, folder in splits.items():
+        # Unpacking train.zip into a folder of its own name gives train/train.
+        if visible_entries(folder) == [folder / folder.name]:
+            splits[name] = folder / folder.name
     # Competitions ship a test folder without labels, which is of no use here.
     test = splits.get("test")
     if test and len(splits) > 1 and not any(map(Path.is_dir, visible_entries(test))):
@@ -96,6 +100,8 @@ def _images_under(folder: Path, skipped: list[Path]) -> list[Path]:
     images = []
     for entry in visible_entries(folder):
         if entry.is_dir():
+            if any(entry.samefile(above) for above in entry.parents):
+                raise KqatError(f"'{entry}' is a link to a folder above it. Remove the link.")
             images += _images_under(entry, skipped)
         else:
             (images if entry.suffix.lower() in SUFFIXES else skipped).append(entry)

@@ -15,6 +15,7 @@ from kqat.training.data.limits import check_claim, open_archive
 # NumPy parses a header as a Python literal; zipfile raises RuntimeError for an encrypted member.
 _DAMAGE = (
     ValueError,
+    OSError,
     EOFError,
     SyntaxError,
     RuntimeError,
@@ -37,7 +38,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
                     with archive.open(member) as stream:
                         arrays[member.filename[:-4]] = _read_array(path, stream, member.file_size)
         return arrays
-    except KqatError:
+    except (KqatError, FileNotFoundError, PermissionError):
         raise
     except _DAMAGE as error:
         raise KqatError(
