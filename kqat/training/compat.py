@@ -15,7 +15,10 @@ def next_learning_rate(optimizer: Any) -> float:
     """The rate of the coming step; tf_keras's `learning_rate` is that of the last one."""
     optimizer = plain_optimizer(optimizer)
     rate: Any = getattr(optimizer, "_learning_rate", None)
-    rate = rate(optimizer.iterations) if hasattr(rate, "get_config") else optimizer.learning_rate
+    step = getattr(optimizer, "_iterations", None)
+    rate = (
+        rate(step) if hasattr(rate, "get_config") and step is not None else optimizer.learning_rate
+    )
     return float(tf.convert_to_tensor(rate))
 
 

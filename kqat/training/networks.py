@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import kqat
 from kqat import applications, compat
+from kqat._loading import register_layers
 from kqat.errors import KqatError
 from kqat.training.data import Split
 from kqat.training.data.limits import open_archive
@@ -148,6 +149,7 @@ def load_model(path: str | Path) -> Any:
     if Path(path).suffix != ".keras":
         raise KqatError(f"'{path}' is not a .keras file. Write one with model.save('NAME.keras').")
     open_archive(Path(path)).close()
+    register_layers()
     try:
         return compat.load_model(path)
     except KqatError:

@@ -39,7 +39,9 @@ def make_loss(
 
 def make_optimizer(model: Any, settings: Settings, peak_rate: float, steps: int) -> Any:
     keras = compat.keras_of(model)
-    schedule = make_schedule(keras, settings.schedule, peak_rate, steps, settings.warmup_steps)
+    schedule = make_schedule(
+        keras, settings.schedule, peak_rate, steps, settings.warmup_steps, settings.accumulate
+    )
     options: dict[str, Any] = {"learning_rate": schedule}
     if settings.accumulate > 1:
         if not compat.is_keras3(keras):

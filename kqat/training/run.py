@@ -1,6 +1,6 @@
 """`kqat train` from end to end: data, model, float phase, quantized phase, export, accuracy."""
 
-from dataclasses import replace
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,24 @@ def train(
     """Carry out a run. The chief gets its record, and other workers None."""
     strategy = distribution.make_strategy(settings.distribute, settings.devices)
     run = _Run(settings, out, strategy, resume, overwrite)
-    model = run.train_quantized(run.train_float())
+    run.train_float()
+    run.train_final()
     if run.chief:
-        run.deliver(model)
+        run.deliver()
     distribution.wait_for_all(strategy)
     return run.record if run.chief else None
+
+
+def _check_tflite_holds(scheme: Scheme) -> None:
+    """Ask the exporter about a model of one layer, so that no run trains only to be refused."""
+    dense = keras.layers.Dense(2, kernel_initializer="identity", name="dense")
+    probe, data = keras.Sequential([keras.Input((2,)), dense]), np.float32([[-1, 2]])
+    q = kqat.quantize_model(probe, calibration_data=data, **vars(scheme))
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            kqat.export(q, Path(folder) / "probe.tflite")
+        except KqatError as error:
+            raise KqatError(f"This scheme needs --formats pb. {error}") from error
 
 
 class _Run:
@@ -63,6 +76,9 @@ class _Run:
         for module in (keras, tf_keras):
             module.utils.set_random_seed(settings.seed)
         self._prepare()
+        self._count_steps()
+        # A bad rule or layer must show now, not after hours in float or once a run is replaced.
+        self.final = self._final_model(calibrate=not self.float_steps and not self.position)
         if self.chief:
             self._claim_folder()
 
@@ -108,9 +124,18 @@ class _Run:
             f"Model: {self.model.name}, {self.model.count_params():,} parameters; {preprocessing}",
         )
 
+    def _count_steps(self) -> None:
+        settings, per_epoch = self.settings, self.feed.steps_per_epoch
+        pretrained, epochs = networks.starts_trained(settings), settings.float_epochs
+        if epochs is None:
+            epochs = 0 if pretrained else FLOAT_EPOCHS_FROM_SCRATCH
+        self.trained = pretrained or epochs > 0
+        self.float_steps = epochs * per_epoch
+        self.steps = settings.epochs * per_epoch if settings.steps is None else settings.steps
+
     def _check_scheme_applies(self) -> None:
         settings = self.settings
-        chosen = Scheme(**settings.scheme_options()) != Scheme() or settings.skip
+        chosen = settings.scheme() != Scheme() or settings.skip
         if kqat.is_quantized(self.model) and (
             chosen or settings.float_only or settings.float_epochs
         ):
@@ -118,6 +143,8 @@ class _Run:
                 f"'{settings.model}' is already quantized, and keeps its scheme. Leave out the "
                 "quantization options, --float-only and --float-epochs, or give a float model."
             )
+        if chosen and "tflite" in settings.formats and not settings.float_only:
+            _check_tflite_holds(settings.scheme())
 
     def _claim_folder(self) -> None:
         if self.position:
@@ -135,57 +162,37 @@ class _Run:
         run_folder.remove_half_written(self.out)
         self.record.write()
 
-    def train_float(self) -> Any:
-        """The float model that quantization starts from."""
+    def train_float(self) -> None:
         settings, model = self.settings, self.model
-        self.trained = networks.starts_trained(settings)
-        epochs = settings.float_epochs
-        if epochs is None:
-            epochs = 0 if self.trained else FLOAT_EPOCHS_FROM_SCRATCH
-        self.trained |= epochs > 0
         if self.position and PHASES[self.position.phase] != "float":
-            return model
-        if epochs:
-            steps = epochs * self.feed.steps_per_epoch
-            self._train(model, Phase("float", steps, settings.float_learning_rate))
-        if self.chief and self.trained and not (settings.float_only or kqat.is_quantized(model)):
+            return
+        if self.float_steps:
+            self._train(model, Phase("float", self.float_steps, settings.float_learning_rate))
+            self.final = self._final_model(calibrate=True)
+        if self.chief and self.trained and self.final is not model:
             self._save(model, run_folder.FLOAT_MODEL)
             self._evaluate("float", keras_predictor(model))
-        return model
 
-    def train_quantized(self, model: Any) -> Any:
-        settings = self.settings
-        steps = settings.steps
-        if steps is None:
-            steps = settings.epochs * self.feed.steps_per_epoch
-        if not (settings.float_only or kqat.is_quantized(model)):
-            model = self._quantize(model, steps)
-        name = "tune" if settings.float_only else "qat"
-        self._train(model, Phase(name, steps, settings.learning_rate))
-        return model
+    def train_final(self) -> None:
+        name = "tune" if self.settings.float_only else "qat"
+        self._train(self.final, Phase(name, self.steps, self.settings.learning_rate))
 
-    def _quantize(self, model: Any, steps: int) -> Any:
+    def _final_model(self, calibrate: bool) -> Any:
         settings, feed = self.settings, self.feed
-        scheme = Scheme(**settings.scheme_options())
-        # The scheme counts forward passes, and an accumulated step has several.
-        parts = settings.accumulate
-        scheme = replace(
-            scheme,
-            quant_delay=(scheme.quant_delay[0] * parts, scheme.quant_delay[1] * parts),
-            freeze_bn=scheme.freeze_bn and scheme.freeze_bn * parts,
-            freeze_ranges=scheme.freeze_ranges and scheme.freeze_ranges * parts,
-        )
-        # Untrained BN statistics would give ranges far from those that training is about to see.
+        if settings.float_only or kqat.is_quantized(self.model):
+            return self.model
         calibration = None
-        if self.trained or not steps or scheme.freeze_ranges == 0:
+        # Untrained BN statistics would give ranges far from those that training is about to see.
+        if calibrate and (self.trained or not self.steps or settings.freeze_ranges == 0):
+            self._say("Calibrating")
             batches = plain_batches(feed.split, feed.preprocessing, CALIBRATION_EXAMPLES)
             calibration = batches.map(lambda images, _: images)
         return kqat.quantize_model(
-            model,
+            self.model,
             calibration_data=calibration,
             input_shape=feed.preprocessing.shape,
             rules=[kqat.Rule(pattern, skip=True) for pattern in settings.skip],
-            **vars(scheme),
+            **vars(settings.scheme()),
         )
 
     def _train(self, model: Any, phase: Phase) -> None:
@@ -197,9 +204,9 @@ class _Run:
             verdict = "the same" if len(set(digests)) == 1 else "DIFFERENT"
             self._say(f"The workers hold {verdict} weights and ranges: {' '.join(digests)}")
 
-    def deliver(self, model: Any) -> None:
+    def deliver(self) -> None:
         """Write the final files, and measure them."""
-        settings, results = self.settings, self.record.results
+        settings, model, results = self.settings, self.final, self.record.results
         # What a shorter run left must not pass for this one's.
         for name in run_folder.FINAL_MODELS[1:]:
             (self.out / name).unlink(missing_ok=True)

@@ -6,8 +6,13 @@ from typing import Any
 import tensorflow as tf
 
 
-def make_schedule(keras: ModuleType, name: str, peak: float, steps: int, warmup: int = 0) -> Any:
-    """A rate that reaches `peak` at step `warmup`, and has decayed by step `steps`."""
+def make_schedule(
+    keras: ModuleType, name: str, peak: float, steps: int, warmup: int = 0, parts: int = 1
+) -> Any:
+    """A rate that reaches `peak` at step `warmup`, and has decayed by step `steps`.
+
+    Keras counts each of the `parts` of an accumulated step as a step of the schedule.
+    """
     schedules = keras.optimizers.schedules
     span = max(1, steps - warmup)
     if name == "cosine":
@@ -19,13 +24,13 @@ def make_schedule(keras: ModuleType, name: str, peak: float, steps: int, warmup:
     else:
         end = peak if name == "constant" else 0.0
         decay = schedules.PolynomialDecay(peak, span, end, power=2 if name == "polynomial" else 1)
-    if not warmup:
+    if not warmup and parts == 1:
         return decay
 
-    class WarmUp(schedules.LearningRateSchedule):  # type: ignore[name-defined]
+    class Shifted(schedules.LearningRateSchedule):  # type: ignore[name-defined]
         def __call__(self, step: Any) -> tf.Tensor:
-            step = tf.cast(step, tf.int32)
-            rising = peak * tf.cast(step + 1, tf.float32) / warmup
+            step = tf.cast(step, tf.int32) // parts
+            rising = peak * tf.cast(step + 1, tf.float32) / max(1, warmup)
             return tf.where(step < warmup, rising, decay(tf.maximum(step - warmup, 0)))
 
-    return WarmUp()
+    return Shifted()

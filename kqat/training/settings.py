@@ -168,7 +168,7 @@ class Settings:
                 passes, words = field.metadata["check"]
                 if not all(map(passes, value if isinstance(value, tuple) else [value])):
                     raise KqatError(f"{flag(field.name)} must be {words}, not {value}.")
-        Scheme(**self.scheme_options())
+        self.scheme()
         if self.image_size and len(self.image_size) > 2:
             raise KqatError("--image-size takes one side, or a height and a width.")
         if self.weights and self.model.lower() not in NETWORKS:
@@ -178,8 +178,16 @@ class Settings:
         if self.accumulate > 1 and self.distribute != "off":
             raise KqatError("--accumulate works on one device. Leave out it or --distribute.")
 
-    def scheme_options(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Scheme)}
+    def scheme(self) -> Scheme:
+        given = Scheme(**{name: getattr(self, name) for name in vars(_SCHEME)})
+        # A scheme counts forward passes, and an accumulated step has several.
+        parts = self.accumulate
+        return dataclasses.replace(
+            given,
+            quant_delay=(given.quant_delay[0] * parts, given.quant_delay[1] * parts),
+            freeze_bn=given.freeze_bn and given.freeze_bn * parts,
+            freeze_ranges=given.freeze_ranges and given.freeze_ranges * parts,
+        )
 
     def updated(self, changes: Mapping[str, Any]) -> "Settings":
         if "epochs" in changes and changes.get("steps") is not None:
