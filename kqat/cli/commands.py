@@ -45,7 +45,7 @@ def _explained(error: tf.errors.OpError) -> str | None:
         return match[1]
     if isinstance(error, tf.errors.ResourceExhaustedError):
         return "Out of memory. Lower --batch-size or --image-size, or add --accumulate."
-    if "Collective ops is aborted" in error.message:
+    if isinstance(error, tf.errors.UnavailableError) and "Collective" in error.message:
         return "Another worker has stopped. Start all workers again, with --resume."
     return None
 

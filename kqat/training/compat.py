@@ -44,9 +44,20 @@ def loss_totals(model: Any) -> tuple[float, float] | None:
 
 def synchronize_batch_norm(model: Any) -> None:
     """Make each BN layer take its statistics over all replicas."""
-    keras = compat.keras_of(model)
-    for layer in compat.parts(model):
-        if isinstance(layer, keras.layers.BatchNormalization):
-            layer.synchronized = True
-            if not compat.is_keras3(keras):
-                layer.fused = False
+    for layer in _batch_norms(model):
+        layer.synchronized = True
+        if not compat.is_keras3(compat.keras_of(model)):
+            layer.fused = False
+
+
+def unshared_statistics(model: Any) -> list[Any]:
+    """Keras 3 lets each replica's moving statistics go their own way; tf_keras averages them."""
+    if not compat.is_keras3(compat.keras_of(model)):
+        return []
+    layers = [layer for layer in _batch_norms(model) if not layer.synchronized]
+    return [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
+
+
+def _batch_norms(model: Any) -> list[Any]:
+    kind = compat.keras_of(model).layers.BatchNormalization
+    return [layer for layer in compat.parts(model) if isinstance(layer, kind)]

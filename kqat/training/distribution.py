@@ -1,5 +1,6 @@
 """Choosing a tf.distribute strategy, and keeping its workers in step."""
 
+import functools
 import hashlib
 import json
 import os
@@ -15,6 +16,8 @@ from kqat.errors import KqatError
 _BYTES_PER_PACK = 32 * 2**20
 
 
+# Two strategies in one process give their collectives the same keys, and TensorFlow aborts them.
+@functools.cache
 def make_strategy(kind: str, devices: int | None = None) -> tf.distribute.Strategy:
     """Call this before any other work of TensorFlow's, which fixes the devices."""
     if kind == "multi-worker":

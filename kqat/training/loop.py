@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.errors import KqatError
-from kqat.training.compat import build_optimizer, plain_optimizer
+from kqat.training.compat import build_optimizer, plain_optimizer, unshared_statistics
 
 
 def fit(
@@ -45,9 +45,17 @@ def fit(
             "tf.data.Dataset.from_tensor_slices((x, y)).repeat().batch(size)."
         )
 
+    statistics = unshared_statistics(model) if strategy.num_replicas_in_sync > 1 else []
+
+    def on_replica(batch: Any) -> None:
+        before = [tf.convert_to_tensor(variable) for variable in statistics]
+        model.train_step(batch)
+        if statistics:
+            _average_changes(statistics, before)
+
     @tf.function(reduce_retracing=True)
     def train_on(batch: Any) -> dict[str, tf.Tensor]:
-        strategy.run(model.train_step, args=(batch,))
+        strategy.run(on_replica, args=(batch,))
         return model.get_metrics_result()
 
     hooks = keras.callbacks.CallbackList(
@@ -76,6 +84,14 @@ def fit(
                 break
         hooks.on_train_end(logs)
     return model.history
+
+
+def _average_changes(variables: list[Any], before: list[tf.Tensor]) -> None:
+    """A mean of the values themselves could move those that are frozen, by rounding."""
+    changes = [variable - old for variable, old in zip(variables, before, strict=True)]
+    means = tf.distribute.get_replica_context().all_reduce("MEAN", changes)
+    for variable, old, change in zip(variables, before, means, strict=True):
+        variable.assign(old + change)
 
 
 def _until_exhausted(data: Any) -> Iterator[Any]:
