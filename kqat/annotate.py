@@ -30,12 +30,19 @@ class Rule:
     config: Any
 
     def __init__(
-        self, pattern: str | re.Pattern[str], skip: bool = False, *, config: Any = None, **scheme: Any
+        self,
+        pattern: str | re.Pattern[str],
+        skip: bool = False,
+        *,
+        config: Any = None,
+        **scheme: Any,
     ) -> None:
         if not isinstance(pattern, (str, re.Pattern)):
             raise KqatError(f"A Rule's pattern is a layer's name, not {type(pattern).__name__}.")
         if config is not None and (skip or scheme):
-            raise KqatError(f"Rule('{pattern}') has both a config and options. Give one of the two.")
+            raise KqatError(
+                f"Rule('{pattern}') has both a config and options. Give one of the two."
+            )
         config = QuantizeConfig(skip=skip, **scheme) if config is None else _checked(config)
         object.__setattr__(self, "pattern", pattern)
         object.__setattr__(self, "config", config)

@@ -4,6 +4,8 @@ import functools
 import inspect
 import json
 import os
+import re
+import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from kqat._loading import register_layers
 from kqat.errors import KqatError
 from kqat.files import PathLike
 
@@ -92,6 +95,7 @@ def load_model(path: PathLike) -> Model:
             f"'{path}' is not a whole .keras file. Write one with model.save('NAME.keras')."
         ) from error
     module = tf_keras if version.startswith("2.") else keras
+    register_layers()
     return module.models.load_model(os.fspath(path), compile=False, safe_mode=True)
 
 
@@ -298,12 +302,57 @@ def producer(tensor: Any) -> Layer:
     return tensor._keras_history[0]
 
 
-def set_dtype_policy(model: Model, name: str) -> None:
-    """`compile` chooses loss scaling by the model's policy, which its constructor does not take."""
-    if is_keras3(keras_of(model)):
-        model.dtype_policy = name
+def output_names(model: Model) -> list[str]:
+    names = None if is_keras3(keras_of(model)) else model.output_names
+    return list(names or [producer(y).name for y in model.outputs])
+
+
+def overrides(model: Model, method: str) -> bool:
+    owner = next(base for base in type(model).__mro__ if method in vars(base))
+    return owner.__module__.split(".")[0] not in ("keras", "tf_keras")
+
+
+def objectives(model: Model) -> tuple[Any, Any]:
+    """The loss and the metrics that the model was compiled with."""
+    holder = model._compile_metrics if is_keras3(keras_of(model)) else model.compiled_metrics
+    return _plain(model.loss), _plain(getattr(holder, "_user_metrics", None))
+
+
+def reason_of(error: Exception) -> str:
+    """The line of an error that says why, without the call context that Keras adds."""
+    lines = (line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines())
+    reasons = (line for line in lines if line and not line.startswith("Exception encountered"))
+    return next(reasons, repr(error))
+
+
+def functional_like(model: Model, inputs: Any, outputs: Any) -> Model:
+    """A functional model with the name and dtype policy of `model`."""
+    module = keras_of(model)
+    with _recursion_room():
+        new = module.Model(inputs, _plain(outputs), name=model.name)
+    # `compile` chooses loss scaling by the model's policy, which its constructor does not take.
+    set_dtype_policy(new, model.dtype_policy.name)
+    return new
+
+
+def set_dtype_policy(layer: Layer, name: str) -> None:
+    if layer.dtype_policy.name == name:
+        return
+    if is_keras3(keras_of(layer)):
+        layer.dtype_policy = name
     else:
-        model._set_dtype_policy(name)
+        layer._set_dtype_policy(name)
+
+
+@contextmanager
+def _recursion_room() -> Iterator[None]:
+    """Keras walks a graph by recursion, a frame or two for each layer."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, 100_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
 
 
 class LayerCall(NamedTuple):
@@ -327,14 +376,60 @@ def layer_calls(model: Model) -> Iterator[LayerCall]:
                 )
 
 
-def unbuilt_copy(layer: Layer) -> Layer:
+def fresh_inputs(model: Model) -> Any:
+    """New symbolic inputs with the names, shapes, types and nesting of a functional model's."""
+    new = keras_of(model).Input
+    return tf.nest.map_structure(
+        lambda x: new(batch_shape=tuple(x.shape), dtype=x.dtype, name=producer(x).name),
+        ends(model).inputs,  # type: ignore[union-attr]
+    )
+
+
+def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
     """A fresh layer of the same configuration. One without state serves as its own copy."""
-    if not getattr(layer, "variables", None):
+    if not getattr(layer, "variables", None) and name in (None, layer.name):
         return layer
     module = keras_of(layer)
     classes = {type(part).__name__: type(part) for part in parts(layer) if not is_stock(part)}
     with module.saving.custom_object_scope(classes):
-        return type(layer).from_config(layer.get_config())
+        return type(layer).from_config({**layer.get_config(), "name": name or layer.name})
+
+
+def last_axis_copy(norm: Layer, name: str | None = None) -> Layer:
+    """A fresh BN with the same options, for tensors whose channels come last."""
+    stock = keras_of(norm).layers.BatchNormalization
+    config = {**stock.get_config(norm), "axis": -1, "dtype": "float32", "name": name or norm.name}
+    config.pop("activity_regularizer", None)  # it is one of the graph's losses by now
+    return stock.from_config(config)
+
+
+def copy_state(source: Layer, target: Layer) -> None:
+    """Give a built copy the weights of its original, and freeze the same parts."""
+    if source is target:
+        return
+    layers = [
+        [part for part in parts(layer) if hasattr(part, "weights")] for layer in (source, target)
+    ]
+    for original, copy in zip(*layers, strict=True):
+        copy.trainable = original.trainable
+    target.set_weights(source.get_weights())
+    for copy in layers[1]:
+        if hasattr(copy, "finalize_state"):
+            copy.finalize_state()
+
+
+@contextmanager
+def in_float32(layer: Layer) -> Iterator[None]:
+    """Suspend mixed precision in a layer and all inside it."""
+    layers = [part for part in parts(layer) if hasattr(part, "dtype_policy")]
+    before = [part.dtype_policy.name for part in layers]
+    try:
+        for part in layers:
+            set_dtype_policy(part, "float32")
+        yield
+    finally:
+        for part, name in zip(layers, before, strict=True):
+            set_dtype_policy(part, name)
 
 
 class TfmotView:
@@ -355,7 +450,9 @@ class TfmotView:
     def add_weight(self, name: str, shape: Any = None, **options: Any) -> Variable:
         initializer = options.pop("initializer", None) or "zeros"
         dtype = options.pop("dtype", None) or "float32"
-        make = tf_keras.initializers.get(initializer) if isinstance(initializer, str) else initializer
+        make = (
+            tf_keras.initializers.get(initializer) if isinstance(initializer, str) else initializer
+        )
         value = make(tuple(shape or ()), dtype=tf.as_dtype(dtype).name)
         return add_variable(self._layer, name, value, options.pop("trainable", True), **options)
 

@@ -36,7 +36,6 @@ class Default:
     multiplier: str | None = None
 
 
-
 _BOTH = slice(0, 2)
 _SUM = Default(Placement.FREE, _BOTH, takes_clamp=True, multiplier="max")
 _RESCALES = Default(Placement.FREE, multiplier="max")

@@ -145,6 +145,17 @@ class ActivationQuantizer(_Quantizer):
         if self.learned:
             weights["log_stretch"].assign(tf.zeros(2))
 
+    def span(self, scale: Any) -> Any:
+        """The greatest value of a range from zero whose grid has this scale."""
+        return scale * (self.codes.highest - (0 if self.symmetric else self.codes.lowest))
+
+    def widen(self, weights: Weights, scale: float) -> bool:
+        state = RangeState(*weights["state"].numpy())
+        if self.range is not None or float(self.grid(weights, 0.0, False)[0]) >= 0.99 * scale:
+            return False
+        weights["state"].assign(np.float32(state._replace(high=self.span(scale))))
+        return True
+
     def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:
         grid = self.grid(weights, 0.0, bool(training))
         if not training:

@@ -8,16 +8,23 @@ import tensorflow as tf
 from kqat import compat
 from kqat.errors import KqatError
 from kqat.graph.expansions import EXPANSIONS
-from kqat.graph.node import Graph, Node, Scope, constant, post_order
+from kqat.graph.node import Call, Graph, Node, Scope, constant, post_order
 from kqat.graph.trace import Plan, Trace
 from kqat.numerics import program
 
-_NO_EFFECT = ("Identity", "IdentityN", "EnsureShape", "CheckNumerics", "Snapshot", "PreventGradient")
+_NO_EFFECT = (
+    "Identity",
+    "IdentityN",
+    "EnsureShape",
+    "CheckNumerics",
+    "Snapshot",
+    "PreventGradient",
+)
 _READS_SHAPE_ONLY = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
 _WHOLE_LAYERS = ("Linear", "BatchNorm", "TrainingOnly", "FloatLayer", "Item", "Refused")
 
 
-def capture(model: compat.Model, specs: Any, plan: Plan) -> tuple[Graph, Any]:
+def capture(model: compat.Model, inputs: Any, plan: Plan) -> tuple[Graph, Any]:
     """The model's graph, and the nesting of its outputs.
 
     The model is traced in and out of training. The two traces must agree, and between them they
@@ -28,11 +35,31 @@ def capture(model: compat.Model, specs: Any, plan: Plan) -> tuple[Graph, Any]:
         for facts in compat.weight_facts(model)
         for handle in compat.handles(facts.variable)
     }
-    traces = [Trace(model, specs, training, plan) for training in (False, True)]
+    traces = _traces(model, inputs, plan)
     deployed, training = (_Reader(trace, variables).graph(model) for trace in traces)
     _merge_training(deployed, training, model)
     _inline_losses(deployed)
+    for node, tensor in zip(deployed.inputs, tf.nest.flatten(inputs), strict=True):
+        node.scope = (Call(compat.producer(tensor)),)
     return deployed, traces[0].outputs
+
+
+def _traces(model: compat.Model, inputs: Any, plan: Plan) -> list[Trace]:
+    """With a free batch axis, unless the model fixes one and cannot do without."""
+
+    def with_batch(size: int | None) -> list[Trace]:
+        specs = tf.nest.map_structure(
+            lambda x: tf.TensorSpec([size, *x.shape[1:]], x.dtype), inputs
+        )
+        return [Trace(model, specs, training, plan) for training in (False, True)]
+
+    fixed = tf.nest.flatten(inputs)[0].shape[0]
+    try:
+        return with_batch(None)
+    except KqatError:
+        if fixed is None:
+            raise
+        return with_batch(fixed)
 
 
 class _Reader:
@@ -74,7 +101,9 @@ class _Reader:
             if op.type.startswith(("Assign", "ResourceScatter", "ResourceStridedSliceAssign")):
                 scope = self.trace.scope_of(op)
                 if not self.trace.training_only.intersection(scope):
-                    yield Node("Refused", [], (), attrs={"reason": "updates a variable"}, scope=scope)
+                    yield Node(
+                        "Refused", [], (), attrs={"reason": "updates a variable"}, scope=scope
+                    )
 
     def _read(self, tensors: list[tf.Tensor], scope: Scope | None) -> None:
         def unread(candidates: Any) -> list[tf.Operation]:
@@ -170,8 +199,12 @@ def _attrs(op: tf.Operation) -> dict[str, Any]:
             return _dtype(value)
         return value.decode() if isinstance(value, bytes) else value
 
+    if op.type == "Squeeze":
+        return {"axis": op.get_attr("squeeze_dims")}
     names = {attr.name for attr in op.op_def.attr} & set(program.parameter_names(op.type))
-    return {name: plain(op.get_attr(name)) for name in sorted(names - {"grad_a", "grad_b", "grad_x", "grad_y"})}
+    return {
+        name: plain(op.get_attr(name)) for name in sorted(names) if not name.startswith("grad_")
+    }
 
 
 def _folded(node: Node) -> Node:

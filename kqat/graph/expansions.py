@@ -70,7 +70,9 @@ def _convolution(c: Context, op: tf.Operation) -> Result:
 def _transposed_convolution(c: Context, op: tf.Operation) -> Result:
     _, kernel, x = op.inputs
     shape, padding = op.outputs[0].shape, op.get_attr("padding").decode()
-    is_plain = _is_channels_last(op) and padding != "EXPLICIT" and max(op.get_attr("dilations")) == 1
+    is_plain = (
+        _is_channels_last(op) and padding != "EXPLICIT" and max(op.get_attr("dilations")) == 1
+    )
     if not (is_plain and _is_kernel(c, kernel) and None not in (*shape[1:], *x.shape[1:])):
         return None
     strides = op.get_attr("strides")[1:3]
@@ -92,7 +94,9 @@ def _einsum(c: Context, op: tf.Operation) -> Result:
     rows = [k for k in out if k in left and k not in right]
     columns = [k for k in out if k in right and k not in left]
     summed = [k for k in left if k in right and k not in out]
-    if sorted(left) != sorted(batch + rows + summed) or sorted(right) != sorted(batch + columns + summed):
+    if sorted(left) != sorted(batch + rows + summed) or sorted(right) != sorted(
+        batch + columns + summed
+    ):
         return None
 
     sizes = {k: _size(x, i) for labels, x in ((left, a), (right, b)) for i, k in enumerate(labels)}

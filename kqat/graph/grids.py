@@ -90,7 +90,9 @@ class _Placer:
             self._produce(node, fixed or quantizer)
             self.placements[node] = Placement.FIXED if fixed else Placement.FREE
             for index in data if node.op != "Quantize" else ():
-                node.inputs[index] = self._stored_as(node.inputs[index], self.groups[node].is_wide, node)
+                node.inputs[index] = self._stored_as(
+                    node.inputs[index], self.groups[node].is_wide, node
+                )
         if choice.is_explicit and self.placements[node] is not Placement.FREE:
             return self._requantized(node, quantizer, node)
         return node

@@ -136,5 +136,7 @@ class Graph:
                 # A node that takes over its reader's place gains that reader's readers.
                 counts[new] = counts.get(new, 1) - 1 + counts.get(node, 0)
                 replacements[node] = new
-        outputs, losses = ([replacements.get(n, n) for n in ns] for ns in (self.outputs, self.losses))
+        outputs, losses = (
+            [replacements.get(n, n) for n in ns] for ns in (self.outputs, self.losses)
+        )
         return Graph(self.inputs, outputs, losses)

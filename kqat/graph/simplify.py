@@ -154,8 +154,12 @@ def _merge_clamps(node: Node, alone: Alone) -> Node | None:
     inner = node.inputs[0] if node.op == "Clamp" else None
     if inner is None or inner.op != "Clamp" or not alone(inner):
         return None
-    lows, highs = ([n.attrs[k] for n in (inner, node) if n.attrs[k] is not None] for k in ("low", "high"))
+    lows, highs = (
+        [n.attrs[k] for n in (inner, node) if n.attrs[k] is not None] for k in ("low", "high")
+    )
     if lows and highs and max(lows) > min(highs):
         return None
-    merged = node.becomes("Clamp", inner.inputs, low=max(lows, default=None), high=min(highs, default=None))
+    merged = node.becomes(
+        "Clamp", inner.inputs, low=max(lows, default=None), high=min(highs, default=None)
+    )
     return merged.but(absorbed=(*node.absorbed, *inner.scopes))

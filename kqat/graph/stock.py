@@ -58,7 +58,9 @@ def _convolution(kind: str) -> Recorder:
         middle = (*shape[:-1], layer.pointwise_kernel.shape[-2])
         y = _linear(trace, linear, inputs, layer.depthwise_kernel, middle)
         pointwise = Linear("conv", (1,) * rank, (1,) * rank)
-        return _bias_and_activation(layer, _linear(trace, pointwise, y, layer.pointwise_kernel, shape))
+        return _bias_and_activation(
+            layer, _linear(trace, pointwise, y, layer.pointwise_kernel, shape)
+        )
 
     return record
 
@@ -66,7 +68,9 @@ def _convolution(kind: str) -> Recorder:
 def _overhang(layer: compat.Layer, channels: int) -> tuple[int, ...]:
     size = 64
     shape = layer.compute_output_shape((1, *[size] * len(layer.strides), channels))
-    return tuple(out - size * stride for out, stride in zip(shape[1:-1], layer.strides, strict=True))
+    return tuple(
+        out - size * stride for out, stride in zip(shape[1:-1], layer.strides, strict=True)
+    )
 
 
 def _axes(layer: compat.Layer, rank: int) -> list[int]:

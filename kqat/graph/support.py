@@ -29,6 +29,11 @@ def check_supported(graph: Graph, model: compat.Model) -> None:
         problems.setdefault(f"'{layer.name}' ({type(layer).__name__})", reason)
         if is_new and layer is not model:
             names.append(layer.name)
+    if any(node.inline for node in graph.outputs):
+        raise KqatError(
+            f"An output of model '{model.name}' does not depend on the values of its inputs. "
+            "Leave that output out of the model to quantize."
+        )
     if not problems:
         return
     lines = [f"  {layer} {reason}" for layer, reason in problems.items()]

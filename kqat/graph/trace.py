@@ -62,9 +62,10 @@ class Trace:
                 self.losses += [loss() for loss in compat.deferred_losses(model)]
             except Exception as error:
                 raise self._failure(model, error) from error
+        self._positions = {op.name: i for i, op in enumerate(self.graph.get_operations())}
 
     def scope_of(self, op: tf.Operation) -> Scope:
-        return self._scopes[bisect.bisect_right(self._starts, op._id - 1) - 1]
+        return self._scopes[bisect.bisect_right(self._starts, self._positions[op.name]) - 1]
 
     def emit(self, leaf: Leaf, shape: Sequence[int | None], dtype: Any) -> tf.Tensor:
         result = _placeholder(shape, dtype)
@@ -77,7 +78,7 @@ class Trace:
 
     def _enter(self, scope: Scope) -> None:
         self._scope = scope
-        self._starts.append(self.graph.version)
+        self._starts.append(self.graph.num_operations())
         self._scopes.append(scope)
 
     @contextmanager
@@ -128,7 +129,8 @@ class Trace:
             return self._keep_in_float(layer, call, bound)
         recorder = stock.recorder_for(layer)
         if recorder is not None:
-            return recorder(self, layer, *bound.args, **bound.kwargs)
+            (_, inputs), *options = bound.arguments.items()
+            return recorder(self, layer, inputs, **dict(options))
         if self._differs_in_training(layer, call, bound):
             self.training_only.add(self._scope[-1])
             attrs, tensors, training = _template(layer, bound)
@@ -172,8 +174,7 @@ class Trace:
         self._passive = False
 
     def _failure(self, model: compat.Model, error: Exception) -> KqatError:
-        reason = next((line for line in str(error).splitlines() if _says_why(line)), repr(error))
-        reason = reason.replace("\x1b[1m", "").replace("\x1b[0m", "").strip()
+        reason = compat.reason_of(error)
         if not self._scope:
             return KqatError(
                 f"Model '{model.name}' cannot be captured as a graph: {reason} Its call() must "
@@ -185,10 +186,6 @@ class Trace:
             f"Layer '{layer.name}' ({type(layer).__name__}) cannot be captured as a graph: "
             f'{reason} Keep it in float with rules=[kqat.Rule("{layer.name}", skip=True)].'
         )
-
-
-def _says_why(line: str) -> bool:
-    return bool(line.strip()) and not line.startswith("Exception encountered")
 
 
 def _placeholder(shape: Any, dtype: Any) -> tf.Tensor:

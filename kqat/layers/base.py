@@ -49,7 +49,6 @@ class Site:
     delay: int = 0  # training steps before they are rounded
     follows_training: bool = True  # False if the model calls it with training=False
     origins: Sequence[str] = ()  # the names of the float model's layers that it stands for
-    stock: dict[str, Any] | None = None  # the Keras layer that does the same in float
 
     def get_config(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "placement": self.placement.value}
@@ -105,7 +104,7 @@ class WeightSpec:
     name: str
     shape: Sequence[int]
     dtype: str = "float32"
-    trainable: bool = True
+    trainable: bool = False
     regularizer: Any = None
     constraint: Any = None
 
@@ -140,7 +139,11 @@ class Weights(VersionedLayer):
 
     def arguments(self) -> dict[str, Any]:
         specs = [
-            {**vars(s), "regularizer": self.saved(s.regularizer), "constraint": self.saved(s.constraint)}
+            {
+                **vars(s),
+                "regularizer": self.saved(s.regularizer),
+                "constraint": self.saved(s.constraint),
+            }
             for s, _ in self.entries
         ]
         return {"specs": specs}
@@ -186,7 +189,7 @@ class QuantizedLayer(VersionedLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: list[tf.Tensor], training: Any = None, site: int = 0) -> list[tf.Tensor]:
-        signals = paired(inputs)
+        signals = paired(tf.nest.flatten(inputs))  # tf_keras unwraps a list of one on loading
         results = self.forward_all(signals, site, mode_of(training))
         results[0].values.set_shape(self.sites[site].shape)
         for loss in self.losses_at(signals, site):

@@ -9,7 +9,17 @@ from kqat import compat
 from kqat.errors import KqatError
 from kqat.layers.base import Mode, Signal, Untracked, VersionedLayer, mode_of
 from kqat.numerics.activations import LiveNorm, activate
-from kqat.numerics.grid import NO_CLAMP, Clamp, Grid, choose, clamped, fake_quant, no_grid
+from kqat.numerics.grid import (
+    MIN_ACTIVATION_SCALE,
+    NO_CLAMP,
+    Clamp,
+    Codes,
+    Grid,
+    choose,
+    clamped,
+    fake_quant,
+    no_grid,
+)
 from kqat.quantizers import ActivationQuantizer, CustomQuantizer
 
 
@@ -47,7 +57,17 @@ class ActivationGrid(VersionedLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: list[tf.Tensor], training: Any = None) -> list[tf.Tensor]:
-        return list(finish(self, inputs[0], mode_of(training))[0])
+        values, request = inputs
+        return list(self.apply(values, mode_of(training), least=Grid.unpack(request).scale)[0])
+
+    @property
+    def codes(self) -> Codes:
+        return (self.custom or self.quantizer).codes
+
+    def widen_for(self, request: tf.Tensor) -> bool:
+        """Give a shared grid at least the scale that a producer asks for. True if it changed."""
+        scale = float(Grid.unpack(request).scale)
+        return not self.custom and self.quantizer.widen(self._state.value, scale)
 
     def has_seen_data(self) -> bool:
         if self.custom:
@@ -71,11 +91,13 @@ class ActivationGrid(VersionedLayer):
         self,
         z: tf.Tensor,
         mode: Mode,
-        floor: tf.Tensor | float,
-        clamp: Clamp,
-        bias: tf.Tensor | None,
-        norm: LiveNorm | None,
+        floor: tf.Tensor | float = 0.0,
+        clamp: Clamp = NO_CLAMP,
+        bias: tf.Tensor | None = None,
+        norm: LiveNorm | None = None,
+        least: tf.Tensor | None = None,
     ) -> tuple[Signal, tf.Tensor | None]:
+        """`floor` bounds this call's scale. A shared grid's range grows toward `least` instead."""
         if self.custom:
             unrounded, moments = finish(None, z, mode, floor, clamp, bias, norm)
             return self._apply_custom(self.custom, unrounded.values, mode), moments
@@ -88,7 +110,10 @@ class ActivationGrid(VersionedLayer):
         result = activate(
             z, grid, clamp, bias, norm, observe=quantizer.follows_data, learn=quantizer.learned
         )
-        quantizer.observe(state, result.extremes, self.calls_per_step)
+        extremes = result.extremes
+        if least is not None:
+            extremes = tf.stack([extremes[0], tf.maximum(extremes[1], quantizer.span(least))])
+        quantizer.observe(state, extremes, self.calls_per_step)
         return Signal(result.values, tf.stop_gradient(grid)), result.moments
 
     def _apply_custom(self, custom: CustomQuantizer, x: tf.Tensor, mode: Mode) -> Signal:
@@ -122,10 +147,12 @@ def finish(
     """Apply bias or live BN, the clamp and the grid, if any. Also returns live BN's moments."""
     if grid is not None and mode in (Mode.TRAINING, Mode.DEPLOYED):
         return grid.apply(z, mode, floor, clamp, bias, norm)
+    # An idle grid, whose scale tells a shared grid how fine it may be.
+    request = Grid(tf.maximum(floor, MIN_ACTIVATION_SCALE), 0.0, 0.0, 0.0).packed()
     if norm is None:
-        return Signal(_plain(z, bias, clamp), no_grid()), None
+        return Signal(_plain(z, bias, clamp), request), None
     result = activate(z, no_grid(), clamp, bias, norm)
-    return Signal(result.values, no_grid()), result.moments
+    return Signal(result.values, request), result.moments
 
 
 def _plain(z: tf.Tensor, bias: tf.Tensor | None, clamp: Clamp) -> tf.Tensor:

@@ -3,13 +3,24 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from kqat import compat
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 from kqat.layers.grid import finish
 from kqat.numerics.activations import LiveNorm, normalize_across_replicas
-from kqat.numerics.grid import MAX_MULTIPLIER, Codes, Grid, choose, no_grid, snap, straight_through
+from kqat.numerics.grid import (
+    MAX_MULTIPLIER,
+    Codes,
+    Grid,
+    choose,
+    no_grid,
+    snap,
+    straight_through,
+    to_codes,
+    zero_point,
+)
 from kqat.numerics.linear import Linear
 from kqat.numerics.weights import (
     Parameters,
@@ -30,6 +41,18 @@ class Deployed(NamedTuple):
     grid: Grid
     codes: Codes
     bias: tf.Tensor
+
+
+class IntegerWeights(NamedTuple):
+    """Real weights are `(kernel - zero_point) * scale`, with a scale for each output channel or
+    one for all. The kernel has Keras's layout."""
+
+    kernel: np.ndarray
+    scale: np.ndarray
+    zero_point: np.ndarray
+    bits: int
+    bias: np.ndarray
+    bias_scale: np.ndarray
 
 
 class QuantizedLinear(QuantizedLayer):
@@ -126,8 +149,32 @@ class QuantizedLinear(QuantizedLayer):
         z = self.linear(x, kernel)
         return finish(self.grid_at(site), z, mode, floor, self.sites[site].clamp, bias)[0]
 
-    def deployed(self, signals: Sequence[Signal], site: int) -> Deployed:
-        return self._deployed(self._parameters(*self.operands(signals, site)[1:]), signals[0].grid)
+    def integers(self, signals: Sequence[Signal], site: int) -> IntegerWeights:
+        p = self._parameters(*self.operands(signals, site)[1:])
+        kernel, grid, codes, bias = self._deployed(p, signals[0].grid)
+        scale, zero = (np.atleast_1d(x) for x in (grid.scale, zero_point(grid, codes)))
+        matrix = to_codes(self.linear.as_matrix(kernel), scale, zero)
+        bias_scale = scale * Grid.unpack(signals[0].grid).scale.numpy()
+        has_wide_input = self.sites[site].codes is not None and self.sites[site].codes.bits > 8
+        return IntegerWeights(
+            self._as_kernel(matrix).numpy().astype(np.int8 if codes.bits <= 8 else np.int16),
+            scale,
+            zero,
+            codes.bits,
+            to_codes(bias, bias_scale, 0).astype(np.int64 if has_wide_input else np.int32),
+            bias_scale,
+        )
+
+    def batch_moments(
+        self, signals: Sequence[Signal], site: int
+    ) -> tuple[int, np.ndarray, np.ndarray]:
+        """The count, mean and variance of what BN reads, under the deployed kernel."""
+        x, *weights = self.operands(signals, site)
+        p = self._parameters(*weights)
+        rounded = self.linear.as_matrix(self._deployed(p, no_grid()).kernel)
+        z = self.linear(x, self._as_kernel(unfold(rounded, p.matrix, fold(p, self._epsilon)[0])))
+        rows = tf.reshape(z if p.bias is None else z + p.bias, [-1, z.shape[-1]])
+        return rows.shape[0], *(np.float64(moment) for moment in tf.nn.moments(rows, [0]))
 
     def _as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
         return self.linear.as_kernel(matrix, self.kernel_shape)
@@ -235,4 +282,6 @@ class QuantizedLinear(QuantizedLayer):
 
 def _output_floor(input_grid: tf.Tensor, weight_scale: tf.Tensor) -> tf.Tensor:
     grid = Grid.unpack(input_grid)
-    return tf.stop_gradient(tf.reshape(weight_scale, []) * (grid.scale * grid.active / MAX_MULTIPLIER))
+    return tf.stop_gradient(
+        tf.reshape(weight_scale, []) * (grid.scale * grid.active / MAX_MULTIPLIER)
+    )

@@ -32,7 +32,7 @@ class QuantizedOperator(QuantizedLayer):
         if spec.placement is Placement.NONE:
             return Signal(apply(spec.op, self.operands(signals, site), spec.attrs), no_grid())
         operands = self.rounded_operands(signals, site, mode)
-        z = self._compute(spec, [operand.values for operand in operands], mode)
+        z = self.compute(operands, site, mode)
         data = operands[DEFAULTS[spec.op].data]
         if spec.placement in (Placement.FREE, Placement.FIXED):
             return finish(self.grid_at(site), z, mode, _floor(spec.op, data), spec.clamp)[0]
@@ -60,12 +60,18 @@ class QuantizedOperator(QuantizedLayer):
                 result.append(Signal(values, no_grid() if source is None else signals[source].grid))
         return result
 
-    def _compute(self, spec: Site, operands: list[tf.Tensor], mode: Mode) -> tf.Tensor:
-        dtype = self.working_dtype(mode)
+    def compute(self, operands: Sequence[Signal], site: int, mode: Mode) -> tf.Tensor:
+        """The operator's result, before its clamp and its grid."""
+        spec, dtype = self.sites[site], self.working_dtype(mode)
+        values = [x.values for x in operands]
         if spec.op == "Table":
-            return tf.cast(operands[-1], dtype)
-        operands = [tf.cast(x, dtype) if x.dtype.is_floating else x for x in operands]
-        return tf.cast(apply(spec.op, operands, spec.attrs), dtype)
+            return tf.cast(values[-1], dtype)
+        if spec.op == "Rsqrt":
+            # Rounding loses the epsilon that kept a variance from zero.
+            grid = Grid.unpack(operands[0].grid)
+            values = [tf.maximum(tf.cast(values[0], tf.float32), grid.scale * grid.active / 2)]
+        values = [tf.cast(x, dtype) if x.dtype.is_floating else x for x in values]
+        return tf.cast(apply(spec.op, values, spec.attrs), dtype)
 
 
 def _codes(spec: Site) -> Codes:

@@ -1,10 +1,12 @@
 """Layers that round nothing: the user's own layers kept as they are, losses and plumbing."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import tensorflow as tf
 
+from kqat import compat
 from kqat.layers.base import Mode, QuantizedLayer, Signal
 from kqat.numerics.grid import Grid, no_grid
 
@@ -22,6 +24,16 @@ def fill(template: Any, tensors: Sequence[Any]) -> Any:
     return template
 
 
+def call_from_template(
+    layer: Any, template: dict[str, Any], tensors: Sequence[Any], training: bool | None
+) -> Any:
+    """With `training=None`, the layer follows whatever calls the model."""
+    kwargs = fill(template["kwargs"], tensors)
+    if template["takes_training"] and training is not None:
+        kwargs["training"] = training
+    return layer(*fill(template["args"], tensors), **kwargs)
+
+
 class KeptLayer(QuantizedLayer):
     """Base of the layers that run a copy of one of the float model's layers."""
 
@@ -36,12 +48,11 @@ class KeptLayer(QuantizedLayer):
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "layer": self.saved(self.layer)}
 
-    def run(self, tensors: Sequence[Any], site: int, training: bool, layer: Any = None) -> Any:
-        attrs = self.sites[site].attrs
-        kwargs = fill(attrs["kwargs"], tensors)
-        if attrs["takes_training"]:
-            kwargs["training"] = training and self.sites[site].follows_training
-        return (layer or self.layer)(*fill(attrs["args"], tensors), **kwargs)
+    def run(self, tensors: Sequence[Any], site: int, training: bool) -> Any:
+        spec = self.sites[site]
+        return call_from_template(
+            self.layer, spec.attrs, tensors, training and spec.follows_training
+        )
 
 
 class TrainingOnly(KeptLayer):
@@ -63,7 +74,9 @@ class FloatLayer(KeptLayer):
         return [spec for result in results for spec in (tf.TensorSpec(*result), grid)]
 
     def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
-        results = self.run(self.operands(signals, site), site, mode is Mode.TRAINING)
+        training = mode is Mode.TRAINING
+        with nullcontext() if training else compat.in_float32(self.layer):
+            results = self.run(self.operands(signals, site), site, training)
         dtypes = [dtype for _, dtype in self.sites[site].attrs["results"]]
         pairs = zip(tf.nest.flatten(results), dtypes, strict=True)
         return [Signal(tf.cast(values, dtype), no_grid()) for values, dtype in pairs]

@@ -23,11 +23,16 @@ def _compiled(function: Callable[..., Any], slots: tuple[Any, ...], jit: bool) -
 
     def with_constants(*tensors: tf.Tensor) -> Any:
         remaining = iter(tensors)
-        return function(*(next(remaining) if t else s for s, t in zip(slots, is_tensor, strict=True)))
+        return function(
+            *(next(remaining) if t else s for s, t in zip(slots, is_tensor, strict=True))
+        )
 
     with_constants.__name__ = function.__name__.strip("_")
     signature = [slot for slot in slots if isinstance(slot, tf.TensorSpec)]
-    return tf.function(with_constants, signature, jit_compile=jit, autograph=False)
+    # Concrete, or TensorFlow would take the many variants for one function that keeps retracing.
+    with tf.init_scope():
+        traced = tf.function(with_constants, signature, jit_compile=jit, autograph=False)
+        return traced.get_concrete_function()
 
 
 def run_fused(function: Callable[..., Any], *arguments: Any) -> Any:

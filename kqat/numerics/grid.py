@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 # The converter widens any narrower range without a word.
@@ -76,6 +77,13 @@ def grid_over(low: tf.Tensor, high: tf.Tensor, codes: Codes, floor: tf.Tensor | 
 
 def zero_point(grid: Grid, codes: Codes) -> tf.Tensor:
     return tf.cast(codes.lowest - tf.round(grid.low / grid.scale), tf.int32)
+
+
+def to_codes(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    """The integers of values that already lie on a grid."""
+    return (
+        np.rint(np.asarray(x, np.float64) / np.asarray(scale, np.float64)).astype(np.int64) + zero
+    )
 
 
 def snap(x: tf.Tensor, grid: Grid) -> tf.Tensor:

@@ -70,7 +70,7 @@ def apply(op: str, operands: Sequence[tf.Tensor], attrs: dict[str, Any]) -> tf.T
     if op in _TAKES_A_LIST:
         count = len(operands) - len(names) + 1
         grouped = [grouped[:count], *grouped[count:]]
-    result = getattr(tf.raw_ops, op)(**dict(zip(names, grouped, strict=True)), **options)
+    result = getattr(tf.raw_ops, op)(**dict(zip(names, grouped, strict=False)), **options)
     return result[attrs["output"]] if "output" in attrs else result
 
 
@@ -98,13 +98,24 @@ class Program:
             elif step.op == "Const":
                 values.append(tf.constant(**step.attrs))
             else:
-                values.append(apply(step.op, [_widened(values[i]) for i in step.operands], step.attrs))
+                values.append(
+                    apply(step.op, [_widened(values[i]) for i in step.operands], step.attrs)
+                )
         return [values[i] for i in self.results]
 
     def source(self, result: int, leaf: str = "Input") -> int | None:
         """The index of the input or weight that a result is, if it is one unchanged."""
         step = self.instructions[self.results[result]]
         return step.attrs["index"] if step.op == leaf else None
+
+    def inputs_of(self, results: Sequence[int]) -> list[int]:
+        """The inputs that these instructions' values are computed from."""
+        needed = set(results)
+        for position in reversed(range(len(self.instructions))):
+            if position in needed:
+                needed.update(self.instructions[position].operands)
+        steps = (self.instructions[position] for position in sorted(needed))
+        return [step.attrs["index"] for step in steps if step.op == "Input"]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Program":

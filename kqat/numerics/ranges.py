@@ -8,6 +8,9 @@ from kqat.numerics.grid import MIN_ACTIVATION_SCALE, Codes, Grid, grid_over
 
 # A range is the mean of the batches seen, until it averages over about this many.
 HORIZON = 100.0
+# A batch this many times wider shows that the range belongs to another regime, as when a model
+# that was calibrated untrained first runs with live BN.
+_STALE = 16.0
 
 
 class RangeState(NamedTuple):
@@ -71,12 +74,17 @@ def advance(
         moves &= (state.steps < freeze_at) | tf.equal(state.batches, 0)
     if first_batch_only:
         moves &= tf.equal(state.batches, 0)
-    batches = tf.minimum(state.batches + 1, HORIZON)
+    width, known = high * state.kept_high - low * state.kept_low, state.high - state.low
+    was_outlier = tf.equal(state.batches, 1) & (width > 0) & (width * _STALE < known)
+    restarts = moves & ((width > known * _STALE) | was_outlier)
+    batches = tf.where(restarts, 1.0, tf.minimum(state.batches + 1, HORIZON))
+
+    def moved(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        return tf.where(moves, old * (1 - 1 / batches) + new / batches, old)
+
     committed = state._replace(
-        low=tf.where(moves, state.low + (low * state.kept_low - state.low) / batches, state.low),
-        high=tf.where(
-            moves, state.high + (high * state.kept_high - state.high) / batches, state.high
-        ),
+        low=moved(state.low, low * state.kept_low),
+        high=moved(state.high, high * state.kept_high),
         batches=tf.where(moves, batches, state.batches),
         steps=state.steps + 1,
         pending_low=0.0,

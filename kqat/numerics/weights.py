@@ -74,7 +74,9 @@ def weight_grid(
         ends = tf.stack([tf.reduce_min(p.matrix, 0), tf.reduce_max(p.matrix, 0)]) * gain
         low, high = tf.reduce_min(ends, 0), tf.reduce_max(ends, 0)
     # A channel whose gamma is near 0 has a tiny kernel and an ordinary bias.
-    floor = tf.abs(bias) * input_grid.active / (input_grid.scale * MAX_BIAS_CODE)
+    # 16-bit inputs have a 64-bit accumulator, so their step counts as one of 8 bits.
+    input_step = tf.maximum(input_grid.scale, (input_grid.high - input_grid.low) / 256)
+    floor = tf.abs(bias) * input_grid.active / (input_step * MAX_BIAS_CODE)
     floor = tf.maximum(floor, MIN_WEIGHT_SCALE)
     if not form.per_channel:
         low, high, floor = tf.reduce_min(low), tf.reduce_max(high), tf.reduce_max(floor)
@@ -147,10 +149,8 @@ def _forward(*arguments: tf.Tensor) -> list[tf.Tensor]:
 def _backward(d_matrix: tf.Tensor, d_bias: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
     """Differentiate the forward pass anew. XLA drops what the gradients do not depend on."""
     sources = [source for source in arguments[:_LEARNED] if source is not None]
-    with tf.GradientTape() as tape:
-        tape.watch(sources)
-        results = _forward(*arguments)[:2]
-    found = iter(tape.gradient(results, sources, [d_matrix, d_bias], unconnected_gradients="zero"))
+    results = _forward(*arguments)[:2]
+    found = iter(tf.gradients(results, sources, [d_matrix, d_bias], unconnected_gradients="zero"))
     return [None if source is None else next(found) for source in arguments[:_LEARNED]]
 
 

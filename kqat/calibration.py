@@ -1,0 +1,115 @@
+"""Setting activation ranges from data."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kqat import compat, feeding
+from kqat.configs import Placement
+from kqat.errors import KqatError
+from kqat.graph.replay import Replay
+from kqat.layers.base import Mode
+from kqat.numerics.histogram import Histogram, widest
+
+T = TypeVar("T")
+METHODS = ("minmax", "percentile", "mse")
+
+
+def calibrate(
+    q: compat.Model,
+    data: Any,
+    method: str = "mse",
+    *,
+    percentile: float = 99.999,
+    verbose: bool | None = None,
+) -> None:
+    """Set the activation ranges of `q` from `data`, in one pass and in fixed memory.
+
+    Args:
+        q: A quantized model. Its weights and BN statistics stay as they are.
+        data: Whatever `model.predict` takes.
+        method: "minmax" spans all values, "percentile" leaves out the rarest on each side, and
+            "mse" has the least squared error. The model's outputs are never clipped.
+        percentile: The share of the values, in percent, that "percentile" keeps on each side.
+        verbose: Show a progress bar. By default, only on a terminal.
+    """
+    replay = Replay(q)
+    if method not in METHODS:
+        raise KqatError(f"method={method!r} is not valid. Choose from {', '.join(METHODS)}.")
+    if not 50 < percentile <= 100:
+        raise KqatError(f"percentile={percentile!r} is not valid. Give more than 50, up to 100.")
+    histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
+    totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    count = 0
+    batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data")
+    for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
+        for grid, extremes in _observe(replay, batch, histograms).items():
+            totals[grid] += extremes * len(batch[0])
+        count += len(batch[0])
+
+    # Clipping a logit or a regression's result changes the answer, however rarely it happens.
+    unclipped = _output_grids(replay)
+    for grid, histogram in histograms.items():
+        if method == "minmax" or grid in unclipped:
+            limits = histogram.limits
+        elif method == "percentile":
+            limits = histogram.percentile_range(percentile)
+        else:
+            limits = histogram.least_error_range(grid.codes)
+        typical = totals[grid] / count
+        grid.set_range(limits, np.divide(limits, typical, out=np.ones(2), where=typical != 0))
+    _respect_floors(replay, [array[:1] for array in batch])
+
+
+def _observe(
+    replay: Replay, batch: list[np.ndarray], histograms: dict[Any, Histogram]
+) -> dict[Any, np.ndarray]:
+    extremes: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for step, _, results in replay.walk(batch, Mode.CALIBRATING):
+        if step.grid is not None:
+            seen = histograms[step.grid].add(np.asarray(results[0].values))
+            if not np.isfinite(seen).all():
+                raise KqatError(
+                    f"Layer '{step.name}' gives NaN or infinite values on the calibration data. "
+                    "Check its weights, and that the data is scaled as in training."
+                )
+            extremes[step.grid] = widest(extremes[step.grid], seen)
+    return extremes
+
+
+def _output_grids(replay: Replay) -> set[Any]:
+    """The grids of the outputs, and those that feed a final softmax or sigmoid."""
+    grids, pending = set(), set(replay.outputs)
+    for step in reversed(replay.steps):
+        if pending.intersection(step.outputs):
+            grids.add(step.grid)
+            if step.site.placement is not Placement.FREE:
+                pending.update(step.reads)
+    return grids
+
+
+def _respect_floors(replay: Replay, example: list[np.ndarray]) -> None:
+    """Widen each shared grid until all its producers can rescale to it."""
+    is_settled = not any(step.shared_grid for step in replay.steps)
+    while not is_settled:
+        is_settled = True
+        for step, signals, _ in replay.walk(example, Mode.DEPLOYED):
+            if step.shared_grid is not None:
+                request = step.layer.forward(signals, step.site_index, Mode.DEPLOYED).grid
+                is_settled &= not step.shared_grid.widen_for(request)
+
+
+def with_progress(
+    items: Iterable[T], model: compat.Model, total: int | None, verbose: bool | None
+) -> Iterator[T]:
+    if not (sys.stdout.isatty() if verbose is None else verbose):
+        yield from items
+        return
+    bar, done = compat.keras_of(model).utils.Progbar(total, unit_name="batch"), 0
+    for done, item in enumerate(items, 1):
+        yield item
+        bar.update(done, finalize=False)
+    bar.update(done, finalize=True)

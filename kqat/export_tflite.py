@@ -1,0 +1,64 @@
+"""The bytes of a `.tflite` file, checked before anyone receives them."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from kqat.errors import KqatError
+from kqat.graph.replay import Replay
+from kqat.litert import flatbuffer
+from kqat.litert.graph import File
+from kqat.litert.interpreter import KERNELS, Runner
+from kqat.litert.lowering import lower
+from kqat.litert.targets import check_target
+
+_LARGEST_FILE = 2**31 - 2**20
+
+
+def tflite_bytes(
+    replay: Replay,
+    shapes: Sequence[Sequence[int]],
+    batch_size: int | None,
+    io_dtype: str,
+    target: str | None,
+) -> bytes:
+    file = lower(replay, shapes, batch_size, io_dtype).file
+    check_integer_only(file)
+    if target is not None:
+        check_target(file, target)
+    if sum(len(tensor.data or b"") for tensor in file.main.tensors()) > _LARGEST_FILE:
+        raise KqatError(
+            "The weights exceed the 2 GiB of a .tflite file. Use fewer bits or weights."
+        )
+    content = flatbuffer.encode(file)
+    _check_runs(file, content)
+    return content
+
+
+def check_integer_only(file: File) -> None:
+    """Floats may appear only in skipped layers, and in the conversions around those and the ends."""
+    for operator in file.main.operators:
+        is_expected = operator.in_island or operator.kind in ("QUANTIZE", "DEQUANTIZE")
+        if not is_expected and any(tensor.is_float for tensor in operator.tensors):
+            raise KqatError(
+                f"Layer '{operator.layer}' would leave the float operator {operator.kind} in the "
+                f'file. To accept that, quantize with rules=[kqat.Rule("{operator.layer}", skip=True)].'
+            )
+
+
+def _check_runs(file: File, content: bytes) -> None:
+    zeros = [tensor.codes(np.zeros(tensor.shape, np.float32)) for tensor in file.main.inputs]
+    for kernels in KERNELS:
+        try:
+            runner = Runner(content, kernels)
+            if kernels == "xnnpack":  # the reference kernels would take seconds
+                runner(zeros)
+        except (RuntimeError, ValueError) as error:
+            node = re.search(r"Node number (\d+)", str(error))
+            operators = file.main.operators[int(node[1]) :][:1] if node else []
+            where = f"layer '{operators[0].layer}'" if operators else "the file"
+            raise KqatError(
+                f"LiteRT's {kernels} kernels refuse {where}: {' '.join(str(error).split())} Keep "
+                "that layer in float with kqat.Rule(name, skip=True), or export to .pb."
+            ) from error

@@ -1,0 +1,79 @@
+"""`export`: the arguments, the choice of format, and putting the file in place."""
+
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kqat import compat, feeding
+from kqat.errors import KqatError
+from kqat.export_pb import pb_bytes
+from kqat.export_tflite import tflite_bytes
+from kqat.files import PathLike, atomic_path
+from kqat.graph.replay import Replay
+from kqat.litert.c_array import c_source
+from kqat.litert.targets import TARGETS
+
+SUFFIXES = (".tflite", ".pb", ".h", ".cc")
+IO_DTYPES = ("int8", "uint8", "float32")
+
+
+def export(
+    q: compat.Model,
+    path: PathLike,
+    *,
+    input_shape: Any = None,
+    batch_size: int | None = 1,
+    io_dtype: Any = "int8",
+    target: str | None = None,
+) -> None:
+    """Write a quantized model in the format that the suffix names. It needs no data.
+
+    Args:
+        q: A quantized model whose ranges have seen data.
+        path: Ends in `.tflite`, `.pb` (a frozen GraphDef), or `.h` or `.cc` (a C array).
+        input_shape: Sizes for a model that leaves them open, without the batch axis. Give a list
+            or a dict of shapes for several inputs.
+        batch_size: None leaves the batch free.
+        io_dtype: "int8", "uint8" or "float32", for the real-valued ends of a TFLite model.
+        target: "micro", "ethos-u" or "edgetpu": refuse what will not run there.
+    """
+    replay, suffix = Replay(q), Path(path).suffix.lower()
+    io_dtype = (
+        np.dtype(io_dtype).name
+        if isinstance(io_dtype, (type, np.dtype))
+        else getattr(io_dtype, "name", io_dtype)
+    )
+    if suffix not in SUFFIXES:
+        raise KqatError(
+            f"Cannot tell a format from the name '{path}'. End it in one of {', '.join(SUFFIXES)}; "
+            "q.save() writes .keras files."
+        )
+    if io_dtype not in IO_DTYPES:
+        raise KqatError(f"io_dtype={io_dtype!r} is not valid. Choose from {', '.join(IO_DTYPES)}.")
+    if target is not None and target not in TARGETS:
+        raise KqatError(f"target={target!r} is not valid. Choose from {', '.join(TARGETS)}.")
+    if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size > 0):
+        raise KqatError(f"batch_size={batch_size!r} is not valid. Give 1 or more, or None.")
+    if suffix == ".pb" and (target is not None or io_dtype == "uint8"):
+        raise KqatError(
+            "A .pb file takes and gives floats, and runs in TensorFlow. Leave out target and "
+            "io_dtype, or export to .tflite."
+        )
+    inputs = feeding.model_ports(q)[0]
+    shapes: list[Any] = feeding.shapes_for(input_shape, inputs)
+    for port, shape in zip(inputs, shapes, strict=True):
+        if None in shape and suffix != ".pb":
+            raise KqatError(
+                f"Input '{port.name}' has the open shape {shape}, and a TFLite model needs sizes. "
+                "Pass input_shape, without the batch axis."
+            )
+    replay.check_deployable()
+
+    with atomic_path(path) as temporary:
+        if suffix == ".pb":
+            content = pb_bytes(replay, shapes, batch_size)
+        else:
+            content = tflite_bytes(replay, shapes, batch_size, io_dtype, target)
+        temporary.write_bytes(c_source(content, Path(path)) if suffix in (".h", ".cc") else content)

@@ -1,0 +1,1 @@
+"""Writing, reading, running and verifying `.tflite` files."""

@@ -1,0 +1,124 @@
+"""One step of a quantized model, in the terms of the file that it is written to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+
+from kqat.graph.replay import Step
+from kqat.layers.base import Mode, Signal
+from kqat.layers.operator import QuantizedOperator, constant_codes
+from kqat.litert.builder import Builder, Fixed, with_shapes
+from kqat.litert.graph import Tensor
+from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, zero_point
+
+_FUSED = {
+    NO_CLAMP: schema.ActivationFunctionType.NONE,
+    (0, None): schema.ActivationFunctionType.RELU,
+    (0, 6): schema.ActivationFunctionType.RELU6,
+    (-1, 1): schema.ActivationFunctionType.RELU_N1_TO_1,
+}
+
+
+def on_grid(name: str, shape: Sequence[int], packed: tf.Tensor, codes: Codes) -> Tensor:
+    grid = Grid.unpack(packed)
+    scale, zero = np.float32([grid.scale]), np.int64([zero_point(grid, codes)])
+    return Tensor(name, tuple(shape), "int8" if codes.bits <= 8 else "int16", None, scale, zero)
+
+
+@dataclass
+class LayerView:
+    """`signals` and `results` hold what the step read and gave at each probed batch size."""
+
+    builder: Builder
+    step: Step
+    inputs: Sequence[Tensor | None]  # None for a tied weight
+    signals: Sequence[Sequence[Signal]]
+    results: Sequence[Sequence[Signal]]
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self.step.site.attrs
+
+    @cached_property
+    def output(self) -> Tensor:
+        site, first = self.step.site, self.results[0][0]
+        name = self.builder.names.claim(self.step.name)
+        if site.codes is None:
+            tensor = Tensor(name, (), site.dtype)
+        else:
+            tensor = on_grid(name, (), first.grid, site.codes)
+        return with_shapes(tensor, [results[0].values.shape for results in self.results])
+
+    @cached_property
+    def _operands(self) -> list[list[Signal]]:
+        layer, site = self.step.layer, self.step.site_index
+        if isinstance(layer, QuantizedOperator):
+            return [
+                layer.rounded_operands(signals, site, Mode.DEPLOYED) for signals in self.signals
+            ]
+        return [
+            [Signal(x, None) for x in layer.operands(signals, site)] for signals in self.signals
+        ]
+
+    @property
+    def count(self) -> int:
+        return len(self.step.site.program.results)
+
+    def computed(self, index: int) -> Tensor | None:
+        """The operand, if an earlier operator of the file gives it."""
+        source = self.step.site.program.source(index % self.count)
+        return None if source is None else self.inputs[source]
+
+    def fixed(self, index: int) -> Fixed:
+        return Fixed([np.asarray(operands[index].values) for operands in self._operands])
+
+    def value(self, index: int) -> Any:
+        """An operand that becomes one of the operator's options."""
+        return self.fixed(index).value.tolist()
+
+    def sizes(self, index: int, role: str) -> Tensor:
+        return self.computed(index) or self.builder.sizes(role, self.fixed(index))
+
+    def tensor(self, index: int, dtype: str | None = None) -> Tensor:
+        """An operand with real values on its grid, or one with plain integers of `dtype`."""
+        if tensor := self.computed(index):
+            return tensor
+        site, operand = self.step.site, self.fixed(index)
+        if index in site.constants:
+            grid = on_grid("", (), self._operands[0][index].grid, constant_codes(site))
+            row = self.builder.codes_like(grid, "constant", grid.codes(operand.value))
+        else:
+            values = np.floor(operand.value) if operand.value.dtype.kind == "f" else operand.value
+            row = self.builder.constant("constant", values, dtype or values.dtype.name)
+        return self.builder.repeated(row, operand)
+
+    def clamped(
+        self, emit: Callable[[Tensor, int], Any], clamp: Clamp, can_fuse: bool = True
+    ) -> Tensor:
+        """Have `emit(output, fused activation)` write the operator, then apply what is left over."""
+        output, codes = self.output, self.step.site.codes
+        fused = _FUSED.get(clamp) if can_fuse else None
+        limits = []
+        if codes is not None:
+            low, high = NO_CLAMP if fused is not None else clamp
+            stored = np.iinfo(output.dtype)
+            lowest = (
+                codes.lowest if low is None else max(output.codes(np.float32(low)), codes.lowest)
+            )
+            highest = (
+                codes.highest
+                if high is None
+                else min(output.codes(np.float32(high)), codes.highest)
+            )
+            limits += [("MAXIMUM", lowest)] * bool(lowest > stored.min)
+            limits += [("MINIMUM", highest)] * bool(highest < stored.max)
+        stages = [*(self.builder.like(output, "unclamped") for _ in limits), output]
+        emit(stages[0], fused or schema.ActivationFunctionType.NONE)
+        for (kind, limit), x, y in zip(limits, stages, stages[1:], strict=False):
+            self.builder.add(kind, [x, self.builder.codes_like(output, "limit", [limit])], y)
+        return output

@@ -1,0 +1,134 @@
+"""A quantized model as the content of a `.tflite` file, with the trained numbers as they are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from kqat import compat, feeding
+from kqat.errors import KqatError
+from kqat.graph.naming import Names
+from kqat.graph.replay import Key, Replay, Step
+from kqat.layers.base import Mode
+from kqat.litert.builder import PROBE_SIZES, Builder, with_shapes
+from kqat.litert.graph import File, Tensor
+from kqat.litert.islands import lower_island
+from kqat.litert.layer_view import LayerView
+from kqat.litert.linear_operators import PB_ONLY
+from kqat.litert.operators import LOWERINGS
+
+_UINT8_OFFSET = 128
+
+
+@dataclass(frozen=True)
+class Lowered:
+    file: File
+    tensors: dict[Key, Tensor]  # what stands for each of the model's tensors
+
+
+def lower(
+    replay: Replay, shapes: Sequence[Sequence[int]], batch_size: int | None, io_dtype: str
+) -> Lowered:
+    inputs, outputs = feeding.model_ports(replay.model)
+    names = Names()
+    builder = Builder(names)
+    file = builder.file
+    file.input_names = [names.claim(port.name) for port in inputs]
+    file.output_names = [names.claim(port.name) for port in outputs]
+    sizes = PROBE_SIZES if batch_size is None else (batch_size,)
+
+    tensors: dict[Key, Tensor] = {}
+    for key, port, name, shape in zip(replay.inputs, inputs, file.input_names, shapes, strict=True):
+        # A float input that no grid reads holds ids.
+        blank = Tensor(name, (), "int32" if port.is_float else port.dtype)
+        tensors[key] = with_shapes(blank, [(size, *shape) for size in sizes])
+        file.main.inputs.append(tensors[key])
+
+    deployed = replay.deployed_steps()
+    _check_activations(deployed, builder)
+    needed = set(deployed)
+    walks = [replay.walk(feeding.made_up_batch(inputs, shapes, n), Mode.DEPLOYED) for n in sizes]
+    try:
+        for passes in zip(*walks, strict=True):
+            steps, signals, results = zip(*passes, strict=True)
+            step = steps[0]
+            builder.layer = step.name
+            view = LayerView(
+                builder, step, [tensors.get(key) for key in step.inputs], signals, results
+            )
+            if _takes_in(step, replay) and signals[0][0].values.dtype.is_floating:
+                tensors[step.outputs[0]] = _real_input(view, tensors[step.inputs[0]], io_dtype)
+            elif step in needed and step.site.op == "FloatLayer":
+                tensors.update(zip(step.outputs, lower_island(view), strict=True))
+            elif step in needed and (step.site.op != "Passthrough" or view.computed(0)):
+                tensors[step.outputs[0]] = LOWERINGS[step.site.op](view)
+    except tf.errors.InvalidArgumentError as error:
+        raise KqatError(
+            f"The model does not run on inputs of shape {[(sizes[-1], *s) for s in shapes]} after "
+            f"layer '{builder.layer}': {compat.reason_of(error)} Give another input_shape or batch_size."
+        ) from error
+
+    for key, name in zip(replay.outputs, file.output_names, strict=True):
+        builder.layer = name
+        file.main.outputs.append(_output(builder, tensors[key], name, io_dtype))
+    file.main.prune()
+    return Lowered(file, tensors)
+
+
+def _takes_in(step: Step, replay: Replay) -> bool:
+    source = step.site.program.source(0) if step.site.op == "Quantize" else None
+    return source is not None and step.inputs[source] in replay.inputs
+
+
+def _check_activations(steps: Sequence[Step], builder: Builder) -> None:
+    # A table's index may have any width.
+    indices = {step.inputs[0] for step in steps if step.site.op == "Rsqrt"}
+    for step in steps:
+        codes, builder.layer = step.site.codes, step.name
+        if codes is None or step.outputs[0] in indices:
+            continue
+        if codes.bits not in (8, 16) or codes.narrow:
+            raise builder.refusal(
+                "TFLite's activations have 8 or 16 bits, with the full range. Quantize with such "
+                f"a scheme. {PB_ONLY}"
+            )
+
+
+def _outer_form(inner: Tensor, builder: Builder, io_dtype: str) -> dict[str, object]:
+    if io_dtype == "float32":
+        return {"dtype": "float32", "scale": None, "zero_point": None}
+    if inner.dtype != "int8":
+        raise builder.refusal(
+            "its values have 16 bits. Use io_dtype='int8' for int16, or 'float32'."
+        )
+    assert inner.zero_point is not None
+    return {"dtype": "uint8", "scale": inner.scale, "zero_point": inner.zero_point + _UINT8_OFFSET}
+
+
+def _real_input(view: LayerView, port: Tensor, io_dtype: str) -> Tensor:
+    inner = view.output
+    if io_dtype == "int8":
+        port.dtype, port.scale, port.zero_point = inner.dtype, inner.scale, inner.zero_point
+        return port
+    vars(port).update(_outer_form(inner, view.builder, io_dtype))
+    return view.builder.add("QUANTIZE", [port], inner)
+
+
+def _output(builder: Builder, inner: Tensor, name: str, io_dtype: str) -> Tensor:
+    main = builder.file.main
+    if inner.scale is not None and io_dtype != "int8":
+        outer = builder.like(inner, "output", **_outer_form(inner, builder, io_dtype))
+        inner = builder.add("DEQUANTIZE" if io_dtype == "float32" else "QUANTIZE", [inner], outer)
+    elif inner in main.inputs or inner in main.outputs:
+        inner = builder.reshape(inner, builder.like(inner, "output"))
+    inner.name = name
+    return inner
+
+
+def io_dtype_of(file: File) -> str:
+    """The `io_dtype` that a file was exported with."""
+    ends = {*file.main.inputs, *file.main.outputs}
+    if any(tensor.is_float for tensor in ends):
+        return "float32"
+    is_shifted = (t.dtype == "uint8" and t.scale is not None for t in file.main.outputs)
+    return "uint8" if any(is_shifted) else "int8"

@@ -1,0 +1,107 @@
+"""`TFLiteModel`: a `.tflite` file that takes and gives real values, as a Keras model does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import feeding
+from kqat.errors import KqatError
+from kqat.files import PathLike
+from kqat.litert import flatbuffer
+from kqat.litert.graph import FREE, File, Tensor
+from kqat.litert.interpreter import Runner
+from kqat.scoring import score
+
+_DATA = "The data"
+
+
+def port_of(name: str, tensor: Tensor) -> feeding.Port:
+    shape = tuple(None if size == FREE else size for size in tensor.open_shape)
+    return feeding.Port(name, shape, tensor.dtype if tensor.scale is None else "float32")
+
+
+def run_in_batches(
+    runner: Runner, file: File, inputs: Sequence[np.ndarray]
+) -> list[list[np.ndarray]]:
+    """The outputs of each run of the file. A fixed batch is filled up by repeating the last example."""
+    count, size = len(inputs[0]), file.main.inputs[0].open_shape[0]
+    size = count if size == FREE else size
+    picks = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+    return [runner([array[rows] for array in inputs]) for rows in picks]
+
+
+class TFLiteModel:
+    """Any `.tflite` file, run by LiteRT.
+
+    Args:
+        path: The file.
+        kernels: "xnnpack", which phones and servers use, or "reference", whose arithmetic is that
+            of microcontrollers.
+        threads: How many threads the interpreter may use.
+    """
+
+    def __init__(
+        self, path: PathLike, kernels: str = "xnnpack", threads: int | None = None
+    ) -> None:
+        self._file, content = flatbuffer.read(path)
+        try:
+            self._runner = Runner(content, kernels, threads)
+        except RuntimeError as error:
+            raise KqatError(
+                f"LiteRT cannot run '{path}': {' '.join(str(error).split())}"
+            ) from error
+        self.input_names = list(self._file.input_names)
+        self.output_names = list(self._file.output_names)
+        self._inputs = list(map(port_of, self.input_names, self._file.main.inputs))
+        self._outputs = list(map(port_of, self.output_names, self._file.main.outputs))
+        self.input_shapes = [port.shape for port in self._inputs]
+
+    def predict(self, x: Any) -> Any:
+        """The outputs for anything that `model.predict` takes: an array, or a list of several."""
+        outputs, _ = self._run(x, None)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def evaluate(
+        self, x: Any, y: Any = None, *, loss: Any = None, metrics: Any = ("accuracy",)
+    ) -> dict[str, float]:
+        """The loss and metrics by name, given as for `compile`. A data set brings its own labels."""
+        outputs, labels = self.predictions_and_labels(x, y)
+        metrics = list(metrics) * len(outputs) if metrics == ("accuracy",) else metrics
+        return score(
+            tf.keras, dict(zip(self.output_names, outputs, strict=True)), labels, loss, metrics
+        )
+
+    def predictions_and_labels(
+        self, x: Any, y: Any = None
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        return self._run(x, y, needs_labels=True)
+
+    def _run(
+        self, x: Any, y: Any, needs_labels: bool = False
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        main, outputs, labels = self._file.main, [], []
+        for batch, targets in feeding.raw_batches(x, _DATA, y):
+            if needs_labels and targets is None:
+                raise KqatError("There are no labels. Pass y, or a data set of (inputs, labels).")
+            if needs_labels:
+                labels.append(feeding.in_order(targets, self._outputs, "The labels"))
+            arrays = feeding.conformed(batch, self._inputs, _DATA)
+            runs = run_in_batches(
+                self._runner, self._file, list(map(Tensor.codes, main.inputs, arrays))
+            )
+            joined = (
+                np.concatenate(list(map(np.atleast_1d, parts))) for parts in zip(*runs, strict=True)
+            )
+            outputs.append(
+                [
+                    t.real(codes[: len(arrays[0])])
+                    for t, codes in zip(main.outputs, joined, strict=True)
+                ]
+            )
+        return _joined(outputs), _joined(labels)
+
+
+def _joined(batches: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.concatenate(parts) for parts in zip(*batches, strict=True)]

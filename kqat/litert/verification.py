@@ -1,0 +1,253 @@
+"""`verify`: the real interpreter beside the trained model, a layer at a time."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat, feeding
+from kqat.configs import Placement
+from kqat.errors import KqatError
+from kqat.files import PathLike
+from kqat.graph.replay import Replay, Step
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
+from kqat.litert import flatbuffer
+from kqat.litert.comparison import compare
+from kqat.litert.graph import FREE, File, Tensor
+from kqat.litert.interpreter import KERNELS, Runner
+from kqat.litert.lowering import io_dtype_of, lower
+from kqat.litert.report import LayerFindings, Report
+from kqat.litert.runtime import run_in_batches
+from kqat.numerics.grid import Grid
+from kqat.numerics.histogram import Histogram
+
+# The kernels that are approximations, with the steps by which they may be off. All others get one.
+KERNEL_BOUNDS: dict[tuple[str, str], int] = {}
+_VALUES_AT_ONCE = 2**25
+_FLOAT_TOLERANCE = 1e-3
+
+
+def verify(
+    q: compat.Model, path: PathLike, data: Any, *, kernels: Sequence[str] = tuple(KERNELS)
+) -> Report:
+    """Check that the `.tflite` file at `path` is `q`. The result prints as a table, and has `.ok`.
+
+    Each layer's integers, scales and zero points must equal the trained ones, and its output must
+    be within a step of `q`'s for the interpreter's own input to that layer.
+
+    Args:
+        q: The quantized model.
+        path: A file that `kqat.export` wrote.
+        data: Whatever `model.predict` takes. A few dozen examples are enough.
+        kernels: Which of "xnnpack" and "reference" to run. The latter is slow on large models.
+    """
+    replay = Replay(q)
+    replay.check_deployable()
+    kernels = [kernels] if isinstance(kernels, str) else list(kernels)
+    if not kernels:
+        raise KqatError(f"kernels is empty. Choose from {', '.join(KERNELS)}.")
+    verifier = _Verifier(replay, path, kernels)
+    for batch in verifier.chunks(data):
+        verifier.add(batch)
+    return verifier.report
+
+
+class _Verifier:
+    def __init__(self, replay: Replay, path: PathLike, kernels: Sequence[str]) -> None:
+        self.replay = replay
+        self.file, content = flatbuffer.read(path)
+        self.ports = self._input_ports(path)
+        size = self.file.main.inputs[0].open_shape[0]
+        shapes: list[Any] = [port.shape[1:] for port in self.ports]
+        lowered = lower(replay, shapes, None if size == FREE else size, io_dtype_of(self.file))
+        self.tensors = lowered.tensors
+        mismatches, file_problems = compare(lowered.file, self.file)
+        self.findings = self._blank_findings(lowered.file, mismatches)
+        file_problems += [f"At '{layer}', {m}." for layer, ms in mismatches.items() for m in ms]
+        self.report = Report(os.fspath(path), list(self.findings.values()), file_problems)
+
+        wanted = {(t.name, t.shape, t.dtype) for t in self.tensors.values()}
+        computed = (y for op in self.file.main.operators for y in op.outputs)
+        self.probes = [y for y in computed if (y.name, y.shape, y.dtype) in wanted]
+        opened = dataclasses.replace(self.file.main, outputs=self.probes or self.file.main.outputs)
+        probed = flatbuffer.encode(File([opened, *self.file.subgraphs[1:]]))
+        try:
+            self.whole = Runner(content, kernels[0])
+            self.probed = {name: Runner(probed, name) for name in kernels}
+        except RuntimeError as error:
+            raise KqatError(
+                f"LiteRT cannot run '{path}': {' '.join(str(error).split())}"
+            ) from error
+        self._agreed = self._choices = 0
+
+    def _input_ports(self, path: PathLike) -> list[feeding.Port]:
+        (inputs, outputs), main = feeding.model_ports(self.replay.model), self.file.main
+        for ports, tensors in ((inputs, main.inputs), (outputs, main.outputs)):
+            pairs = zip(tensors, ports, strict=False)
+            if len(ports) != len(tensors) or not all(
+                feeding.fits(t.shape[1:], p.shape[1:]) for t, p in pairs
+            ):
+                raise KqatError(
+                    f"'{path}' was exported from another model: it has ends of shapes "
+                    f"{[t.shape for t in tensors]}, not {[p.shape for p in ports]}."
+                )
+        return [
+            dataclasses.replace(p, shape=t.shape) for p, t in zip(inputs, main.inputs, strict=True)
+        ]
+
+    def _blank_findings(
+        self, expected: File, mismatches: dict[str, list[str]]
+    ) -> dict[Step, LayerFindings]:
+        kinds: dict[str, list[str]] = {}
+        for op in expected.main.operators:
+            kinds.setdefault(op.layer, []).append(op.kind)
+        findings = {}
+        for step in self.replay.deployed_steps():
+            tensor = self.tensors.get(step.outputs[0])
+            if tensor is not None and (step.name in kinds or step.grid is not None):
+                operators = kinds.get(step.name, [])
+                findings[step] = LayerFindings(
+                    step.name,
+                    operators,
+                    origin=next(iter(step.site.origins), step.layer.name),
+                    weight_bits=step.layer.rounder.bits
+                    if isinstance(step.layer, QuantizedLinear)
+                    else None,
+                    allowed_steps=max(
+                        (KERNEL_BOUNDS.get((k, tensor.dtype), 1) for k in operators), default=1
+                    ),
+                    mismatches=mismatches.pop(step.name, []),
+                    histogram=Histogram() if step.grid is not None else None,
+                )
+        return findings
+
+    def chunks(self, data: Any) -> Iterator[list[np.ndarray]]:
+        """Batches that are small enough to hold every layer's values, and fill the file's batch."""
+        first = self.file.main.inputs[0]
+        values = sum(int(np.prod(tensor.shape)) for tensor in self.probes)
+        size = int(np.clip(_VALUES_AT_ONCE // max(values, 1), 1, 512)) * first.shape[0]
+        for batch in feeding.batches(data, self.ports, "The data", size):
+            for start in range(0, len(batch[0]), size):
+                yield [array[start : start + size] for array in batch]
+
+    def add(self, batch: list[np.ndarray]) -> None:
+        count, size = len(batch[0]), self.file.main.inputs[0].shape[0]
+        rows = np.minimum(np.arange(-(-count // size) * size), count - 1)
+        batch = [array[rows] for array in batch]
+        codes = list(map(Tensor.codes, self.file.main.inputs, batch))
+        seen = {name: self._probe(runner, codes) for name, runner in self.probed.items()}
+        outputs = {}
+        walks = (self.replay.walk(batch, mode) for mode in (Mode.DEPLOYED, Mode.FLOAT))
+        for (step, signals, results), (_, _, exact) in zip(*walks, strict=True):
+            if step.outputs[0] in self.replay.outputs:
+                outputs[step.outputs[0]] = np.asarray(results[0].values)
+            if step in self.findings:
+                _measure_noise(self.findings[step], step, signals, results[0], exact[0])
+                for name, values in seen.items():
+                    self._measure_distance(step, signals, name, values)
+        self._measure_outputs([outputs[key] for key in self.replay.outputs], codes, count)
+
+    def _probe(self, runner: Runner, codes: list[np.ndarray]) -> dict[str, list[np.ndarray]]:
+        """Each tensor's value in each run of the file."""
+        runs = run_in_batches(runner, self.file, codes)
+        values = {
+            t.name: list(parts)
+            for t, parts in zip(self.probes, zip(*runs, strict=True), strict=False)
+        }
+        for tensor, array in zip(self.file.main.inputs, codes, strict=True):
+            values[tensor.name] = np.split(array, len(runs))
+        return values
+
+    def _measure_distance(
+        self, step: Step, signals: Sequence[Signal], kernels: str, seen: dict[str, list[np.ndarray]]
+    ) -> None:
+        findings, output = self.findings[step], self.tensors[step.outputs[0]]
+        sources = [self.tensors.get(key) for key in step.inputs]
+        if not findings.operators or output.name not in seen:
+            return
+        # The runs can be joined where they are the same examples as the model's one batch.
+        joined = {
+            t.name: np.concatenate([np.atleast_1d(x) for x in seen[t.name]])
+            for t in (*sources, output)
+            if t and t.name in seen
+        }
+        can_join = all(
+            t is None or t.name not in joined or joined[t.name].shape == s.values.shape
+            for t, s in zip(sources, signals, strict=True)
+        )
+        runs = (
+            [joined]
+            if can_join
+            else [{name: seen[name][i] for name in joined} for i in range(len(seen[output.name]))]
+        )
+        for run in runs:
+            theirs = [
+                s._replace(values=tf.cast(t.real(run[t.name]), s.values.dtype))
+                if t and t.name in run
+                else s
+                for t, s in zip(sources, signals, strict=True)
+            ]
+            ours = output.codes(step.run(theirs, Mode.DEPLOYED)[0].values)
+            distance = _distance(ours, run[output.name], output)
+            findings.steps[kernels] = max(
+                findings.steps.get(kernels, 0), int(distance.max(initial=0))
+            )
+            findings.identical[kernels] = findings.identical.get(kernels, 0) + int(
+                np.sum(distance == 0)
+            )
+
+    def _measure_outputs(self, ours: list[np.ndarray], codes: list[np.ndarray], count: int) -> None:
+        report, runs = self.report, run_in_batches(self.whole, self.file, codes)
+        report.examples += count
+        outputs = zip(
+            self.replay.outputs, self.file.main.outputs, ours, zip(*runs, strict=True), strict=True
+        )
+        for key, tensor, expected, parts in outputs:
+            actual = tensor.real(np.concatenate([np.atleast_1d(part) for part in parts]))
+            if actual.shape != expected.shape:
+                continue  # the output is not one for each example
+            expected, actual = expected[:count], actual[:count]
+            difference = float(np.abs(np.float64(expected) - np.float64(actual)).max())
+            scale = self.tensors[key].scale
+            report.largest_difference = max(report.largest_difference, difference)
+            if scale is not None:
+                report.largest_difference_steps = max(
+                    report.largest_difference_steps, difference / float(scale[0])
+                )
+            if expected.ndim > 1 and expected.shape[-1] > 1:
+                self._agreed += int(np.sum(expected.argmax(-1) == actual.argmax(-1)))
+                self._choices += expected[..., 0].size
+                report.top1_agreement = self._agreed / self._choices
+
+
+def _distance(ours: np.ndarray, theirs: np.ndarray, tensor: Tensor) -> np.ndarray:
+    """In steps. A float layer's step is a small share of its largest value, and integers have none."""
+    difference = np.abs(ours.astype(np.float64) - theirs.reshape(ours.shape))
+    if tensor.is_float:
+        unit = _FLOAT_TOLERANCE * np.abs(ours).max(initial=1e-30)
+        return np.floor(np.nan_to_num(difference / unit, nan=2**31, posinf=2**31))
+    return difference if tensor.scale is not None else difference * 2**16
+
+
+def _measure_noise(
+    findings: LayerFindings, step: Step, signals: Sequence[Signal], result: Signal, exact: Signal
+) -> None:
+    findings.values += int(np.prod(result.values.shape))
+    if step.site.placement is Placement.NONE:
+        return
+    findings.total.add(exact.values, result.values)
+    if findings.histogram is None:
+        return
+    unrounded = np.asarray(step.run(signals, Mode.CALIBRATING)[0].values)
+    has_weights = findings.weight_bits is not None or step.site.constants
+    ideal = step.run(signals, Mode.FLOAT)[0].values if has_weights else unrounded
+    findings.from_weights.add(ideal, unrounded)
+    findings.from_activations.add(unrounded, result.values)
+    findings.histogram.add(unrounded)
+    scale, low, high, _ = map(float, Grid.unpack(result.grid))
+    findings.limits = (low, high)
+    findings.clipped += int(np.sum((unrounded < low - scale) | (unrounded > high + scale)))
