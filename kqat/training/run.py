@@ -230,7 +230,7 @@ class _Run:
                     f"{error} The trained model is '{self.out / 'model.keras'}'."
                 ) from error
             self._note_size(path)
-        if "tflite" in settings.formats:
+        if settings.evaluate and "tflite" in settings.formats:
             self._evaluate("tflite", tflite_predictor(kqat.TFLiteModel(self.out / "model.tflite")))
 
     def _save(self, model: Any, name: str) -> None:
