@@ -15,7 +15,8 @@ from kqat.errors import KqatError
 from kqat.training import run as training_run
 from kqat.training import run_folder
 from kqat.training.evaluation import accuracy, keras_predictor, tflite_predictor
-from kqat.training.networks import input_shape_of, load_model
+from kqat.training.model_files import load_model
+from kqat.training.networks import input_shape_of
 from kqat.training.recipes import RECIPES
 from kqat.training.record import FILE_NAME, Record, read_record
 from kqat.training.settings import Settings

@@ -10,11 +10,10 @@ import tensorflow as tf
 
 from kqat.cli.arguments import given_settings
 from kqat.errors import KqatError
-from kqat.training.data import open_data
 from kqat.training.data.numpy_files import read_arrays
 from kqat.training.networks import preprocessing_for
 from kqat.training.pipeline import plain_batches
-from kqat.training.record import class_names_of, find_record, read_record
+from kqat.training.record import find_record, open_data_like, read_record
 from kqat.training.settings import SAMPLE, Settings
 
 
@@ -60,15 +59,14 @@ def labelled_images(
         )
     settings = Settings(**inherited | given)
 
-    data = open_data(settings.dataset, settings.data_dir, class_names_of(record))
+    data, is_guess = open_data_like(record, settings.dataset, settings.data_dir)
     split, name = data.for_evaluation(settings.split)
     known = record.preprocessing if record else None
     preprocessing = preprocessing_for(input_shape, known, settings, split)
     source = f" (from {record.path})" if record else ""
     print(f"Data: {settings.dataset} ({name}); {preprocessing}{source}", *data.notes, sep="\n")
     batches = plain_batches(split, preprocessing, limit or settings.eval_examples)
-    guessed = data.classes if data.class_names and not class_names_of(record) else None
-    return Examples(batches, settings.dataset, name, guessed)
+    return Examples(batches, settings.dataset, name, data.classes if is_guess else None)
 
 
 def ready_inputs(path: Path, model: Any, limit: int) -> Any:

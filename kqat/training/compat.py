@@ -33,6 +33,15 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
     (optimizer if hasattr(optimizer, "build") else optimizer.inner_optimizer).build(variables)
 
 
+def build_for_training(model: Any, batch: Any) -> None:
+    """Make the variables of the optimizer and the metrics, which a replica's step cannot."""
+    if not getattr(plain_optimizer(model.optimizer), "built", True):
+        build_optimizer(model.optimizer, model.trainable_variables)
+    if compat.is_keras3(compat.keras_of(model)) and tf.distribute.has_strategy():
+        local = model.distribute_strategy.experimental_local_results(batch)[0]
+        model._symbolic_build(data_batch=local)
+
+
 def loss_totals(model: Any) -> tuple[float, float] | None:
     """The sum of the epoch's losses so far and the sum of their weights, if Keras tracks them."""
     tracker: Any = next((metric for metric in model.metrics if metric.name == "loss"), None)
@@ -51,9 +60,7 @@ def synchronize_batch_norm(model: Any) -> None:
 
 
 def unshared_statistics(model: Any) -> list[Any]:
-    """Keras 3 lets each replica's moving statistics go their own way; tf_keras averages them."""
-    if not compat.is_keras3(compat.keras_of(model)):
-        return []
+    """Moving statistics go their own way on each replica, which would then fold its own layer."""
     layers = [layer for layer in _batch_norms(model) if not layer.synchronized]
     return [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
 

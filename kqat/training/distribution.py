@@ -4,7 +4,8 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,10 +82,25 @@ def digests(strategy: tf.distribute.Strategy, arrays: Sequence[np.ndarray]) -> l
     mine = hashlib.blake2b(digest_size=8)
     for array in arrays:
         mine.update(np.asarray(array).tobytes())
-    row = tf.constant([list(mine.digest())], tf.int32)
+    return [bytes(row.tolist()).hex() for row in _by_worker(strategy, list(mine.digest()))]
+
+
+def check_agreement(strategy: tf.distribute.Strategy, facts: Mapping[str, Any]) -> None:
+    """Workers that differ in any of `facts` would hang, or train apart without a word."""
+    if not has_workers(strategy):
+        return
+    rows = _by_worker(strategy, [zlib.crc32(repr(fact).encode()) for fact in facts.values()])
+    if names := [name for name, hashes in zip(facts, rows.T, strict=True) if np.ptp(hashes)]:
+        raise KqatError(
+            f"The workers differ in {', '.join(names)}. Give each the same flags and the same "
+            "data, also with --resume."
+        )
+
+
+def _by_worker(strategy: tf.distribute.Strategy, numbers: list[int]) -> np.ndarray:
+    row = tf.constant([numbers], tf.int64)
     rows = strategy.gather(strategy.run(lambda: tf.identity(row)), axis=0).numpy()
-    local_devices = len(strategy.extended.worker_devices)
-    return [bytes(row.tolist()).hex() for row in rows[::local_devices]]
+    return rows[:: len(strategy.extended.worker_devices)]
 
 
 def wait_for_all(strategy: tf.distribute.Strategy) -> None:

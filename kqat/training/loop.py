@@ -6,13 +6,14 @@ Keras 3's own fails across workers while it inspects the first batch and gathers
 
 import itertools
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any
 
 import tensorflow as tf
 
 from kqat import compat
 from kqat.errors import KqatError
-from kqat.training.compat import build_optimizer, plain_optimizer, unshared_statistics
+from kqat.training.compat import build_for_training, unshared_statistics
 
 
 def fit(
@@ -36,6 +37,9 @@ def fit(
     keras = compat.keras_of(model)
     if getattr(model, "optimizer", None) is None:
         raise KqatError("The model is not compiled. Call model.compile in the strategy's scope.")
+    for name, count in (("steps_per_epoch", steps_per_epoch), ("epochs", epochs)):
+        if not isinstance(count, Integral) or count < 1:
+            raise KqatError(f"{name}={count!r} is not valid. Give a whole number of 1 or more.")
     strategy = model.distribute_strategy
     if isinstance(data, tf.data.Dataset):
         data = strategy.experimental_distribute_dataset(data)
@@ -63,10 +67,11 @@ def fit(
     )
     first_epoch, first_step = divmod(initial_step, steps_per_epoch)
     batches = _until_exhausted(data)
+    first_batch = next(batches)
+    batches = itertools.chain([first_batch], batches)
     logs: dict[str, float] = {}
     with strategy.scope():
-        if not getattr(plain_optimizer(model.optimizer), "built", True):
-            build_optimizer(model.optimizer, model.trainable_variables)
+        build_for_training(model, first_batch)
         model.stop_training = False
         hooks.on_train_begin()
         for epoch in range(first_epoch, epochs):

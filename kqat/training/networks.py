@@ -9,10 +9,9 @@ import tensorflow as tf
 
 import kqat
 from kqat import applications, compat
-from kqat._loading import register_layers
 from kqat.errors import KqatError
 from kqat.training.data import Split
-from kqat.training.data.limits import open_archive
+from kqat.training.model_files import load_model
 from kqat.training.pipeline import Preprocessing
 from kqat.training.recipes import IMAGENET_MEAN, IMAGENET_STD
 from kqat.training.record import find_record
@@ -142,27 +141,6 @@ def preprocessing_for(
             "Leave it out, or set it to that size."
         )
     return preprocessing
-
-
-def load_model(path: str | Path) -> Any:
-    """Open a `.keras` file of either Keras, within the size limit and in safe mode."""
-    if Path(path).suffix != ".keras":
-        raise KqatError(f"'{path}' is not a .keras file. Write one with model.save('NAME.keras').")
-    open_archive(Path(path)).close()
-    register_layers()
-    try:
-        return compat.load_model(path)
-    except KqatError:
-        raise
-    except Exception as error:  # Keras and HDF5 raise many types for a file that they refuse
-        causes = [error]
-        while cause := causes[-1].__cause__ or causes[-1].__context__:
-            causes.append(cause)  # type: ignore[arg-type]
-        first_sentence = str(causes[-1]).strip().partition("\n")[0].partition(". ")[0]
-        raise KqatError(
-            f"Cannot load '{path}': {first_sentence.rstrip('.')}. The command runs no code from a "
-            "file: load a model with Lambda or custom layers in Python, and call kqat there."
-        ) from error
 
 
 def input_shape_of(model: Any) -> tuple[int | None, ...]:

@@ -13,8 +13,8 @@ from kqat.training import distribution
 from kqat.training.checkpoints import PHASES, Checkpoints, Position
 from kqat.training.compat import build_optimizer, optimizer_variables, synchronize_batch_norm
 from kqat.training.loop import fit
+from kqat.training.model_files import load_model
 from kqat.training.monitor import Monitor
-from kqat.training.networks import load_model
 from kqat.training.objective import make_loss, make_optimizer
 from kqat.training.pipeline import Feed
 from kqat.training.settings import Settings

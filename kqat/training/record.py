@@ -7,6 +7,7 @@ from typing import Any
 
 from kqat.errors import KqatError
 from kqat.files import atomic_path
+from kqat.training.data import ImageData, open_data
 from kqat.training.pipeline import Preprocessing
 from kqat.training.settings import Settings
 
@@ -38,6 +39,9 @@ def read_record(path: Path) -> Record:
             for name, value in stored["preprocessing"].items()
         }
         settings = Settings(**stored["settings"])
+        # The flags have the checks that these values need.
+        scaling = {name: preprocessing[name] for name in ("white", "mean", "std")}
+        Settings(image_size=preprocessing["shape"][:2], **scaling)
         data = {name: stored["data"][name] for name in _DATA_FACTS}
         return Record(path, settings, Preprocessing(**preprocessing), data, {**stored["results"]})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -54,6 +58,16 @@ def find_record(model: Path) -> Record | None:
     return read_record(path) if path.is_file() else None
 
 
-def class_names_of(record: Record | None) -> list[str] | None:
-    """The classes in the order of the model's outputs, if its data named them."""
-    return record.data["class_names"] if record else None
+def open_data_like(
+    record: Record | None, dataset: str, data_dir: str | None
+) -> tuple[ImageData, bool]:
+    """The data, with its classes in the order of that run's model; and whether that is a guess."""
+    known = record.data["class_names"] if record else None
+    data = open_data(dataset, data_dir, known)
+    if known or not data.class_names:
+        return data, False
+    # Sorted as text, a folder named "10" would come before "2".
+    numbers = [str(number) for number in range(record.data["classes"])] if record else []
+    if set(data.class_names) <= set(numbers):
+        return data.renumbered(numbers), False
+    return data, True

@@ -15,15 +15,16 @@ from kqat.files import atomic_path
 from kqat.scheme import Scheme
 from kqat.training import distribution, networks, run_folder
 from kqat.training.checkpoints import PHASES, Position
-from kqat.training.data import open_data
 from kqat.training.evaluation import Predict, accuracy, keras_predictor, tflite_predictor
 from kqat.training.phase import Phase, Trainer
 from kqat.training.pipeline import Feed, plain_batches
-from kqat.training.record import FILE_NAME, Record, class_names_of, find_record, read_record
-from kqat.training.settings import Settings
+from kqat.training.record import FILE_NAME, Record, find_record, open_data_like, read_record
+from kqat.training.settings import Settings, flag
 
 FLOAT_EPOCHS_FROM_SCRATCH = 15
 CALIBRATION_EXAMPLES = 256
+# Paths and pace, which may differ from one worker to the next.
+_LOCAL = ("dataset", "data_dir", "model", "weights", "log_interval")
 
 
 def train(
@@ -43,7 +44,7 @@ def train(
 def _check_tflite_holds(scheme: Scheme) -> None:
     """Ask the exporter about a model of one layer, so that no run trains only to be refused."""
     dense = keras.layers.Dense(2, kernel_initializer="identity", name="dense")
-    probe, data = keras.Sequential([keras.Input((2,)), dense]), np.float32([[-1, 2]])
+    probe, data = keras.Sequential([keras.Input((2,)), dense]), np.array([[-1, 2]], np.float32)
     q = kqat.quantize_model(probe, calibration_data=data, **vars(scheme))
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -64,7 +65,7 @@ class _Run:
         self.settings, self.out, self.strategy = settings, out, strategy
         self.chief = distribution.is_chief(strategy)
         self.checkpoints = run_folder.checkpoints_of(out, settings)
-        self.position = self._last_position() if resume else None
+        self.position = self._last_position(resume)
         if self.chief and not self.position:
             run_folder.check_replaceable(out, settings, overwrite)
         parts = strategy.num_replicas_in_sync * settings.accumulate
@@ -77,13 +78,14 @@ class _Run:
             module.utils.set_random_seed(settings.seed)
         self._prepare()
         self._count_steps()
+        distribution.check_agreement(strategy, self._shared_facts())
         # A bad rule or layer must show now, not after hours in float or once a run is replaced.
         self.final = self._final_model(calibrate=not self.float_steps and not self.position)
         if self.chief:
             self._claim_folder()
 
-    def _last_position(self) -> Position | None:
-        mine = self.checkpoints.positions() if self.chief else []
+    def _last_position(self, resume: bool) -> Position | None:
+        mine = self.checkpoints.positions() if self.chief and resume else []
         last = np.array([mine[-1].phase, mine[-1].step] if mine else [-1, -1], np.int64)
         phase, step = distribution.from_chief(self.strategy, [last])[0].tolist()
         return Position(phase, step) if phase >= 0 else None
@@ -92,7 +94,7 @@ class _Run:
         """Open the data and build the model, which is where bad input shows."""
         settings = self.settings
         parent = find_record(Path(settings.model)) if Path(settings.model).is_file() else None
-        data = open_data(settings.dataset, settings.data_dir, class_names_of(parent))
+        data, _ = open_data_like(parent, settings.dataset, settings.data_dir)
         training, self.held_back, split = data.for_training(settings.split)
         classes = settings.classes or data.classes
         if classes < max(2, data.classes):
@@ -132,6 +134,13 @@ class _Run:
         self.trained = pretrained or epochs > 0
         self.float_steps = epochs * per_epoch
         self.steps = settings.epochs * per_epoch if settings.steps is None else settings.steps
+
+    def _shared_facts(self) -> dict[str, Any]:
+        given = {flag(name): v for name, v in vars(self.settings).items() if name not in _LOCAL}
+        return given | {
+            "--dataset": self.record.data,
+            "--model": (self.model.count_params(), self.feed.preprocessing, self.trained),
+        }
 
     def _check_scheme_applies(self) -> None:
         settings = self.settings

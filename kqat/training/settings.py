@@ -168,6 +168,12 @@ class Settings:
                 passes, words = field.metadata["check"]
                 if not all(map(passes, value if isinstance(value, tuple) else [value])):
                     raise KqatError(f"{flag(field.name)} must be {words}, not {value}.")
+            if isinstance(field.default, bool) and not isinstance(value, bool):
+                raise KqatError(f"{flag(field.name)} must be true or false, not {value!r}.")
+            choices = field.metadata["argparse"].get("choices")
+            values = value if isinstance(value, tuple) else [value]
+            if value is not None and choices and not set(values) <= set(choices):
+                raise KqatError(f"{flag(field.name)} takes {', '.join(choices)}, not {value}.")
         self.scheme()
         if self.image_size and len(self.image_size) > 2:
             raise KqatError("--image-size takes one side, or a height and a width.")

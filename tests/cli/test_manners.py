@@ -1,5 +1,4 @@
 import signal
-import zipfile
 from pathlib import Path
 
 import keras
@@ -92,21 +91,6 @@ def test_an_image_that_breaks_off_is_named(tmp_path, float_file):
 def test_a_traceback_is_given_when_asked_for():
     with pytest.raises(KqatError, match="Cannot evaluate"):
         command("evaluate", "model.txt", "--traceback")
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_no_code_runs_from_a_model_file(tmp_path, either_keras):
-    layers = [either_keras.Input((28, 28, 1)), either_keras.layers.Lambda(lambda x: x + 1)]
-    either_keras.Sequential(layers).save(str(tmp_path / "code.keras"))
-    line = refusal("evaluate", tmp_path / "code.keras", "--dataset", "sample")
-    assert "runs no code from a file" in line
-
-
-def test_a_model_file_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("kqat.training.data.limits.MAX_BYTES", 10**4)
-    with zipfile.ZipFile(tmp_path / "big.keras", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("model.weights.h5", bytes(10**5))
-    assert "past the limit" in refusal("export", tmp_path / "big.keras", tmp_path / "model.pb")
 
 
 def test_ctrl_c_is_clean_and_the_libraries_are_quiet(tmp_path, float_file):

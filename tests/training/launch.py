@@ -15,7 +15,7 @@ from kqat import compat
 from kqat.cli import main
 from kqat.training.data import SAMPLE_FOLDER
 from kqat.training.data.idx import read_idx
-from kqat.training.networks import load_model
+from kqat.training.model_files import load_model
 
 
 @pytest.fixture(params=compat.KERASES, ids=lambda module: module.__name__)

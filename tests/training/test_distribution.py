@@ -1,6 +1,7 @@
 import json
 import socket
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -15,20 +16,19 @@ SHORT = ("--eval-examples", 64, "--formats", "pb")
 
 
 def test_two_devices_train_as_one_does(tmp_path):
-    """In another process, because logical devices must be made before TensorFlow starts."""
     runs = {}
     for module, bn in zip(compat.KERASES, (("--sync-bn",), ("--freeze-bn", 0)), strict=True):
         model = saved_model(module, tmp_path / f"{module.__name__}.keras", channels=3)
         runs[tmp_path / module.__name__] = (*RECIPE, *SHORT, "--model", model, "--steps", 2, *bn)
     mirrored = ("--distribute", "mirrored", "--devices", 2)
     commands = [("train", "--out", out / "two", *flags, *mirrored) for out, flags in runs.items()]
-    script = (
-        "import json, sys, kqat.cli; sys.exit(max(map(kqat.cli.main, json.loads(sys.argv[1]))))"
-    )
     words = json.dumps([list(map(str, command)) for command in commands])
-    with python_process("-c", script, words) as process:
-        _, err = process.communicate()
+    with python_process(Path(__file__).with_name("on_two_devices.py"), words) as process:
+        printed, err = process.communicate()
         assert process.returncode == 0, err
+    for facts in json.loads(printed.splitlines()[-1]):
+        assert (facts["logged"], facts["apart"]) == (["accuracy", "loss"], [])
+        assert facts["moved"] >= 8
     for out, flags in runs.items():
         train(out / "one", *flags)
         one, two = (weights_in(out / name / "model.keras") for name in ("one", "two"))
@@ -37,7 +37,7 @@ def test_two_devices_train_as_one_does(tmp_path):
 
 
 @contextmanager
-def two_workers(folder, *flags):
+def two_workers(folder, *flags, second_also=()):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]}
     with ExitStack() as stack:
@@ -45,7 +45,7 @@ def two_workers(folder, *flags):
             stack.enter_context(
                 python_process(
                     *("-m", "kqat", "train", "--distribute", "multi-worker", *flags),
-                    *("--out", folder / f"worker{n}"),
+                    *("--out", folder / f"worker{n}", *second_also * n),
                     TF_CONFIG=json.dumps(
                         {"cluster": cluster, "task": {"type": "worker", "index": n}}
                     ),
@@ -79,3 +79,10 @@ def test_two_workers_resume_after_one_is_killed(tmp_path):
     assert of_chief == of_other
     scores = as_json("evaluate", max(out.glob("checkpoints/qat-*")))
     assert scores["top1"] == pytest.approx(results["accuracy"]["qat"]["top1"], abs=0)
+
+
+def test_workers_with_other_flags_do_not_train(tmp_path):
+    with two_workers(tmp_path, second_also=("--seed", 3, "--resume")) as workers:
+        errors = [worker.communicate()[1] for worker in workers]
+    assert all("The workers differ in --seed." in error for error in errors)
+    assert not list(tmp_path.iterdir())

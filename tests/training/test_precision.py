@@ -3,7 +3,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 from training.launch import refusal, saved_model, train, weights_in
 
-from kqat.training.networks import load_model, policies_of
+from kqat.training.model_files import load_model
+from kqat.training.networks import policies_of
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])

@@ -10,7 +10,7 @@ from training.launch import as_json, command, sample, train
 import kqat
 from kqat.layers import ConvBnAct, DenseBnAct
 from kqat.training.evaluation import accuracy, keras_predictor, tflite_predictor
-from kqat.training.networks import load_model
+from kqat.training.model_files import load_model
 from kqat.training.record import read_record
 
 

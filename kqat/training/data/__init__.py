@@ -32,7 +32,9 @@ def open_data(
         return _open_file(path, class_names)
     from kqat.training.data.catalog import read_tfds  # takes seconds to import
 
-    return read_tfds(dataset, data_dir)
+    data = read_tfds(dataset, data_dir)
+    is_as_known = not class_names or tuple(class_names) == data.class_names
+    return data if is_as_known else data.renumbered(class_names or ())
 
 
 def _open_file(path: Path, class_names: Sequence[str] | None) -> ImageData:

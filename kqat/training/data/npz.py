@@ -79,14 +79,14 @@ def _as_pixels(path: Path, splits: dict[str, np.ndarray]) -> dict[str, np.ndarra
                 f"The {name} pixels of '{path}' run from {low:g} to {high:g}. Save finite pixels "
                 "in 0..1 or 0..255, and normalize them with --mean and --std."
             )
-        whites.add(1 if images.dtype.kind in "bf" and high <= 1 + _SLACK else 255)
+        whites.add(1 if high <= 1 + _SLACK else 255)
     if len(whites) > 1:
         raise KqatError(
             f"'{path}' has pixels in 0..1 in one split and in 0..255 in another. Scale them alike."
         )
     factor = np.float32(255 / whites.pop())
     scaled = {
-        name: x if x.dtype == np.uint8 else x.astype(np.float32) * factor
+        name: x if x.dtype == np.uint8 and factor == 1 else x.astype(np.float32) * factor
         for name, x in splits.items()
     }
     return {name: _on_white(x) if x.shape[3] == 4 else x for name, x in scaled.items()}

@@ -1,6 +1,6 @@
 """What every reader returns: labelled images, decoded only once they are shuffled and sharded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,21 @@ class ImageData:
                 f"{', '.join(self.splits)}."
             )
         return self.splits[name], name
+
+    def renumbered(self, names: Sequence[str]) -> "ImageData":
+        """The same data, with its named classes numbered as in `names`."""
+        number = {name: index for index, name in enumerate(names)}
+        for name in sorted(set(self.class_names or ()) - set(names)):
+            raise KqatError(
+                f"'{self.source}' has the class '{name}', which the model was not trained on. "
+                "Give data with the model's own classes."
+            )
+        table = tf.constant([number[name] for name in self.class_names or ()], tf.int64)
+        splits = {
+            name: replace(split, records=split.records.map(lambda key, label: (key, table[label])))
+            for name, split in self.splits.items()
+        }
+        return replace(self, splits=splits, classes=len(names), class_names=tuple(names))
 
     def _hold_out(self) -> tuple[Split, Split]:
         whole = self.splits["train"]

@@ -55,6 +55,11 @@ def test_a_data_set_is_prepared_and_then_read_from_its_files(tmp_path):
     np.testing.assert_array_equal(images, X)
     np.testing.assert_array_equal(labels, Y)
 
+    reordered = open_data("kqat_copy", str(tmp_path), class_names=("fly", "bee", "ant"))
+    np.testing.assert_array_equal(contents(reordered.splits["train"])[1], 2 - Y)
+    with pytest.raises(KqatError, match="has the class 'fly'"):
+        open_data("kqat_copy", str(tmp_path), class_names=("ant", "bee"))
+
 
 @pytest.mark.parametrize("listens", [False, True], ids=["refuses", "never answers"])
 def test_a_failed_download_points_at_local_files(tmp_path, monkeypatch, listens):

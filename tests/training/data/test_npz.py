@@ -51,6 +51,13 @@ def test_untidy_arrays_load_as_clean_ones(tmp_path, case):
     assert data.classes == 3
 
 
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])
+def test_pixels_of_0_and_1_are_black_and_white(tmp_path, dtype):
+    np.savez(tmp_path / "data.npz", x=(X > 127).astype(dtype), y=Y)
+    images, _ = contents(open_data(str(tmp_path / "data.npz")).splits["train"])
+    np.testing.assert_array_equal(images, 255 * (X > 127))
+
+
 @pytest.mark.parametrize("message", AMBIGUOUS)
 def test_what_is_ambiguous_is_explained(tmp_path, message):
     np.savez(tmp_path / "data.npz", **AMBIGUOUS[message])
