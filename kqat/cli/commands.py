@@ -118,7 +118,12 @@ def verify(args: Namespace) -> Outcome:
     if args.inputs:
         inputs = ready_inputs(args.inputs, model, args.examples)
     else:
-        examples = labelled_images(args, args.source, input_shape_of(model), args.examples)
+        if len(getattr(model, "inputs", None) or ()) > 1:
+            raise KqatError(f"'{args.source}' takes several inputs. Give them with --inputs.")
+        shape = input_shape_of(model)
+        if None in shape:  # the export has fixed what the model leaves open
+            shape = tuple(kqat.TFLiteModel(args.file, "reference").input_shapes[0][1:])
+        examples = labelled_images(args, args.source, shape, args.examples)
         inputs = np.concatenate([images for images, _ in examples.batches])
     report = kqat.verify(model, args.file, inputs)
     if args.html:

@@ -49,6 +49,12 @@ def labelled_images(
     if record:
         run = record.settings
         inherited = {"dataset": run.dataset, "data_dir": run.data_dir}
+        is_path = Path(run.dataset).is_absolute()
+        if "dataset" not in given and is_path and not Path(run.dataset).exists():
+            raise KqatError(
+                f"The run's data, '{run.dataset}', is no longer there. Give its new place with "
+                f"--dataset, and --split {record.data['split']}."
+            )
         if given.get("dataset", run.dataset) == run.dataset:
             inherited |= {"split": record.data["split"], "eval_examples": run.eval_examples}
     elif "dataset" not in given:
@@ -65,6 +71,8 @@ def labelled_images(
     preprocessing = preprocessing_for(input_shape, known, settings, split)
     source = f" (from {record.path})" if record else ""
     print(f"Data: {settings.dataset} ({name}); {preprocessing}{source}", *data.notes, sep="\n")
+    if name == "train" and not settings.split:
+        print("There is no val or test split: all images count, even any that were trained on.")
     batches = plain_batches(split, preprocessing, limit or settings.eval_examples)
     return Examples(batches, settings.dataset, name, data.classes if is_guess else None)
 

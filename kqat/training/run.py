@@ -44,7 +44,10 @@ def train(
 def _check_tflite_holds(scheme: Scheme) -> None:
     """Ask the exporter about a model of one layer, so that no run trains only to be refused."""
     dense = keras.layers.Dense(2, kernel_initializer="identity", name="dense")
-    probe, data = keras.Sequential([keras.Input((2,)), dense]), np.array([[-1, 2]], np.float32)
+    probe, data = (
+        keras.Sequential([keras.Input((2,), name="images"), dense]),
+        np.array([[-1, 2]], np.float32),
+    )
     q = kqat.quantize_model(probe, calibration_data=data, **vars(scheme))
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -152,7 +155,7 @@ class _Run:
                 f"'{settings.model}' is already quantized, and keeps its scheme. Leave out the "
                 "quantization options, --float-only and --float-epochs, or give a float model."
             )
-        if chosen and "tflite" in settings.formats and not settings.float_only:
+        if chosen and "tflite" in settings.formats:
             _check_tflite_holds(settings.scheme())
 
     def _claim_folder(self) -> None:

@@ -174,7 +174,8 @@ class Settings:
             values = value if isinstance(value, tuple) else [value]
             if value is not None and choices and not set(values) <= set(choices):
                 raise KqatError(f"{flag(field.name)} takes {', '.join(choices)}, not {value}.")
-        self.scheme()
+        if (self.scheme() != _SCHEME or self.skip) and self.float_only:
+            raise KqatError("--float-only quantizes nothing. Leave out it or the scheme's options.")
         if self.image_size and len(self.image_size) > 2:
             raise KqatError("--image-size takes one side, or a height and a width.")
         if self.weights and self.model.lower() not in NETWORKS:

@@ -1,6 +1,7 @@
 """A short default run, and the other commands on what it wrote."""
 
 import shutil
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -54,6 +55,14 @@ def test_evaluate_does_not_guess(out, tmp_path):
     data = write_class_folders(tmp_path / "data", images, labels % 3)
     assert "10 classes and the data names 3" in refusal("evaluate", alone, "--dataset", data)
 
+    record = read_record(out / "run.json")
+    moved = record.settings.updated({"dataset": str(tmp_path / "moved")})
+    replace(record, path=tmp_path / "run.json", settings=moved).write()
+    assert "is no longer there" in refusal("evaluate", alone)
+    np.savez(tmp_path / "unsplit.npz", x=images, y=labels)
+    printed = command("evaluate", alone, "--dataset", tmp_path / "unsplit.npz").out
+    assert "even any that were trained on" in printed
+
 
 def test_export_gives_the_runs_file_again(out, tmp_path):
     report = as_json("export", out / "model.keras", tmp_path / "again.tflite")
@@ -103,6 +112,15 @@ def test_verify_takes_several_inputs_by_name(tmp_path):
     assert as_json("verify", *files, "--inputs", tmp_path / "x.npz")["ok"] is True
     np.savez(tmp_path / "x.npz", c=arrays["a"])
     assert "holds ['c']" in refusal("verify", *files, "--inputs", tmp_path / "x.npz")
+
+
+def test_verify_takes_the_image_size_that_the_export_fixed(tmp_path):
+    model = keras.Sequential([keras.Input((None, None, 1)), keras.layers.Conv2D(2, 3)])
+    q = kqat.quantize_model(model, calibration_data=sample(4)[0] / np.float32(255))
+    files = (tmp_path / "q.keras", tmp_path / "q.tflite")
+    q.save(files[0])
+    kqat.export(q, files[1], input_shape=(12, 12, 1))
+    assert as_json("verify", *files, "--dataset", "sample", "--examples", 2)["ok"] is True
 
 
 def test_inspect(out):

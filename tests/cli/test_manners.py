@@ -44,6 +44,7 @@ def test_help_imports_no_tensorflow(arguments, usage):
         ("--mean 0 0 0", "--mean has 3 values"),
         ("--split val", "no split 'val'"),
         ("--distribute multi-worker", "needs TF_CONFIG"),
+        ("--float-only --freeze-bn 0", "quantizes nothing"),
         ("--skip cnov1", "cnov1"),
         ("--symmetric false false", "needs --formats pb"),
     ],

@@ -71,10 +71,18 @@ def test_lenet_under_float16_through_fit_and_by_hand(tmp_path):
     for batch in data.take(30):
         step(*batch)
     assert optimizer.inner_optimizer.iterations.numpy() == 30
-    kqat.export(q, tmp_path / "hand.tflite", batch_size=None)
+
+    fitted = kqat.quantize_model(model)
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(1e-3), 500.0)
+    fitted.compile(optimizer, "sparse_categorical_crossentropy")
+    fitted.fit(data.take(30), shuffle=False, verbose=0)
+
     test = data.skip(80).take(100)
-    int8 = accuracy(tflite_predictor(kqat.TFLiteModel(tmp_path / "hand.tflite")), test)
-    assert int8["top1"] > accuracy(keras_predictor(model), test)["top1"] - 0.01
+    least = accuracy(keras_predictor(model), test)["top1"] - 0.01
+    for trained in (q, fitted):
+        kqat.export(trained, tmp_path / "own.tflite", batch_size=None)
+        file = kqat.TFLiteModel(tmp_path / "own.tflite")
+        assert accuracy(tflite_predictor(file), test)["top1"] > least
 
 
 class SubclassedLeNet5(tf.keras.Model):
