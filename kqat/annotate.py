@@ -114,6 +114,8 @@ class Annotator:
         if not isinstance(rules, (list, tuple)) or not all(isinstance(r, Rule) for r in rules):
             raise KqatError(f"rules={rules!r} is not valid. Give a list of kqat.Rule.")
         self.scheme = scheme
+        # By layer, the functions that `traced_quantizer` made part of the model.
+        self.appended: dict[compat.Layer, Callable[[tf.Tensor], tf.Tensor]] = {}
         self._rules = list(rules)
         self._paths: set[tuple[str, ...]] = set()
         self._wishes: dict[tuple[int, int], _Wishes] = {}
@@ -129,12 +131,13 @@ class Annotator:
         quantizer = wishes.output or wishes.activation
         if call is not scope[-1] or not _lacks_grid(quantizer):
             return None
-        if CustomQuantizer(quantizer, (1,)).weights:
+        if _probed(quantizer).weights:
             raise KqatError(
                 f"The {type(quantizer).__name__} of layer '{call.layer.name}' keeps variables but "
                 "has no integer grid. End it with one of tf.quantization's fake_quant functions."
             )
-        return lambda x: quantizer(x, False, {})
+        self.appended[call.layer] = lambda x: quantizer(x, False, {})
+        return self.appended[call.layer]
 
     def may_fold(self, linear: Node, norm: Node) -> bool:
         return self._decide([*linear.scopes, norm.scope])[1].scheme.bn_fold
@@ -192,9 +195,9 @@ class Annotator:
         for scope in scopes:
             for depth in reversed(range(len(scope) - 1)):
                 wrapper = scope[depth].layer
-                if isinstance(wrapper, (Annotated, compat.TfmotAnnotation)):
-                    if wrapper.quantize_config is not None:
-                        yield scope[depth + 1], wrapper.layer, wrapper.quantize_config
+                is_annotation = isinstance(wrapper, (Annotated, compat.TfmotAnnotation))
+                if is_annotation and wrapper.quantize_config is not None:
+                    yield scope[depth + 1], wrapper.layer, wrapper.quantize_config
         for rule in self._rules:
             for scope in scopes:
                 for depth, call in enumerate(scope):
@@ -212,7 +215,12 @@ def _is_fixed(node: Node) -> bool:
 
 def _lacks_grid(quantizer: Any) -> bool:
     is_custom = quantizer is not None and not isinstance(quantizer, ActivationQuantizer)
-    return is_custom and CustomQuantizer(quantizer, (1,)).codes is None
+    return is_custom and _probed(quantizer).codes is None
+
+
+def _probed(quantizer: Any) -> CustomQuantizer:
+    with tf.init_scope():  # its variables cannot be made inside the model's trace
+        return CustomQuantizer(quantizer, (1,))
 
 
 def _read_config(config: Any, layer: compat.Layer, scheme: Scheme) -> _Wishes:

@@ -55,7 +55,7 @@ def _mismatch(
     if not is_softmax and temperature is None:
         return weight * tf.reduce_mean(tf.square(ours - theirs))
     if is_softmax:
-        # Half a step of the softmax's grid, or a class that rounds to zero would cost without bound.
+        # Half a step of the softmax's grid, or a class that rounds to 0 would cost without end.
         ours, theirs = (tf.math.log(p + 1 / 512) for p in (ours, theirs))
     t = temperature or 1.0
     ours, theirs = tf.nn.log_softmax(ours / t), tf.nn.log_softmax(theirs / t)

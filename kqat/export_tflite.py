@@ -37,13 +37,13 @@ def tflite_bytes(
 
 
 def check_integer_only(file: File) -> None:
-    """Floats may appear only in skipped layers, and in the conversions around those and the ends."""
+    """Floats may appear only in skipped layers, and in conversions for those and for the ends."""
     for operator in file.main.operators:
         is_expected = operator.in_island or operator.kind in ("QUANTIZE", "DEQUANTIZE")
         if not is_expected and any(tensor.is_float for tensor in operator.tensors):
             raise KqatError(
                 f"Layer '{operator.layer}' would leave the float operator {operator.kind} in the "
-                f'file. To accept that, quantize with rules=[kqat.Rule("{operator.layer}", skip=True)].'
+                f'file. To accept that, quantize with kqat.Rule("{operator.layer}", skip=True).'
             )
 
 

@@ -58,7 +58,7 @@ def in_order(value: Any, wanted: Sequence[Port], what: str) -> list[Any]:
     items = tf.nest.flatten(value)
     if len(items) != len(wanted):
         raise KqatError(
-            f"{what} holds {len(items)} arrays, but the model has {len(wanted)} ({', '.join(names)}). "
+            f"{what} holds {len(items)} arrays, but the model has {len(wanted)}: {names}. "
             "Give one array for each, with the examples along its first axis, and no labels."
         )
     return items
@@ -111,7 +111,7 @@ def _checked(array: np.ndarray, port: Port, what: str) -> np.ndarray:
     if not fits(array.shape[1:], port.shape[1:]):
         raise KqatError(
             f"{what} has batches of shape {array.shape}, but input '{port.name}' takes "
-            f"{(None, *port.shape[1:])}. Put the examples along the first axis, and batch a data set."
+            f"{(None, *port.shape[1:])}. Put the examples on the first axis, and batch a data set."
         )
     if not np.isfinite(array).all():
         raise KqatError(
@@ -139,7 +139,8 @@ def _stream(data: Any) -> Iterable[Any] | None:
 
 
 def _split(batch: Any) -> tuple[Any, Any]:
-    return (*batch, None)[:2] if isinstance(batch, tuple) else (batch, None)
+    x, y, *_ = (*batch, None) if isinstance(batch, tuple) else (batch, None)
+    return x, y
 
 
 def _slices(data: Any, labels: Any, size: int, what: str) -> Iterator[tuple[Any, Any]]:

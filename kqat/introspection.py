@@ -7,8 +7,10 @@ from kqat.graph.replay import Replay, Step
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import IntegerWeights, QuantizedLinear
 from kqat.layers.operator import QuantizedOperator, constant_codes
-from kqat.numerics.grid import Grid, to_codes, zero_point
+from kqat.numerics.grid import Clamp, Grid, to_codes, zero_point
 from kqat.tables import Text, table
+
+_CLAMP_NAMES: dict[Clamp, str] = {(0, None): "ReLU", (0, 6): "ReLU6"}
 
 
 def summary(q: compat.Model) -> str:
@@ -38,7 +40,7 @@ def _operator(step: Step) -> str:
     if getattr(step.layer, "norm", None) is not None:
         parts.append("BN")
     if site.clamp != (None, None):
-        parts.append({(0, None): "ReLU", (0, 6): "ReLU6"}.get(site.clamp, "clamp"))
+        parts.append(_CLAMP_NAMES.get(site.clamp, "clamp"))
     return " + ".join(parts)
 
 
@@ -79,6 +81,6 @@ def integer_weights(q: compat.Model) -> dict[str, IntegerWeights]:
                 np.int8 if codes.bits <= 8 else np.int16
             )
             found[step.name] = IntegerWeights(
-                integers, scale, zero, codes.bits, np.int32([]), np.float32([])
+                integers, scale, zero, codes.bits, np.array([], np.int32), np.array([], np.float32)
             )
     return found

@@ -1,8 +1,9 @@
 """The float model as `quantize_model` receives it: its inputs, a sample, and checks against it."""
 
+import functools
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import tensorflow as tf
 from kqat import compat, feeding
 from kqat.errors import KqatError
 from kqat.graph.replay import Replay, check_finite, is_quantized
+from kqat.graph.trace import shadowed
 from kqat.layers.base import Mode
 from kqat.layers.linear import QuantizedLinear
 
@@ -111,8 +113,14 @@ class Original:
             return compat.output_names(self.model)
         return ["output"] if count == 1 else [f"output_{i + 1}" for i in range(count)]
 
-    def check_and_prepare(self, q: compat.Model) -> None:
-        """Refuse a `q` that is another network, and fit the weight ranges that need it."""
+    def check_and_prepare(self, q: compat.Model, appended: dict[compat.Layer, Callable]) -> None:
+        """Refuse a `q` that is another network, and fit the weight ranges that need it.
+
+        `appended` holds the functions that the user asked for after single layers.
+        """
+        if appended:
+            with shadowed((x, "call", _then(x.call, after)) for x, after in appended.items()):
+                self._expected = self._predict(self._sample)
         replay, found = Replay(q), {}
         for step, signals, results in replay.walk(self._sample, Mode.FLOAT):
             if isinstance(step.layer, QuantizedLinear) and step.site_index == 0:
@@ -130,6 +138,10 @@ class Original:
                 "model does, so its call() depends on Python state or on how it is run. Keep that "
                 "layer in float with kqat.Rule(name, skip=True), or make it a pure function."
             )
+
+
+def _then(call: Callable, after: Callable) -> Callable:
+    return functools.wraps(call)(lambda *args, **kwargs: after(call(*args, **kwargs)))
 
 
 def _agree(expected: list[np.ndarray], actual: list[np.ndarray], tolerance: float) -> bool:

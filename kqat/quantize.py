@@ -50,7 +50,7 @@ def quantize_model(
     )
 
     q = compat.functional_like(model, original.inputs, tf.nest.pack_sequence_as(results, outputs))
-    original.check_and_prepare(q)
+    original.check_and_prepare(q, annotator.appended)
     if calibration_data is not None:
         calibrate(q, original.data)
     return q

@@ -37,7 +37,7 @@ class _Quantizer(compat.TfmotQuantizer):
 @compat.register
 @dataclass(frozen=True)
 class WeightQuantizer(_Quantizer):
-    """Rounds a kernel, whose channels are on the last axis, on a range that follows its extremes."""
+    """Rounds a kernel, whose channels are on the last axis, on a range from its extremes."""
 
     symmetric: bool = True
     narrow_range: bool = True
@@ -141,7 +141,8 @@ class ActivationQuantizer(_Quantizer):
     def set_range(self, weights: Weights, limits: np.ndarray, kept: np.ndarray) -> None:
         if self.range is None:
             steps = RangeState(*weights["state"].numpy()).steps
-            weights["state"].assign(np.float32(RangeState(*limits, HORIZON, steps, *kept)))
+            state = RangeState(limits[0], limits[1], HORIZON, steps, kept[0], kept[1])
+            weights["state"].assign(np.array(state, np.float32))
         if self.learned:
             weights["log_stretch"].assign(tf.zeros(2))
 
@@ -153,7 +154,7 @@ class ActivationQuantizer(_Quantizer):
         state = RangeState(*weights["state"].numpy())
         if self.range is not None or float(self.grid(weights, 0.0, False)[0]) >= 0.99 * scale:
             return False
-        weights["state"].assign(np.float32(state._replace(high=self.span(scale))))
+        weights["state"].assign(np.array(state._replace(high=self.span(scale)), np.float32))
         return True
 
     def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:

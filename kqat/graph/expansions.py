@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -27,7 +27,7 @@ class Context(Protocol):
         """The tensor's value, if it is a constant."""
 
 
-Result = tf.Tensor | Sequence[tf.Tensor] | None
+Result: TypeAlias = tf.Tensor | Sequence[tf.Tensor] | None
 
 
 def _linear(c: Context, linear: Linear, x: tf.Tensor, kernel: tf.Tensor, shape: object) -> Result:

@@ -127,6 +127,7 @@ class _Placer:
     def _produce(self, node: Node, quantizer: Any) -> None:
         is_own = isinstance(quantizer, ActivationQuantizer)
         codes = quantizer.codes if is_own else CustomQuantizer(quantizer, node.shape).codes
+        assert codes is not None  # a quantizer without a grid was traced as a function
         self.groups[node] = GridGroup(quantizer, codes, [node])
 
     def _requantized(self, source: Node, quantizer: Any, beside: Node) -> Node:

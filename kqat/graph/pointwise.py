@@ -17,7 +17,7 @@ from kqat.numerics.program import POINTWISE, apply
 
 _LONGEST_RUN = 24
 _FAR = np.logspace(1, 6, 11)
-_SAMPLES = np.float32([*np.linspace(-8.03, 8.03, 129), *_FAR, *-_FAR])
+_SAMPLES = np.array([*np.linspace(-8.03, 8.03, 129), *_FAR, *-_FAR], np.float32)
 _KNOWN: list[tuple[str, dict[str, Any]]] = [
     ("HardSwish", {}),
     ("Gelu", {"approximate": False}),

@@ -27,7 +27,7 @@ def compile_program(
     """The program, and the nodes that it takes as inputs. A weight without an index is one."""
     sources: list[Node] = []
     positions: dict[Node, int] = {}
-    instructions = []
+    instructions: list[Instruction] = []
     for node in reach(operands):
         index = weight_index(node) if is_stored(node) else None
         if index is not None:

@@ -147,7 +147,7 @@ class _Builder:
         group = self.placed.groups.get(node)
         if (group and group.is_wide) or node.op in ("Table", "Passthrough"):
             return "float32"  # half precision cannot hold their values
-        layer = node.scope[-1].layer if node.scope else None
+        layer: Any = node.scope[-1].layer if node.scope else None
         if hasattr(layer, "dtype_policy") and not isinstance(layer, self.keras.layers.InputLayer):
             name = layer.dtype_policy.name
             return name if name.startswith("mixed_") else "float32"

@@ -80,7 +80,7 @@ class Replay:
             raise KqatError(f"Expected a quantized Keras model, but got {type(model).__name__}.")
         if not is_quantized(model):
             raise KqatError(
-                f"Model '{model.name}' is not quantized. Pass what kqat.quantize_model(model) returns."
+                f"Model '{model.name}' is not quantized. Pass what kqat.quantize_model returns."
             )
         foreign = [
             layer.name
@@ -91,8 +91,8 @@ class Replay:
         ]
         if foreign or compat.ends(model) is None:
             raise KqatError(
-                f"Model '{model.name}' wraps a quantized model or adds to one ({', '.join(foreign)}). "
-                "Pass the quantized model itself, or build the whole model in float and quantize that."
+                f"Model '{model.name}' wraps a quantized model, or adds the layers {foreign}. Pass "
+                "the quantized model itself, or build the whole model in float and quantize that."
             )
         self.model = model
         self.inputs = [id(x) for x in model.inputs]
@@ -153,13 +153,6 @@ class Replay:
             except tf.errors.InvalidArgumentError as error:
                 failure = error
         raise KqatError(f"Model '{self.model.name}' runs on no usual size: {failure.message}")
-
-    def __call__(self, inputs: Sequence[Any], mode: Mode) -> list[tf.Tensor]:
-        found = {}
-        for step, _, results in self.walk(inputs, mode):
-            pairs = zip(step.outputs, results, strict=True)
-            found.update({key: signal.values for key, signal in pairs if key in self.outputs})
-        return [found[key] for key in self.outputs]
 
     @property
     def float_layers(self) -> list[str]:

@@ -154,6 +154,18 @@ def _central_crop(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **_: Any) 
     return inputs[:, top : top + layer.height, left : left + layer.width]
 
 
+def _each_time_step(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **options: Any) -> Any:
+    """Time as part of the batch. Keras 3 would call the layer anew for each step."""
+    inner = layer.layer
+    has_norm = any(hasattr(part, "moving_mean") for part in compat.parts(inner))
+    if has_norm or options.get("mask") is not None or None in inputs.shape[1:]:
+        return type(layer).call(layer, inputs, **options)
+    if recorder_for(inner) is _dense:
+        return inner(inputs)
+    y = inner(tf.reshape(inputs, [-1, *inputs.shape[2:]]), training=options.get("training"))
+    return tf.nest.map_structure(lambda t: tf.reshape(t, [-1, inputs.shape[1], *t.shape[1:]]), y)
+
+
 _RECORDERS: dict[str, Recorder] = {
     "Dense": _dense,
     **dict.fromkeys(("Conv1D", "Conv2D"), _convolution("conv")),
@@ -168,6 +180,7 @@ _RECORDERS: dict[str, Recorder] = {
     "UpSampling1D": _upsampling,
     "UpSampling2D": _upsampling,
     "CenterCrop": _central_crop,
+    "TimeDistributed": _each_time_step,
 }
 _BY_CLASS = {
     getattr(module.layers, name): recorder

@@ -104,6 +104,6 @@ def linear_layer(
         if list(linear.overhang) != usual:
             return None
     stock.build(input_shape)
-    stock.set_weights([variable.numpy() for variable in variables])
+    stock.set_weights([variable.numpy() for variable in variables if variable is not None])
     stock.trainable = layer.own.trainable
     return stock

@@ -49,6 +49,8 @@ def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None
         return node.attrs["reason"]
     if node.inline or node.op in _ALWAYS_FINE:
         return None
+    if node.op.endswith("While") or node.op.startswith("TensorList"):
+        return "is recurrent"
     unsupported = f"uses the operator {node.op}"
     data = [x for x in node.inputs if not x.inline]
     if not node.is_float:
@@ -56,7 +58,7 @@ def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None
         is_fine = node.op in INTEGER_OPERATORS and (not reads_reals or node.op.startswith("Arg"))
         return None if is_fine else unsupported + " on real values" * (node.op in INTEGER_OPERATORS)
     if node.op not in DEFAULTS:
-        return "is recurrent" if node.op.endswith("While") else unsupported
+        return unsupported
     if node.op in _GEOMETRY and node.attrs["data_format"] != "NHWC":
         return "uses channels_first"
     if node.op in ("MaxPool", "AvgPool"):

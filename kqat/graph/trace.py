@@ -8,7 +8,7 @@ import bisect
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -52,9 +52,10 @@ class Trace:
         self.training_only: set[Call] = set()
         self._plan = plan
         self._scope: Scope = ()
-        self._starts, self._scopes = [0], [self._scope]
+        self._starts = [0]
+        self._scopes: list[Scope] = [()]
         self._passive = False
-        with self.graph.as_default(), _functions_inlined(), self._hooked(model):
+        with self.graph.as_default(), _functions_inlined(), shadowed(self._hooks(model)):
             inputs = tf.nest.map_structure(lambda s: _placeholder(s.shape, s.dtype), specs)
             self.inputs = tf.nest.flatten(inputs)
             try:
@@ -81,24 +82,12 @@ class Trace:
         self._starts.append(self.graph.num_operations())
         self._scopes.append(scope)
 
-    @contextmanager
-    def _hooked(self, model: compat.Model) -> Iterator[None]:
-        restore = []
-        try:
-            for part in compat.parts(model):
-                hooks = {"add_loss": self._add_loss, "add_metric": _drop_metric}
-                if part is not model:
-                    hooks["call"] = self._hook(part)
-                attributes = vars(part)
-                for name, hook in hooks.items():
-                    restore.append((attributes, name, attributes.get(name)))
-                    attributes[name] = hook
-            yield
-        finally:
-            for attributes, name, before in restore:
-                del attributes[name]
-                if before is not None:
-                    attributes[name] = before
+    def _hooks(self, model: compat.Model) -> Iterator[tuple[compat.Layer, str, Callable]]:
+        for part in compat.parts(model):
+            yield part, "add_loss", self._add_loss
+            yield part, "add_metric", _drop_metric
+            if part is not model:
+                yield part, "call", self._hook(part)
 
     def _add_loss(self, loss: Any, **_: Any) -> None:
         if not self._passive:
@@ -186,6 +175,23 @@ class Trace:
             f"Layer '{layer.name}' ({type(layer).__name__}) cannot be captured as a graph: "
             f'{reason} Keep it in float with rules=[kqat.Rule("{layer.name}", skip=True)].'
         )
+
+
+@contextmanager
+def shadowed(hooks: Iterable[tuple[compat.Layer, str, Callable]]) -> Iterator[None]:
+    """Hide methods of single layers behind hooks, for a while. Their classes are not touched."""
+    restore = []
+    try:
+        for layer, name, hook in hooks:
+            attributes: Any = vars(layer)
+            restore.append((attributes, name, attributes.get(name)))
+            attributes[name] = hook
+        yield
+    finally:
+        for attributes, name, before in restore:
+            del attributes[name]
+            if before is not None:
+                attributes[name] = before
 
 
 def _placeholder(shape: Any, dtype: Any) -> tf.Tensor:

@@ -102,7 +102,7 @@ class VersionedLayer(compat.DeclaredLayer):
 @dataclass(frozen=True)
 class WeightSpec:
     name: str
-    shape: Sequence[int]
+    shape: Any
     dtype: str = "float32"
     trainable: bool = False
     regularizer: Any = None

@@ -62,7 +62,7 @@ class ActivationGrid(VersionedLayer):
 
     @property
     def codes(self) -> Codes:
-        return (self.custom or self.quantizer).codes
+        return (self.custom and self.custom.codes) or self.quantizer.codes
 
     def widen_for(self, request: tf.Tensor) -> bool:
         """Give a shared grid at least the scale that a producer asks for. True if it changed."""

@@ -155,7 +155,7 @@ class QuantizedLinear(QuantizedLayer):
         scale, zero = (np.atleast_1d(x) for x in (grid.scale, zero_point(grid, codes)))
         matrix = to_codes(self.linear.as_matrix(kernel), scale, zero)
         bias_scale = scale * Grid.unpack(signals[0].grid).scale.numpy()
-        has_wide_input = self.sites[site].codes is not None and self.sites[site].codes.bits > 8
+        has_wide_input = (self.sites[site].codes or Codes()).bits > 8
         return IntegerWeights(
             self._as_kernel(matrix).numpy().astype(np.int8 if codes.bits <= 8 else np.int16),
             scale,
@@ -174,7 +174,8 @@ class QuantizedLinear(QuantizedLayer):
         rounded = self.linear.as_matrix(self._deployed(p, no_grid()).kernel)
         z = self.linear(x, self._as_kernel(unfold(rounded, p.matrix, fold(p, self._epsilon)[0])))
         rows = tf.reshape(z if p.bias is None else z + p.bias, [-1, z.shape[-1]])
-        return rows.shape[0], *(np.float64(moment) for moment in tf.nn.moments(rows, [0]))
+        mean, variance = np.array(tf.nn.moments(rows, [0]), np.float64)
+        return rows.shape[0], mean, variance
 
     def _as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
         return self.linear.as_kernel(matrix, self.kernel_shape)
@@ -227,7 +228,7 @@ class QuantizedLinear(QuantizedLayer):
         if self.custom:
             matrix, bias, weight_scale = self._train_custom(self.custom, p, input_grid, live)
         else:
-            rounding = step >= self.rounder.delay if self.rounder.delay else True
+            rounding = step is None or not self.rounder.delay or step >= self.rounder.delay
             matrix, bias, weight_scale = training_weights(
                 p, input_grid, self.rounder.format, self._epsilon, live, rounding
             )
@@ -238,13 +239,16 @@ class QuantizedLinear(QuantizedLayer):
 
         norm = LiveNorm(p.gamma, p.beta, self._epsilon, live)
         replicas = tf.distribute.get_replica_context()
-        if self.norm.synchronized and replicas is not None and replicas.num_replicas_in_sync > 1:
+        is_replicated = replicas is not None and replicas.num_replicas_in_sync > 1
+        if self.norm.synchronized and is_replicated:
             z, moments = normalize_across_replicas(
                 z, bias, norm, lambda part: replicas.all_reduce("SUM", part)
             )
             signal = finish(self.grid_at(site), z, *ending)[0]
         else:
             signal, moments = finish(self.grid_at(site), z, *ending, bias, norm)
+            if is_replicated:  # or each replica would go on to fold statistics of its own
+                moments = replicas.all_reduce("MEAN", tf.stop_gradient(moments))
         self._move_statistics(p, moments, live)
         return signal
 
@@ -264,7 +268,7 @@ class QuantizedLinear(QuantizedLayer):
             return False
         if not self.norm.trainable:
             return False
-        return True if self.freeze_bn is None else step < self.freeze_bn
+        return self.freeze_bn is None or step is None or step < self.freeze_bn
 
     def _move_statistics(self, p: Parameters, moments: tf.Tensor, live: tf.Tensor | bool) -> None:
         mean, variance = tf.unstack(tf.stop_gradient(moments), 2)

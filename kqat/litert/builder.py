@@ -85,7 +85,7 @@ class Builder:
     def reshape(self, x: Tensor, output: Tensor) -> Tensor:
         if output.open_shape.count(FREE) > 1:
             raise self.refusal("two of its sizes follow the batch. Export with a fixed batch_size.")
-        target = self.constant("shape", np.int32(output.open_shape).reshape(-1))
+        target = self.constant("shape", np.array(output.open_shape, np.int32))
         return self.add("RESHAPE", [x, target], output)
 
     def reshaped(self, x: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -29,9 +29,7 @@ def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[st
         for difference in _tensor_differences("its", ours, theirs)
     ]
     if [y.name for y in expected.main.outputs] != [y.name for y in actual.main.outputs]:
-        whole.append(
-            "Its outputs have other names or another order, so kqat.export did not write it from this model."
-        )
+        whole.append("Its outputs have other names or another order than those of this model.")
     if len(expected.main.operators) != len(actual.main.operators):
         whole.append(
             f"It has {len(actual.main.operators)} operators, not {len(expected.main.operators)}."
@@ -53,7 +51,7 @@ def _operator_differences(ours: Operator, theirs: Operator) -> Iterator[str]:
 
 def _options(operator: Operator) -> dict[str, np.float32]:
     fields = vars(operator.options) if operator.options is not None else {}
-    return {name: np.float32(value) for name, value in fields.items()}
+    return {name: np.float32(value) for name, value in fields.items() if value is not None}
 
 
 def _tensor_differences(role: str, ours: Tensor, theirs: Tensor) -> Iterator[str]:

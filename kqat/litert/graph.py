@@ -15,8 +15,8 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str  # NumPy's name, or "int4"
     signature: tuple[int, ...] | None = None  # the shape with FREE sizes, if it has any
-    scale: np.ndarray | None = None
-    zero_point: np.ndarray | None = None
+    scale: Any = None  # arrays, with one entry or one for each channel; None without a grid
+    zero_point: Any = None
     axis: int = 0
     data: bytes | None = None
     is_variable: bool = False
@@ -84,6 +84,19 @@ class Subgraph:
     def tensors(self) -> list[Tensor]:
         used = (tensor for operator in self.operators for tensor in operator.tensors)
         return list(dict.fromkeys([*self.inputs, *used, *self.outputs]))
+
+    def merge_reshapes(self) -> dict[Tensor, Tensor]:
+        """Let no reshape read another, nor undo one. Returns what each result was made from."""
+        origins: dict[Tensor, Tensor] = {}
+        idle: dict[Tensor | None, Tensor] = {}
+        for operator in self.operators:
+            operator.inputs = [idle.get(x, x) for x in operator.inputs]
+            if operator.kind == "RESHAPE" and not operator.in_island:
+                x, y = operator.tensors[0], operator.outputs[0]
+                operator.inputs[0] = origins[y] = origins.get(x, x)
+                if origins[y].open_shape == y.open_shape:
+                    idle[y] = origins[y]
+        return origins
 
     def prune(self) -> None:
         """Drop the operators that no output depends on."""

@@ -51,9 +51,10 @@ class Inspection:
             if self.latency_ms is None
             else f"{self.latency_ms:.3g} ms a run on one thread"
         )
+        kind = "integer only" if self.integer_only else "holds floats"
         return "\n\n".join(
             [
-                f"{self.bytes / 1000:,.1f} kB, {'integer only' if self.integer_only else 'holds floats'}, {speed}",
+                f"{self.bytes / 1000:,.1f} kB, {kind}, {speed}",
                 table(["", "Name", "Type", "Shape", "Scale", "Zero point"], ends),
                 table(["Operator", "Count"], [[k, str(n)] for k, n in self.operators.items()]),
                 table(["Tensor type", "Count"], [[k, str(n)] for k, n in self.types.items()]),

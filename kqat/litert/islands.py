@@ -73,6 +73,7 @@ def _convert(view: LayerView, inputs: list[Tensor | None]) -> File:
         free = " Try a fixed batch_size." if any(x.signature for x in filter(None, inputs)) else ""
         raise view.builder.refusal(
             f"it is kept in float, but TensorFlow's converter cannot write it with LiteRT's own "
-            f"operators ({compat.reason_of(error)[-300:]}).{free} Export to .pb, or replace the layer."
+            f"operators ({compat.reason_of(error)[-300:]}).{free} Export to .pb, or replace "
+            "the layer."
         ) from error
     return island

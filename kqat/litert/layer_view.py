@@ -26,7 +26,7 @@ _FUSED = {
 
 def on_grid(name: str, shape: Sequence[int], packed: tf.Tensor, codes: Codes) -> Tensor:
     grid = Grid.unpack(packed)
-    scale, zero = np.float32([grid.scale]), np.int64([zero_point(grid, codes)])
+    scale, zero = np.array([grid.scale], np.float32), np.array([zero_point(grid, codes)], np.int64)
     return Tensor(name, tuple(shape), "int8" if codes.bits <= 8 else "int16", None, scale, zero)
 
 
@@ -100,21 +100,16 @@ class LayerView:
     def clamped(
         self, emit: Callable[[Tensor, int], Any], clamp: Clamp, can_fuse: bool = True
     ) -> Tensor:
-        """Have `emit(output, fused activation)` write the operator, then apply what is left over."""
+        """Have `emit(output, fused activation)` write the operator, then clamp what is left."""
         output, codes = self.output, self.step.site.codes
         fused = _FUSED.get(clamp) if can_fuse else None
         limits = []
         if codes is not None:
             low, high = NO_CLAMP if fused is not None else clamp
             stored = np.iinfo(output.dtype)
-            lowest = (
-                codes.lowest if low is None else max(output.codes(np.float32(low)), codes.lowest)
-            )
-            highest = (
-                codes.highest
-                if high is None
-                else min(output.codes(np.float32(high)), codes.highest)
-            )
+            ends = output.codes(np.array([low or 0, high or 0])).tolist()
+            lowest = codes.lowest if low is None else max(ends[0], codes.lowest)
+            highest = codes.highest if high is None else min(ends[1], codes.highest)
             limits += [("MAXIMUM", lowest)] * bool(lowest > stored.min)
             limits += [("MINIMUM", highest)] * bool(highest < stored.max)
         stages = [*(self.builder.like(output, "unclamped") for _ in limits), output]

@@ -24,6 +24,7 @@ _UINT8_OFFSET = 128
 class Lowered:
     file: File
     tensors: dict[Key, Tensor]  # what stands for each of the model's tensors
+    origins: dict[Tensor, Tensor]  # for a reshaped tensor, which may be gone: one with its values
 
 
 def lower(
@@ -65,14 +66,16 @@ def lower(
     except tf.errors.InvalidArgumentError as error:
         raise KqatError(
             f"The model does not run on inputs of shape {[(sizes[-1], *s) for s in shapes]} after "
-            f"layer '{builder.layer}': {compat.reason_of(error)} Give another input_shape or batch_size."
+            f"layer '{builder.layer}': {compat.reason_of(error)} Give another input_shape or "
+            "batch_size."
         ) from error
 
     for key, name in zip(replay.outputs, file.output_names, strict=True):
         builder.layer = name
         file.main.outputs.append(_output(builder, tensors[key], name, io_dtype))
+    origins = file.main.merge_reshapes()
     file.main.prune()
-    return Lowered(file, tensors)
+    return Lowered(file, tensors, origins)
 
 
 def _takes_in(step: Step, replay: Replay) -> bool:
@@ -101,7 +104,6 @@ def _outer_form(inner: Tensor, builder: Builder, io_dtype: str) -> dict[str, obj
         raise builder.refusal(
             "its values have 16 bits. Use io_dtype='int8' for int16, or 'float32'."
         )
-    assert inner.zero_point is not None
     return {"dtype": "uint8", "scale": inner.scale, "zero_point": inner.zero_point + _UINT8_OFFSET}
 
 

@@ -15,11 +15,14 @@ from kqat.litert.linear_operators import lower_linear
 from kqat.numerics.grid import NO_CLAMP
 
 Lowering = Callable[[LayerView], Tensor]
-UNIT_GRID: dict[str, Any] = {"scale": np.float32([1]), "zero_point": np.int64([0])}
+UNIT_GRID: dict[str, Any] = {
+    "scale": np.array([1], np.float32),
+    "zero_point": np.array([0], np.int64),
+}
 
 
 def _direct(kind: str, table: str = "", roles: tuple[str, ...] = (), **options: Any) -> Lowering:
-    """One operator on one tensor. `roles` name its integer operands, and `options` its attributes."""
+    """An operator on one tensor. `roles` name its integer operands, `options` its attributes."""
 
     def lower(view: LayerView) -> Tensor:
         operands = [view.tensor(0), *(view.sizes(i, role) for i, role in enumerate(roles, 1))]
@@ -199,36 +202,26 @@ def _reverse(view: LayerView) -> Tensor:
 def _strided_slice(view: LayerView) -> Tensor:
     """Spelled with one plain range an axis, which every runtime understands."""
     b, x, output = view.builder, view.tensor(0), view.output
-    samples = zip(*(view.fixed(index).samples for index in (1, 2, 3)), view.signals, strict=True)
-    spans = [_spans(*limits, view.attrs, signals[0].values.shape) for *limits, signals in samples]
-    whole = [
-        all(
-            span[axis] == range(signals[0].values.shape[axis])
-            for span, signals in zip(spans, view.signals, strict=True)
-        )
-        for axis in range(len(x.shape))
-    ]
-    if any(
-        a != c and not is_whole for a, c, is_whole in zip(spans[0], spans[-1], whole, strict=True)
-    ):
-        raise b.refusal("it slices the batch axis. Export with a fixed batch_size.")
-    shape = tuple(map(len, spans[0]))
-    sizes = tuple(
-        old if is_whole else new
-        for old, new, is_whole in zip(x.open_shape, shape, whole, strict=True)
-    )
-    y = (
-        output
-        if shape == output.shape
-        else b.like(x, "sliced", shape=shape, signature=sizes if FREE in sizes else None)
-    )
-    operands = [b.constant(f, [getattr(s, f) for s in spans[0]]) for f in ("start", "stop", "step")]
-    to_the_end = sum((whole[axis] or span.stop < 0) << axis for axis, span in enumerate(spans[0]))
+    shapes = [signals[0].values.shape for signals in view.signals]
+    limits = zip(*(view.fixed(index).samples for index in (1, 2, 3)), strict=True)
+    probes = [_spans(*pair, view.attrs) for pair in zip(limits, shapes, strict=True)]
+    spans, sizes, to_the_end = probes[0], [], 0
+    for axis, span in enumerate(spans):
+        is_whole = all(probes[i][axis] == range(shapes[i][axis]) for i in (0, -1))
+        if not is_whole and span != probes[-1][axis]:
+            raise b.refusal("it slices the batch axis. Export with a fixed batch_size.")
+        sizes.append(x.open_shape[axis] if is_whole else len(span))
+        to_the_end |= (is_whole or span.stop < 0) << axis
+    shape, signature = tuple(map(len, spans)), tuple(sizes) if FREE in sizes else None
+    y = output if shape == output.shape else b.like(x, "sliced", shape=shape, signature=signature)
+    operands = [b.constant(f, [getattr(s, f) for s in spans]) for f in ("start", "stop", "step")]
     b.add("STRIDED_SLICE", [x, *operands], y, "StridedSlice", endMask=to_the_end)
     return y if y is output else b.reshape(y, output)
 
 
-def _spans(begin: Any, end: Any, strides: Any, attrs: dict[str, Any], shape: Any) -> list[range]:
+def _spans(limits: Any, shape: Any, attrs: dict[str, Any]) -> list[range]:
+    begin, end, strides = limits
+
     def has(mask: str, position: int) -> bool:
         return bool(attrs[f"{mask}_mask"] >> position & 1)
 

@@ -48,6 +48,10 @@ class LayerFindings:
     from_activations: Noise = field(default_factory=Noise)
     histogram: Histogram | None = None
 
+    def count(self, kernels: str, distances: np.ndarray) -> None:
+        self.steps[kernels] = max(self.steps.get(kernels, 0), int(distances.max(initial=0)))
+        self.identical[kernels] = self.identical.get(kernels, 0) + int(np.sum(distances == 0))
+
     @property
     def problems(self) -> list[str]:
         far = [f"{n} steps off on {k}" for k, n in self.steps.items() if n > self.allowed_steps]

@@ -20,7 +20,8 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem aut
 h1 { font-size: 1.25rem; padding: .8rem 1rem; border-radius: 6px; overflow-wrap: anywhere }
 h1.ok { background: #e3f4e6; color: #14532d } h1.failed { background: #fde7e7; color: #7f1d1d }
 h2 { font-size: 1.05rem; margin-top: 1.8rem } img { max-width: 100% } div { overflow-x: auto }
-table { border-collapse: collapse; width: 100%; font-size: 13px; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; width: 100%; font-size: 13px;
+  font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid #dde1e7 }
 """
 

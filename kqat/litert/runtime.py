@@ -25,7 +25,7 @@ def port_of(name: str, tensor: Tensor) -> feeding.Port:
 def run_in_batches(
     runner: Runner, file: File, inputs: Sequence[np.ndarray]
 ) -> list[list[np.ndarray]]:
-    """The outputs of each run of the file. A fixed batch is filled up by repeating the last example."""
+    """The outputs of each run of the file. The last example fills up a fixed batch."""
     count, size = len(inputs[0]), file.main.inputs[0].open_shape[0]
     size = count if size == FREE else size
     picks = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
@@ -66,7 +66,7 @@ class TFLiteModel:
     def evaluate(
         self, x: Any, y: Any = None, *, loss: Any = None, metrics: Any = ("accuracy",)
     ) -> dict[str, float]:
-        """The loss and metrics by name, given as for `compile`. A data set brings its own labels."""
+        """The loss and metrics by name, given as for `compile`. A data set has its labels."""
         outputs, labels = self.predictions_and_labels(x, y)
         metrics = list(metrics) * len(outputs) if metrics == ("accuracy",) else metrics
         return score(

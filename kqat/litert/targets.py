@@ -34,6 +34,11 @@ def _micro(op: Operator) -> Iterator[str]:
         x.dtype not in ("int8", "float32") or op.tensors[1].dtype != "int32"
     ):
         yield f"looks up {x.dtype} values by {op.tensors[1].dtype} indices"
+    if any(tensor.dtype == "int4" for tensor in op.tensors):
+        if x.dtype == "int16":
+            yield "has 4-bit weights with 16-bit activations"
+        if op.kind == "FULLY_CONNECTED" and op.tensors[1].scale.size > 1:
+            yield "is a per-channel 4-bit Dense: give it a Rule with per_channel=(False, False)"
     if op.kind == "STRIDED_SLICE" and len(x.shape) > 4:
         yield "slices more than four axes"
 
@@ -43,7 +48,7 @@ def _ethos_u(op: Operator) -> Iterator[str]:
     stride = max(getattr(options, "strideH", 1), getattr(options, "strideW", 1))
     is_padded = getattr(options, "padding", None) == schema.Padding.SAME
     dilation = max(getattr(options, "dilationHFactor", 1), getattr(options, "dilationWFactor", 1))
-    if x.scale is None:
+    if (op.tensors[2] if op.kind == "TRANSPOSE_CONV" else x).scale is None:
         yield "works on values without a grid"
     if op.kind == "TRANSPOSE_CONV":
         strides, height = (options.strideH, options.strideW), op.tensors[2].shape[1]

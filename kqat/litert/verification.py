@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,8 +17,9 @@ from kqat.graph.replay import Replay, Step
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.litert import flatbuffer
+from kqat.litert.bounds import allowed_steps
 from kqat.litert.comparison import compare
-from kqat.litert.graph import FREE, File, Tensor
+from kqat.litert.graph import FREE, File, Operator, Tensor
 from kqat.litert.interpreter import KERNELS, Runner
 from kqat.litert.lowering import io_dtype_of, lower
 from kqat.litert.report import LayerFindings, Report
@@ -25,10 +27,10 @@ from kqat.litert.runtime import run_in_batches
 from kqat.numerics.grid import Grid
 from kqat.numerics.histogram import Histogram
 
-# The kernels that are approximations, with the steps by which they may be off. All others get one.
-KERNEL_BOUNDS: dict[tuple[str, str], int] = {}
 _VALUES_AT_ONCE = 2**25
 _FLOAT_TOLERANCE = 1e-3
+
+Seen = dict[str, list[np.ndarray]]  # by name, a tensor's value in each run of the file
 
 
 def verify(
@@ -65,12 +67,16 @@ class _Verifier:
         shapes: list[Any] = [port.shape[1:] for port in self.ports]
         lowered = lower(replay, shapes, None if size == FREE else size, io_dtype_of(self.file))
         self.tensors = lowered.tensors
+        kept = set(lowered.file.main.tensors())
+        self.merged = {y: x for y, x in lowered.origins.items() if y not in kept}
         mismatches, file_problems = compare(lowered.file, self.file)
         self.findings = self._blank_findings(lowered.file, mismatches)
         file_problems += [f"At '{layer}', {m}." for layer, ms in mismatches.items() for m in ms]
         self.report = Report(os.fspath(path), list(self.findings.values()), file_problems)
 
-        wanted = {(t.name, t.shape, t.dtype) for t in self.tensors.values()}
+        wanted = {
+            (t.name, t.shape, t.dtype) for t in (*self.tensors.values(), *self.merged.values())
+        }
         computed = (y for op in self.file.main.operators for y in op.outputs)
         self.probes = [y for y in computed if (y.name, y.shape, y.dtype) in wanted]
         opened = dataclasses.replace(self.file.main, outputs=self.probes or self.file.main.outputs)
@@ -102,24 +108,19 @@ class _Verifier:
     def _blank_findings(
         self, expected: File, mismatches: dict[str, list[str]]
     ) -> dict[Step, LayerFindings]:
-        kinds: dict[str, list[str]] = {}
-        for op in expected.main.operators:
-            kinds.setdefault(op.layer, []).append(op.kind)
+        by_layer: dict[str, list[Operator]] = defaultdict(list)
+        for operator in expected.main.operators:
+            by_layer[operator.layer].append(operator)
         findings = {}
         for step in self.replay.deployed_steps():
-            tensor = self.tensors.get(step.outputs[0])
-            if tensor is not None and (step.name in kinds or step.grid is not None):
-                operators = kinds.get(step.name, [])
+            operators, is_linear = by_layer[step.name], isinstance(step.layer, QuantizedLinear)
+            if step.outputs[0] in self.tensors and (operators or step.grid is not None):
                 findings[step] = LayerFindings(
                     step.name,
-                    operators,
+                    [operator.kind for operator in operators],
                     origin=next(iter(step.site.origins), step.layer.name),
-                    weight_bits=step.layer.rounder.bits
-                    if isinstance(step.layer, QuantizedLinear)
-                    else None,
-                    allowed_steps=max(
-                        (KERNEL_BOUNDS.get((k, tensor.dtype), 1) for k in operators), default=1
-                    ),
+                    weight_bits=step.layer.rounder.bits if is_linear else None,
+                    allowed_steps=max(map(allowed_steps, operators), default=1),
                     mismatches=mismatches.pop(step.name, []),
                     histogram=Histogram() if step.grid is not None else None,
                 )
@@ -148,57 +149,38 @@ class _Verifier:
             if step in self.findings:
                 _measure_noise(self.findings[step], step, signals, results[0], exact[0])
                 for name, values in seen.items():
-                    self._measure_distance(step, signals, name, values)
+                    self._measure_distance(step, signals, results[0], name, values)
         self._measure_outputs([outputs[key] for key in self.replay.outputs], codes, count)
 
-    def _probe(self, runner: Runner, codes: list[np.ndarray]) -> dict[str, list[np.ndarray]]:
-        """Each tensor's value in each run of the file."""
+    def _probe(self, runner: Runner, codes: list[np.ndarray]) -> Seen:
         runs = run_in_batches(runner, self.file, codes)
-        values = {
-            t.name: list(parts)
-            for t, parts in zip(self.probes, zip(*runs, strict=True), strict=False)
-        }
+        by_tensor = zip(self.probes, zip(*runs, strict=True), strict=False)
+        seen = {tensor.name: list(parts) for tensor, parts in by_tensor}
         for tensor, array in zip(self.file.main.inputs, codes, strict=True):
-            values[tensor.name] = np.split(array, len(runs))
-        return values
+            seen[tensor.name] = np.split(array, len(runs))
+        for gone, origin in self.merged.items():
+            if origin.name in seen:
+                seen[gone.name] = [part.reshape(gone.open_shape) for part in seen[origin.name]]
+        return seen
 
     def _measure_distance(
-        self, step: Step, signals: Sequence[Signal], kernels: str, seen: dict[str, list[np.ndarray]]
+        self, step: Step, signals: Sequence[Signal], result: Signal, kernels: str, seen: Seen
     ) -> None:
         findings, output = self.findings[step], self.tensors[step.outputs[0]]
-        sources = [self.tensors.get(key) for key in step.inputs]
         if not findings.operators or output.name not in seen:
             return
-        # The runs can be joined where they are the same examples as the model's one batch.
-        joined = {
-            t.name: np.concatenate([np.atleast_1d(x) for x in seen[t.name]])
-            for t in (*sources, output)
-            if t and t.name in seen
-        }
-        can_join = all(
-            t is None or t.name not in joined or joined[t.name].shape == s.values.shape
-            for t, s in zip(sources, signals, strict=True)
-        )
-        runs = (
-            [joined]
-            if can_join
-            else [{name: seen[name][i] for name in joined} for i in range(len(seen[output.name]))]
-        )
-        for run in runs:
+        sources = [self.tensors.get(key) for key in step.inputs]
+        pairs = zip((*sources, output), (*signals, result), strict=True)
+        shapes = {t.name: signal.values.shape for t, signal in pairs if t and t.name in seen}
+        for run in _runs(seen, shapes):
             theirs = [
-                s._replace(values=tf.cast(t.real(run[t.name]), s.values.dtype))
+                signal._replace(values=tf.cast(t.real(run[t.name]), signal.values.dtype))
                 if t and t.name in run
-                else s
-                for t, s in zip(sources, signals, strict=True)
+                else signal
+                for t, signal in zip(sources, signals, strict=True)
             ]
             ours = output.codes(step.run(theirs, Mode.DEPLOYED)[0].values)
-            distance = _distance(ours, run[output.name], output)
-            findings.steps[kernels] = max(
-                findings.steps.get(kernels, 0), int(distance.max(initial=0))
-            )
-            findings.identical[kernels] = findings.identical.get(kernels, 0) + int(
-                np.sum(distance == 0)
-            )
+            findings.count(kernels, _distance(ours, run[output.name], output))
 
     def _measure_outputs(self, ours: list[np.ndarray], codes: list[np.ndarray], count: int) -> None:
         report, runs = self.report, run_in_batches(self.whole, self.file, codes)
@@ -224,8 +206,17 @@ class _Verifier:
                 report.top1_agreement = self._agreed / self._choices
 
 
+def _runs(seen: Seen, shapes: dict[str, tf.TensorShape]) -> list[dict[str, np.ndarray]]:
+    """The named tensors a run at a time; in one piece, if that gives the model's own `shapes`."""
+    joined = {name: np.concatenate(list(map(np.atleast_1d, seen[name]))) for name in shapes}
+    if all(joined[name].shape == shape for name, shape in shapes.items()):
+        return [joined]
+    by_run = zip(*(seen[name] for name in shapes), strict=True)
+    return [dict(zip(shapes, values, strict=True)) for values in by_run]
+
+
 def _distance(ours: np.ndarray, theirs: np.ndarray, tensor: Tensor) -> np.ndarray:
-    """In steps. A float layer's step is a small share of its largest value, and integers have none."""
+    """In steps. A float's step is a small share of the largest value; integers must be equal."""
     difference = np.abs(ours.astype(np.float64) - theirs.reshape(ours.shape))
     if tensor.is_float:
         unit = _FLOAT_TOLERANCE * np.abs(ours).max(initial=1e-30)

@@ -17,7 +17,7 @@ _UNBOUNDED = float(tf.float32.max)
 
 
 class LiveNorm(NamedTuple):
-    """BN on the batch's own statistics. While a tensor `live` is false, the bias applies instead."""
+    """BN on the batch's own statistics. While a tensor `live` is false, the bias applies."""
 
     gamma: tf.Tensor
     beta: tf.Tensor

@@ -64,7 +64,7 @@ def round_half_up(x: tf.Tensor) -> tf.Tensor:
 
 
 def grid_over(low: tf.Tensor, high: tf.Tensor, codes: Codes, floor: tf.Tensor | float) -> Grid:
-    """The finest grid that holds zero and spans `low` to `high`, with a scale of `floor` or more."""
+    """The finest grid that holds zero and spans `low` to `high`. `floor` is its least scale."""
     low, high = tf.minimum(low, 0.0), tf.maximum(high, 0.0)
     if codes.symmetric:
         scale = tf.maximum(tf.maximum(-low, high) / codes.highest, floor)
@@ -79,7 +79,7 @@ def zero_point(grid: Grid, codes: Codes) -> tf.Tensor:
     return tf.cast(codes.lowest - tf.round(grid.low / grid.scale), tf.int32)
 
 
-def to_codes(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+def to_codes(x: np.ndarray, scale: np.ndarray, zero: np.ndarray | int) -> np.ndarray:
     """The integers of values that already lie on a grid."""
     return (
         np.rint(np.asarray(x, np.float64) / np.asarray(scale, np.float64)).astype(np.int64) + zero

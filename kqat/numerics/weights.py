@@ -57,7 +57,7 @@ def fold(p: Parameters, epsilon: float) -> tuple[tf.Tensor, tf.Tensor]:
     """The gain on each column and the bias that stand in for BN on its moving statistics."""
     ones = tf.ones(tf.shape(p.matrix)[1:])
     bias = ones * 0 if p.bias is None else p.bias
-    if p.mean is None:
+    if p.variance is None:
         return ones, bias
     gain = p.gamma * tf.math.rsqrt(p.variance + epsilon)
     return gain, p.beta + gain * (bias - p.mean)

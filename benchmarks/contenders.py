@@ -1,0 +1,68 @@
+"""The networks and the tools that the speed and memory benchmarks compare."""
+
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+import kqat
+from kqat.compat import tfmot
+
+tf.get_logger().setLevel("ERROR")
+CLASSES = 10
+KERASES = {"keras": keras, "tf_keras": tf_keras}
+
+
+def lenet5(K, shape):
+    L = K.layers
+    stem = [L.Conv2D(6, 5), L.BatchNormalization(), L.ReLU(), L.MaxPool2D()]
+    middle = [L.Conv2D(16, 5, activation="relu"), L.MaxPool2D(), L.Flatten()]
+    head = [L.Dense(120, activation="relu"), L.Dense(84, activation="relu"), L.Dense(CLASSES)]
+    return K.Sequential([K.Input(shape), *stem, *middle, *head])
+
+
+def network(name, K, shape):
+    if name == "LeNet5":
+        return lenet5(K, shape)
+    build = getattr(K.applications, name)
+    return build(input_shape=shape, weights=None, classes=CLASSES, classifier_activation=None)
+
+
+def convert(contender, model, x):
+    """A contender is "float", "tfmot" or one of the schemes below, then "/" and its Keras."""
+    tool = contender.split("/")[0]
+    if tool == "float":
+        return model
+    if tool == "tfmot":
+        return tfmot.quantization.keras.quantize_model(model)
+    schemes = {
+        "live": {},
+        "frozen": {"freeze_bn": 0},
+        "switched": {"freeze_bn": 2},
+        "still": {"freeze_bn": 0, "freeze_ranges": 0, "calibration_data": x[:2]},
+        "stilled": {"freeze_bn": 2, "freeze_ranges": 2},
+    }
+    return kqat.quantize_model(model, **schemes[tool])
+
+
+def keras_of(contender):
+    return KERASES[contender.split("/")[1]]
+
+
+def compiled(model, K):
+    loss = K.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(K.optimizers.SGD(1e-4, momentum=0.9), loss)
+    return model
+
+
+def batch(shape, size):
+    random = np.random.default_rng(0)
+    return np.float32(random.uniform(-1, 1, (size, *shape))), random.integers(0, CLASSES, size)
+
+
+def repeated(x, y, steps):
+    return tf.data.Dataset.from_tensors((x, y)).repeat(steps)

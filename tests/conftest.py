@@ -1,0 +1,16 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# The models are tiny, and the workers of pytest-xdist already fill the cores.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+
+import pytest
+
+from kqat import compat
+
+
+@pytest.fixture(params=compat.KERASES, ids=lambda module: module.__name__)
+def K(request):
+    request.param.utils.set_random_seed(0)
+    yield request.param
+    request.param.mixed_precision.set_global_policy("float32")

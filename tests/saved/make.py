@@ -1,0 +1,37 @@
+"""Write the current format's sample models, with every kind of layer. Run it once a format."""
+
+from pathlib import Path
+
+import numpy as np
+
+import kqat
+from kqat import compat
+from kqat.layers.base import FORMAT_VERSION
+
+
+def build(K):
+    L = K.layers
+    pixels, tokens = K.Input((6, 6, 2), name="pixels"), K.Input((3,), dtype="int32", name="tokens")
+    x = L.ReLU(6.0)(L.BatchNormalization()(L.Conv2D(3, 3, name="conv")(pixels)))
+    x = L.Flatten()(L.Dropout(0.1)(L.MaxPool2D()(x)))
+    words = L.Flatten()(L.Dense(2, name="kept")(L.Embedding(5, 2, name="words")(tokens)))
+    head = L.Dense(4, "softplus", kernel_regularizer="l2", name="head")
+    return K.Model([pixels, tokens], head(L.Concatenate()([x, words])))
+
+
+for K in compat.KERASES:
+    path = Path(__file__).with_name(f"format{FORMAT_VERSION}-{K.__name__}.keras")
+    if path.exists():
+        continue
+    random = np.random.default_rng(0)
+    x = [np.float32(random.normal(size=(8, 6, 6, 2))), np.int32(random.integers(0, 5, (8, 3)))]
+    rules = [kqat.Rule("kept", skip=True), kqat.Rule("head", bits=(4, 8), learned_ranges=True)]
+    q = kqat.quantize_model(build(K), calibration_data=x, rules=rules, freeze_bn=5)
+    q.compile("adam", "mse")
+    q.fit(x, np.ones((8, 4)), epochs=2, verbose=0)
+    q.save(path)
+    kqat.export(q, path.with_suffix(".tflite"))
+    step = kqat.inspect(path.with_suffix(".tflite")).outputs[0]["scale"]
+    path.with_suffix(".tflite").unlink()
+    kernels = {name: weights.kernel for name, weights in kqat.integer_weights(q).items()}
+    np.savez(path.with_suffix(".npz"), pixels=x[0], tokens=x[1], outputs=q(x), step=step, **kernels)

@@ -1,0 +1,109 @@
+"""Small models, data and measures that many tests need."""
+
+import numpy as np
+import tensorflow as tf
+
+import kqat
+from kqat import compat, feeding
+from kqat.litert import flatbuffer
+
+IMAGE = (8, 8, 3)
+VOCABULARY = 11
+
+
+def chain(K, *layers, shape=IMAGE, dtype=None):
+    return K.Sequential([K.Input(shape, dtype=dtype, name="image"), *layers])
+
+
+def graph(K, body, *shapes):
+    inputs = [K.Input(shape) for shape in shapes or [IMAGE]]
+    return K.Model(inputs if len(inputs) > 1 else inputs[0], body(*inputs))
+
+
+def classifier(K):
+    L = K.layers
+    stem = [L.Conv2D(4, 3, name="conv"), L.BatchNormalization(name="bn"), L.ReLU(name="relu")]
+    return disturbed(chain(K, *stem, L.Flatten(name="flat"), L.Dense(5, name="head")))
+
+
+def disturbed(model, seed=0):
+    """Move biases, gains and statistics off their neutral starts, which would hide mistakes."""
+    random = np.random.default_rng(seed)
+    for facts in compat.weight_facts(model):
+        shape = tuple(facts.variable.shape)
+        if facts.name in ("bias", "beta", "moving_mean", "alpha"):
+            facts.variable.assign(np.float32(random.normal(0, 0.3, shape)))
+        elif facts.name in ("gamma", "moving_variance"):
+            facts.variable.assign(np.float32(random.uniform(0.5, 1.5, shape)))
+    return model
+
+
+def images(count=16, shape=IMAGE, seed=0):
+    return np.float32(np.random.default_rng(seed).uniform(-1, 1, (count, *shape)))
+
+
+def labels(count=16):
+    return np.arange(count) % 5
+
+
+def data_for(model, count=16):
+    random = np.random.default_rng(0)
+
+    def sample(x):
+        shape = (count, *(size or 8 for size in x.shape[1:]))
+        if tf.as_dtype(x.dtype).is_floating:
+            return np.float32(random.uniform(-1, 1, shape))
+        return random.integers(0, VOCABULARY, shape).astype(tf.as_dtype(x.dtype).name)
+
+    return tf.nest.map_structure(sample, compat.ends(model).inputs)
+
+
+def calibrated(model, **options):
+    return kqat.quantize_model(model, calibration_data=data_for(model), **options)
+
+
+def compiled(model, optimizer="sgd", **options):
+    loss = compat.keras_of(model).losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, **options)
+    return model
+
+
+def flat(outputs):
+    return np.concatenate([np.float64(y).ravel() for y in tf.nest.flatten(outputs)])
+
+
+def decibels(reference, other):
+    reference, other = flat(reference), flat(other)
+    return 10 * np.log10(
+        (np.sum(reference**2) + 1e-10) / (np.sum((reference - other) ** 2) + 1e-20)
+    )
+
+
+def read(path):
+    return flatbuffer.read(path)[0]
+
+
+def operators(path):
+    return [operator.kind for operator in read(path).main.operators]
+
+
+def state(model):
+    return [np.array(variable) for variable in model.get_weights()]
+
+
+def same(first, second):
+    return all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+def output_grid(q, name):
+    """The scale, least and greatest value of a layer's output."""
+    from kqat.graph.replay import Replay
+    from kqat.layers.base import Mode
+
+    walk = Replay(q).sample_walk(Mode.DEPLOYED)
+    return next(results[0].grid.numpy()[:3] for step, _, results in walk if step.name == name)
+
+
+def shapes_of(model, data):
+    arrays = feeding.in_order(data, feeding.model_ports(model)[0], "data")
+    return [array.shape[1:] for array in arrays]

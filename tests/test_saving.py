@@ -1,0 +1,95 @@
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from model_table import MODELS
+from support import (
+    calibrated,
+    classifier,
+    compiled,
+    data_for,
+    disturbed,
+    flat,
+    images,
+    labels,
+    same,
+    state,
+)
+
+import kqat
+from kqat import compat
+
+SAVED = Path(__file__).with_name("saved")
+
+
+@pytest.mark.parametrize(
+    "name", ["split_and_join", "shared_tower", "tied_autoencoder", "dictionaries", "preprocessing"]
+)
+def test_every_structure_reloads(K, name, tmp_path):
+    q = calibrated(disturbed(MODELS[name][0](K)))
+    q.save(tmp_path / "q.keras")
+    loaded, x = K.models.load_model(tmp_path / "q.keras"), data_for(q)
+    np.testing.assert_array_equal(flat(loaded(x, training=False)), flat(q(x, training=False)))
+    assert kqat.summary(loaded) == kqat.summary(q)
+
+
+def test_training_resumes_where_it_was(K, tmp_path):
+    scheme = {"freeze_bn": 2, "freeze_ranges": 3, "quant_delay": (2, 2)}
+    q = compiled(kqat.quantize_model(classifier(K), **scheme), "adam")
+    q.train_on_batch(images(), labels())
+    q.save(tmp_path / "q.keras")
+    q.save_weights(tmp_path / "q.weights.h5")
+    loaded, blank = (
+        K.models.load_model(tmp_path / "q.keras"),
+        kqat.quantize_model(classifier(K), **scheme),
+    )
+    blank.load_weights(tmp_path / "q.weights.h5")
+    assert same(state(blank), state(q))
+    for model in (q, loaded):
+        for seed in range(3):
+            model.train_on_batch(images(seed=seed), labels())
+    assert same(state(loaded), state(q))
+
+
+IN_A_NEW_PROCESS = """
+import os, sys, numpy as np, tensorflow as tf
+before = dict(os.environ)
+import kqat
+assert dict(os.environ) == before and tf.keras.layers.Layer.__module__.startswith("keras.")
+import keras, tf_keras
+for path in sys.argv[1:]:
+    q = (tf_keras if path.endswith("tf_keras.keras") else keras).models.load_model(path)
+    known = np.load(path.replace(".keras", ".npz"))
+    inputs = [known["pixels"], known["tokens"]]
+    np.testing.assert_allclose(q(inputs, training=False), known["outputs"], atol=1.01 * known["step"])
+    for name, weights in kqat.integer_weights(q).items():
+        np.testing.assert_array_equal(weights.kernel, known[name])
+    assert np.isfinite(q(inputs, training=True)).all()
+"""
+
+
+def test_released_formats_open_after_a_plain_import():
+    """The files come from `saved/make.py`. They are never rewritten."""
+    files = sorted(SAVED.glob("*.keras"))
+    assert len(files) == kqat.layers.base.FORMAT_VERSION * len(compat.KERASES)
+    subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, *files], check=True)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    calibrated(classifier(keras)).save(tmp_path / "q.keras")
+    with (
+        zipfile.ZipFile(tmp_path / "q.keras") as old,
+        zipfile.ZipFile(tmp_path / "new.keras", "w") as new,
+    ):
+        for name in old.namelist():
+            content = old.read(name)
+            if name == "config.json":
+                content = json.dumps(json.loads(content)).replace('"format": 1', '"format": 99')
+            new.writestr(name, content)
+    with pytest.raises(Exception, match="format 99.*Upgrade kqat"):
+        keras.models.load_model(tmp_path / "new.keras")

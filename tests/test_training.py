@@ -1,0 +1,229 @@
+"""Ranges, switches and `fit`."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import (
+    calibrated,
+    chain,
+    classifier,
+    compiled,
+    decibels,
+    images,
+    labels,
+    output_grid,
+    same,
+    state,
+)
+
+import kqat
+
+
+def train(q, steps=1, x=None):
+    for _ in range(steps):
+        y = q(images() if x is None else x, training=True)
+    return y.numpy()
+
+
+def is_on_grid(y, scale):
+    return np.allclose(y / scale, np.round(y / scale), atol=1e-3)
+
+
+def test_quantizing_changes_neither_the_model_nor_its_answers(K):
+    model = classifier(K)
+    before, x = state(model), images()
+    assert decibels(model(x), kqat.quantize_model(model)(x)) > 38
+    q = compiled(calibrated(model))
+    assert type(q).__name__ == "Functional" and kqat.compat.keras_of(q) is K
+    assert decibels(model(x), q(x)) > 30
+    q.fit(x, labels(), verbose=0)
+    assert same(before, state(model))
+
+
+def test_evaluate_and_predict_change_no_state(K):
+    q = compiled(calibrated(classifier(K), freeze_bn=5, quant_delay=(2, 2)))
+    before = state(q)
+    q.evaluate(images() * 9, labels(), verbose=0)
+    q.predict(images() * 9, verbose=0)
+    assert same(before, state(q))
+
+
+def test_the_first_batch_sets_the_range_and_later_ones_average(K):
+    q = kqat.quantize_model(chain(K, K.layers.ReLU(), shape=(2,)))
+    train(q, x=np.float32([[0, 100]]))
+    assert output_grid(q, "image_quantize")[2] == pytest.approx(100)
+    train(q, x=np.float32([[0, 50]]))
+    assert output_grid(q, "image_quantize")[2] == pytest.approx(75)
+
+
+@pytest.mark.parametrize("method", ["minmax", "percentile", "mse"])
+def test_training_keeps_a_calibrated_range(K, method):
+    q = kqat.quantize_model(classifier(K), freeze_bn=0, bits=(8, 4))
+    statistics = state(q.get_layer("conv").norm)
+    kqat.calibrate(q, images(), method, percentile=95)
+    assert same(statistics, state(q.get_layer("conv").norm))
+    before = output_grid(q, "conv")
+    train(q, 20)
+    np.testing.assert_allclose(output_grid(q, "conv"), before, rtol=0.03)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_batch_breaks_no_range(K, bad):
+    q = calibrated(classifier(K))
+    x, before = images(), q(images())
+    x[0, 0, 0, 0] = bad
+    train(q, x=x)
+    assert all(np.isfinite(values).all() for values in state(q))
+    assert decibels(before, q(images())) > 20
+
+
+def test_a_shared_grid_moves_once_a_step(K):
+    a, b = K.Input((1,), name="a"), K.Input((1,), name="b")
+    q = kqat.quantize_model(K.Model([a, b], K.layers.Concatenate(name="both")([a, b])))
+    for low, high in ((-20, 40), (-40, 80)):
+        train(q, x=[np.float32([[low]]), np.float32([[high]])])
+    np.testing.assert_allclose(output_grid(q, "both")[1:], [-30, 60], rtol=1e-5)
+
+
+def test_quant_delay_puts_off_rounding_in_training_only(K):
+    model = classifier(K)
+    q = calibrated(model, quant_delay=(2, 2), freeze_bn=0, freeze_ranges=0)
+    scale = output_grid(q, "head")[0]
+    assert is_on_grid(q(images()), scale)
+    for _ in range(2):
+        np.testing.assert_allclose(train(q), model(images()), atol=1e-5)
+    np.testing.assert_allclose(train(q), q(images()), atol=1.01 * scale)
+    assert is_on_grid(train(q), scale)
+
+
+def test_bn_and_ranges_freeze_at_their_steps(K):
+    q = compiled(calibrated(classifier(K), freeze_bn=2, freeze_ranges=3))
+    history = []
+    for step in range(5):
+        history.append((q.get_layer("conv").norm.moving_mean.numpy(), output_grid(q, "head")))
+        q.train_on_batch(images(seed=step) * 2, labels())
+    moved = [
+        [not same([a], [b]) for a, b in zip(*pair, strict=True)]
+        for pair in itertools.pairwise(history)
+    ]
+    assert moved == [[True, True], [True, True], [False, True], [False, False]]
+    assert decibels(q(images()), train(q)) > 45
+
+
+def test_a_backbone_called_for_inference_stays_frozen(K):
+    backbone, x = classifier(K), K.Input((8, 8, 3))
+    backbone.trainable = False
+    q = compiled(calibrated(K.Model(x, K.layers.Dense(5)(backbone(x, training=False)))))
+    conv = q.get_layer("conv")
+    before = [conv.kernel.numpy(), *state(conv.norm)]
+    q.fit(images(), labels(), verbose=0)
+    assert len(q.trainable_weights) == 2
+    assert same(before, [conv.kernel.numpy(), *state(conv.norm)])
+
+
+def test_losses_and_constraints_carry_over(K):
+    class Penalty(K.layers.Layer):
+        def call(self, x):
+            self.add_loss(tf.reduce_mean(tf.exp(x)))
+            return x
+
+    dense = K.layers.Dense(
+        5,
+        name="dense",
+        kernel_regularizer=K.regularizers.L2(0.5),
+        activity_regularizer=K.regularizers.L1(0.3),
+        kernel_constraint=K.constraints.NonNeg(),
+    )
+    model, x = compiled(chain(K, dense, Penalty(), shape=(4,))), images(shape=(4,))
+    q = compiled(calibrated(model))
+    expected = model.evaluate(x, labels(), verbose=0)
+    assert q.evaluate(x, labels(), verbose=0) == pytest.approx(expected, rel=2e-3)
+    q.fit(x, labels(), verbose=0)
+    assert q.get_layer("dense").kernel.numpy().min() == 0
+
+
+def test_the_standard_callbacks(K, tmp_path):
+    C, x, y = K.callbacks, images(), labels()
+    q = compiled(kqat.quantize_model(classifier(K)), "adam", metrics=["accuracy"])
+    callbacks = [
+        kqat.callbacks.TFLiteMetrics((x, y)),
+        C.ModelCheckpoint(str(tmp_path / "{epoch}.keras")),
+        C.EarlyStopping("tflite_loss", mode="max", patience=2, restore_best_weights=True),
+        C.ReduceLROnPlateau("loss", mode="max", patience=1),
+        C.BackupAndRestore(str(tmp_path / "backup")),
+        C.CSVLogger(str(tmp_path / "log.csv")),
+        C.TensorBoard(str(tmp_path / "board"), histogram_freq=1),
+    ]
+    logs = q.fit(x, y, validation_data=(x, y), epochs=9, callbacks=callbacks, verbose=0).history
+    assert len(logs["loss"]) == 3 and logs["loss"][-1] < logs["loss"][0]
+    np.testing.assert_allclose(logs["tflite_loss"], logs["val_loss"], atol=2e-3)
+    assert "tflite_accuracy" in (tmp_path / "log.csv").read_text()
+    assert same(state(q), state(K.models.load_model(tmp_path / "1.keras")))
+
+
+def test_an_interrupted_fit_resumes_with_its_step_counters(K, tmp_path):
+    class Interrupt(K.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 2:
+                raise KeyboardInterrupt
+
+    def fit(*callbacks):
+        q = compiled(kqat.quantize_model(model, freeze_bn=3, quant_delay=(1, 3)))
+        q.fit(images(), labels(), epochs=4, shuffle=False, callbacks=list(callbacks), verbose=0)
+        return state(q)
+
+    model, folder = classifier(K), str(tmp_path / "backup")
+    with pytest.raises(KeyboardInterrupt):
+        fit(K.callbacks.BackupAndRestore(folder), Interrupt())
+    assert same(fit(K.callbacks.BackupAndRestore(folder)), fit())
+
+
+def test_learned_ranges_reach_the_file_and_survive_weight_decay(K, tmp_path):
+    q = calibrated(classifier(K), learned_ranges=True, bits=(4, 8))
+    before = output_grid(q, "conv")[0]
+    compiled(q, K.optimizers.Adam(0.02)).fit(images(), labels(), epochs=3, verbose=0)
+    assert output_grid(q, "conv")[0] != before
+    kqat.export(q, tmp_path / "q.tflite")
+    assert kqat.verify(q, tmp_path / "q.tflite", images()).ok
+
+    for variable in q.trainable_weights:
+        if "stretch" in variable.name:
+            assert np.any(variable.numpy())
+            variable.assign(variable * 0)  # where weight decay leads in the end
+    assert output_grid(q, "conv")[0] == before
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_inference_is_float32_under_mixed_precision(K, policy):
+    plain = classifier(K)
+    K.mixed_precision.set_global_policy(policy)
+    mixed = classifier(K)
+    mixed.set_weights(plain.get_weights())
+    q = calibrated(mixed)
+    assert q.dtype_policy.name == q.get_layer("conv").dtype_policy.name == policy
+    np.testing.assert_array_equal(q(images()), calibrated(plain)(images()))
+    assert np.isfinite(compiled(q).fit(images(), labels(), verbose=0).history["loss"]).all()
+
+
+@pytest.mark.parametrize("activation", [None, "softmax"])
+def test_distillation_needs_no_labels(K, activation):
+    teacher = chain(K, classifier(K), K.layers.Activation(activation))
+    q, x, before = calibrated(teacher, freeze_bn=0), images(16), state(teacher)
+    q.get_layer("head").kernel.assign(q.get_layer("head").kernel * 0.5)
+    assert decibels(teacher(x), q(x)) < 12
+    lesson = kqat.distill(q, teacher)
+    lesson.compile(K.optimizers.Adam(3e-3))
+    lesson.fit(x, epochs=60, verbose=0)
+    assert decibels(teacher(x), q(x)) > 22
+    assert same(before, state(teacher))
+
+
+def test_reestimated_statistics_are_those_of_the_data(K):
+    model, x = classifier(K), images(100)
+    q = calibrated(model)
+    kqat.reestimate_bn(q, x)
+    z, norm = model.get_layer("conv")(x).numpy(), q.get_layer("conv").norm
+    np.testing.assert_allclose(norm.moving_mean.numpy(), z.mean((0, 1, 2)), atol=2e-3)
+    np.testing.assert_allclose(norm.moving_variance.numpy(), z.var((0, 1, 2)), rtol=0.01)
