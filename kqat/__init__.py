@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kqat.litert.verification import verify
     from kqat.quantize import quantize_model
     from kqat.reestimation import reestimate_bn
+    from kqat.rounding import optimize_rounding
     from kqat.unquantize import to_float
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "integer_weights",
     "is_quantized",
     "layers",
+    "optimize_rounding",
     "quantize_model",
     "reestimate_bn",
     "summary",

@@ -18,6 +18,7 @@ _HOMES = {
     "inspect": "litert.inspection",
     "integer_weights": "introspection",
     "is_quantized": "graph.replay",
+    "optimize_rounding": "rounding",
     "quantize_model": "quantize",
     "reestimate_bn": "reestimation",
     "summary": "introspection",

@@ -103,12 +103,16 @@ def _respect_floors(replay: Replay, example: list[np.ndarray]) -> None:
 
 
 def with_progress(
-    items: Iterable[T], model: compat.Model, total: int | None, verbose: bool | None
+    items: Iterable[T],
+    model: compat.Model,
+    total: int | None,
+    verbose: bool | None,
+    unit: str = "batch",
 ) -> Iterator[T]:
     if not (sys.stdout.isatty() if verbose is None else verbose):
         yield from items
         return
-    bar, done = compat.keras_of(model).utils.Progbar(total, unit_name="batch"), 0
+    bar, done = compat.keras_of(model).utils.Progbar(total, unit_name=unit), 0
     for done, item in enumerate(items, 1):
         yield item
         bar.update(done, finalize=False)

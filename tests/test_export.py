@@ -10,10 +10,12 @@ from support import (
     calibrated,
     chain,
     classifier,
+    compiled,
     data_for,
     decibels,
     disturbed,
     images,
+    labels,
     operators,
     output_grid,
     read,
@@ -145,6 +147,7 @@ def test_a_skipped_layer_is_the_only_float_island(K, path):
     assert island and not any(t.is_float for op in (first, last) for t in op.tensors)
     x = data_for(model)
     assert decibels(model(x), kqat.TFLiteModel(path).predict(x)) > 28
+    assert compiled(q).fit(x, labels() % 2, verbose=0).history["loss"][0] > 0
     assert "kept in float: lstm" in kqat.summary(q)
 
 
@@ -197,7 +200,7 @@ def test_a_frozen_graph_holds_any_scheme(K, scheme, tmp_path, path):
         outputs = session.run("head:0", {"image:0": images()})
     np.testing.assert_allclose(outputs, q(images()), atol=1e-5)
     if "freeze_bn" not in scheme:
-        with pytest.raises(kqat.KqatError, match="Export to .pb"):
+        with pytest.raises(kqat.KqatError, match=r"Export to \.pb"):
             kqat.export(q, path)
 
 

@@ -91,5 +91,5 @@ def test_a_newer_format_is_refused(tmp_path):
             if name == "config.json":
                 content = json.dumps(json.loads(content)).replace('"format": 1', '"format": 99')
             new.writestr(name, content)
-    with pytest.raises(Exception, match="format 99.*Upgrade kqat"):
+    with pytest.raises(Exception, match=r"format 99.*Upgrade kqat"):
         keras.models.load_model(tmp_path / "new.keras")

@@ -191,7 +191,8 @@ class QuantizedLayer(VersionedLayer):
     def call(self, inputs: list[tf.Tensor], training: Any = None, site: int = 0) -> list[tf.Tensor]:
         signals = paired(tf.nest.flatten(inputs))  # tf_keras unwraps a list of one on loading
         results = self.forward_all(signals, site, mode_of(training))
-        results[0].values.set_shape(self.sites[site].shape)
+        for result, spec in zip(results, self.output_specs(inputs, site)[::2], strict=True):
+            result.values.set_shape(spec.shape)
         for loss in self.losses_at(signals, site):
             self.add_loss(loss)
         return [tensor for result in results for tensor in result]

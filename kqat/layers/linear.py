@@ -149,9 +149,29 @@ class QuantizedLinear(QuantizedLayer):
         z = self.linear(x, kernel)
         return finish(self.grid_at(site), z, mode, floor, self.sites[site].clamp, bias)[0]
 
+    def folded(self, signals: Sequence[Signal]) -> tuple[np.ndarray, np.ndarray]:
+        """The unrounded matrix with BN folded in, and the gain on each column that does so."""
+        p = self._parameters(*self.operands(signals, 0)[1:])
+        gain = fold(p, self._epsilon)[0]
+        return (p.matrix * gain).numpy(), gain.numpy()
+
+    @property
+    def can_shift(self) -> bool:
+        return self.bias is not None or (self.norm is not None and self.norm.trainable)
+
+    def shift_by(self, offsets: np.ndarray, gain: np.ndarray) -> None:
+        """Add to the folded bias, if there is a variable to hold it."""
+        raw = np.divide(offsets, gain, out=np.zeros_like(gain), where=gain != 0)
+        if self.bias is not None:
+            self.bias.assign_add(raw)
+        elif self.can_shift:
+            self.norm.moving_mean.assign_sub(raw)
+
+    def deployed(self, signals: Sequence[Signal], site: int = 0) -> Deployed:
+        return self._deployed(self._parameters(*self.operands(signals, site)[1:]), signals[0].grid)
+
     def integers(self, signals: Sequence[Signal], site: int) -> IntegerWeights:
-        p = self._parameters(*self.operands(signals, site)[1:])
-        kernel, grid, codes, bias = self._deployed(p, signals[0].grid)
+        kernel, grid, codes, bias = self.deployed(signals, site)
         scale, zero = (np.atleast_1d(x) for x in (grid.scale, zero_point(grid, codes)))
         matrix = to_codes(self.linear.as_matrix(kernel), scale, zero)
         bias_scale = scale * Grid.unpack(signals[0].grid).scale.numpy()

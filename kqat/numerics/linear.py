@@ -65,6 +65,19 @@ class Linear:
         pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)
         return tf.concat([self._convolve(*pair) for pair in pairs], -1)
 
+    def patches(self, x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+        """What each output position reads, as [groups, positions, rows of the kernel's matrix]."""
+        if self.kind == "dense":
+            return tf.reshape(x, [1, -1, shape[0]])
+        if len(self.strides) == 1:
+            return self.in_two_dimensions().patches(x[:, None], tf.TensorShape([1, *shape]))
+        windows = ([1, *sizes, 1] for sizes in (shape[:2], self.strides, self.dilations))
+        area, depth = shape[0] * shape[1], 1 if self.kind == "depthwise" else shape[2]
+        groups = x.shape[-1] // depth
+        found = tf.image.extract_patches(x, *windows, self.padding)
+        by_group = tf.transpose(tf.reshape(found, [-1, area, groups, depth]), [2, 0, 1, 3])
+        return tf.reshape(by_group, [groups, -1, area * depth])
+
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return tf.nn.convolution(x, kernel, self.strides, self.padding, dilations=self.dilations)
 

@@ -105,5 +105,5 @@ def test_inspect(trained):
 @pytest.mark.parametrize("keep", [0, 6, 200, -200])
 def test_a_truncated_file_is_named(trained, tmp_path, keep):
     (tmp_path / "cut.tflite").write_bytes(trained[1].read_bytes()[:keep])
-    with pytest.raises(kqat.KqatError, match="cut.tflite"):
+    with pytest.raises(kqat.KqatError, match=r"cut\.tflite"):
         kqat.TFLiteModel(tmp_path / "cut.tflite")

@@ -1,0 +1,128 @@
+"""Choosing each weight's code by its effect on the layer's output, not by nearness."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat, feeding
+from kqat.calibration import with_progress
+from kqat.graph.replay import Replay, Step
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
+from kqat.numerics.feedback import damped, round_with_feedback
+
+_VALUES_AT_ONCE = 2**21
+
+
+def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None) -> None:
+    """Move the kernels and biases of `q` to the codes that best keep its unrounded outputs.
+
+    It goes through the layers once, and needs neither labels nor gradients. Call it after
+    calibration and before any training. It matters most below 8 bits. Layers that are frozen,
+    transposed, called twice, tied or rounded by a custom quantizer stay as they are.
+
+    Args:
+        q: A calibrated model.
+        data: Whatever `model.predict` takes: a few hundred examples, which are run as one batch.
+        verbose: Show a progress bar. By default, only on a terminal.
+    """
+    replay = Replay(q)
+    replay.check_deployable()
+    batches = feeding.batches(data, feeding.model_ports(q)[0], "The data")
+    inputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+    exact_walk = replay.walk(inputs, Mode.FLOAT)
+
+    def refit(step: Step, signals: list[Signal]) -> None:
+        _, exact, _ = next(exact_walk)  # before this layer's weights change
+        if _can_refit(step.layer):
+            _refit(step.layer, signals, exact[0].values)
+
+    before = q.get_weights()
+    try:
+        walk = replay.walk(inputs, Mode.DEPLOYED, refit)
+        for _ in with_progress(walk, q, len(replay.steps), verbose, "layer"):
+            pass
+    except BaseException:
+        q.set_weights(before)
+        raise
+
+
+def _can_refit(layer: Any) -> bool:
+    if not isinstance(layer, QuantizedLinear) or layer.custom or len(layer.sites) > 1:
+        return False
+    is_plain = layer.linear.kind in ("conv", "depthwise", "dense")
+    return is_plain and any(layer.kernel is variable for variable in layer.trainable_weights)
+
+
+class _Moments(NamedTuple):
+    """Means over all positions, of the inputs x and of their error e = exact x - x."""
+
+    count: int
+    x: np.ndarray
+    xx: np.ndarray
+    miss: np.ndarray  # e times the kernel
+    x_miss: np.ndarray
+
+
+def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor) -> None:
+    matrix, gain = layer.folded(signals)
+    m = _measure(layer, signals[0].values, exact_input, matrix)
+    groups = len(m.x)
+    kernel = _grouped(matrix, groups)
+    mean = m.x * layer.can_shift  # with a bias to take up the mean, only the rest counts
+    gram = damped(m.xx - mean.mT @ mean, m.count)
+    # First make up for what the earlier layers' rounding did to the inputs.
+    correction = tf.linalg.cholesky_solve(tf.linalg.cholesky(gram), m.x_miss - mean.mT @ m.miss)
+    wanted = kernel + correction.numpy()
+
+    def assign(folded: np.ndarray) -> None:
+        old = layer.linear.as_matrix(tf.convert_to_tensor(layer.kernel)).numpy()
+        new = np.divide(np.concatenate(folded, -1), gain, out=old, where=gain != 0)
+        layer.kernel.assign(layer.linear.as_kernel(new, layer.kernel_shape))
+
+    assign(wanted)
+    layer.fit_weight_range(signals)
+    scale, low, high = (
+        _grouped(np.broadcast_to(field, (1, len(gain))), groups)[:, 0]
+        for field in layer.deployed(signals).grid[:3]
+    )
+    # The grid follows each column's extremes, so those keep their values and nearest codes.
+    least, greatest = wanted.min(1, keepdims=True), wanted.max(1, keepdims=True)
+    sets_grid = (wanted == least) | (wanted == greatest)
+    if layer.rounder.symmetric:
+        greatest = np.maximum(-least, greatest)
+        least, sets_grid = -greatest, np.abs(wanted) == greatest
+
+    def round_row(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        at = (np.arange(groups), rows)
+        values = np.where(sets_grid[at], wanted[at], np.clip(values, least[:, 0], greatest[:, 0]))
+        return np.floor(np.clip(values, low, high) / scale + 0.5) * scale
+
+    rounded = round_with_feedback(wanted, gram, round_row)
+    assign(np.where(sets_grid, wanted, np.clip(rounded, least, greatest)))
+    layer.shift_by((m.miss + m.x @ (kernel - rounded)).ravel(), gain)
+
+
+def _grouped(matrix: np.ndarray, groups: int) -> np.ndarray:
+    return np.stack(np.split(matrix, groups, -1))
+
+
+def _measure(layer: QuantizedLinear, x: tf.Tensor, exact: tf.Tensor, matrix: Any) -> _Moments:
+    linear, shape = layer.linear, layer.kernel_shape
+    size = max(_VALUES_AT_ONCE // x.shape[1:].num_elements(), 1)
+    count, sums = 0, [np.zeros(())] * 4
+    for start in range(0, len(x), size):
+        part = slice(start, start + size)
+        rows = linear.patches(x[part], shape)
+        miss = linear(exact[part] - x[part], linear.as_kernel(matrix, shape))
+        miss = tf.transpose(tf.reshape(miss, [rows.shape[1], len(rows), -1]), [1, 0, 2])
+        terms = (
+            tf.reduce_sum(rows, 1, keepdims=True),
+            tf.matmul(rows, rows, transpose_a=True),
+            tf.reduce_sum(miss, 1, keepdims=True),
+            tf.matmul(rows, miss, transpose_a=True),
+        )
+        count += rows.shape[1]
+        sums = [total + np.asarray(t, np.float64) for total, t in zip(sums, terms, strict=True)]
+    return _Moments(count, *(total / count for total in sums))

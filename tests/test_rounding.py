@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import chain, decibels, disturbed, images, same, state
+
+import kqat
+from kqat.numerics.feedback import round_with_feedback
+from kqat.numerics.linear import Linear
+
+
+@pytest.mark.parametrize(
+    ("linear", "input_shape", "kernel_shape"),
+    [
+        (Linear("conv", (2, 2), (1, 1), "SAME"), (8, 7, 4), (3, 2, 2, 6)),
+        (Linear("depthwise", (1, 1), (2, 2), "SAME"), (8, 7, 4), (3, 3, 4, 2)),
+        (Linear("depthwise", (2,), (1,)), (9, 4), (3, 4, 1)),
+        (Linear("dense"), (5, 4), (4, 3)),
+    ],
+)
+def test_patches_times_the_matrix_are_the_layer(linear, input_shape, kernel_shape):
+    x, kernel = tf.constant(images(2, input_shape)), tf.constant(images(1, kernel_shape)[0])
+    patches = linear.patches(x, kernel.shape)
+    matrices = np.split(linear.as_matrix(kernel), len(patches), -1)
+    expected = linear(x, kernel)
+    actual = np.concatenate(patches @ np.stack(matrices), -1).reshape(expected.shape)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_feedback_is_the_least_squares_update_after_each_row():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(400, 140)) * np.linspace(9, 1, 140) + random.normal(size=(400, 1))
+    gram, kernel = x.T @ x, random.normal(0, 3, (140, 2))
+    expected, rest = kernel.copy(), list(np.argsort(-np.diag(gram)))
+    while rest:
+        row, *rest = rest
+        error = expected[row] - np.round(expected[row])
+        expected[row] -= error
+        expected[rest] += np.outer(np.linalg.solve(gram[rest][:, rest], gram[rest, row]), error)
+    actual = round_with_feedback(kernel[None], gram[None], lambda values, _: np.round(values))
+    np.testing.assert_allclose(actual[0], expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("options", [{}, {"per_channel": (False, False)}], ids=str)
+def test_optimized_rounding_keeps_more_signal_on_new_data(K, options):
+    L = K.layers
+    stem = [L.Conv2D(8, 3, use_bias=False), L.BatchNormalization(), L.ReLU(), L.DepthwiseConv2D(3)]
+    head = L.Dense(4, name="frozen", trainable=False)
+    model = disturbed(chain(K, *stem, L.Flatten(), L.Dense(8), head))
+    x, new = np.split(images(300) * 0.3 + images(300, (1, 1, 3), seed=1), [250])
+    rules = [kqat.Rule("frozen", bits=(8, 8))]
+    q = kqat.quantize_model(model, calibration_data=x, bits=(4, 8), rules=rules, **options)
+    nearest, frozen = decibels(model(new), q(new)), state(q.get_layer("frozen"))
+    kqat.optimize_rounding(q, x)
+    assert decibels(model(new), q(new)) > nearest + 6
+    assert same(frozen, state(q.get_layer("frozen")))
