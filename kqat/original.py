@@ -38,7 +38,7 @@ class Original:
         self.inputs = self._new_inputs(first, input_shape)
         self._sample, self._expected = self._run_sample(first, input_shape)
         check_finite(model)
-        self._warn_of_own_steps()
+        self._warn_of_differences()
 
     def _first_batch(self) -> Any:
         if isinstance(self.data, Iterator):
@@ -96,9 +96,17 @@ class Original:
 
     def _predict(self, sample: list[np.ndarray]) -> list[np.ndarray]:
         inputs = tf.nest.pack_sequence_as(self.inputs, [tf.constant(x) for x in sample])
-        return [np.asarray(y) for y in tf.nest.flatten(self.model(inputs, training=False))]
+        outputs = tf.nest.flatten(self.model(inputs, training=False))
+        self._is_masked = any(getattr(y, "_keras_mask", None) is not None for y in outputs)
+        return [np.asarray(y) for y in outputs]
 
-    def _warn_of_own_steps(self) -> None:
+    def _warn_of_differences(self) -> None:
+        if self._is_masked:
+            warnings.warn(
+                f"The outputs of '{self.model.name}' carry a Keras mask, and the quantized "
+                "model's do not. To leave padding out of the loss, pass it as sample_weight.",
+                stacklevel=4,
+            )
         own = [name for name in _OWN_STEPS if compat.overrides(self.model, name)]
         if own:
             warnings.warn(

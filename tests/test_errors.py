@@ -141,3 +141,9 @@ def test_a_custom_train_step_is_reported(K):
     with pytest.warns(UserWarning, match="without the custom train_step"):
         q = kqat.quantize_model(model, calibration_data=x)
     assert decibels(model(x), q(x)) > 30
+
+
+def test_a_mask_that_the_loss_would_lose_is_reported(K):
+    layers = [K.layers.Embedding(5, 4, mask_zero=True), K.layers.Dense(2)]
+    with pytest.warns(UserWarning, match="sample_weight"):
+        kqat.quantize_model(chain(K, *layers, shape=(3,), dtype="int32"))

@@ -65,8 +65,8 @@ import keras, tf_keras
 for path in sys.argv[1:]:
     q = (tf_keras if path.endswith("tf_keras.keras") else keras).models.load_model(path)
     known = np.load(path.replace(".keras", ".npz"))
-    inputs = [known["pixels"], known["tokens"]]
-    np.testing.assert_allclose(q(inputs, training=False), known["outputs"], atol=1.01 * known["step"])
+    inputs, step = [known["pixels"], known["tokens"]], known["step"]
+    np.testing.assert_allclose(q(inputs, training=False), known["outputs"], atol=1.01 * step)
     for name, weights in kqat.integer_weights(q).items():
         np.testing.assert_array_equal(weights.kernel, known[name])
     assert np.isfinite(q(inputs, training=True)).all()

@@ -227,3 +227,14 @@ def test_reestimated_statistics_are_those_of_the_data(K):
     z, norm = model.get_layer("conv")(x).numpy(), q.get_layer("conv").norm
     np.testing.assert_allclose(norm.moving_mean.numpy(), z.mean((0, 1, 2)), atol=2e-3)
     np.testing.assert_allclose(norm.moving_variance.numpy(), z.var((0, 1, 2)), rtol=0.01)
+
+
+@pytest.mark.parametrize("function", [tf.sqrt, tf.math.log], ids=["sqrt", "log"])
+def test_a_value_that_rounds_onto_a_pole_poisons_nothing(function):
+    q = kqat.quantize_model(chain(tf.keras, tf.keras.layers.Lambda(function), shape=(3,)))
+    x = tf.constant([[1e-4, 0.5, 1.0]])
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = q(x, training=True)
+        assert np.isfinite(y).all() and np.isfinite(tape.gradient(y, x)).all()

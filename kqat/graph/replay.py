@@ -14,6 +14,7 @@ from kqat.graph.node import post_order
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Site
 from kqat.layers.grid import ActivationGrid, finish
 from kqat.layers.passive import FloatLayer, Passthrough
+from kqat.layers.plain import FloatOperator
 from kqat.numerics.grid import no_grid
 
 Key = int  # stands for one of the model's symbolic tensors
@@ -58,7 +59,8 @@ class Step:
 def is_quantized(model: Any) -> bool:
     """Whether `model` came from `quantize_model`, or holds a model that did."""
     return compat.is_model(model) and any(
-        isinstance(part, ActivationGrid) for part in compat.parts(model)
+        isinstance(part, QuantizedLayer) and not isinstance(part, FloatOperator)
+        for part in compat.parts(model)
     )
 
 

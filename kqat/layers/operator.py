@@ -1,7 +1,7 @@
 """The layer for every operator without a kernel."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -31,8 +31,12 @@ class QuantizedOperator(QuantizedLayer):
         spec = self.sites[site]
         if spec.placement is Placement.NONE:
             return Signal(apply(spec.op, self.operands(signals, site), spec.attrs), no_grid())
+        may_hit_poles = spec.op == "Table" and mode is Mode.TRAINING
+        if may_hit_poles:
+            signals = [s._replace(values=_finite_gradient(s.values)) for s in signals]
         operands = self.rounded_operands(signals, site, mode)
         z = self.compute(operands, site, mode)
+        z = _within_finite_values(z) if may_hit_poles else z
         data = operands[DEFAULTS[spec.op].data]
         if spec.placement in (Placement.FREE, Placement.FIXED):
             return finish(self.grid_at(site), z, mode, _floor(spec.op, data), spec.clamp)[0]
@@ -72,6 +76,21 @@ class QuantizedOperator(QuantizedLayer):
             values = [tf.maximum(tf.cast(values[0], tf.float32), grid.scale * grid.active / 2)]
         values = [tf.cast(x, dtype) if x.dtype.is_floating else x for x in values]
         return tf.cast(apply(spec.op, values, spec.attrs), dtype)
+
+
+# Rounding puts values on exactly 0, where a root has no slope and a logarithm no value.
+@tf.custom_gradient
+def _finite_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    return tf.identity(x), _finite_part
+
+
+def _within_finite_values(z: tf.Tensor) -> tf.Tensor:
+    finite = tf.stop_gradient(_finite_part(z))
+    return tf.clip_by_value(z, tf.reduce_min(finite), tf.reduce_max(finite))
+
+
+def _finite_part(x: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.math.is_finite(x), x, tf.zeros_like(x))
 
 
 def _codes(spec: Site) -> Codes:

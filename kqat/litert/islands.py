@@ -67,7 +67,7 @@ def _convert(view: LayerView, inputs: list[Tensor | None]) -> File:
     ]
     try:
         function = frozen_function(run, specs)
-        converter: Any = tf.lite.TFLiteConverter.from_concrete_functions([function])
+        converter: Any = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
         island = flatbuffer.decode(converter.convert())
     except Exception as error:  # the converter's own error class is private
         free = " Try a fixed batch_size." if any(x.signature for x in filter(None, inputs)) else ""

@@ -1,0 +1,120 @@
+"""The manual says what the code does."""
+
+import inspect
+import operator
+import re
+from pathlib import Path
+
+import keras
+import pytest
+from support import calibrated, chain, classifier, data_for, decibels, images, labels
+
+import kqat
+from kqat.configs import DEFAULTS
+from kqat.litert.operators import LOWERINGS
+
+ROOT = Path(__file__).parent.parent
+
+
+def text(page):
+    return (ROOT / page).read_text("utf-8")
+
+
+def rows(section):
+    """By its first cell, the names in the second cell of each row of a table in `layers.md`."""
+    table = text("docs/layers.md").split(f"## {section}")[1].split("\n## ")[0]
+    cells = re.findall(r"^\| ([^|]+) \| (`[^|]+)", table, re.MULTILINE)
+    return {kind: re.findall(r"`(\w+)`", names) for kind, names in cells}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = chain(keras, classifier(keras), keras.layers.Softmax())
+    names = {"model": model, "x": images(), "y": labels()} if page == "README.md" else {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text(page), re.DOTALL)), names)
+    assert kqat.inspect("model.tflite").integer_only
+
+
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), (page, target)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", text(page.parent / target), re.MULTILINE)
+                assert anchor in [title.lower().replace(" ", "-") for title in titles], page
+
+
+def test_the_table_of_operators_is_the_code_s():
+    listed = {name: grid for grid, names in rows("Operators").items() for name in names}
+    assert listed == {name: default.placement.value for name, default in DEFAULTS.items()}
+    assert set(listed) <= set(LOWERINGS)
+
+
+ARGUMENTS = {
+    r"Depthwise.*|RepeatVector": (2,),
+    r".*Conv.*": (4, 2),
+    r"Dense|LSTM|GRU|SimpleRNN|GroupNormalization": (3,),
+    r"EinsumDense": ("abc,cd->abd", (None, 4)),
+    r"TimeDistributed": (keras.layers.Conv1D(4, 2),),
+    r"Rescaling|.*Dropout.*|GaussianNoise|Random(Rotation|Zoom|Contrast)": (0.2,),
+    r"RandomTranslation": (0.1, 0.1),
+    r"Activation": ("mish",),
+    r"Dot|AveragePooling.D": (2,),
+    r"Reshape": ((-1, 3),),
+    r"Permute": ((2, 1, 3),),
+    r"Cropping2D": (1,),
+    r"CenterCrop|RandomCrop|Resizing|MultiHeadAttention": (4, 4),
+    r"Embedding": (11, 4),
+}
+SHAPES = {
+    r".*1D|.*Attention|Conv1DTranspose|EinsumDense|Dot|LSTM|GRU|SimpleRNN": (6, 4),
+    r".*3D": (4, 4, 4, 2),
+    r"RepeatVector|Embedding": (4,),
+}
+
+
+def model_of(name):
+    def look_up(table, default):
+        return next((v for pattern, v in table.items() if re.fullmatch(pattern, name)), default)
+
+    options = {"mean": 0.1, "variance": 2.0} if name == "Normalization" else {}
+    layer = getattr(keras.layers, name)(*look_up(ARGUMENTS, ()), **options)
+    dtype = "int32" if name == "Embedding" else None
+    a, b = (keras.Input(look_up(SHAPES, (8, 8, 3)), dtype=dtype) for _ in range(2))
+    if name in rows("Keras's layers")["Merges"] or name == "Attention":
+        return keras.Model([a, b], layer([a, b]))
+    return keras.Model(a, layer(a, a) if name == "MultiHeadAttention" else layer(a))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(k, name) for k, names in rows("Keras's layers").items() for name in names]
+)
+def test_the_table_of_layers_is_true(kind, name, tmp_path):
+    model = model_of(name)
+    if kind == "Refused":
+        with pytest.raises(kqat.KqatError, match="skip=True"):
+            kqat.quantize_model(model)
+        return
+    x = data_for(model)
+    kqat.export(calibrated(model), tmp_path / "q.tflite")
+    predictions = kqat.TFLiteModel(tmp_path / "q.tflite").predict(x)
+    assert decibels(model(x, training=False), predictions) > 25
+
+
+def signature(name):
+    found = inspect.signature(operator.attrgetter(name)(kqat))
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def test_the_reference_has_every_signature():
+    modules = {"applications", "callbacks", "layers", "KqatError"}
+    names = [*set(kqat.__all__) - modules, *(f"callbacks.{n}" for n in kqat.callbacks.__all__)]
+    assert [s for s in map(signature, names) if f"`{s}`" not in text("docs/api.md")] == []
+
+
+def test_released_signatures_stay():
+    """Programs depend on each line of the file. Lines may be added, or gain optional arguments."""
+    released = text("tests/saved/signatures.txt").splitlines()
+    assert [signature(line.split("(")[0]) for line in released] == released
