@@ -86,6 +86,5 @@ def _conv_bn(
         kernel_initializer=tf.keras.initializers.VarianceScaling(2.0, "fan_out"),
         name=conv,
     )(x)
-    return layers.BatchNormalization(momentum=0.9, epsilon=1e-5, gamma_initializer=gamma, name=bn)(
-        x
-    )
+    norm = layers.BatchNormalization(momentum=0.9, epsilon=1e-5, gamma_initializer=gamma, name=bn)
+    return norm(x)

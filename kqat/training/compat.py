@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from kqat import compat
+from kqat.layers.linear import QuantizedLinear
 
 
 def plain_optimizer(optimizer: Any) -> Any:
@@ -60,8 +61,14 @@ def synchronize_batch_norm(model: Any) -> None:
 
 
 def unshared_statistics(model: Any) -> list[Any]:
-    """Moving statistics go their own way on each replica, which would then fold its own layer."""
-    layers = [layer for layer in _batch_norms(model) if not layer.synchronized]
+    """Keras 3 lets a float BN's moving statistics go their own way on each replica.
+
+    tf_keras averages them, and so does a quantized layer for the BN that it folds.
+    """
+    if not compat.is_keras3(compat.keras_of(model)):
+        return []
+    folded = {id(part.norm) for part in compat.parts(model) if isinstance(part, QuantizedLinear)}
+    layers = [bn for bn in _batch_norms(model) if not bn.synchronized and id(bn) not in folded]
     return [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
 
 

@@ -1,6 +1,6 @@
 import keras
 import pytest
-from training.launch import either_keras, saved_model  # noqa: F401
+from training.launch import saved_model
 
 
 @pytest.fixture(scope="session")

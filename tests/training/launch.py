@@ -9,19 +9,11 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 
-from kqat import compat
 from kqat.cli import main
 from kqat.training.data import SAMPLE_FOLDER
 from kqat.training.data.idx import read_idx
 from kqat.training.model_files import load_model
-
-
-@pytest.fixture(params=compat.KERASES, ids=lambda module: module.__name__)
-def either_keras(request):
-    request.param.utils.set_random_seed(0)
-    return request.param
 
 
 class Finished(NamedTuple):

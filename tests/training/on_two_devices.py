@@ -17,7 +17,7 @@ from kqat import compat
 from kqat.training.distribution import make_strategy
 
 
-def fitted(keras, strategy, policy, **scheme):
+def fitted(keras, strategy, policy, quantized):
     keras.utils.set_random_seed(0)
     keras.mixed_precision.set_global_policy(policy)
     random = np.random.default_rng(0)
@@ -26,7 +26,7 @@ def fitted(keras, strategy, policy, **scheme):
     with strategy.scope():
         body = [layers.Dense(4), layers.BatchNormalization(momentum=0.5), layers.Dense(3)]
         model = keras.Sequential([keras.Input((6,)), *body])
-        q = kqat.quantize_model(model, calibration_data=x, **scheme)
+        q = kqat.quantize_model(model, calibration_data=x, freeze_bn=2) if quantized else model
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         q.compile("sgd", loss, metrics=["accuracy"])
     before = q.get_weights()
@@ -44,5 +44,5 @@ if __name__ == "__main__":
     strategy = make_strategy("mirrored", 2)
     for command in json.loads(sys.argv[1]):
         assert kqat.cli.main(command) == 0
-    cases = [(keras, "mixed_float16") for keras in compat.KERASES]
-    print(json.dumps([fitted(keras, strategy, policy, freeze_bn=2) for keras, policy in cases]))
+    results = [fitted(keras, strategy, "mixed_float16", True) for keras in compat.KERASES]
+    print(json.dumps([*results, fitted(compat.KERASES[0], strategy, "float32", False)]))

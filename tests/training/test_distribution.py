@@ -28,7 +28,7 @@ def test_two_devices_train_as_one_does(tmp_path):
         assert process.returncode == 0, err
     for facts in json.loads(printed.splitlines()[-1]):
         assert (facts["logged"], facts["apart"]) == (["accuracy", "loss"], [])
-        assert facts["moved"] >= 8
+        assert facts["moved"] >= 7  # the first bias, which BN cancels, may stay
     for out, flags in runs.items():
         train(out / "one", *flags)
         one, two = (weights_in(out / name / "model.keras") for name in ("one", "two"))

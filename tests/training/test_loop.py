@@ -30,8 +30,8 @@ def losses_by_hand(steps):
 
 
 @pytest.mark.parametrize("own_loop", [False, True], ids=["model.fit", "kqat.training.fit"])
-def test_the_monitor_has_each_steps_own_loss(either_keras, own_loop, capsys):
-    model, monitor = one_weight(either_keras), Monitor(stop_at=6)
+def test_the_monitor_has_each_steps_own_loss(K, own_loop, capsys):
+    model, monitor = one_weight(K), Monitor(stop_at=6)
     if own_loop:
         history = fit(model, BATCHES.repeat(), steps_per_epoch=4, epochs=3, callbacks=[monitor])
     else:
@@ -46,11 +46,11 @@ def test_the_monitor_has_each_steps_own_loss(either_keras, own_loop, capsys):
     assert last_epoch.endswith(f"ms/step  mean loss {means[1]:.4f}")
 
 
-def test_fit_explains_what_it_needs(either_keras):
-    model = one_weight(either_keras)
+def test_fit_explains_what_it_needs(K):
+    model = one_weight(K)
     with pytest.raises(KqatError, match=r"Add \.repeat\(\)"):
         fit(model, BATCHES, steps_per_epoch=5)
     with pytest.raises(KqatError, match=r"takes a tf\.data\.Dataset"):
         fit(model, TARGETS, steps_per_epoch=1)
     with pytest.raises(KqatError, match="not compiled"):
-        fit(either_keras.Sequential(model.layers), BATCHES, steps_per_epoch=1)
+        fit(K.Sequential(model.layers), BATCHES, steps_per_epoch=1)

@@ -27,9 +27,9 @@ def with_last_layer(path, change):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_lambda_is_refused(tmp_path, either_keras):
-    layers = [either_keras.Input((28, 28, 1)), either_keras.layers.Lambda(lambda x: x + 1)]
-    either_keras.Sequential(layers).save(str(tmp_path / "code.keras"))
+def test_a_lambda_is_refused(tmp_path, K):
+    layers = [K.Input((28, 28, 1)), K.layers.Lambda(lambda x: x + 1)]
+    K.Sequential(layers).save(str(tmp_path / "code.keras"))
     line = refusal("evaluate", tmp_path / "code.keras", "--dataset", "sample")
     assert "runs no code from a file" in line
 
@@ -61,11 +61,11 @@ def test_a_function_in_place_of_a_layer_is_refused(tmp_path, entry, named):
         load_model(with_last_layer(path, lambda layer: layer.update(entry)))
 
 
-def test_operators_and_a_custom_loss_still_load(tmp_path, either_keras):
-    ops = keras.ops if either_keras is keras else tf
-    x = either_keras.Input((4,))
-    dense = either_keras.layers.Dense(4, "gelu", kernel_regularizer="l2")
-    model = either_keras.Model(x, ops.maximum(dense(x)[:, :2] * 2 + 1, 0.5))
+def test_operators_and_a_custom_loss_still_load(tmp_path, K):
+    ops = keras.ops if K is keras else tf
+    x = K.Input((4,))
+    dense = K.layers.Dense(4, "gelu", kernel_regularizer="l2")
+    model = K.Model(x, ops.maximum(dense(x)[:, :2] * 2 + 1, 0.5))
 
     def own_loss(truth, outputs):
         return outputs - truth

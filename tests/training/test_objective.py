@@ -20,23 +20,23 @@ def rates(schedule, steps):
 
 
 @pytest.mark.parametrize("name", DECAYS)
-def test_decay(either_keras, name):
-    schedule = make_schedule(either_keras, name, 0.5, 20)
+def test_decay(K, name):
+    schedule = make_schedule(K, name, 0.5, 20)
     np.testing.assert_allclose(rates(schedule, 20), 0.5 * DECAYS[name], atol=1e-7)
 
 
-def test_warm_up_comes_before_the_decay(either_keras):
-    cosine = make_schedule(either_keras, "cosine", 1.0, 24, warmup=4)
+def test_warm_up_comes_before_the_decay(K):
+    cosine = make_schedule(K, "cosine", 1.0, 24, warmup=4)
     np.testing.assert_allclose(
         rates(cosine, 24), [0.25, 0.5, 0.75, 1, *DECAYS["cosine"]], atol=2e-7
     )
-    steps = make_schedule(either_keras, "steps", 1.0, 20, warmup=2)
+    steps = make_schedule(K, "steps", 1.0, 20, warmup=2)
     np.testing.assert_allclose(rates(steps, 20), [0.5, *DECAYS["steps"][1:]], rtol=1e-6)
 
 
-def test_smoothing_and_decay_are_those_of_the_recipe(either_keras):
-    dense = either_keras.layers.Dense(4, bias_initializer="ones")
-    model = either_keras.Sequential([either_keras.Input((3,)), dense])
+def test_smoothing_and_decay_are_those_of_the_recipe(K):
+    dense = K.layers.Dense(4, bias_initializer="ones")
+    model = K.Sequential([K.Input((3,)), dense])
     logits, labels = np.log(np.float32([[0.1, 0.2, 0.3, 0.4]])), np.array([2])
     with tf.GradientTape() as tape:
         loss = make_loss(model, True, label_smoothing=0.3, weight_decay=0.5)(labels, logits)

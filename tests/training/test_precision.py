@@ -8,8 +8,8 @@ from kqat.training.networks import policies_of
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-def test_a_mixed_run_learns_and_exports_integers_only(tmp_path, either_keras, policy):
-    out, model = tmp_path / "run", saved_model(either_keras, tmp_path / "start.keras")
+def test_a_mixed_run_learns_and_exports_integers_only(tmp_path, K, policy):
+    out, model = tmp_path / "run", saved_model(K, tmp_path / "start.keras")
     flags = ("--model", model, "--steps", 40, "--learning-rate", 0.01, "--eval-examples", 200)
     # This scale overflows float16, so that the first steps must be skipped without harm.
     results = train(out, *flags, "--precision", policy, "--loss-scale", 2**24)
@@ -25,8 +25,8 @@ def test_a_mixed_run_learns_and_exports_integers_only(tmp_path, either_keras, po
     assert "cannot change a quantized" in refusal("train", "--out", tmp_path / "other", *changed)
 
 
-def test_resuming_keeps_the_loss_scale(tmp_path, either_keras):
-    model = saved_model(either_keras, tmp_path / "start.keras")
+def test_resuming_keeps_the_loss_scale(tmp_path, K):
+    model = saved_model(K, tmp_path / "start.keras")
     flags = ("--model", model, "--float-only", "--steps", 16, "--no-evaluate")
     flags += ("--precision", "mixed_float16", "--loss-scale", 2**24)
     train(tmp_path / "whole", *flags)

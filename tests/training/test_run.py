@@ -28,19 +28,10 @@ def in_float(tmp_path, small):
     return *small, "--model", saved_model(keras, tmp_path / "start.keras"), "--float-only"
 
 
-def test_a_seeded_run_gives_the_same_file_even_if_resumed(tmp_path, small, either_keras):
-    model = saved_model(either_keras, tmp_path / "start.keras")
-    flags = (
-        *small,
-        "--model",
-        model,
-        "--epochs",
-        2,
-        "--flip",
-        "--warmup-steps",
-        2,
-        "--no-evaluate",
-    )
+def test_a_seeded_run_gives_the_same_file_even_if_resumed(tmp_path, small, K):
+    model = saved_model(K, tmp_path / "start.keras")
+    flags = (*small, "--model", model, "--epochs", 2, "--flip", "--warmup-steps", 2)
+    flags += ("--no-evaluate",)
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     train(whole, *flags, "--formats", "tflite")
     train(parts, *flags, "--max-steps", 3, "--formats", "pb")

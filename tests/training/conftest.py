@@ -1,1 +1,0 @@
-from training.launch import either_keras  # noqa: F401
