@@ -1,6 +1,7 @@
 """The networks and the tools that the speed and memory benchmarks compare."""
 
 import os
+import warnings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -12,6 +13,7 @@ import tf_keras
 import kqat
 from kqat.compat import tfmot
 
+warnings.filterwarnings("ignore", "`shuffle=True`")
 tf.get_logger().setLevel("ERROR")
 CLASSES = 10
 KERASES = {"keras": keras, "tf_keras": tf_keras}

@@ -58,6 +58,13 @@ def one_dimension(K):
     return chain(K, *causal, *rest, shape=SEQUENCE)
 
 
+@holds(DEPTHWISE, "PAD", CONV)
+def spelled_out_padding(K):
+    L = K.layers
+    as_same = [L.ZeroPadding2D(((0, 1), (0, 1))), L.DepthwiseConv2D(3, 2)]
+    return chain(K, *as_same, L.ZeroPadding2D(1), L.Conv2D(4, 3, 2))
+
+
 @holds(DENSE, DENSE, "MEAN")
 def dense_on_sequences(K):
     L = K.layers

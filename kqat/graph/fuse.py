@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from kqat.configs import DEFAULTS
 from kqat.graph.node import Graph, Node, computed, constant, post_order
@@ -16,7 +17,7 @@ _SCALE = dataclasses.asdict(Linear("scale"))
 
 def fuse(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> Graph:
     """`may_fold(linear, bn)` is the user's say. A fused node's payload is its BN layer."""
-    graph = graph.rewrite(_scale_channels).rewrite(_take_bias)
+    graph = _take_paddings(graph.rewrite(_scale_channels).rewrite(_take_bias))
     return _fold_batch_norms(graph, may_fold).rewrite(_take_clamp)
 
 
@@ -83,6 +84,34 @@ def _take_bias(node: Node, alone: Alone) -> Node | None:
         bias = computed("AddV2", [linear.inputs[2], bias], (channels,))
     fused = linear.but(inputs=[*linear.inputs[:2], bias], absorbed=(*linear.absorbed, node.scope))
     return reshape.but(inputs=[fused, *reshape.inputs[1:]]) if reshape else fused
+
+
+def _take_paddings(graph: Graph) -> Graph:
+    # The calls of one layer must stay alike, to remain one layer.
+    calls = Counter(kernel_identity(node) for node in graph.nodes() if node.op == "Linear")
+    once = {n for n in graph.nodes() if n.op == "Linear" and calls[kernel_identity(n)] == 1}
+    return graph.rewrite(lambda node, alone: _take_padding(node, alone) if node in once else None)
+
+
+def _take_padding(node: Node, alone: Alone) -> Node | None:
+    """Zeros that are spelled out before a convolution, where they are what SAME would add."""
+    pad = node.inputs[0]
+    if pad.op != "Pad" or pad.inputs[1].op != "Const" or not alone(pad):
+        return None
+    linear, (x, amounts) = Linear(**node.attrs), pad.inputs
+    if linear.kind not in ("conv", "depthwise") or linear.padding != "VALID" or None in x.shape[1:]:
+        return None
+    same = []
+    sizes: Any = zip(
+        x.shape[1:], node.inputs[1].shape, linear.strides, linear.dilations, strict=False
+    )
+    for size, window, stride, dilation in sizes:
+        total = max((window - 1) * dilation - (size - 1) % stride, 0)
+        same.append([total // 2, total - total // 2])
+    if amounts.payload.tolist() != [[0, 0], *same, [0, 0]]:
+        return None
+    attrs = {**node.attrs, "padding": "SAME"}
+    return node.but(inputs=[x, *node.inputs[1:]], attrs=attrs)
 
 
 def _fold_batch_norms(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> Graph:

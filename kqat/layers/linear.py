@@ -10,6 +10,7 @@ from kqat import compat
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 from kqat.layers.grid import finish
 from kqat.numerics.activations import LiveNorm, normalize_across_replicas
+from kqat.numerics.convolution import convolve
 from kqat.numerics.grid import (
     MAX_MULTIPLIER,
     Codes,
@@ -252,7 +253,7 @@ class QuantizedLinear(QuantizedLayer):
             matrix, bias, weight_scale = training_weights(
                 p, input_grid, self.rounder.format, self._epsilon, live, rounding
             )
-        z = self.linear(x, tf.cast(self._as_kernel(matrix), x.dtype))
+        z = convolve(self.linear, x, tf.cast(self._as_kernel(matrix), x.dtype))
         ending = (Mode.TRAINING, _output_floor(input_grid, weight_scale), self.sites[site].clamp)
         if live is False:
             return finish(self.grid_at(site), z, *ending, bias)[0]
