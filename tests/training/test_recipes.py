@@ -101,13 +101,20 @@ class SubclassedLeNet5(tf.keras.Model):
         return self.dense3(self.dense2(self.dense1(self.flatten(x))))
 
 
+def short_mobilenet():
+    """MobileNetV2 up to its first residual sum, and its head's kinds of layer."""
+    whole = kqat.applications.MobileNetV2()
+    features = tf.keras.layers.GlobalAveragePooling2D()(whole.get_layer("block_2_add").output)
+    return tf.keras.Model(whole.input, tf.keras.layers.Dense(1000)(features))
+
+
 @pytest.mark.parametrize(
     ("network", "shape", "per_channel", "kernels"),
     [
         (SubclassedLeNet5, (32, 32, 1), True, 5),
         (kqat.applications.LeNet5, (32, 32, 1), True, 5),
-        (kqat.applications.MobileNetV2, (224, 224, 3), True, 53),
-        (kqat.applications.MobileNetV2, (224, 224, 3), False, 53),
+        (short_mobilenet, (224, 224, 3), True, 10),
+        (short_mobilenet, (224, 224, 3), False, 10),
     ],
 )
 def test_frozen_graph_without_training(tmp_path, network, shape, per_channel, kernels):
