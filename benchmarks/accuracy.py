@@ -9,6 +9,7 @@ Each result is kept in DIR with its file, and is not measured again.
 
 import argparse
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import float_models  # first: it chooses tf_keras, which tfmot needs
@@ -19,82 +20,116 @@ import tf_keras as keras
 from converter import converted
 
 import kqat
+import kqat.calibration
 from kqat.compat import tfmot
 from kqat.tables import table
 
 CALIBRATION_IMAGES = 512
 STEPS = {"mnist": 1000, "fashion_mnist": 1000, "cifar10": 400}
 RATE = 1e-4
-SCHEMES = {
-    "kqat": {},
-    "kqat per-tensor": {"per_channel": (False, False)},
-    "kqat 4-bit": {"bits": (4, 8)},
+
+
+@dataclass(frozen=True)
+class Recipe:
+    scheme: dict
+    method: str = "percentile"
+    rounding: bool = True
+    training: str | None = "labels"  # or "teacher"
+    rate: float = RATE
+    reestimate: bool = False
+
+
+FROZEN, FOUR = {"freeze_bn": 0}, {"bits": (4, 8)}
+RECIPES = {
+    "kqat": Recipe({}, rounding=False),
+    "kqat per-tensor": Recipe({"per_channel": (False, False)}, rounding=False),
+    "kqat 4-bit": Recipe(FOUR | FROZEN, training="teacher", rate=RATE / 10),
 }
-CONTENDERS = ["float", "float, trained on", "post-training", "tfmot", *SCHEMES]
+# What each technique adds. Run these on the validation split.
+TRIALS = {
+    **{method: Recipe({}, method, False, None) for method in kqat.calibration.METHODS},
+    "4-nearest": Recipe(FOUR, rounding=False, training=None),
+    "4-nearest-live": Recipe(FOUR, rounding=False),
+    "4-nearest-live-reestimated": Recipe(FOUR, rounding=False, reestimate=True),
+    "4-nearest-frozen": Recipe(FOUR | FROZEN, rounding=False),
+    "4-nearest-frozen-teacher": Recipe(FOUR | FROZEN, rounding=False, training="teacher"),
+    "4-nearest-frozen-learned": Recipe(FOUR | FROZEN | {"learned_ranges": True}, rounding=False),
+    "4-optimized": Recipe(FOUR, training=None),
+    "4-optimized-frozen": Recipe(FOUR | FROZEN),
+}
+CONTENDERS = ["float", "float, trained on", "post-training", "tfmot", *RECIPES]
 
 
-def fine_tune(model, task, seed, steps, rate=RATE):
-    schedule = keras.optimizers.schedules.CosineDecay(rate, steps)
-    float_models.compile_for_labels(model, keras.optimizers.legacy.Adam(schedule))
-    model.fit(task.batches(seed + 1), steps_per_epoch=steps, verbose=0)
+def fine_tune(model, task, seed, rate=RATE, labels=True):
+    steps, batches = STEPS[task.name], task.batches(seed + 1)
+    optimizer = keras.optimizers.legacy.Adam(keras.optimizers.schedules.CosineDecay(rate, steps))
+    if labels:
+        float_models.compile_for_labels(model, optimizer)
+    else:
+        model.compile(optimizer)
+    model.fit(batches if labels else batches.map(lambda x, _: x), steps_per_epoch=steps, verbose=0)
     return model
 
 
-def ends_in_8_bits(model):
+def quantized(model, recipe, task, seed, examples):
     with_kernels = [layer.name for layer in model.layers if layer.weights]
-    return [kqat.Rule(name, bits=(8, 8)) for name in (with_kernels[0], with_kernels[-1])]
-
-
-def quantized(model, examples, contender):
-    rules = ends_in_8_bits(model) if task_is_large(model) else []
-    q = kqat.quantize_model(model, calibration_data=examples, rules=rules, **SCHEMES[contender])
-    kqat.optimize_rounding(q, examples)
+    ends = (with_kernels[0], with_kernels[-1]) if task.name == "cifar10" else ()
+    q = kqat.quantize_model(model, rules=[kqat.Rule(n, bits=(8, 8)) for n in ends], **recipe.scheme)
+    kqat.calibrate(q, examples, recipe.method)
+    if recipe.rounding:
+        kqat.optimize_rounding(q, examples)
+    if recipe.training == "labels":
+        fine_tune(q, task, seed, recipe.rate)
+    elif recipe.training == "teacher":
+        fine_tune(kqat.distill(q, model, temperature=1), task, seed, recipe.rate, labels=False)
+    if recipe.reestimate:
+        kqat.reestimate_bn(q, task.batches(seed).take(30))
     return q
 
 
-def task_is_large(model):
-    return model.input_shape[-1] == 3
-
-
 def write_file(contender, task, cache, seed, path):
-    model, steps = float_models.trained_float_model(task, cache), STEPS[task.name]
+    model = float_models.trained_float_model(task, cache)
     keras.utils.set_random_seed(seed)
     picks = np.random.default_rng(seed).permutation(len(task.train[1]))[:CALIBRATION_IMAGES]
     examples = task.prepare(task.train[0][picks]).numpy()
-    if contender in SCHEMES:
-        q = fine_tune(quantized(model, examples, contender), task, seed, steps)
+    if recipe := (RECIPES | TRIALS).get(contender):
+        q = quantized(model, recipe, task, seed, examples)
         q.save(path.with_suffix(".keras"))
         kqat.export(q, path)
     elif contender == "tfmot":
-        q = fine_tune(tfmot.quantization.keras.quantize_model(model), task, seed, steps)
+        q = fine_tune(tfmot.quantization.keras.quantize_model(model), task, seed)
         path.write_bytes(converted(q, int8=True))
     elif contender == "post-training":
         path.write_bytes(converted(model, int8=True, examples=examples))
     else:
-        trained = model if contender == "float" else fine_tune(model, task, seed, steps)
+        trained = model if contender == "float" else fine_tune(model, task, seed)
         path.write_bytes(converted(trained, int8=False))
+    keras.backend.clear_session()
 
 
 def measure(arguments):
     task = float_models.load_task(arguments.task, arguments.data)
     x, y = task.arrays(getattr(task, arguments.split))
+    exact = None
     rows = []
-    for contender in arguments.contenders or CONTENDERS:
-        scores = []
+    for contender in dict.fromkeys(["float", *(arguments.contenders or CONTENDERS)]):
+        scores, divergences = [], []
         for seed in range(1 if contender == "float" else arguments.seeds):
             path = arguments.cache / f"{task.name} {contender} {seed}.tflite"
-            record = path.with_suffix(f".{arguments.split}.json")
+            outputs = path.with_suffix(f".{arguments.split}.npy")
             if not path.exists():
                 write_file(contender, task, arguments.cache, seed, path)
-                keras.backend.clear_session()
-            if not record.exists():
-                top1 = 100 * np.mean(kqat.TFLiteModel(path).predict(x).argmax(-1) == y)
-                result = {"task": task.name, "contender": contender, "top1": top1}
-                record.write_text(json.dumps({**result, "bytes": path.stat().st_size}))
-            scores.append(json.loads(record.read_text())["top1"])
-        spread = f"{min(scores):.2f} to {max(scores):.2f}"
-        rows.append([contender, f"{np.mean(scores):.2f}", spread, f"{path.stat().st_size:,}"])
-    print(table([task.name, "Top-1, %", "Over seeds", "Bytes"], rows))
+            if not outputs.exists():
+                np.save(outputs, kqat.TFLiteModel(path).predict(x))
+            logs = tf.nn.log_softmax(np.load(outputs)).numpy()
+            exact = logs if exact is None else exact
+            scores.append(100 * np.mean(logs.argmax(-1) == y))
+            divergences.append(np.mean(np.sum(np.exp(exact) * (exact - logs), -1)))
+            result = {"task": task.name, "contender": contender, "bytes": path.stat().st_size}
+            outputs.with_suffix(".json").write_text(json.dumps({**result, "top1": scores[-1]}))
+        figures = f"{np.mean(scores):.2f} ({min(scores):.2f}-{max(scores):.2f})"
+        rows.append([contender, figures, f"{np.mean(divergences):.4f}", f"{result['bytes']:,}"])
+    print(table([task.name, "Top-1, % (over seeds)", "KL from float", "Bytes"], rows))
 
 
 def plot(cache, path):
@@ -123,7 +158,9 @@ if __name__ == "__main__":
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
+    if unknown := set(arguments.contenders) - {*CONTENDERS, *TRIALS}:
+        parser.error(f"Unknown: {unknown}. Choose from {[*CONTENDERS, *TRIALS]}.")
     tf.get_logger().setLevel("ERROR")
     if arguments.task == "plot":
         plot(arguments.cache, arguments.data)

@@ -1,7 +1,7 @@
 """Setting activation ranges from data."""
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ METHODS = ("minmax", "percentile", "mse")
 def calibrate(
     q: compat.Model,
     data: Any,
-    method: str = "mse",
+    method: str = "percentile",
     *,
     percentile: float = 99.999,
     verbose: bool | None = None,
@@ -52,13 +52,18 @@ def calibrate(
 
     # Clipping a logit or a regression's result changes the answer, however rarely it happens.
     unclipped = _output_grids(replay)
+    ranges = {}
     for grid, histogram in histograms.items():
         if method == "minmax" or grid in unclipped:
-            limits = histogram.limits
+            ranges[grid] = histogram.limits
         elif method == "percentile":
-            limits = histogram.percentile_range(percentile)
+            ranges[grid] = histogram.percentile_range(percentile)
         else:
-            limits = histogram.least_error_range(grid.codes)
+            ranges[grid] = histogram.least_error_range(grid.codes)
+    for grid, partner in _rectified_summands(replay):
+        # Below this, the sum is negative whatever its other term is, and the ReLU gives 0.
+        ranges[grid] = np.maximum(ranges[grid], [-histograms[partner].limits[1], 0])
+    for grid, limits in ranges.items():
         typical = totals[grid] / count
         grid.set_range(limits, np.divide(limits, typical, out=np.ones(2), where=typical != 0))
     _respect_floors(replay, [array[:1] for array in batch])
@@ -89,6 +94,19 @@ def _output_grids(replay: Replay) -> set[Any]:
             if step.site.placement is not Placement.FREE:
                 pending.update(step.reads)
     return grids
+
+
+def _rectified_summands(replay: Replay) -> Iterator[tuple[Any, Any]]:
+    """The grids that only a sum with a ReLU reads, each with the grid of the other term."""
+    uses = Counter([*replay.outputs, *(key for step in replay.steps for key in step.inputs)])
+    makers = {step.outputs[0]: step for step in replay.steps if step.grid is not None}
+    for step in replay.steps:
+        if (step.site.op, step.site.clamp[0]) != ("AddV2", 0) or step.site.constants:
+            continue
+        if len(step.inputs) == 2 and all(key in makers for key in step.inputs):
+            for key, other in (step.inputs, step.inputs[::-1]):
+                if uses[key] == 1 and makers[key].shared_grid is None:
+                    yield makers[key].grid, makers[other].grid
 
 
 def _respect_floors(replay: Replay, example: list[np.ndarray]) -> None:

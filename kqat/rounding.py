@@ -73,8 +73,7 @@ def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor
     mean = m.x * layer.can_shift  # with a bias to take up the mean, only the rest counts
     gram = damped(m.xx - mean.mT @ mean, m.count)
     # First make up for what the earlier layers' rounding did to the inputs.
-    correction = tf.linalg.cholesky_solve(tf.linalg.cholesky(gram), m.x_miss - mean.mT @ m.miss)
-    wanted = kernel + correction.numpy()
+    wanted = kernel + np.linalg.solve(gram, m.x_miss - mean.mT @ m.miss)
 
     def assign(folded: np.ndarray) -> None:
         old = layer.linear.as_matrix(tf.convert_to_tensor(layer.kernel)).numpy()

@@ -69,6 +69,15 @@ def test_training_keeps_a_calibrated_range(K, method):
     np.testing.assert_allclose(output_grid(q, "conv"), before, rtol=0.03)
 
 
+def test_no_range_is_spent_on_what_a_relu_will_discard(K):
+    a, b = K.Input((1,), name="a"), K.Input((1,), name="b")
+    x = [np.float32([[-500], [1], [3]]), np.float32([[2], [-1], [1]])]
+    model = K.Model([a, b], K.layers.ReLU()(a + b))
+    q = kqat.quantize_model(model, calibration_data=x)
+    np.testing.assert_allclose(output_grid(q, "a_quantize")[1:], [-2, 3], atol=0.02)
+    np.testing.assert_allclose(q(x), [[0], [0], [4]], atol=0.02)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bad_batch_breaks_no_range(K, bad):
     q = calibrated(classifier(K))

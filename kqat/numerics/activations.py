@@ -54,16 +54,27 @@ def activate(
     `observe` measures the extremes; `learn` sends the grid a gradient.
     """
     gamma, beta, epsilon, live = norm or (None, None, 0.0, False)
-    arguments = (z, grid, bias, gamma, beta, live, _Options(clamp, observe, learn, epsilon))
-    measured = []
+    options, measured = _Options(clamp, observe, learn, epsilon), []
+
+    def run(kernel: Callable, *leading: tf.Tensor) -> Sequence[tf.Tensor]:
+        def with_norm() -> Sequence[tf.Tensor]:
+            return run_fused(kernel, *leading, z, grid, None, gamma, beta, options)
+
+        def with_bias() -> Sequence[tf.Tensor]:
+            return run_fused(kernel, *leading, z, grid, bias, None, None, options)
+
+        if not tf.is_tensor(live):
+            return with_norm() if live else with_bias()
+        # Outside the kernels, where a branch copies nothing.
+        return [tf.stop_gradient(result) for result in tf.cond(live, with_norm, with_bias)]
 
     def forward() -> list[tf.Tensor]:
-        values, *rest = run_fused(_forward, *arguments)
+        values, *rest = run(_forward)
         measured.extend(rest)
         return [shaped_like(values, z)]
 
     def backward(_: object, gradients: Sequence[tf.Tensor]) -> Sequence[tf.Tensor | None]:
-        return run_fused(_backward, gradients[0], measured[1], *arguments)
+        return run(_backward, gradients[0], measured[1])
 
     (values,) = with_gradient(forward, backward, [z, grid if learn else None, bias, gamma, beta])
     return Activation(values, *measured)
@@ -88,12 +99,6 @@ def _rows(z: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.cast(z, tf.float32), [-1, tf.shape(z)[-1] if z.shape.rank else 1])
 
 
-def _either(live: tf.Tensor | bool, if_live: Callable, if_frozen: Callable) -> Sequence[tf.Tensor]:
-    if tf.is_tensor(live):
-        return tf.cond(live, if_live, if_frozen)
-    return if_live() if live else if_frozen()
-
-
 def _bounds(grid: Grid, clamp: Clamp) -> tuple[tf.Tensor, tf.Tensor]:
     limits = tf.where(grid.active > 0, [grid.low, grid.high], [-_UNBOUNDED, _UNBOUNDED])
     return tuple(tf.unstack(clamped(limits, clamp)))
@@ -112,7 +117,6 @@ def _forward(
     bias: tf.Tensor | None,
     gamma: tf.Tensor | None,
     beta: tf.Tensor | None,
-    live: tf.Tensor | bool,
     options: _Options,
 ) -> Sequence[tf.Tensor]:
     grid = Grid.unpack(packed)
@@ -128,7 +132,7 @@ def _forward(
         zeros = tf.zeros(tf.shape(rows)[1:])
         return [tf.stack([zeros, zeros]), zeros + 1, zeros if bias is None else bias]
 
-    moments, gain, shift = _either(live, batch_statistics, folded)
+    moments, gain, shift = folded() if gamma is None else batch_statistics()
     low, high = _bounds(grid, options.clamp)
     clipped = tf.minimum(tf.maximum(rows * gain + shift, low), high)
     values = tf.where(
@@ -151,7 +155,6 @@ def _backward(
     bias: tf.Tensor | None,
     gamma: tf.Tensor | None,
     beta: tf.Tensor | None,
-    live: tf.Tensor | bool,
     options: _Options,
 ) -> Sequence[tf.Tensor | None]:
     grid = Grid.unpack(packed)
@@ -179,7 +182,7 @@ def _backward(
         d_bias = zeros if bias is None else tf.reduce_sum(passed, 0)
         return [passed, grid_gradient, d_bias, zeros, zeros]
 
-    d_rows, *others = _either(live, through_batch_statistics, through_bias)
+    d_rows, *others = through_bias() if gamma is None else through_batch_statistics()
     return [tf.reshape(tf.cast(d_rows, z.dtype), tf.shape(z)), *others]
 
 

@@ -7,7 +7,6 @@ is [groups, inputs, outputs], and the Gram matrix of its inputs is [groups, inpu
 from collections.abc import Callable
 
 import numpy as np
-import tensorflow as tf
 
 _BLOCK = 128
 # Inputs that the examples hardly excite must not be trusted to carry a correction.
@@ -32,7 +31,7 @@ def round_with_feedback(
     order = np.argsort(-np.diagonal(gram, axis1=1, axis2=2), -1)
     gram = gram[groups[:, :, None], order[:, :, None], order[:, None, :]]
     # With gram = U U' and U upper triangular, the error is a sum of squares, one for each row.
-    upper = tf.linalg.cholesky(gram[:, ::-1, ::-1]).numpy()[:, ::-1, ::-1]
+    upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
     carry = (upper / np.diagonal(upper, axis1=1, axis2=2)[:, None]).astype(np.float32)
     carry = np.ascontiguousarray(carry.transpose(0, 2, 1))
 

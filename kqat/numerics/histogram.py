@@ -35,9 +35,9 @@ class Histogram:
 
     def percentile_range(self, percentile: float) -> np.ndarray:
         centres, counts = self.bins()
-        if not counts.size:
-            return self.limits
         spared = counts.sum() * (1 - percentile / 100)
+        if spared < 1:
+            return self.limits
         low = centres[np.searchsorted(np.cumsum(counts), spared, "right")]
         high = centres[::-1][np.searchsorted(np.cumsum(counts[::-1]), spared, "right")]
         return widest(np.zeros(2), np.array([low, high]))
