@@ -43,7 +43,7 @@ FROZEN, FOUR = {"freeze_bn": 0}, {"bits": (4, 8)}
 RECIPES = {
     "kqat": Recipe({}, rounding=False),
     "kqat per-tensor": Recipe({"per_channel": (False, False)}, rounding=False),
-    "kqat 4-bit": Recipe(FOUR | FROZEN, training="teacher", rate=RATE / 10),
+    "kqat 4-bit": Recipe(FOUR),
 }
 # What each technique adds. Run these on the validation split.
 TRIALS = {
@@ -55,7 +55,8 @@ TRIALS = {
     "4-nearest-frozen-teacher": Recipe(FOUR | FROZEN, rounding=False, training="teacher"),
     "4-nearest-frozen-learned": Recipe(FOUR | FROZEN | {"learned_ranges": True}, rounding=False),
     "4-optimized": Recipe(FOUR, training=None),
-    "4-optimized-frozen": Recipe(FOUR | FROZEN),
+    "4-optimized-live": Recipe(FOUR),
+    "4-optimized-frozen-teacher": Recipe(FOUR | FROZEN, training="teacher", rate=RATE / 10),
 }
 CONTENDERS = ["float", "float, trained on", "post-training", "tfmot", *RECIPES]
 

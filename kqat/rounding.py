@@ -56,12 +56,12 @@ def _can_refit(layer: Any) -> bool:
 
 
 class _Moments(NamedTuple):
-    """Means over all positions, of the inputs x and of their error e = exact x - x."""
+    """Means of the input x, of the output's `miss` that x's error causes, and of products."""
 
-    count: int
+    positions: int
     x: np.ndarray
     xx: np.ndarray
-    miss: np.ndarray  # e times the kernel
+    miss: np.ndarray
     x_miss: np.ndarray
 
 
@@ -71,11 +71,12 @@ def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor
     groups = len(m.x)
     kernel = _grouped(matrix, groups)
     mean = m.x * layer.can_shift  # with a bias to take up the mean, only the rest counts
-    gram = damped(m.xx - mean.mT @ mean, m.count)
+    gram = damped(m.xx - mean.mT @ mean, m.positions)
     # First make up for what the earlier layers' rounding did to the inputs.
     wanted = kernel + np.linalg.solve(gram, m.x_miss - mean.mT @ m.miss)
 
     def assign(folded: np.ndarray) -> None:
+        assert layer.kernel is not None
         old = layer.linear.as_matrix(tf.convert_to_tensor(layer.kernel)).numpy()
         new = np.divide(np.concatenate(folded, -1), gain, out=old, where=gain != 0)
         layer.kernel.assign(layer.linear.as_kernel(new, layer.kernel_shape))

@@ -98,9 +98,8 @@ class _FloatBuilder:
             tuple(shape),
             dtype,
         )
-        return self._operator(
-            [site], step.layer.own, self._names.claim(f"{step.layer.name}_operand")
-        )(inputs)[0]
+        name = self._names.claim(f"{step.layer.name}_operand")
+        return self._operator([site], step.layer.own, name)(inputs)[0]
 
     def _kept(self, step: Step, operands: list[Any]) -> list[Any]:
         original, site = step.layer.layer, step.site
@@ -118,39 +117,33 @@ class _FloatBuilder:
 
     def _linear(self, step: Step, inputs: list[Any], direct: list[Any]) -> Any:
         layer, site = step.layer, step.site
-        is_inside = len(site.origins) == 1 and layer.norm is None and site.clamp == (0, None)
-        kernel = site.program.instructions[site.program.results[1]]
-        only_norm = kernel.op == "Fill" and layer.norm is not None
-        if layer not in self._stages:
-            name, stages = self._claim(step), []
-            if not only_norm:
-                activation = "relu" if is_inside else None
-                stock = (
-                    stock_forms.linear_layer(layer, tuple(direct[0].shape), name, activation)
-                    if direct
-                    else None
-                )
-                stages.append(stock or self._operator(layer.sites, layer.own, name))
-            if layer.norm is not None:
-                norm = compat.last_axis_copy(
-                    layer.norm, name if only_norm else self._names.claim(layer.norm.name)
-                )
-                norm.build(site.shape)
-                compat.copy_state(layer.norm, norm)
-                stages.append(norm)
-            self._stages[layer] = stages
+        has_own_relu = len(site.origins) == 1 and layer.norm is None and site.clamp == (0, None)
         y = direct[0] if direct else None
+        if layer not in self._stages:
+            self._stages[layer] = self._linear_stages(step, y, "relu" if has_own_relu else None)
         for stage in self._stages[layer]:
             if isinstance(stage, FloatOperator):
-                y, is_inside = stage(inputs, site=step.site_index)[0], False
-            elif (
-                isinstance(stage, self.keras.layers.BatchNormalization)
-                and not site.follows_training
-            ):
-                y = stage(y, training=False)
+                y, has_own_relu = stage(inputs, site=step.site_index)[0], False
             else:
-                y = stage(y)
-        return y if is_inside else self._clamped(step, y)
+                is_norm = isinstance(stage, self.keras.layers.BatchNormalization)
+                y = stage(y, training=False) if is_norm and not site.follows_training else stage(y)
+        return y if has_own_relu else self._clamped(step, y)
+
+    def _linear_stages(self, step: Step, x: Any, activation: str | None) -> list[Any]:
+        layer, program = step.layer, step.site.program
+        name, stages = self._claim(step), []
+        is_only_norm = layer.norm and program.instructions[program.results[1]].op == "Fill"
+        if not is_only_norm:
+            stock = x is not None and stock_forms.linear_layer(
+                layer, tuple(x.shape), name, activation
+            )
+            stages.append(stock or self._operator(layer.sites, layer.own, name))
+        if layer.norm is not None:
+            norm_name = name if is_only_norm else self._names.claim(layer.norm.name)
+            stages.append(compat.last_axis_copy(layer.norm, norm_name))
+            stages[-1].build(step.site.shape)
+            compat.copy_state(layer.norm, stages[-1])
+        return stages
 
     def _clamped(self, step: Step, x: Any) -> Any:
         site = step.site
@@ -162,6 +155,5 @@ class _FloatBuilder:
             return stock(x)
         program = Program([Instruction("Input", attrs={"index": 0})], [0])
         limits = dict(zip(("low", "high"), site.clamp, strict=True))
-        return self._operator([Site("Clamp", program, site.shape, attrs=limits)], None, name)([x])[
-            0
-        ]
+        clamp = self._operator([Site("Clamp", program, site.shape, attrs=limits)], None, name)
+        return clamp([x])[0]

@@ -16,9 +16,12 @@ from kqat.numerics.linear import Linear
         ("conv", 1, (2, 3, 4, 3)),
         ("depthwise", 1, (5, 3, 4, 1)),
         ("depthwise", 1, (3, 3, 4, 2)),
+        ("depthwise", 2, (3, 5, 4, 1)),
+        ("depthwise", 2, (7, 3, 4, 1)),
     ],
 )
-def test_values_and_gradients_are_tensorflow_s(kind, stride, kernel_shape):
+@pytest.mark.parametrize("sizes", [(8, 6), (None, None)], ids=str)
+def test_values_and_gradients_are_tensorflow_s(kind, stride, kernel_shape, sizes):
     stock = tf.nn.conv2d if kind == "conv" else tf.nn.depthwise_conv2d
     linear = Linear(kind, (stride, stride), (1, 1), "SAME")
 
@@ -28,8 +31,8 @@ def test_values_and_gradients_are_tensorflow_s(kind, stride, kernel_shape):
             y = tf.sin(function(x, kernel))
         return [y, *tape.gradient(y, [x, kernel])]
 
-    operands = images(2, (7, 6, 4)), images(1, kernel_shape)[0]
-    specs = [tf.TensorSpec([None, None, None, 4]), tf.TensorSpec(kernel_shape)]
+    operands = images(2, (8, 6, 4)), images(1, kernel_shape)[0]
+    specs = [tf.TensorSpec([None, *sizes, 4]), tf.TensorSpec(kernel_shape)]
     ours = tf.function(lambda x, w: with_gradients(lambda *a: convolve(linear, *a), x, w), specs)
     theirs = with_gradients(
         lambda x, w: stock(x, w, [1, stride, stride, 1], "SAME"), *map(tf.constant, operands)

@@ -1,0 +1,97 @@
+"""Making models and layers like those that the user gave."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from kqat.compat.kerases import Layer, Model, is_keras3, is_stock, keras_of
+from kqat.compat.reading import ends, parts, plain, producer
+
+
+def functional_like(model: Model, inputs: Any, outputs: Any) -> Model:
+    """A functional model with the name and dtype policy of `model`."""
+    module = keras_of(model)
+    with _recursion_room():
+        new = module.Model(inputs, plain(outputs), name=model.name)
+    # `compile` chooses loss scaling by the model's policy, which its constructor does not take.
+    set_dtype_policy(new, model.dtype_policy.name)
+    return new
+
+
+def set_dtype_policy(layer: Layer, name: str) -> None:
+    if layer.dtype_policy.name == name:
+        return
+    if is_keras3(keras_of(layer)):
+        layer.dtype_policy = name
+    else:
+        layer._set_dtype_policy(name)
+
+
+@contextmanager
+def _recursion_room() -> Iterator[None]:
+    """Keras walks a graph by recursion, a frame or two for each layer."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, 100_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
+
+
+def fresh_inputs(model: Model) -> Any:
+    """New symbolic inputs with the names, shapes, types and nesting of a functional model's."""
+    new = keras_of(model).Input
+    return tf.nest.map_structure(
+        lambda x: new(batch_shape=tuple(x.shape), dtype=x.dtype, name=producer(x).name),
+        ends(model).inputs,  # type: ignore[union-attr]
+    )
+
+
+def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
+    """A fresh layer of the same configuration. One without state serves as its own copy."""
+    if not getattr(layer, "variables", None) and name in (None, layer.name):
+        return layer
+    module = keras_of(layer)
+    classes = {type(part).__name__: type(part) for part in parts(layer) if not is_stock(part)}
+    with module.saving.custom_object_scope(classes):
+        return type(layer).from_config({**layer.get_config(), "name": name or layer.name})
+
+
+def last_axis_copy(norm: Layer, name: str | None = None) -> Layer:
+    """A fresh BN with the same options, for tensors whose channels come last."""
+    stock = keras_of(norm).layers.BatchNormalization
+    config = {**stock.get_config(norm), "axis": -1, "dtype": "float32", "name": name or norm.name}
+    config.pop("activity_regularizer", None)  # it is one of the graph's losses by now
+    return stock.from_config(config)
+
+
+def copy_state(source: Layer, target: Layer) -> None:
+    """Give a built copy the weights of its original, and freeze the same parts."""
+    if source is target:
+        return
+    layers = [
+        [part for part in parts(layer) if hasattr(part, "weights")] for layer in (source, target)
+    ]
+    for original, copy in zip(*layers, strict=True):
+        copy.trainable = original.trainable
+    target.set_weights(source.get_weights())
+    for copy in layers[1]:
+        if hasattr(copy, "finalize_state"):
+            copy.finalize_state()
+
+
+@contextmanager
+def in_float32(layer: Layer) -> Iterator[None]:
+    """Suspend mixed precision in a layer and all inside it."""
+    layers = [part for part in parts(layer) if hasattr(part, "dtype_policy")]
+    before = [part.dtype_policy.name for part in layers]
+    try:
+        for part in layers:
+            set_dtype_policy(part, "float32")
+        yield
+    finally:
+        for part, name in zip(layers, before, strict=True):
+            set_dtype_policy(part, name)

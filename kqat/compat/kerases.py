@@ -1,0 +1,103 @@
+"""The two Keras and tfmot, imported without changing what `tf.keras` means."""
+
+import inspect
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kqat._loading import register_layers
+from kqat.errors import KqatError
+from kqat.files import PathLike
+
+
+@contextmanager
+def _legacy_switch_contained() -> Iterator[None]:
+    """Importing tfmot sets TF_USE_LEGACY_KERAS, which decides what `tf.keras` is on first use."""
+    _ = tf.keras.layers
+    before = os.environ.get("TF_USE_LEGACY_KERAS")
+    try:
+        yield
+    finally:
+        os.environ.pop("TF_USE_LEGACY_KERAS", None)
+        if before is not None:
+            os.environ["TF_USE_LEGACY_KERAS"] = before
+
+
+with _legacy_switch_contained():
+    import tensorflow_model_optimization as tfmot
+    import tf_keras
+    from tensorflow_model_optimization.python.core.quantization.keras.quantize_annotate import (
+        QuantizeAnnotate as TfmotAnnotation,
+    )
+    from tf_keras.src.engine.keras_tensor import KerasTensor as LegacyKerasTensor
+
+__all__ = ["LegacyKerasTensor", "TfmotAnnotation"]
+
+KERASES = (keras, tf_keras)
+TfmotQuantizeConfig: Any = tfmot.quantization.keras.QuantizeConfig
+TfmotQuantizer: Any = tfmot.quantization.keras.quantizers.Quantizer
+TFMOT_QUANTIZERS = {
+    name: value
+    for name, value in vars(tfmot.quantization.keras.quantizers).items()
+    if inspect.isclass(value)
+}
+
+Keras = ModuleType
+Layer = Any
+Model = Any
+Variable = Any
+Shape = tuple[int | None, ...]
+
+# Keras 3 asks only for the hook methods; tf_keras also reads private attributes of its own class.
+Callback: Any = tf_keras.callbacks.Callback
+
+
+def is_keras3(module: Keras) -> bool:
+    return module is keras
+
+
+def keras_of(layer: Layer) -> Keras:
+    if isinstance(layer, keras.Operation):
+        return keras
+    if isinstance(layer, tf_keras.layers.Layer):
+        return tf_keras
+    raise KqatError(f"Expected a Keras model or layer, but got {type(layer).__name__}.")
+
+
+def is_model(value: object) -> bool:
+    return isinstance(value, (keras.Model, tf_keras.Model))
+
+
+def is_stock(layer: Layer) -> bool:
+    return type(layer).__module__.split(".")[0] in ("keras", "tf_keras")
+
+
+def load_model(path: PathLike) -> Model:
+    """Open a `.keras` file with the Keras that wrote it, in safe mode and without compiling."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            version = json.loads(archive.read("metadata.json"))["keras_version"]
+    except OSError as error:
+        raise KqatError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise KqatError(
+            f"'{path}' is not a whole .keras file. Write one with model.save('NAME.keras')."
+        ) from error
+    module = tf_keras if version.startswith("2.") else keras
+    register_layers()
+    return module.models.load_model(os.fspath(path), compile=False, safe_mode=True)
+
+
+def reason_of(error: Exception) -> str:
+    """The line of an error that says why, without the call context that Keras adds."""
+    lines = (line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines())
+    reasons = (line for line in lines if line and not line.startswith("Exception encountered"))
+    return next(reasons, repr(error))
