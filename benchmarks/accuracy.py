@@ -139,6 +139,7 @@ def plot(cache, path):
     results = [json.loads(file.read_text()) for file in sorted(cache.glob("*.test.json"))]
     tasks = list(dict.fromkeys(result["task"] for result in results))
     styles = dict(zip(CONTENDERS, ["kx", "k+", "C1s", "C3^", "C0o", "C9D", "C2v"], strict=True))
+    styles["kqat mixed"] = "C4p"
     figure, legend = Figure((3 * len(tasks), 3.4), layout="constrained"), {}
     for axes, task in zip(figure.subplots(1, len(tasks), squeeze=False)[0], tasks, strict=True):
         for contender, style in styles.items():

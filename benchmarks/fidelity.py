@@ -1,6 +1,6 @@
 """Whether a trained model's file is that model, on LiteRT, TFLite Micro and Arm's compiler.
 
-    python benchmarks/fidelity.py TASK DATA --cache DIR
+    python benchmarks/fidelity.py TASK DATA --cache DIR [--latency]
 
 It reads the models that `accuracy.py` left in DIR. It needs `tflite-micro` and `ethos-u-vela`.
 """
@@ -16,6 +16,7 @@ from pathlib import Path
 import float_models
 import numpy as np
 import pretrained_resnet
+import tensorflow as tf
 from tflite_micro.python.tflite_micro import runtime
 
 import kqat
@@ -50,6 +51,23 @@ def against_the_converter(path, other):
     print(f"kqat: {counts[0]} operators, {ours:.4g} ms; converter: {counts[1]}, {theirs:.4g} ms")
 
 
+def with_tensorflow_s_tools(q, path, x):
+    with tempfile.TemporaryDirectory() as folder:
+        converter = tf.lite.TFLiteConverter.from_keras_model(q)
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.inference_input_type = converter.inference_output_type = tf.int8
+        stock = Path(folder, "stock.tflite")
+        stock.write_bytes(converter.convert())
+        floats = sum(tensor.is_float for tensor in flatbuffer.read(stock)[0].main.tensors())
+        ours, theirs = (kqat.TFLiteModel(file).predict(x) for file in (path, stock))
+        print(
+            f"Stock converter: {floats} float tensors, {np.abs(ours - theirs).max():.3g} from kqat"
+        )
+        q.export(f"{folder}/saved")
+        saved = tf.saved_model.load(f"{folder}/saved")
+        print(f"SavedModel: {np.abs(saved.serve(x) - q(x)).max():.3g} from q")
+
+
 def on_devices(path, x):
     micro, litert = runtime.Interpreter.from_file(str(path)), Runner(path.read_bytes(), "reference")
     distance = 0
@@ -69,15 +87,20 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=[*float_models.EPOCHS, "resnet50"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument("--latency", action="store_true", help="only time the two files")
     arguments = parser.parse_args()
     is_pretrained = arguments.task == "resnet50"
     path, other = (
         arguments.cache / f"{arguments.task} {contender}{'' if is_pretrained else ' 0'}.tflite"
         for contender in ("kqat", "post-training")
     )
+    if arguments.latency:
+        against_the_converter(path, other)
+        sys.exit()
     q = compat.load_model(path.with_suffix(".keras"))
     if is_pretrained:
-        by_operator(q, path, pretrained_resnet.load_images(arguments.data)[1][:4])
+        x = pretrained_resnet.load_images(arguments.data)[1]
+        by_operator(q, path, x[:3])
     else:
         task = float_models.load_task(arguments.task, arguments.data)
         x, y = task.arrays(task.test)
@@ -87,4 +110,4 @@ if __name__ == "__main__":
         theirs = kqat.TFLiteModel(path).evaluate(x, y)["accuracy"]
         print(f"On {len(x):,} images: q.evaluate {ours:.2%}, the file {theirs:.2%}")
         on_devices(path, x[:100])
-    against_the_converter(path, other)
+    with_tensorflow_s_tools(q, path, x[:3])

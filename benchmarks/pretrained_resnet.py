@@ -14,7 +14,7 @@ import kqat
 from kqat.tables import table
 
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-CONTENDERS = ["float", "post-training", "kqat", "kqat 4-bit"]
+CONTENDERS = ["float", "post-training", "kqat", "kqat 4-bit", "kqat mixed"]
 
 
 def load_images(folder):
@@ -31,7 +31,9 @@ def write_file(contender, examples, path):
         is_int8 = contender != "float"
         path.write_bytes(converted(model, is_int8, examples if is_int8 else None))
         return
-    rules = [kqat.Rule(name, bits=(8, 8)) for name in ("conv1", "fc")]
+    # The first stage has 1% of the weights, and `verify` shows it making most of the noise.
+    in_8_bits = ["conv1", "fc", *["layer1_*"] * (contender == "kqat mixed")]
+    rules = [kqat.Rule(name, bits=(8, 8)) for name in in_8_bits]
     q = kqat.quantize_model(model, bits=(8 if contender == "kqat" else 4, 8), rules=rules)
     kqat.calibrate(q, examples)
     kqat.optimize_rounding(q, examples)

@@ -17,6 +17,7 @@ from support import (
     same,
     state,
 )
+from tensorflow.python.framework import config as tf_config
 
 import kqat
 
@@ -247,3 +248,19 @@ def test_a_value_that_rounds_onto_a_pole_poisons_nothing(function):
             tape.watch(x)
             y = q(x, training=True)
         assert np.isfinite(y).all() and np.isfinite(tape.gradient(y, x)).all()
+
+
+def test_fit_under_xla_and_with_deterministic_operators(K):
+    def trained(jit):
+        q = compiled(calibrated(model, freeze_bn=1), jit_compile=jit)
+        q.fit(images(), labels(), epochs=2, shuffle=False, verbose=0)
+        return q.predict(images(), verbose=0), output_grid(q, "head")[0]
+
+    model = classifier(K)
+    tf.config.experimental.enable_op_determinism()
+    try:
+        (plain, step), (compiled_whole, _) = trained(False), trained(True)
+    finally:
+        tf_config.disable_op_determinism()
+    np.testing.assert_allclose(compiled_whole, plain, atol=1.1 * step)
+    assert np.mean(np.abs(compiled_whole - plain) < step / 10) > 0.9
