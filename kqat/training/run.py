@@ -21,7 +21,7 @@ from kqat.training.pipeline import Feed, plain_batches
 from kqat.training.record import FILE_NAME, Record, find_record, open_data_like, read_record
 from kqat.training.settings import Settings, flag
 
-FLOAT_EPOCHS_FROM_SCRATCH = 15
+FLOAT_EPOCHS_FROM_SCRATCH = 5
 CALIBRATION_EXAMPLES = 256
 # Paths and pace, which may differ from one worker to the next.
 _LOCAL = ("dataset", "data_dir", "model", "weights", "log_interval")

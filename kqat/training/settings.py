@@ -83,7 +83,7 @@ class Settings:
         2.0**15, "model", "first loss scale under mixed_float16", _POSITIVE, type=float)
 
     float_epochs: int | None = _setting(
-        None, "training", "epochs in float before quantizing (15 from scratch, else 0)",
+        None, "training", "epochs in float before quantizing (5 from scratch, else 0)",
         _NOT_NEGATIVE, type=int)
     float_learning_rate: float = _setting(
         3e-3, "training", "peak rate of those epochs", _POSITIVE, type=float, metavar="RATE")
