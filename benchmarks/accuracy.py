@@ -145,7 +145,8 @@ def plot(cache, path):
         for contender, style in styles.items():
             found = [r for r in results if (r["task"], r["contender"]) == (task, contender)]
             points = [r["bytes"] / 1e6 for r in found], [r["top1"] for r in found]
-            (legend[contender],) = axes.plot(*points, style, fillstyle="none")
+            if found:
+                (legend[contender],) = axes.plot(*points, style, fillstyle="none")
         axes.set(title=task, xlabel="File size, MB", xlim=0)
     figure.supylabel("Top-1, %")
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend))

@@ -1,4 +1,7 @@
-"""Write the current format's sample models, with every kind of layer. Run it once a format."""
+"""Write the current format's sample models, with every kind of layer. Run it once a format.
+
+Use the oldest Keras that kqat supports, as an older Keras cannot read a newer one's layers.
+"""
 
 from pathlib import Path
 
