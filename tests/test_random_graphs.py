@@ -15,6 +15,7 @@ from support import data_for, decibels, disturbed, read
 import kqat
 from kqat import compat
 
+GRAPHS = int(os.environ.get("KQAT_GRAPHS", 10))
 ACTIVATIONS = [None, "relu", "swish", "gelu", "tanh", "sigmoid", "elu", "hard_sigmoid", "softplus"]
 SCHEMES = [
     {},
@@ -78,13 +79,13 @@ def random_model(K, pick):
 
 
 @settings(
-    max_examples=int(os.environ.get("KQAT_GRAPHS", 10)),
+    max_examples=GRAPHS,
     derandomize=True,
     deadline=None,
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
-@given(seed=st.integers(0, 2**31))
+@given(seed=st.integers(0, 15 * GRAPHS))
 def test_a_random_graph(tmp_path_factory, seed):
     pick, path = random.Random(seed).choice, tmp_path_factory.mktemp("graph") / "q.tflite"
     K, scheme = pick(compat.KERASES), pick([{}, pick(SCHEMES)])
