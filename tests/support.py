@@ -5,6 +5,8 @@ import tensorflow as tf
 
 import kqat
 from kqat import compat, feeding
+from kqat.graph.replay import Replay
+from kqat.layers.base import Mode
 from kqat.litert import flatbuffer
 
 IMAGE = (8, 8, 3)
@@ -97,9 +99,6 @@ def same(first, second):
 
 def output_grid(q, name):
     """The scale, least and greatest value of a layer's output."""
-    from kqat.graph.replay import Replay
-    from kqat.layers.base import Mode
-
     walk = Replay(q).sample_walk(Mode.DEPLOYED)
     return next(results[0].grid.numpy()[:3] for step, _, results in walk if step.name == name)
 

@@ -20,7 +20,6 @@ class Call:
     """One call of one of the float model's layers."""
 
     layer: compat.Layer
-    takes_list: bool = False  # its first argument is a list of tensors
 
 
 Scope = tuple[Call, ...]  # outermost first, without the model itself

@@ -102,7 +102,7 @@ class Trace:
             if self._passive or tf.compat.v1.get_default_graph() is not self.graph:
                 return original(*args, **kwargs)
             outer = self._scope
-            self._enter((*outer, Call(layer, bool(args) and isinstance(args[0], (list, tuple)))))
+            self._enter((*outer, Call(layer)))
             result = self._run(layer, original, signature.bind(*args, **kwargs))
             quantizer = self._plan.traced_quantizer(self._scope)
             result = result if quantizer is None else quantizer(result)

@@ -6,6 +6,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from kqat.errors import KqatError
+from kqat.files import PathLike
 
 KERNELS = {"xnnpack": OpResolverType.AUTO, "reference": OpResolverType.BUILTIN_REF}
 
@@ -42,3 +43,11 @@ class Runner:
         self.interpreter.reset_all_variables()  # a fused LSTM would carry its state over
         self.interpreter.invoke()
         return [self.interpreter.get_tensor(index) for index in self._outputs]
+
+
+def runner_for(path: PathLike, content: bytes, kernels: str, threads: int | None = None) -> Runner:
+    """A runner for a user's file, whose path names it if LiteRT refuses."""
+    try:
+        return Runner(content, kernels, threads)
+    except RuntimeError as error:
+        raise KqatError(f"LiteRT cannot run '{path}': {' '.join(str(error).split())}") from error

@@ -11,7 +11,7 @@ from kqat.errors import KqatError
 from kqat.files import PathLike
 from kqat.litert import flatbuffer
 from kqat.litert.graph import FREE, File, Tensor
-from kqat.litert.interpreter import Runner
+from kqat.litert.interpreter import Runner, runner_for
 from kqat.scoring import score
 
 _DATA = "The data"
@@ -46,12 +46,7 @@ class TFLiteModel:
         self, path: PathLike, kernels: str = "xnnpack", threads: int | None = None
     ) -> None:
         self._file, content = flatbuffer.read(path)
-        try:
-            self._runner = Runner(content, kernels, threads)
-        except RuntimeError as error:
-            raise KqatError(
-                f"LiteRT cannot run '{path}': {' '.join(str(error).split())}"
-            ) from error
+        self._runner = runner_for(path, content, kernels, threads)
         self.input_names = list(self._file.input_names)
         self.output_names = list(self._file.output_names)
         self._inputs = list(map(port_of, self.input_names, self._file.main.inputs))

@@ -20,7 +20,7 @@ from kqat.litert import flatbuffer
 from kqat.litert.bounds import allowed_steps
 from kqat.litert.comparison import compare
 from kqat.litert.graph import FREE, File, Operator, Tensor
-from kqat.litert.interpreter import KERNELS, Runner
+from kqat.litert.interpreter import KERNELS, Runner, runner_for
 from kqat.litert.lowering import io_dtype_of, lower
 from kqat.litert.report import LayerFindings, Report
 from kqat.litert.runtime import run_in_batches
@@ -81,13 +81,8 @@ class _Verifier:
         self.probes = [y for y in computed if (y.name, y.shape, y.dtype) in wanted]
         opened = dataclasses.replace(self.file.main, outputs=self.probes or self.file.main.outputs)
         probed = flatbuffer.encode(File([opened, *self.file.subgraphs[1:]]))
-        try:
-            self.whole = Runner(content, kernels[0])
-            self.probed = {name: Runner(probed, name) for name in kernels}
-        except RuntimeError as error:
-            raise KqatError(
-                f"LiteRT cannot run '{path}': {' '.join(str(error).split())}"
-            ) from error
+        self.whole = runner_for(path, content, kernels[0])
+        self.probed = {name: runner_for(path, probed, name) for name in kernels}
         self._agreed = self._choices = 0
 
     def _input_ports(self, path: PathLike) -> list[feeding.Port]:
