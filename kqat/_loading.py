@@ -39,6 +39,7 @@ def register_layers() -> None:
     """Keras can open a saved model only once the classes in it have been defined."""
     import_module("kqat.layers")
     import_module("kqat.annotate")
+    import_module("kqat.own_steps.model")
 
 
 def register_layers_unless_command() -> None:

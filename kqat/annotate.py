@@ -13,6 +13,7 @@ from kqat import compat
 from kqat.configs import DEFAULTS, Placement, QuantizeConfig
 from kqat.errors import KqatError
 from kqat.graph.node import Call, Graph, Node, Scope, post_order
+from kqat.graph.replay import is_flat_quantized
 from kqat.quantizers import ActivationQuantizer, CustomQuantizer, WeightQuantizer
 from kqat.scheme import Scheme
 
@@ -116,9 +117,15 @@ class Annotator:
         self.scheme = scheme
         # By layer, the functions that `traced_quantizer` made part of the model.
         self.appended: dict[compat.Layer, Callable[[tf.Tensor], tf.Tensor]] = {}
+        # By layer, the quantized model that stands for it.
+        self.parts: dict[compat.Layer, compat.Model] = {}
         self._rules = list(rules)
         self._paths: set[tuple[str, ...]] = set()
         self._wishes: dict[tuple[int, int], _Wishes] = {}
+
+    def part_for(self, layer: compat.Layer) -> compat.Model | None:
+        """The model that was quantized apart from the rest, if the layer is or has one."""
+        return layer if is_flat_quantized(layer) else self.parts.get(layer)
 
     def skips(self, scope: Scope) -> bool:
         self._paths.add(_path(scope))
@@ -144,15 +151,18 @@ class Annotator:
 
     def check_rules_matched(self, graph: Graph, model: compat.Model) -> None:
         paths = self._paths | {_path(node.scope) for node in graph.inputs}
-        paths |= {(part.name,) for part in compat.parts(model)[1:]}
+        layers = compat.parts(model)[1:]
+        done = {id(x) for layer in layers if is_flat_quantized(layer) for x in compat.parts(layer)}
+        paths |= {(layer.name,) for layer in layers if id(layer) not in done}
         for rule in self._rules:
             if not any(map(rule.matches, paths)):
                 text = getattr(rule.pattern, "pattern", rule.pattern)
                 close = difflib.get_close_matches(text, {path[-1] for path in paths}, n=3)
                 hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+                floats = " that is still in float" if done else ""
                 raise KqatError(
-                    f"Rule({text!r}) matches no layer of '{model.name}'.{hint} A pattern is a "
-                    "whole name with * and ? as wildcards, or re.compile(...)."
+                    f"Rule({text!r}) matches no layer of '{model.name}'{floats}.{hint} A "
+                    "pattern is a whole name with * and ? as wildcards, or re.compile(...)."
                 )
 
     def choices(self, graph: Graph) -> dict[Node, Choice]:

@@ -1,6 +1,7 @@
 """Setting activation ranges from data."""
 
 import sys
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -10,12 +11,16 @@ import numpy as np
 from kqat import compat, feeding
 from kqat.configs import Placement
 from kqat.errors import KqatError
-from kqat.graph.replay import Replay
-from kqat.layers.base import Mode
+from kqat.graph.replay import Key, Replay, Step
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
 from kqat.numerics.histogram import Histogram, widest
 
 T = TypeVar("T")
 METHODS = ("minmax", "percentile", "mse")
+# A BN whose deviation is this many times off the data's gives other values once it is live.
+_STALE_RATIO = 2.0
+_ROWS_FOR_A_VARIANCE = 16
 
 
 def calibrate(
@@ -41,12 +46,33 @@ def calibrate(
         raise KqatError(f"method={method!r} is not valid. Choose from {', '.join(METHODS)}.")
     if not 50 < percentile <= 100:
         raise KqatError(f"percentile={percentile!r} is not valid. Give more than 50, up to 100.")
+    set_ranges(replay, data, method, percentile, verbose)
+
+
+def set_ranges(
+    replay: Replay,
+    data: Any,
+    method: str = "percentile",
+    percentile: float = 99.999,
+    verbose: bool | None = None,
+    *,
+    only_unseen: bool = False,
+) -> None:
+    """`calibrate`, on checked arguments. `only_unseen` spares the ranges that have seen data."""
+    q = replay.model
     histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
+    stale_norms: list[Step] = []
+
+    def check_norm(step: Step, signals: list[Signal]) -> None:
+        if _has_stale_norm(step, signals):
+            stale_norms.append(step)
+
     totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
     count = 0
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data")
     for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
-        for grid, extremes in _observe(replay, batch, histograms).items():
+        walk = replay.walk(batch, Mode.CALIBRATING, None if count else check_norm)
+        for grid, extremes in _observe(walk, histograms).items():
             totals[grid] += extremes * len(batch[0])
         count += len(batch[0])
 
@@ -63,17 +89,54 @@ def calibrate(
     for grid, partner in _rectified_summands(replay):
         # Below this, the sum is negative whatever its other term is, and the ReLU gives 0.
         ranges[grid] = np.maximum(ranges[grid], [-histograms[partner].limits[1], 0])
+    provisional = _grids_after(stale_norms, replay)
     for grid, limits in ranges.items():
-        typical = totals[grid] / count
-        grid.set_range(limits, np.divide(limits, typical, out=np.ones(2), where=typical != 0))
+        if not (only_unseen and grid.has_seen_data()):
+            typical = totals[grid] / count
+            kept = np.divide(limits, typical, out=np.ones(2), where=typical != 0)
+            grid.set_range(limits, kept, grid in provisional)
+    if not all(grid.can_restart or grid.is_pinned for grid in provisional):
+        warnings.warn(
+            f"The batch normalization of layer '{stale_norms[0].name}' has statistics that do not "
+            "fit the calibration data, as an untrained model's do. Training will give other values "
+            "than calibration saw, and frozen ranges or tfmot's quantizers will clip them. Use "
+            "freeze_bn=0. Or quantize without calibration_data, and then call "
+            "kqat.reestimate_bn(q, data) and kqat.calibrate(q, data).",
+            stacklevel=3,
+        )
     _respect_floors(replay, [array[:1] for array in batch])
 
 
+def _has_stale_norm(step: Step, signals: list[Signal]) -> bool:
+    """Whether the step has a BN that will give other values in training than it does now."""
+    layer = step.layer
+    if not isinstance(layer, QuantizedLinear) or not layer.has_live_norm(step.site_index):
+        return False
+    rows, mean, variance = layer.batch_moments(signals, step.site_index)
+    norm = layer.norm
+    # The mean square about the moving mean is meaningful even for a single example.
+    spreads = [variance + (mean - norm.moving_mean.numpy()) ** 2]
+    if rows >= _ROWS_FOR_A_VARIANCE:
+        spreads.append(variance)
+    expected = norm.moving_variance.numpy() + norm.epsilon
+    ratios = [np.sqrt(np.mean((spread + norm.epsilon) / expected)) for spread in spreads]
+    return min(ratios) < 1 / _STALE_RATIO or max(ratios) > _STALE_RATIO
+
+
+def _grids_after(sources: list[Step], replay: Replay) -> set[Any]:
+    """The grids of these steps, and of all that depend on them."""
+    reached: set[Key] = {key for step in sources for key in step.outputs}
+    for step in replay.steps:
+        if reached.intersection(step.inputs):
+            reached.update(step.outputs)
+    return {step.grid for step in replay.steps if step.outputs[0] in reached} - {None}
+
+
 def _observe(
-    replay: Replay, batch: list[np.ndarray], histograms: dict[Any, Histogram]
+    walk: Iterable[tuple[Step, list[Signal], list[Signal]]], histograms: dict[Any, Histogram]
 ) -> dict[Any, np.ndarray]:
     extremes: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for step, _, results in replay.walk(batch, Mode.CALIBRATING):
+    for step, _, results in walk:
         if step.grid is not None:
             seen = histograms[step.grid].add(np.asarray(results[0].values))
             if not np.isfinite(seen).all():

@@ -75,6 +75,7 @@ DEFAULTS: dict[str, Default] = {
     "ResizeBilinear": _AVERAGES,
     "Mask": _AVERAGES,
     "TrainingOnly": Default(Placement.SHARED),
+    "CustomGradient": _MOVES,
     "DepthToSpace": Default(Placement.SHARED, has_16_bits=False),
     "SpaceToDepth": Default(Placement.SHARED, has_16_bits=False),
     **dict.fromkeys(("MaxPool", "Max", "Min", "Pad", "MirrorPad", "Reshape", "Transpose"), _MOVES),

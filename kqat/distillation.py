@@ -10,20 +10,24 @@ from kqat.errors import KqatError
 from kqat.graph.replay import Replay
 from kqat.layers.base import Untracked
 
+# Below this logarithm, the teacher's class is masked out or its probability has underflowed.
+_RULED_OUT = -60.0
+
 
 def distill(
     q: compat.Model, teacher: compat.Model, *, temperature: float | None = None, weight: float = 1.0
 ) -> compat.Model:
     """A model whose `fit` trains `q` to give what `teacher` gives. It needs no labels.
 
-    Compile it with an optimizer alone. A loss on labels, if it is given one, adds to the
-    teacher's. The teacher does not change.
+    Compiled with an optimizer alone, it minimizes the difference from the teacher and nothing else:
+    `q`'s regularizers would only pull it away. A loss on labels, if it is given one, adds to that
+    and brings the regularizers with it. The teacher does not change.
 
     Args:
         q: The quantized model. It is the one to export afterwards.
         teacher: A model with the same inputs and outputs, usually the float original.
         temperature: Treat the outputs as logits, and match their softmax at this temperature.
-            Without it, outputs match by squared error, and a final softmax by KL divergence.
+            Without it, outputs match by squared error, and a final softmax by that of its logits.
         weight: The factor on this loss.
     """
     replay = Replay(q)
@@ -34,7 +38,9 @@ def distill(
     makers = {step.outputs[0]: step for step in replay.steps}
 
     def is_softmax(key: int) -> bool:
-        while makers[key].site.op == "Passthrough" and makers[key].inputs[0] in makers:
+        while (
+            makers[key].site.op in ("Passthrough", "Quantize") and makers[key].inputs[0] in makers
+        ):
             key = makers[key].inputs[0]
         return makers[key].site.op == "Softmax"
 
@@ -51,15 +57,27 @@ def _mismatch(
 ) -> tf.Tensor:
     if not ours.shape.is_compatible_with(theirs.shape):
         raise KqatError(f"The teacher gives shape {theirs.shape} where q gives {ours.shape}.")
-    ours, theirs = tf.cast(ours, tf.float32), tf.stop_gradient(tf.cast(theirs, tf.float32))
-    if not is_softmax and temperature is None:
-        return weight * tf.reduce_mean(tf.square(ours - theirs))
     if is_softmax:
-        # Half a step of the softmax's grid, or a class that rounds to 0 would cost without end.
-        ours, theirs = (tf.math.log(p + 1 / 512) for p in (ours, theirs))
-    t = temperature or 1.0
-    ours, theirs = tf.nn.log_softmax(ours / t), tf.nn.log_softmax(theirs / t)
-    return weight * t**2 * tf.reduce_mean(tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1))
+        ours, theirs = _log_probabilities(ours), _log_probabilities(theirs)
+    ours, theirs = tf.cast(ours, tf.float32), tf.stop_gradient(tf.cast(theirs, tf.float32))
+    if temperature is not None:
+        ours, theirs = (tf.nn.log_softmax(logits / temperature) for logits in (ours, theirs))
+        divergence = tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1)
+        return weight * temperature**2 * tf.reduce_mean(divergence)
+    errors = ours - theirs
+    if is_softmax:
+        # A softmax ignores what all of its logits have in common.
+        counts = tf.cast(theirs > _RULED_OUT, tf.float32)
+        common = tf.reduce_sum(errors * counts, -1) / tf.reduce_sum(counts, -1)
+        errors = (errors - common[..., None]) * counts
+    return weight * tf.reduce_mean(tf.square(errors))
+
+
+def _log_probabilities(probabilities: tf.Tensor) -> tf.Tensor:
+    logits = compat.logits_of(probabilities)
+    if logits is not None:
+        return tf.nn.log_softmax(tf.cast(logits, tf.float32))
+    return tf.math.log(tf.maximum(tf.cast(probabilities, tf.float32), 1e-30))
 
 
 @functools.cache
@@ -69,6 +87,7 @@ def _distiller_class(keras: Any) -> type:
             super().__init__(name=f"{student.name}_distiller", autocast=False)
             self.student = student
             self._teaching = Untracked((teacher, losses))
+            self._mismatches = Untracked([])  # of the last call
             self.built = True
 
         def call(self, inputs: Any, training: Any = None) -> Any:
@@ -80,10 +99,14 @@ def _distiller_class(keras: Any) -> type:
             )
             if len(ours) != len(theirs):
                 raise KqatError(f"The teacher has {len(theirs)} outputs, and q has {len(ours)}.")
-            for loss, *pair in zip(losses, ours, theirs, strict=True):
-                if pair[0].dtype.is_floating:
-                    self.add_loss(loss(*pair))
+            pairs = zip(losses, ours, theirs, strict=True)
+            self._mismatches.value = [loss(a, b) for loss, a, b in pairs if a.dtype.is_floating]
             return outputs
+
+        @property
+        def losses(self) -> list[tf.Tensor]:
+            has_labels = bool(getattr(self, "loss", None))
+            return [*self._mismatches.value, *(self.student.losses if has_labels else ())]
 
         def save(self, *args: Any, **kwargs: Any) -> None:
             """A checkpoint of this model is one of the quantized model."""

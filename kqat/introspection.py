@@ -21,7 +21,7 @@ def summary(q: compat.Model) -> str:
             step.name,
             _operator(step),
             ", ".join(step.site.origins),
-            _weights(step),
+            _weights(step) + _structure(step),
             *_grid(step, results[0]),
         ]
         for step, _, results in replay.sample_walk(Mode.DEPLOYED)
@@ -51,6 +51,11 @@ def _weights(step: Step) -> str:
         return type(step.layer.quantizer).__name__
     quantizer = step.layer.quantizer
     return f"int{quantizer.bits} per {'channel' if quantizer.per_channel else 'tensor'}"
+
+
+def _structure(step: Step) -> str:
+    entries = step.layer.own.entries if step.layer.own else []
+    return "".join(f", {spec.structure}" for spec, _ in entries if spec.structure)
 
 
 def _grid(step: Step, result: Signal) -> list[str]:

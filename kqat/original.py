@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,34 +11,82 @@ import tensorflow as tf
 
 from kqat import compat, feeding
 from kqat.errors import KqatError
-from kqat.graph.replay import Replay, check_finite, is_quantized
-from kqat.graph.trace import shadowed
-from kqat.layers.base import Mode
+from kqat.graph.replay import Replay, Step, check_finite, is_flat_quantized
+from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 
 _DATA = "The calibration data"
-_OWN_STEPS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+
+
+def check_is_float_model(model: Any) -> None:
+    if not compat.is_model(model):
+        raise KqatError(
+            f"quantize_model takes a Keras model, but got {type(model).__name__}. Wrap a "
+            "single layer in keras.Sequential, and open a file with keras.models.load_model."
+        )
+    if is_flat_quantized(model):
+        raise KqatError(
+            f"Model '{model.name}' is already quantized. To change its scheme, quantize "
+            "kqat.to_float(model)."
+        )
+    if type(model).call is compat.keras_of(model).Model.call and "call" not in vars(model):
+        raise KqatError(
+            f"Model '{model.name}' has no call(), so it is not one network. Quantize each of the "
+            "models that it trains, and build it anew from the quantized ones."
+        )
 
 
 class Original:
-    def __init__(self, model: Any, data: Any, input_shape: Any) -> None:
-        if not compat.is_model(model):
-            raise KqatError(
-                f"quantize_model takes a Keras model, but got {type(model).__name__}. Wrap a "
-                "single layer in keras.Sequential, and open a file with keras.models.load_model."
-            )
-        if is_quantized(model):
-            raise KqatError(
-                f"Model '{model.name}' is already quantized. To change its scheme, quantize "
-                "kqat.to_float(model)."
-            )
+    """A float model, with symbolic inputs for its quantized twin and a sample that it has run on.
+
+    Args:
+        model: The model.
+        data: The calibration data, or None.
+        input_shape: As for `quantize_model`.
+        inputs: The symbolic inputs, if they are known already.
+    """
+
+    def __init__(self, model: Any, data: Any, input_shape: Any, inputs: Any = None) -> None:
         self.model, self.data = model, data
+        self.quantized_parts = [x for x in compat.parts(model) if is_flat_quantized(x)]
         first = None if data is None else self._first_batch()
         self._ends = compat.ends(model)
-        self.inputs = self._new_inputs(first, input_shape)
+        self.inputs = self._new_inputs(first, input_shape) if inputs is None else inputs
         self._sample, self._expected = self._run_sample(first, input_shape)
         check_finite(model)
-        self._warn_of_differences()
+        if self._is_masked and inputs is None:
+            warnings.warn(
+                f"The outputs of '{model.name}' carry a Keras mask, and the quantized "
+                "model's do not. To leave padding out of the loss, pass it as sample_weight.",
+                stacklevel=3,
+            )
+
+    def parts(self, layers: Sequence[compat.Layer]) -> dict[compat.Layer, "Original"]:
+        """Those of `layers` that the model calls on plain tensors, each as a model of its own."""
+        layers = [layer for layer in layers if not is_flat_quantized(layer)]
+        if not layers:
+            return {}
+        specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), self.inputs)
+        trace = tf.function(lambda x: self.model(x, training=False)).get_concrete_function
+        symbolic = _first_arguments(layers, lambda: trace(specs))
+        samples = _first_arguments(layers, lambda: self._predict(self._sample))
+        inside = {id(x) for layer in symbolic for x in compat.parts(layer)[1:]}
+        keras = compat.keras_of(self.model)
+
+        def new_input(x: tf.Tensor) -> Any:
+            dtype = "float32" if x.dtype.is_floating else x.dtype.name
+            return keras.Input(batch_shape=tuple(x.shape), dtype=dtype)
+
+        return {
+            layer: Original(
+                _as_model(layer),
+                iter([(samples[layer],)]),
+                None,
+                tf.nest.map_structure(new_input, argument),
+            )
+            for layer, argument in symbolic.items()
+            if id(layer) not in inside
+        }
 
     def _first_batch(self) -> Any:
         if isinstance(self.data, Iterator):
@@ -96,24 +144,10 @@ class Original:
 
     def _predict(self, sample: list[np.ndarray]) -> list[np.ndarray]:
         inputs = tf.nest.pack_sequence_as(self.inputs, [tf.constant(x) for x in sample])
-        outputs = tf.nest.flatten(self.model(inputs, training=False))
+        with compat.shadowed((part, "call", _unrounded(part)) for part in self.quantized_parts):
+            outputs = tf.nest.flatten(self.model(inputs, training=False))
         self._is_masked = any(getattr(y, "_keras_mask", None) is not None for y in outputs)
         return [np.asarray(y) for y in outputs]
-
-    def _warn_of_differences(self) -> None:
-        if self._is_masked:
-            warnings.warn(
-                f"The outputs of '{self.model.name}' carry a Keras mask, and the quantized "
-                "model's do not. To leave padding out of the loss, pass it as sample_weight.",
-                stacklevel=4,
-            )
-        own = [name for name in _OWN_STEPS if compat.overrides(self.model, name)]
-        if own:
-            warnings.warn(
-                f"The quantized model is a plain Model without the custom {' and '.join(own)} of "
-                f"'{self.model.name}'. Call it from your own training step or loop.",
-                stacklevel=4,
-            )
 
     def output_names(self, results: Any) -> list[str]:
         count = len(tf.nest.flatten(results))
@@ -127,17 +161,15 @@ class Original:
         `appended` holds the functions that the user asked for after single layers.
         """
         if appended:
-            with shadowed((x, "call", _then(x.call, after)) for x, after in appended.items()):
+            with compat.shadowed(
+                (x, "call", _then(x.call, after)) for x, after in appended.items()
+            ):
                 self._expected = self._predict(self._sample)
-        replay, found = Replay(q), {}
-        for step, signals, results in replay.walk(self._sample, Mode.FLOAT):
-            if isinstance(step.layer, QuantizedLinear) and step.site_index == 0:
-                step.layer.fit_weight_range(signals)
-            if step.outputs[0] in replay.outputs:
-                found[step.outputs[0]] = np.asarray(results[0].values)
+        replay = Replay(q)
+        found = [np.asarray(y) for y in replay.run(self._sample, Mode.FLOAT, _fit_weight_range)]
         dtypes = {getattr(part, "compute_dtype", None) for part in compat.parts(self.model)}
         tolerance = 0.1 if dtypes & {"float16", "bfloat16"} else 5e-3
-        if _agree(self._expected, [found[key] for key in replay.outputs], tolerance):
+        if _agree(self._expected, found, tolerance):
             return
         # A random layer that is kept in float never gives the same twice.
         if not replay.float_layers or _agree(self._expected, self._predict(self._sample), 1e-6):
@@ -146,6 +178,66 @@ class Original:
                 "model does, so its call() depends on Python state or on how it is run. Keep that "
                 "layer in float with kqat.Rule(name, skip=True), or make it a pure function."
             )
+
+
+def _fit_weight_range(step: Step, signals: list[Signal]) -> None:
+    # A part that was quantized before has its ranges already.
+    if isinstance(step.layer, QuantizedLinear) and step.site_index == 0 and not step.prefix:
+        step.layer.fit_weight_range(signals)
+
+
+def _unrounded(part: compat.Model) -> Callable:
+    """A `call` for a quantized model that rounds nothing."""
+
+    def call(inputs: Any, *_: Any, **__: Any) -> Any:
+        tensors = feeding.in_order(
+            inputs, feeding.model_ports(part)[0], f"The call of '{part.name}'"
+        )
+        outputs = Replay(part).run(tensors, Mode.FLOAT)
+        nesting = compat.ends(part).outputs  # type: ignore[union-attr]
+        is_single = len(outputs) == 1 and not isinstance(nesting, dict)
+        return outputs[0] if is_single else tf.nest.pack_sequence_as(nesting, outputs)
+
+    return call
+
+
+def _first_arguments(layers: Sequence[compat.Layer], run: Callable[[], Any]) -> dict[Any, Any]:
+    """What `run` first calls each layer on. It leaves out a layer that is given more than that."""
+    found: dict[Any, Any] = {}
+    given_more = set()
+
+    def spying(layer: compat.Layer, call: Callable) -> Callable:
+        @tf.autograph.experimental.do_not_convert
+        @functools.wraps(call)
+        def spy(*args: Any, **kwargs: Any) -> Any:
+            others = [*args[1:], *(value for key, value in kwargs.items() if key != "training")]
+            is_plain = args and all(map(tf.is_tensor, tf.nest.flatten(args[0])))
+            if is_plain and all(value is None for value in tf.nest.flatten(others)):
+                found.setdefault(layer, compat.plain(args[0]))
+            else:
+                given_more.add(layer)
+            return call(*args, **kwargs)
+
+        return spy
+
+    with compat.shadowed((layer, "call", spying(layer, layer.call)) for layer in layers):
+        run()
+    return {layer: argument for layer, argument in found.items() if layer not in given_more}
+
+
+def _as_model(layer: compat.Layer) -> compat.Model:
+    """A model that calls `layer`, and leaves no trace of that in it as a functional one would."""
+    base: Any = compat.keras_of(layer).Model
+
+    class Holder(base):
+        def __init__(self) -> None:
+            super().__init__(name=layer.name, dtype=layer.dtype_policy.name)
+            self.held = layer
+
+        def call(self, inputs: Any) -> Any:
+            return self.held(inputs)
+
+    return Holder()
 
 
 def _then(call: Callable, after: Callable) -> Callable:

@@ -7,15 +7,23 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.annotate import Annotator, Rule
-from kqat.calibration import calibrate
+from kqat.calibration import set_ranges
+from kqat.errors import KqatError
 from kqat.graph.capture import capture
 from kqat.graph.fuse import fuse
 from kqat.graph.grids import place_grids
+from kqat.graph.heads import unround_heads
 from kqat.graph.rebuild import rebuild
+from kqat.graph.replay import Replay
 from kqat.graph.simplify import simplify
 from kqat.graph.support import check_supported
-from kqat.original import Original
+from kqat.layers.passive import QuantizedPart
+from kqat.original import Original, check_is_float_model
+from kqat.own_steps.model import carry_over
+from kqat.own_steps.reading import OwnSteps
 from kqat.scheme import Scheme
+
+Variables = dict[int, compat.Variable]  # by the id of a float variable, its copy
 
 
 def quantize_model(
@@ -38,19 +46,51 @@ def quantize_model(
         **scheme: The options of `kqat.scheme.Scheme`, such as `bits=(4, 8)` or `freeze_bn=0`.
     """
     annotator = Annotator(Scheme().updated(scheme), rules)
-    original = Original(model, calibration_data, input_shape)
+    check_is_float_model(model)
+    steps = OwnSteps(model)
+    with compat.tfmot_wrappers_bypassed(model):
+        original = Original(model, calibration_data, input_shape)
+        # A layer that the model's own steps call must stay callable, so it is quantized apart.
+        apart = original.parts(steps.called_layers())
+        converted = {layer: _convert(part, annotator) for layer, part in apart.items()}
+        annotator.parts = {layer: part for layer, (part, _) in converted.items()}
+        q, variables = _convert(original, annotator, is_whole=True)
+    if calibration_data is not None:
+        set_ranges(Replay(q), original.data, only_unseen=True)
+    if steps.names:
+        for layer, (_, inner) in converted.items():
+            _add_variables_of_part(variables, inner, layer)
+        parts = {x.layer.name: x.layer for x in q.layers if isinstance(x, QuantizedPart)}
+        in_q = {
+            id(x): parts[x.name] for x in (*converted, *original.quantized_parts) if x.name in parts
+        }
+        carry_over(model, q, variables, in_q)
+    return q
 
+
+def _convert(
+    original: Original, annotator: Annotator, is_whole: bool = False
+) -> tuple[compat.Model, Variables]:
+    model = original.model
     graph, results = capture(model, original.inputs, annotator)
-    annotator.check_rules_matched(graph, model)
+    if is_whole:
+        annotator.check_rules_matched(graph, model)
     graph = fuse(simplify(graph), annotator.may_fold)
     check_supported(graph, model)
-    placed = place_grids(graph, annotator.choices(graph))
-    outputs = rebuild(
+    placed = unround_heads(place_grids(graph, annotator.choices(graph)))
+    outputs, variables = rebuild(
         placed, model, tf.nest.flatten(original.inputs), original.output_names(results)
     )
-
     q = compat.functional_like(model, original.inputs, tf.nest.pack_sequence_as(results, outputs))
     original.check_and_prepare(q, annotator.appended)
-    if calibration_data is not None:
-        calibrate(q, original.data)
-    return q
+    return q, variables
+
+
+def _add_variables_of_part(variables: Variables, inner: Variables, layer: compat.Layer) -> None:
+    """The whole model copied the part's variables once more."""
+    if variables.keys() & inner.keys():
+        raise KqatError(
+            f"The model's own steps call layer '{layer.name}', so it is quantized apart, but it "
+            "shares weights with another layer. Have the steps call the whole model, as self(x)."
+        )
+    variables.update({key: variables[id(x)] for key, x in inner.items() if id(x) in variables})

@@ -11,7 +11,7 @@ from kqat import compat
 from kqat.numerics.activations import activate
 from kqat.numerics.fusion import run_fused
 from kqat.numerics.grid import Codes, Grid, fake_quant, grid_over, no_grid
-from kqat.numerics.ranges import HORIZON, RangeState, advance, current_grid
+from kqat.numerics.ranges import HORIZON, PROVISIONAL, RangeState, advance, current_grid
 from kqat.numerics.weights import Parameters, WeightFormat, training_weights
 from kqat.scheme import Scheme
 
@@ -119,7 +119,7 @@ class ActivationQuantizer(_Quantizer):
     def grid(self, weights: Weights, floor: tf.Tensor | float, training: bool) -> tf.Tensor:
         floor = floor if self.range is None else 0.0
         tensors = (read(weights["state"]), floor, read(weights.get("log_stretch")))
-        arguments = (*tensors, self.codes, self.margin, self.delay if training else 0)
+        arguments = (*tensors, self.codes, self.margin, self.delay if training else None)
         if training and not self.learned:
             return tf.ensure_shape(run_fused(current_grid, *arguments), [len(Grid._fields)])
         return current_grid(*arguments)
@@ -138,10 +138,13 @@ class ActivationQuantizer(_Quantizer):
     def has_seen_data(self, weights: Weights) -> bool:
         return bool(RangeState(*weights["state"].numpy()).batches > 0)
 
-    def set_range(self, weights: Weights, limits: np.ndarray, kept: np.ndarray) -> None:
+    def set_range(
+        self, weights: Weights, limits: np.ndarray, kept: np.ndarray, provisional: bool
+    ) -> None:
         if self.range is None:
             steps = RangeState(*weights["state"].numpy()).steps
-            state = RangeState(limits[0], limits[1], HORIZON, steps, kept[0], kept[1])
+            evidence = PROVISIONAL if provisional else HORIZON
+            state = RangeState(limits[0], limits[1], evidence, steps, kept[0], kept[1])
             weights["state"].assign(np.array(state, np.float32))
         if self.learned:
             weights["log_stretch"].assign(tf.zeros(2))

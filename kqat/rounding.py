@@ -1,5 +1,6 @@
 """Choosing each weight's code by its effect on the layer's output, not by nearness."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,12 @@ from kqat.calibration import with_progress
 from kqat.graph.replay import Replay, Step
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
-from kqat.numerics.feedback import damped, round_with_feedback
+from kqat.numerics.feedback import damped, improve_by_descent, round_with_feedback
 
 _VALUES_AT_ONCE = 2**21
+# Training gains most from weights in the middle of their steps. Exactly there, though, they would
+# look pruned and clustered to a later `quantize_model`, so they keep this share of their distance.
+_OFF_CENTRE = 1e-3
 
 
 def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None) -> None:
@@ -20,7 +24,8 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
 
     It goes through the layers once, and needs neither labels nor gradients. Call it after
     calibration and before any training. It matters most below 8 bits. Layers that are frozen,
-    transposed, called twice, tied or rounded by a custom quantizer stay as they are.
+    transposed, called twice, tied or rounded by a custom quantizer stay as they are. A pruned
+    kernel keeps its zeros, and of a clustered layer only the bias moves.
 
     Args:
         q: A calibrated model.
@@ -32,10 +37,11 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The data")
     inputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
     exact_walk = replay.walk(inputs, Mode.FLOAT)
+    calls = Counter(step.layer for step in replay.steps)
 
     def refit(step: Step, signals: list[Signal]) -> None:
         _, exact, _ = next(exact_walk)  # before this layer's weights change
-        if _can_refit(step.layer):
+        if calls[step.layer] == 1 and _can_refit(step.layer):
             _refit(step.layer, signals, exact[0].values)
 
     before = q.get_weights()
@@ -49,7 +55,7 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
 
 
 def _can_refit(layer: Any) -> bool:
-    if not isinstance(layer, QuantizedLinear) or layer.custom or len(layer.sites) > 1:
+    if not isinstance(layer, QuantizedLinear) or layer.custom:
         return False
     is_plain = layer.linear.kind in ("conv", "depthwise", "dense")
     return is_plain and any(layer.kernel is variable for variable in layer.trainable_weights)
@@ -68,8 +74,21 @@ class _Moments(NamedTuple):
 def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor) -> None:
     matrix, gain = layer.folded(signals)
     m = _measure(layer, signals[0].values, exact_input, matrix)
+    kernel = _grouped(matrix, len(m.x))
+    structure = layer.structure
+    if structure is not None and structure.is_clustered:
+        # Its weights cannot move one by one.
+        rounded = _grouped(layer.linear.as_matrix(layer.deployed(signals).kernel), len(m.x))
+    else:
+        rounded = _move_kernel(layer, signals, kernel, gain, m)
+    layer.shift_by((m.miss + m.x @ (kernel - rounded)).ravel(), gain)
+
+
+def _move_kernel(
+    layer: QuantizedLinear, signals: list[Signal], kernel: np.ndarray, gain: np.ndarray, m: _Moments
+) -> np.ndarray:
+    """Give the layer a kernel with better codes, and return that folded and rounded."""
     groups = len(m.x)
-    kernel = _grouped(matrix, groups)
     mean = m.x * layer.can_shift  # with a bias to take up the mean, only the rest counts
     gram = damped(m.xx - mean.mT @ mean, m.positions)
     # First make up for what the earlier layers' rounding did to the inputs.
@@ -81,27 +100,39 @@ def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor
         new = np.divide(np.concatenate(folded, -1), gain, out=old, where=gain != 0)
         layer.kernel.assign(layer.linear.as_kernel(new, layer.kernel_shape))
 
-    assign(wanted)
+    is_pruned = layer.structure is not None
+    start = kernel if is_pruned else wanted
+    assign(start)
     layer.fit_weight_range(signals)
     scale, low, high = (
-        _grouped(np.broadcast_to(field, (1, len(gain))), groups)[:, 0]
+        _grouped(np.broadcast_to(field, (1, len(gain))), groups)
         for field in layer.deployed(signals).grid[:3]
     )
     # The grid follows each column's extremes, so those keep their values and nearest codes.
-    least, greatest = wanted.min(1, keepdims=True), wanted.max(1, keepdims=True)
-    sets_grid = (wanted == least) | (wanted == greatest)
+    least, greatest = start.min(1, keepdims=True), start.max(1, keepdims=True)
+    stays = (start == least) | (start == greatest)
     if layer.rounder.symmetric:
         greatest = np.maximum(-least, greatest)
-        least, sets_grid = -greatest, np.abs(wanted) == greatest
+        least, stays = -greatest, np.abs(start) == greatest
+    if is_pruned:
+        stays |= start == 0
+
+    def nearest(values: np.ndarray) -> np.ndarray:
+        return np.floor(np.clip(np.clip(values, least, greatest), low, high) / scale + 0.5) * scale
 
     def round_row(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         at = (np.arange(groups), rows)
-        values = np.where(sets_grid[at], wanted[at], np.clip(values, least[:, 0], greatest[:, 0]))
-        return np.floor(np.clip(values, low, high) / scale + 0.5) * scale
+        return nearest(np.where(stays[at], start[at], values)[:, None])[:, 0]
 
-    rounded = round_with_feedback(wanted, gram, round_row)
-    assign(np.where(sets_grid, wanted, np.clip(rounded, least, greatest)))
-    layer.shift_by((m.miss + m.x @ (kernel - rounded)).ravel(), gain)
+    if is_pruned:
+        rounded = improve_by_descent(nearest(start), wanted, gram, round_row)
+    else:
+        rounded = round_with_feedback(wanted, gram, round_row)
+        if layer.rounder.bits < 8:
+            rounded = improve_by_descent(rounded, wanted, gram, round_row)
+    leaning = rounded + _OFF_CENTRE * np.clip(wanted - rounded, -scale / 2, scale / 2)
+    assign(np.where(stays, start, np.clip(leaning, least, greatest)))
+    return rounded
 
 
 def _grouped(matrix: np.ndarray, groups: int) -> np.ndarray:

@@ -23,13 +23,14 @@ class Scheme:
     freeze_bn: int | None = None
     freeze_ranges: int | None = None
     learned_ranges: bool = False
+    keep_structure: bool = True
 
     def __post_init__(self) -> None:
         self._pair("bits", _is_width, "whole numbers from 2 to 16", int)
         self._pair("quant_delay", _is_step, "step counts of 0 or more", int)
         for name in ("per_channel", "symmetric", "narrow_range"):
             self._pair(name, _is_flag, "True or False", bool)
-        for name in ("bn_fold", "learned_ranges"):
+        for name in ("bn_fold", "learned_ranges", "keep_structure"):
             if not _is_flag(getattr(self, name)):
                 raise KqatError(f"{name}={getattr(self, name)!r} is not valid. Give True or False.")
         for name in ("freeze_bn", "freeze_ranges"):

@@ -56,7 +56,8 @@ class _FloatBuilder:
         is_idle = site.op == "Passthrough" or (
             site.op == "Quantize" and direct and "float" in str(direct[0].dtype)
         )
-        if is_idle and count == len(direct) == len(inputs) == 1:
+        # A head's other inputs serve only its unrounded twin.
+        if is_idle and count == len(direct) == 1 and (len(inputs) == 1 or site.unrounded):
             return direct
         if isinstance(step.layer, KeptLayer):
             return self._kept(step, [self._operand(step, inputs, index) for index in range(count)])

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
-from support import calibrated, chain, classifier, data_for, decibels, images, labels
+from support import calibrated, chain, classifier, data_for, decibels, images, labels, same, state
 
 import kqat
 from kqat.configs import DEFAULTS
@@ -100,6 +101,26 @@ def test_the_table_of_layers_is_true(kind, name, tmp_path):
     kqat.export(calibrated(model), tmp_path / "q.tflite")
     predictions = kqat.TFLiteModel(tmp_path / "q.tflite").predict(x)
     assert decibels(model(x, training=False), predictions) > 25
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n for kind, names in rows("Keras's layers").items() for n in names if kind != "Refused"],
+)
+def test_every_supported_layer_trains_and_evaluates_under_xla(name):
+    # The layer stands between kernels, so that a gradient passes through it.
+    inner = model_of(name)
+    inputs = [keras.Input(x.shape[1:], dtype=x.dtype) for x in inner.inputs]
+    hidden = [keras.layers.Dense(x.shape[-1])(x) if "float" in x.dtype else x for x in inputs]
+    model = keras.Model(inputs, inner(hidden if len(hidden) > 1 else hidden[0]))
+    q, x = calibrated(model), data_for(model)
+    y = np.zeros(model(x).shape, "float32")
+    for network in (model, q):
+        network.compile(keras.optimizers.SGD(0.01), "mse", jit_compile=True)
+    assert q.jit_compile == model.jit_compile  # Keras turns it off for a few random layers
+    assert q.test_on_batch(x, y) == pytest.approx(model.test_on_batch(x, y), rel=0.05)
+    before = state(q)
+    assert np.isfinite(q.train_on_batch(x, y)) and not same(before, state(q))
 
 
 def signature(name):

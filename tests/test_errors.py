@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import IMAGE, calibrated, chain, classifier, decibels, images
+from support import IMAGE, calibrated, chain, classifier, images
 
 import kqat
 
@@ -123,24 +123,6 @@ def test_a_model_that_hides_from_the_trace_is_refused(K):
 
     with refused("gives other outputs"):
         kqat.quantize_model(Shifty(), input_shape=(3,))
-
-
-def test_a_custom_train_step_is_reported(K):
-    class Own(K.Model):
-        def __init__(self):
-            super().__init__()
-            self.dense = K.layers.Dense(3)
-
-        def call(self, x):
-            return self.dense(x)
-
-        def train_step(self, data):
-            return {}
-
-    model, x = Own(), images(shape=(4,))
-    with pytest.warns(UserWarning, match="without the custom train_step"):
-        q = kqat.quantize_model(model, calibration_data=x)
-    assert decibels(model(x), q(x)) > 30
 
 
 def test_a_mask_that_the_loss_would_lose_is_reported(K):

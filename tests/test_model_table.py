@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import tensorflow as tf
+from learning import assert_learns_alike, is_random, ranged_by
 from model_table import MODELS
 from support import data_for, decibels, disturbed, flat, operators, read, shapes_of
 
@@ -21,15 +21,21 @@ def test_the_file_is_the_model(K, name, tmp_path):
     assert decibels(exact, q(x, training=False)) > 25
     np.testing.assert_allclose(flat(kqat.to_float(q)(x, training=False)), flat(exact), atol=1e-4)
 
-    with tf.GradientTape() as tape:
-        loss = sum(tf.reduce_sum(tf.sin(y)) for y in tf.nest.flatten(q(x, training=True)))
-    gradients = tape.gradient(loss, q.trainable_weights)
-    assert len(gradients) == len(model.trainable_weights)
-    assert all(np.isfinite(tf.convert_to_tensor(gradient)).all() for gradient in gradients)
-
+    q(x, training=True)
     kqat.export(q, path, input_shape=shapes_of(q, x))
     assert not any(tensor.is_float for tensor in read(path).main.tensors())
     report = kqat.verify(q, path, x)
     assert report.ok, str(report)
     found = [kind for kind in operators(path) if kind not in ignored]
     assert Counter(found) == Counter(k for k in expected if k not in ignored), " ".join(found)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_learns_as_the_float_model_does(K, name):
+    model = disturbed(MODELS[name][0](K))
+    x, training = data_for(model), not is_random(model)
+    # With 16 bits, rounding is too fine to hide a wrong gradient. With 8 it flips some ReLUs.
+    assert_learns_alike(
+        model, ranged_by(x, model, bits=(16, 16)), x, share=0.1, training=training, xla=True
+    )
+    assert_learns_alike(model, ranged_by(x, model), x, share=0.3, training=training)

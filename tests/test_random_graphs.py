@@ -1,4 +1,4 @@
-"""Random graphs of supported layers must export integer-only, and pass `verify`.
+"""Random graphs of supported layers export integer-only, pass `verify`, and learn as in float.
 
 For a longer search: KQAT_GRAPHS=300 pytest tests/test_random_graphs.py
 """
@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
+from learning import assert_learns_alike, is_random, ranged_by
 from support import data_for, decibels, disturbed, read
 
 import kqat
@@ -102,3 +103,8 @@ def test_a_random_graph(tmp_path_factory, seed):
     assert not any(tensor.is_float for tensor in read(path).main.tensors())
     report = kqat.verify(q, path, x)
     assert report.ok, str(report)
+
+    # 16 bits, as the noise of 8 can grow without bound in such a graph.
+    training = not is_random(model) and "freeze_bn" not in scheme
+    fine = ranged_by(x, model, **{**scheme, "bits": (16, 16)})
+    assert_learns_alike(model, fine, x, training=training, xla=pick([True, False]))

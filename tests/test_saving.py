@@ -23,6 +23,7 @@ from support import (
 
 import kqat
 from kqat import compat
+from kqat.layers.base import FORMAT_VERSION
 
 SAVED = Path(__file__).with_name("saved")
 
@@ -76,7 +77,7 @@ for path in sys.argv[1:]:
 def test_released_formats_open_after_a_plain_import():
     """The files come from `saved/make.py`. They are never rewritten."""
     files = sorted(SAVED.glob("*.keras"))
-    assert len(files) == kqat.layers.base.FORMAT_VERSION * len(compat.KERASES)
+    assert len(files) == FORMAT_VERSION * len(compat.KERASES)
     subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, *files], check=True)
 
 
@@ -89,7 +90,9 @@ def test_a_newer_format_is_refused(tmp_path):
         for name in old.namelist():
             content = old.read(name)
             if name == "config.json":
-                content = json.dumps(json.loads(content)).replace('"format": 1', '"format": 99')
+                content = json.dumps(json.loads(content)).replace(
+                    f'"format": {FORMAT_VERSION}', '"format": 99'
+                )
             new.writestr(name, content)
     with pytest.raises(Exception, match=r"format 99.*Upgrade kqat"):
         keras.models.load_model(tmp_path / "new.keras")

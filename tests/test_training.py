@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import tensorflow as tf
+from learning import assert_learns_alike
 from support import (
     calibrated,
     chain,
@@ -133,6 +134,24 @@ def test_a_backbone_called_for_inference_stays_frozen(K):
     assert same(before, [conv.kernel.numpy(), *state(conv.norm)])
 
 
+@pytest.mark.parametrize("reloaded", [False, True])
+@pytest.mark.parametrize("frozen", ["conv", "bn", "head", "all"])
+def test_what_was_frozen_can_be_thawed(K, frozen, reloaded, tmp_path):
+    model = classifier(K)
+    (model if frozen == "all" else model.get_layer(frozen)).trainable = False
+    q = calibrated(model, quant_delay=(1, 1))
+    if reloaded:
+        q.save(tmp_path / "q.keras")
+        q = K.models.load_model(tmp_path / "q.keras")
+    assert len(q.trainable_weights) == len(model.trainable_weights) < 6
+    assert q.get_layer("head").trainable == model.get_layer("head").trainable
+    for layer in [q] if frozen == "all" else q.layers:
+        layer.trainable = True
+    model.trainable = False
+    model.trainable = True
+    assert_learns_alike(model, q, images(), share=1e-3)
+
+
 def test_losses_and_constraints_carry_over(K):
     class Penalty(K.layers.Layer):
         def call(self, x):
@@ -228,6 +247,28 @@ def test_distillation_needs_no_labels(K, activation):
     lesson.fit(x, epochs=60, verbose=0)
     assert decibels(teacher(x), q(x)) > 22
     assert same(before, state(teacher))
+
+
+@pytest.mark.parametrize("temperature", [None, 2.0])
+def test_what_distillation_minimizes(K, temperature):
+    dense = K.layers.Dense(40, kernel_regularizer=K.regularizers.L2(1.0), name="dense")
+    logits = chain(K, dense, K.layers.Rescaling(8.0), shape=(6,))
+    teacher, x, y = chain(K, logits, K.layers.Softmax(), shape=(6,)), images(16, (6,)), labels()
+    q = calibrated(teacher, freeze_ranges=0)
+    shifts = np.float32(np.linspace(-0.1, 0, 40))
+    q.get_layer("dense").bias.assign(shifts)
+    expected = np.var(8 * shifts)
+    if temperature:
+        theirs, ours = (tf.nn.softmax((logits(x) + s) / 2).numpy() for s in (0, 8 * shifts))
+        expected = 4 * np.mean(np.sum(theirs * np.log(theirs / ours), -1))
+    lesson = kqat.distill(q, teacher, temperature=temperature, weight=3.0)
+    lesson.compile("sgd")
+    assert lesson.evaluate(x, verbose=0) == pytest.approx(3 * expected, rel=0.1)
+
+    for model in (lesson, q):
+        model.compile("sgd", "sparse_categorical_crossentropy")
+    with_labels = lesson.evaluate(x, y, verbose=0) - q.evaluate(x, y, verbose=0)
+    assert with_labels == pytest.approx(3 * expected, rel=0.1)
 
 
 def test_reestimated_statistics_are_those_of_the_data(K):

@@ -1,13 +1,13 @@
 """Making models and layers like those that the user gave."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
 
-from kqat.compat.kerases import Layer, Model, is_keras3, is_stock, keras_of
+from kqat.compat.kerases import Layer, Model, Variable, is_keras3, is_stock, keras_of
 from kqat.compat.reading import ends, parts, plain, producer
 
 
@@ -18,6 +18,8 @@ def functional_like(model: Model, inputs: Any, outputs: Any) -> Model:
         new = module.Model(inputs, plain(outputs), name=model.name)
     # `compile` chooses loss scaling by the model's policy, which its constructor does not take.
     set_dtype_policy(new, model.dtype_policy.name)
+    if not model.trainable:
+        new.trainable = False
     return new
 
 
@@ -60,6 +62,15 @@ def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
         return type(layer).from_config({**layer.get_config(), "name": name or layer.name})
 
 
+def built_copy(layer: Layer) -> Layer:
+    """A copy with weights of its own."""
+    copy = unbuilt_copy(layer)
+    if not copy.built:
+        copy.build_from_config(layer.get_build_config() or {"input_shape": layer.input_shape})
+    copy_state(layer, copy)
+    return copy
+
+
 def last_axis_copy(norm: Layer, name: str | None = None) -> Layer:
     """A fresh BN with the same options, for tensors whose channels come last."""
     stock = keras_of(norm).layers.BatchNormalization
@@ -95,3 +106,11 @@ def in_float32(layer: Layer) -> Iterator[None]:
     finally:
         for part, name in zip(layers, before, strict=True):
             set_dtype_policy(part, name)
+
+
+def add_constraint(variable: Variable, constraint: Callable[[Any], tf.Tensor]) -> None:
+    """Have optimizers apply `constraint` after the one that the variable may already have."""
+    first = variable.constraint or (lambda weights: weights)
+    # A distributed variable has a copy on each replica, and tf.Variable has no setter.
+    for copy in getattr(variable, "values", [variable]):
+        getattr(copy, "_variable", copy)._constraint = lambda weights: constraint(first(weights))

@@ -34,12 +34,18 @@ def _legacy_switch_contained() -> Iterator[None]:
 with _legacy_switch_contained():
     import tensorflow_model_optimization as tfmot
     import tf_keras
+    from tensorflow_model_optimization.python.core.clustering.keras.cluster_wrapper import (
+        ClusterWeights as TfmotClustering,
+    )
     from tensorflow_model_optimization.python.core.quantization.keras.quantize_annotate import (
         QuantizeAnnotate as TfmotAnnotation,
     )
+    from tensorflow_model_optimization.python.core.sparsity.keras.pruning_wrapper import (
+        PruneLowMagnitude as TfmotPruning,
+    )
     from tf_keras.src.engine.keras_tensor import KerasTensor as LegacyKerasTensor
 
-__all__ = ["LegacyKerasTensor", "TfmotAnnotation"]
+__all__ = ["LegacyKerasTensor", "TfmotAnnotation", "TfmotClustering", "TfmotPruning"]
 
 KERASES = (keras, tf_keras)
 TfmotQuantizeConfig: Any = tfmot.quantization.keras.QuantizeConfig
@@ -77,7 +83,17 @@ def is_model(value: object) -> bool:
 
 
 def is_stock(layer: Layer) -> bool:
-    return type(layer).__module__.split(".")[0] in ("keras", "tf_keras")
+    return is_stock_class(type(layer))
+
+
+def is_stock_class(definition: Any) -> bool:
+    """Whether a class or a function is Keras's, TensorFlow's or Python's own."""
+    package = (getattr(definition, "__module__", None) or "").split(".")[0]
+    return package in ("keras", "tf_keras", "tensorflow", "builtins")
+
+
+def is_variable(value: object) -> bool:
+    return isinstance(value, (keras.Variable, tf.Variable))
 
 
 def load_model(path: PathLike) -> Model:
@@ -98,6 +114,11 @@ def load_model(path: PathLike) -> Model:
 
 def reason_of(error: Exception) -> str:
     """The line of an error that says why, without the call context that Keras adds."""
-    lines = (line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines())
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    # AutoGraph puts a traceback before the reason.
+    text = re.sub(
+        r"in user code:.*?\n\s*\w+(Error|Exception): ", "", text, count=1, flags=re.DOTALL
+    )
+    lines = (line.strip() for line in text.splitlines())
     reasons = (line for line in lines if line and not line.startswith("Exception encountered"))
     return next(reasons, repr(error))

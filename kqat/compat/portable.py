@@ -17,6 +17,7 @@ from kqat.compat.kerases import (
     TfmotQuantizer,
     Variable,
     is_keras3,
+    keras_of,
     tf_keras,
 )
 from kqat.compat.reading import depthwise_kernel
@@ -62,6 +63,13 @@ class DeclaredLayer(PortableLayer):
         super().__init__(autocast=False, **kwargs)
         self.built = True
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainable":
+            # Keras 3 skips an assignment that changes nothing here, and a part may still differ.
+            type(self).trainable.fset(self, value)
+        else:
+            super().__setattr__(name, value)
+
     def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
         raise NotImplementedError
 
@@ -84,7 +92,7 @@ class DeclaredLayer(PortableLayer):
 def add_variable(layer: Layer, name: str, value: Any, trainable: bool, **options: Any) -> Variable:
     """A variable that reads as float32 under any dtype policy."""
     value = np.asarray(value)
-    autocast = "autocast" if is_keras3(layer.keras) else "experimental_autocast"
+    autocast = "autocast" if is_keras3(keras_of(layer)) else "experimental_autocast"
     return layer.add_weight(
         name=name,
         shape=value.shape,
@@ -93,6 +101,14 @@ def add_variable(layer: Layer, name: str, value: Any, trainable: bool, **options
         trainable=trainable,
         **{autocast: False},
         **options,
+    )
+
+
+def variable_like(layer: Layer, variable: Variable) -> Variable:
+    """A new variable of `layer`, with the name, the value and the options of another's."""
+    name = variable.name.split("/")[-1].split(":")[0]
+    return add_variable(
+        layer, name, variable.numpy(), variable.trainable, constraint=variable.constraint
     )
 
 

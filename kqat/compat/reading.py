@@ -45,6 +45,8 @@ def _legacy_regularizer(loss: Callable[[], Any]) -> tuple[Variable, Any] | None:
 
 
 def weight_facts(model: Model) -> Iterator[WeightFacts]:
+    if not hasattr(model, "_flatten_layers"):  # None, or one of Keras 3's bare operations
+        return
     trained = {id(variable) for variable in model.trainable_weights}
     for layer in model._flatten_layers():
         if is_keras3(keras_of(layer)):
@@ -73,14 +75,10 @@ def handles(variable: Variable) -> list[tf.Tensor]:
     return [copy.handle for copy in getattr(backing, "values", [backing])]
 
 
-def deferred_losses(model: Model) -> list[Callable[[], Any]]:
-    """What tf_keras's `add_loss(lambda: ...)` registered."""
-    return [
-        loss
-        for layer in model._flatten_layers()
-        for loss in getattr(layer, "_callable_losses", ())
-        if not _legacy_regularizer(loss)
-    ]
+def deferred_losses(layer: Layer) -> list[Callable[[], Any]]:
+    """What tf_keras's `add_loss(lambda: ...)` registered on this very layer."""
+    losses = getattr(layer, "_callable_losses", ())
+    return [loss for loss in losses if not _legacy_regularizer(loss)]
 
 
 def depthwise_kernel(layer: Layer) -> Variable:
@@ -126,11 +124,6 @@ def output_names(model: Model) -> list[str]:
     return list(names or [producer(y).name for y in model.outputs])
 
 
-def overrides(model: Model, method: str) -> bool:
-    owner = next(base for base in type(model).__mro__ if method in vars(base))
-    return owner.__module__.split(".")[0] not in ("keras", "tf_keras")
-
-
 def objectives(model: Model) -> tuple[Any, Any]:
     """The loss and the metrics that the model was compiled with."""
     holder = model._compile_metrics if is_keras3(keras_of(model)) else model.compiled_metrics
@@ -142,17 +135,22 @@ class LayerCall(NamedTuple):
     inputs: list[Any]
     outputs: list[Any]
     kwargs: dict[str, Any]
+    argument: Any  # the first, nested as it was given
 
 
 def layer_calls(model: Model) -> Iterator[LayerCall]:
     """A functional model's calls in an order in which they can run."""
     new = is_keras3(keras_of(model))
-    for depth in sorted(model._nodes_by_depth, reverse=True):
-        for node in model._nodes_by_depth[depth]:
+    graph = getattr(model, "_functional", None) or model
+    for depth in sorted(graph._nodes_by_depth, reverse=True):
+        for node in graph._nodes_by_depth[depth]:
             if not node.is_input:
+                args = node.arguments.args if new else node.call_args
+                kwargs = node.arguments.kwargs if new else node.call_kwargs
                 yield LayerCall(
                     node.operation if new else node.layer,
                     list(node.input_tensors if new else node.keras_inputs),
                     tf.nest.flatten(node.outputs),
-                    node.arguments.kwargs if new else node.call_kwargs,
+                    kwargs,
+                    plain(args[0] if args else kwargs.get("inputs")),
                 )

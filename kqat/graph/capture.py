@@ -8,6 +8,7 @@ import tensorflow as tf
 from kqat import compat
 from kqat.errors import KqatError
 from kqat.graph.expansions import EXPANSIONS
+from kqat.graph.gradients import refusing_gradient, with_custom_gradient
 from kqat.graph.node import Call, Graph, Node, Scope, constant, post_order
 from kqat.graph.trace import Plan, Trace
 from kqat.numerics import program
@@ -72,6 +73,7 @@ class _Reader:
             x.name: Node("Input", [], _shape(x), _dtype(x.dtype)) for x in trace.inputs
         }
         self._variable_nodes: dict[int, Node] = {}
+        self._in_backward_pass = False
 
     def graph(self, model: compat.Model) -> Graph:
         outputs = tf.nest.flatten(self.trace.outputs)
@@ -130,6 +132,8 @@ class _Reader:
         if op.type == "Placeholder":
             return [self._capture(result)]
         inputs = [self._node(x) for x in op.inputs]
+        if compat.has_custom_gradient(op):
+            return self._custom_gradient(op, inputs, scope)
         if op.type in (*_NO_EFFECT, "ReadVariableOp"):
             return inputs
         if op.type == "Cast" and inputs[0].dtype == _dtype(result.dtype):
@@ -138,7 +142,7 @@ class _Reader:
             return [constant(inputs[0].shape, result.dtype.name)]
 
         inline = op.type in _READS_SHAPE_ONLY or all(node.inline for node in inputs)
-        if not inline and op.type in EXPANSIONS:
+        if not inline and op.type in EXPANSIONS and not self._in_backward_pass:
             with self.trace.graph.as_default():
                 replacement = EXPANSIONS[op.type](self, op)
             if replacement is not None:
@@ -154,6 +158,28 @@ class _Reader:
             node = Node(kind, inputs, _shape(tensor), _dtype(tensor.dtype), picked, scope)
             nodes.append(_folded(node.but(inline=inline and program.is_known(kind))))
         return nodes
+
+    def _custom_gradient(self, op: tf.Operation, inputs: list[Node], scope: Scope) -> list[Node]:
+        """The operator's inputs are a function's results, and then its arguments."""
+        count = compat.custom_result_count(op)
+        results, arguments, like = inputs[:count], inputs[count:], inputs[0].but(scope=scope)
+        upstreams = [Node("Upstream", [], x.shape, x.dtype) for x in results]
+        try:
+            stand_ins, gradients = self.trace.backward_pass(op, count)
+        except Exception as error:  # the function is the user's, and may raise anything
+            fault = f"it cannot be traced ({compat.reason_of(error)})"
+            return [*(refusing_gradient(x, fault, like) for x in results), *arguments]
+        self._nodes.update({x.name: node for x, node in zip(stand_ins, upstreams, strict=True)})
+        wanted = [
+            (argument, gradient)
+            for argument, gradient in zip(arguments, gradients, strict=True)
+            if gradient is not None and argument.is_float and argument.op != "Const"
+        ]
+        before, self._in_backward_pass = self._in_backward_pass, True
+        self._read([gradient for _, gradient in wanted], scope)
+        self._in_backward_pass = before
+        pairs = [(argument, self._node(gradient)) for argument, gradient in wanted]
+        return [*with_custom_gradient(results, upstreams, pairs, like), *arguments]
 
     def _capture(self, tensor: tf.Tensor) -> Node:
         outer = self._captured.get(tensor.name)
@@ -178,6 +204,8 @@ _SEVERAL_RESULTS = (
     "Split",
     "SplitV",
     "Unpack",
+    "BroadcastGradientArgs",
+    "ShapeN",
     "SoftmaxCrossEntropyWithLogits",
     "SparseSoftmaxCrossEntropyWithLogits",
 )

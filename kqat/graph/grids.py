@@ -69,6 +69,8 @@ class _Placer:
 
     def place(self, node: Node, alone: Alone) -> Node:
         choice = self.choices[node]
+        if node.op in ("Input", "Item") and self._is_left_to_parts(node):
+            return node
         if node.op == "Input":
             has_reals = node.is_float and not holds_ids(node, self._readers[node])
             return self._requantized(node, choice.output_quantizer, node) if has_reals else node
@@ -96,6 +98,19 @@ class _Placer:
         if choice.is_explicit and self.placements[node] is not Placement.FREE:
             return self._requantized(node, quantizer, node)
         return node
+
+    def _is_left_to_parts(self, node: Node) -> bool:
+        """A model that was quantized apart rounds its own inputs and outputs."""
+
+        def is_part(other: Node | None) -> bool:
+            return other is not None and other.op == "FloatLayer" and "is_part" in other.attrs
+
+        readers = self._readers[node]
+        if node.op == "Item" and is_part(node.inputs[0]):
+            readers = [reader for reader in readers if reader is not None]
+        elif not readers:
+            return False
+        return all(map(is_part, readers))
 
     def as_output(self, node: Node) -> Node:
         if node.inline:

@@ -42,6 +42,7 @@ class Node:
     absorbed: tuple[Scope, ...] = ()  # the scopes of the nodes that were fused into this one
     clamp: Clamp = NO_CLAMP
     bits: int | None = None  # a width that overrides the scheme's
+    unrounded: "Node | None" = None  # for an output: the inline twin that losses get in its place
 
     @property
     def is_float(self) -> bool:

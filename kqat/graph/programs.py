@@ -22,15 +22,20 @@ def reach(operands: Sequence[Node]) -> list[Node]:
 
 
 def compile_program(
-    operands: Sequence[Node], weight_index: Callable[[Node], int | None]
+    operands: Sequence[Node], weight_index: Callable[[Node], int | None], given: Sequence[Node] = ()
 ) -> tuple[Program, list[Node]]:
-    """The program, and the nodes that it takes as inputs. A weight without an index is one."""
-    sources: list[Node] = []
+    """The program, and the nodes that it takes as inputs.
+
+    Those start with the `given` ones. A weight without an index is an input too.
+    """
+    sources = list(given)
     positions: dict[Node, int] = {}
     instructions: list[Instruction] = []
-    for node in reach(operands):
+    for node in post_order(operands, lambda n: n.inputs if n.inline and n not in given else []):
         index = weight_index(node) if is_stored(node) else None
-        if index is not None:
+        if node in given:
+            instruction = Instruction("Input", attrs={"index": sources.index(node)})
+        elif index is not None:
             instruction = Instruction("Weight", attrs={"index": index})
         elif is_stored(node) or not node.inline:
             instruction = Instruction("Input", attrs={"index": len(sources)})

@@ -13,11 +13,18 @@ from kqat.graph.grids import GridGroup, Placed
 from kqat.graph.naming import Names, name_nodes, origins, owner_name
 from kqat.graph.node import Node
 from kqat.graph.programs import compile_program, reach
+from kqat.graph.structures import find_structures
 from kqat.layers.base import Site, Weights, WeightSpec
 from kqat.layers.grid import ActivationGrid
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.operator import QuantizedOperator
-from kqat.layers.passive import FloatLayer, Passthrough, TrainingOnly
+from kqat.layers.passive import (
+    FloatLayer,
+    Passthrough,
+    QuantizedPart,
+    TrainingOnly,
+    activity_regularizers_of,
+)
 
 _KEPT = {"FloatLayer": FloatLayer, "TrainingOnly": TrainingOnly}
 Pair = list[Any]  # symbolic values, and their grid
@@ -25,9 +32,13 @@ Pair = list[Any]  # symbolic values, and their grid
 
 def rebuild(
     placed: Placed, model: compat.Model, inputs: Sequence[Any], output_names: Sequence[str]
-) -> list[Any]:
-    """The symbolic outputs of new layers that start from `inputs` and copy `model`'s weights."""
-    return _Builder(placed, model, inputs, output_names).outputs()
+) -> tuple[list[Any], dict[int, compat.Variable]]:
+    """New layers that start from `inputs`, and copy `model`'s weights.
+
+    Returns their symbolic outputs, and the copy of each variable by the original's id.
+    """
+    builder = _Builder(placed, model, inputs, output_names)
+    return builder.outputs(), builder.copies
 
 
 def _identity(node: Node) -> Hashable:
@@ -40,6 +51,16 @@ def _identity(node: Node) -> Hashable:
     return (node.op, node.owner and id(node.owner.layer), *variables) if variables else node
 
 
+def _frozen_as_a_whole(layer: Any) -> Any:
+    """Freeze a layer whose weights were all frozen, so that its flag says so and can be changed."""
+    holders = [layer.own, getattr(layer, "norm", None), getattr(layer, "layer", None)]
+    weights = [facts for holder in holders for facts in compat.weight_facts(holder)]
+    learnable = [facts for facts in weights if facts.learnable]
+    if learnable and all(facts.frozen for facts in learnable):
+        layer.trainable = False
+    return layer
+
+
 class _Builder:
     def __init__(
         self, placed: Placed, model: compat.Model, inputs: Sequence[Any], outputs: Sequence[str]
@@ -47,6 +68,8 @@ class _Builder:
         self.placed = placed
         self.keras = compat.keras_of(model)
         self._facts = {id(facts.variable): facts for facts in compat.weight_facts(model)}
+        self._structures = find_structures(placed)
+        self.copies: dict[int, compat.Variable] = {}
         self._inputs = dict(zip(placed.graph.inputs, inputs, strict=True))
         self._names = Names(compat.producer(x).name for x in inputs)
         self._ends = self._end_nodes([self._names.claim(name) for name in outputs])
@@ -73,7 +96,7 @@ class _Builder:
             self._policies[node] = self._policy(node)
             first = self._calls[node][0]
             if node is first:
-                self._layers[node] = self._layer(self._calls[node])
+                self._layers[node] = _frozen_as_a_whole(self._layer(self._calls[node]))
             site = self._calls[node].index(node)
             layer = self._layers[first]
             result = layer(self._arguments(self._sources[node]), **({"site": site} if site else {}))
@@ -92,10 +115,11 @@ class _Builder:
                 other.op == node.op and other is not node and _identity(other) == _identity(node)
                 for other in readers
             )
+            is_new = node.op == "Passthrough"  # it holds a head's unrounded twin
             if (
                 extras
                 or node in ends
-                or not (can_be_named and is_only_call and owner_name(node) == name)
+                or not (is_new or (can_be_named and is_only_call and owner_name(node) == name))
             ):
                 attrs = {"losses": 0 if ends else len(graph.losses)}
                 node = Node("Passthrough", [node, *extras], node.shape, node.dtype, attrs)
@@ -140,7 +164,9 @@ class _Builder:
                 name=self._names.claim(name),
                 dtype="float32",
             )
-            self._results[node] = layer(self._arguments([] if node.inline else [node]))
+            self._results[node] = _frozen_as_a_whole(layer)(
+                self._arguments([] if node.inline else [node])
+            )
         return self._results[node]
 
     def _policy(self, node: Node) -> str:
@@ -171,15 +197,30 @@ class _Builder:
         if first.op == "Passthrough":
             return Passthrough.of(self.keras)(sites, **options)
         if first.op in _KEPT:
-            layer = _KEPT[first.op].of(self.keras)(
-                sites, compat.unbuilt_copy(first.payload), **options
-            )
-            compat.copy_state(first.payload, layer.layer)
-            return layer
+            return self._kept(first, sites, options)
         if first.op != "Linear":
             counts = any(site.delay and site.constants for site in sites)
             return QuantizedOperator.of(self.keras)(sites, counts_steps=counts, **options)
         return self._linear(first, sites, options)
+
+    def _kept(self, node: Node, sites: list[Site], options: dict[str, Any]) -> Any:
+        kind = QuantizedPart if "is_part" in node.attrs else _KEPT[node.op]
+        variables = [facts.variable for facts in compat.weight_facts(node.payload)]
+        structures = [self._structures.get(id(variable)) for variable in variables]
+        layer = kind.of(self.keras)(
+            sites,
+            compat.unbuilt_copy(node.payload),
+            structures if any(structures) else (),
+            activity_regularizers_of(node.payload),
+            **options,
+        )
+        self._copy_state(node.payload, layer.layer)
+        return layer
+
+    def _copy_state(self, source: compat.Layer, copy: compat.Layer) -> None:
+        compat.copy_state(source, copy)
+        pairs = zip(compat.weight_facts(source), compat.weight_facts(copy), strict=True)
+        self.copies.update({id(old.variable): new.variable for old, new in pairs})
 
     def _linear(self, node: Node, sites: list[Site], options: dict[str, Any]) -> Any:
         choice, norm = self.placed.choices[node], node.payload
@@ -194,15 +235,18 @@ class _Builder:
             **options,
         )
         if norm is not None:
-            compat.copy_state(norm, layer.norm)
+            self._copy_state(norm, layer.norm)
         return layer
 
     def _site(self, node: Node, weight_index: Any) -> Site:
         losses = node.attrs["losses"] if node.op == "Passthrough" else len(node.inputs)
         program, sources = compile_program(node.inputs[: 1 + losses], weight_index)
+        unrounded = None
+        if node.unrounded is not None:
+            unrounded, sources = compile_program([node.unrounded], weight_index, sources)
         self._sources[node] = sources + node.inputs[1 + losses :]
         if node.op == "Passthrough":
-            return Site(node.op, program, node.shape, node.dtype)
+            return Site(node.op, program, node.shape, node.dtype, unrounded=unrounded)
         placement = self.placed.placements.get(node, Placement.NONE)
         has_data = placement is not Placement.NONE and node.op not in ("Linear", "Quantize")
         data = range(len(node.inputs))[DEFAULTS[node.op].data] if has_data else ()
@@ -219,6 +263,7 @@ class _Builder:
             delay=self.placed.choices[node].scheme.quant_delay[0],
             follows_training=node.follows_training,
             origins=origins(node),
+            unrounded=unrounded,
         )
 
     def _weights(self, nodes: Sequence[Node]) -> Any:
@@ -238,11 +283,15 @@ class _Builder:
                     trainable=trainable,
                     regularizer=facts.regularizer,
                     constraint=facts.constraint,
+                    structure=self._structures.get(id(facts.variable)),
                 )
             specs.append(spec)
         values = [n.payload if n.op == "Const" else n.payload.numpy() for n in nodes]
         layer = Weights.of(self.keras)(specs, values, name="weights", dtype="float32")
         layer.trainable = not is_frozen
+        for node, (_, variable) in zip(nodes, layer.entries, strict=True):
+            if node.op == "Variable":
+                self.copies[id(node.payload)] = variable
         return layer
 
     def _shares_grid(self, node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Running a quantized model a layer at a time, to see what passes between the layers."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ import tensorflow as tf
 
 from kqat import compat, feeding
 from kqat.errors import KqatError
+from kqat.graph.naming import Names
 from kqat.graph.node import post_order
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Site
 from kqat.layers.grid import ActivationGrid, finish
-from kqat.layers.passive import FloatLayer, Passthrough
+from kqat.layers.passive import FloatLayer, Passthrough, QuantizedPart, fill
 from kqat.layers.plain import FloatOperator
 from kqat.numerics.grid import no_grid
 
@@ -29,6 +31,7 @@ class Step:
     inputs: Sequence[Key]
     outputs: Sequence[Key]
     shared_grid: Any = None
+    prefix: str = ""  # the path of the part that holds the layer, in a model of several
 
     @property
     def site(self) -> Site:
@@ -36,7 +39,9 @@ class Step:
 
     @property
     def name(self) -> str:
-        return self.layer.name + (f"#{self.site_index + 1}" if self.site_index else "")
+        return (
+            self.prefix + self.layer.name + (f"#{self.site_index + 1}" if self.site_index else "")
+        )
 
     @property
     def grid(self) -> Any:
@@ -46,7 +51,8 @@ class Step:
     def reads(self) -> Sequence[Key]:
         """The inputs that the result depends on."""
         program = self.site.program
-        results = program.results[:1] if isinstance(self.layer, Passthrough) else program.results
+        passes_on = isinstance(self.layer, Passthrough) or self.site.op == "CustomGradient"
+        results = program.results[:1] if passes_on else program.results
         return [self.inputs[index] for index in program.inputs_of(results)]
 
     def run(self, signals: Sequence[Signal], mode: Mode) -> list[Signal]:
@@ -58,10 +64,16 @@ class Step:
 
 def is_quantized(model: Any) -> bool:
     """Whether `model` came from `quantize_model`, or holds a model that did."""
-    return compat.is_model(model) and any(
-        isinstance(part, QuantizedLayer) and not isinstance(part, FloatOperator)
-        for part in compat.parts(model)
-    )
+    return compat.is_model(model) and any(map(_is_quantized_layer, compat.parts(model)))
+
+
+def is_flat_quantized(model: Any) -> bool:
+    """Whether `model` is made of quantized layers, and does not just hold a model that is."""
+    return compat.is_model(model) and any(map(_is_quantized_layer, model.layers))
+
+
+def _is_quantized_layer(layer: compat.Layer) -> bool:
+    return isinstance(layer, QuantizedLayer) and not isinstance(layer, FloatOperator)
 
 
 def check_finite(model: compat.Model) -> None:
@@ -84,22 +96,9 @@ class Replay:
             raise KqatError(
                 f"Model '{model.name}' is not quantized. Pass what kqat.quantize_model returns."
             )
-        foreign = [
-            layer.name
-            for layer in model.layers
-            if not isinstance(
-                layer, (QuantizedLayer, ActivationGrid, compat.keras_of(model).layers.InputLayer)
-            )
-        ]
-        if foreign or compat.ends(model) is None:
-            raise KqatError(
-                f"Model '{model.name}' wraps a quantized model, or adds the layers {foreign}. Pass "
-                "the quantized model itself, or build the whole model in float and quantize that."
-            )
         self.model = model
-        self.inputs = [id(x) for x in model.inputs]
-        self.outputs = [id(y) for y in model.outputs]
-        self.steps = _steps(model)
+        flattener = _Flattener(model)
+        self.inputs, self.outputs, self.steps = flattener.inputs, flattener.outputs, flattener.steps
 
     def deployed_steps(self) -> list[Step]:
         """The steps that the outputs depend on. Others serve only a loss."""
@@ -146,6 +145,19 @@ class Replay:
                 if not uses[key]:
                     values.pop(key, None)
 
+    def run(
+        self,
+        inputs: Sequence[Any],
+        mode: Mode,
+        before: Callable[[Step, list[Signal]], None] | None = None,
+    ) -> list[tf.Tensor]:
+        """The model's outputs, in the flat order."""
+        found = dict(zip(self.inputs, inputs, strict=True))
+        for step, _, results in self.walk(inputs, mode, before):
+            pairs = zip(step.outputs, results, strict=True)
+            found.update({key: result.values for key, result in pairs if key in self.outputs})
+        return [found[key] for key in self.outputs]
+
     def sample_walk(self, mode: Mode) -> list[tuple[Step, list[Signal], list[Signal]]]:
         """A walk on made-up inputs, for its weights and grids."""
         ports = feeding.model_ports(self.model)[0]
@@ -161,14 +173,78 @@ class Replay:
         return [step.name for step in self.deployed_steps() if isinstance(step.layer, FloatLayer)]
 
 
-def _steps(model: compat.Model) -> list[Step]:
-    calls = list(compat.layer_calls(model))
-    shared = {id(c.inputs[0]): c for c in calls if isinstance(c.layer, ActivationGrid)}
-    steps = []
-    for call in calls:
-        if isinstance(call.layer, QuantizedLayer):
-            grid_call = shared.get(id(call.outputs[0]))
-            keys = ([id(x) for x in xs[::2]] for xs in (call.inputs, (grid_call or call).outputs))
-            site = call.kwargs.get("site", 0)
-            steps.append(Step(call.layer, site, *keys, grid_call and grid_call.layer))  # type: ignore[call-arg]
-    return steps
+class _Flattener:
+    """The steps of a quantized model, or of several that were joined, as one list."""
+
+    def __init__(self, model: compat.Model) -> None:
+        self.steps: list[Step] = []
+        self._keys = itertools.count()
+        self._prefixes = Names()
+        self._check_has_graph(model)
+        self.inputs = [next(self._keys) for _ in model.inputs]
+        self.outputs = self._add_model(model, self.inputs, "")
+
+    def _add_model(self, model: compat.Model, inputs: Sequence[Key], prefix: str) -> list[Key]:
+        keys = dict(zip(map(id, model.inputs), inputs, strict=True))
+        calls = list(compat.layer_calls(model))
+        shared = {id(c.inputs[0]): c for c in calls if isinstance(c.layer, ActivationGrid)}
+        for call in calls:
+            if isinstance(call.layer, ActivationGrid):
+                continue  # it is part of the step before it
+            if compat.is_model(call.layer):
+                argument = tf.nest.map_structure(lambda x: keys[id(x)], call.argument)
+                outputs, results = call.outputs, self._add_part(call.layer, argument, prefix)
+            elif isinstance(call.layer, QuantizedLayer) and not isinstance(
+                call.layer, FloatOperator
+            ):
+                grid_call = shared.get(id(call.outputs[0]))
+                outputs = (grid_call or call).outputs[::2]
+                step = Step(
+                    call.layer,
+                    call.kwargs.get("site", 0),
+                    [keys[id(x)] for x in call.inputs[::2]],
+                    [next(self._keys) for _ in outputs],
+                    grid_call and grid_call.layer,
+                    prefix,
+                )
+                results = self._add_step(step)
+            else:
+                raise self._refusal(model, f"holds the float layer '{call.layer.name}'")
+            keys.update(zip(map(id, outputs), results, strict=True))
+        return [keys[id(y)] for y in model.outputs]
+
+    def _add_step(self, step: Step) -> list[Key]:
+        if not isinstance(step.layer, QuantizedPart):
+            self.steps.append(step)
+            return list(step.outputs)
+        program = step.site.program
+        sources = [program.source(index) for index in range(len(program.results))]
+        if None in sources:
+            raise KqatError(
+                f"The quantized part '{step.layer.name}' is called on a constant. Quantize the "
+                "model whole, from its float parts."
+            )
+        (argument,) = fill(
+            step.site.attrs["args"], [step.inputs[i] for i in sources if i is not None]
+        )
+        return self._add_part(step.layer.layer, argument, step.prefix)
+
+    def _add_part(self, part: compat.Model, argument: Any, prefix: str) -> list[Key]:
+        self._check_has_graph(part)
+        inputs = feeding.in_order(
+            argument, feeding.model_ports(part)[0], f"The call of '{part.name}'"
+        )
+        return self._add_model(part, inputs, self._prefixes.claim(prefix + part.name) + "/")
+
+    def _check_has_graph(self, model: compat.Model) -> None:
+        if compat.ends(model) is None:
+            raise self._refusal(model, "runs Python code around what is quantized")
+
+    def _refusal(self, model: compat.Model, fault: str) -> KqatError:
+        remedy = (
+            "Quantize the rest with kqat.quantize_model(model, calibration_data=...), which keeps "
+            "the quantized parts as they are. Or pass one of the parts alone."
+        )
+        if is_flat_quantized(model):
+            remedy = "Call the quantized model as a whole, or add the layer to kqat.to_float(q)."
+        return KqatError(f"Model '{model.name}' {fault}. {remedy}")

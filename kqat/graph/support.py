@@ -66,7 +66,7 @@ def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None
         if not pools_space or node.attrs["padding"] == "EXPLICIT":
             return "pools over channels, or with explicit padding"
     parameters = [x for x in node.inputs if x not in node.inputs[DEFAULTS[node.op].data]]
-    takes_data_parameters = node.op in ("GatherV2", "SelectV2", "Mask")
+    takes_data_parameters = node.op in ("GatherV2", "SelectV2", "Mask", "CustomGradient")
     if not takes_data_parameters and not all(x.inline for x in parameters):
         return f"{unsupported} with sizes that depend on the data"
     return None

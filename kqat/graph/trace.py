@@ -8,7 +8,7 @@ import bisect
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -21,12 +21,15 @@ from kqat.errors import KqatError
 from kqat.graph import stock
 from kqat.graph.node import Call, Scope
 from kqat.layers.passive import TENSOR
+from kqat.numerics.program import PROBABILITIES
 
 FuncGraph: Any = tf.__internal__.FuncGraph
 
 
 class Plan(Protocol):
     """What the user asked for, as far as it changes the trace."""
+
+    def part_for(self, layer: compat.Layer) -> compat.Model | None: ...
 
     def skips(self, scope: Scope) -> bool: ...
 
@@ -51,16 +54,20 @@ class Trace:
         self.losses: list[tf.Tensor] = []
         self.training_only: set[Call] = set()
         self._plan = plan
+        self._training = training
         self._scope: Scope = ()
         self._starts = [0]
         self._scopes: list[Scope] = [()]
         self._passive = False
-        with self.graph.as_default(), _functions_inlined(), shadowed(self._hooks(model)):
+        # The layers that the quantized model runs as they are. They add their own losses there.
+        self._kept: set[int] = set()
+        with self.graph.as_default(), _functions_inlined(), compat.shadowed(self._hooks(model)):
             inputs = tf.nest.map_structure(lambda s: _placeholder(s.shape, s.dtype), specs)
             self.inputs = tf.nest.flatten(inputs)
             try:
                 self.outputs = model(inputs, training=training)
-                self.losses += [loss() for loss in compat.deferred_losses(model)]
+                for part in compat.parts(model):
+                    self._add_loss(part, compat.deferred_losses(part))
             except Exception as error:
                 raise self._failure(model, error) from error
         self._positions = {op.name: i for i, op in enumerate(self.graph.get_operations())}
@@ -77,6 +84,15 @@ class Trace:
         tensors = [tf.convert_to_tensor(value) for value in inputs]
         return self.emit(Leaf(op, tensors, **fields), shape, tensors[0].dtype)
 
+    def backward_pass(
+        self, op: tf.Operation, results: int
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
+        """Trace a custom gradient: stand-ins for its results' gradients, and its arguments'."""
+        with self.graph.as_default(), _functions_inlined():
+            upstream = [_placeholder(y.shape, y.dtype) for y in op.outputs[:results]]
+            gradients = compat.custom_gradients(op, upstream)
+            return upstream, [g if g is None else tf.convert_to_tensor(g) for g in gradients]
+
     def _enter(self, scope: Scope) -> None:
         self._scope = scope
         self._starts.append(self.graph.num_operations())
@@ -84,13 +100,13 @@ class Trace:
 
     def _hooks(self, model: compat.Model) -> Iterator[tuple[compat.Layer, str, Callable]]:
         for part in compat.parts(model):
-            yield part, "add_loss", self._add_loss
+            yield part, "add_loss", functools.partial(self._add_loss, part)
             yield part, "add_metric", _drop_metric
             if part is not model:
                 yield part, "call", self._hook(part)
 
-    def _add_loss(self, loss: Any, **_: Any) -> None:
-        if not self._passive:
+    def _add_loss(self, layer: compat.Layer, loss: Any, **_: Any) -> None:
+        if not self._passive and id(layer) not in self._kept:
             losses = [item() if callable(item) else item for item in tf.nest.flatten(loss)]
             self.losses += [tf.convert_to_tensor(item) for item in losses if item is not None]
 
@@ -114,6 +130,8 @@ class Trace:
         return unconverted
 
     def _run(self, layer: compat.Layer, call: Callable, bound: inspect.BoundArguments) -> Any:
+        if (part := self._plan.part_for(layer)) is not None:
+            return self._keep_quantized(layer, part, bound)
         if self._plan.skips(self._scope):
             return self._keep_in_float(layer, call, bound)
         recorder = stock.recorder_for(layer)
@@ -122,23 +140,42 @@ class Trace:
             return recorder(self, layer, inputs, **dict(options))
         if self._differs_in_training(layer, call, bound):
             self.training_only.add(self._scope[-1])
+            self._kept.add(id(layer))
             attrs, tensors, training = _template(layer, bound)
-            deployed = _with_training(call, bound, False)
+            added: list[Any] = []
+            with compat.shadowed([(layer, "add_loss", lambda loss, **_: added.append(loss))]):
+                deployed = _with_training(call, bound, False)
+            attrs["adds_losses"] = bool(added or getattr(layer, "activity_regularizer", None))
             leaf = Leaf("TrainingOnly", [deployed, *tensors], attrs, layer, training)
             return self.emit(leaf, deployed.shape, deployed.dtype)
         return call(*bound.args, **bound.kwargs)
 
-    def _keep_in_float(self, layer: compat.Layer, call: Callable, bound: Any) -> Any:
+    def _keep_quantized(self, layer: compat.Layer, part: compat.Model, bound: Any) -> Any:
+        """Record a call of `part`, the quantized model that `layer` is or that stands for it."""
+        self._kept.update(map(id, compat.parts(layer)))
+        flag = bound.arguments.get("training")
+
+        def call(inputs: Any, training: Any = None) -> Any:
+            return part.call(inputs, training=training)
+
+        first = next(iter(bound.arguments.values()))
+        bound = inspect.signature(call).bind(first, self._training if flag is None else flag)
+        return self._keep_in_float(part, call, bound, is_part=True)
+
+    def _keep_in_float(self, layer: compat.Layer, call: Callable, bound: Any, **marks: bool) -> Any:
         attrs, tensors, training = _template(layer, bound)
-        with self._aside():
+        attrs.update(marks)
+        self._kept.update(map(id, compat.parts(layer)))
+        with self._aside() as graph:
             results = _with_training(call, bound, False)
+        has_probabilities = any(op.type in PROBABILITIES for op in graph.get_operations())
         flat = tf.nest.flatten(results)
         attrs["results"] = [_spec(result) for result in flat]
         island = self.emit(Leaf("FloatLayer", tensors, attrs, layer, training), (), tf.float32)
-        items = [
-            self.emit(Leaf("Item", [island], {"index": index}), result.shape, result.dtype)
-            for index, result in enumerate(flat)
-        ]
+        items = []
+        for index, result in enumerate(flat):
+            item = Leaf("Item", [island], {"index": index, "has_probabilities": has_probabilities})
+            items.append(self.emit(item, result.shape, result.dtype))
         return tf.nest.pack_sequence_as(results, items)
 
     def _differs_in_training(self, layer: compat.Layer, call: Callable, bound: Any) -> bool:
@@ -177,23 +214,6 @@ class Trace:
         )
 
 
-@contextmanager
-def shadowed(hooks: Iterable[tuple[compat.Layer, str, Callable]]) -> Iterator[None]:
-    """Hide methods of single layers behind hooks, for a while. Their classes are not touched."""
-    restore = []
-    try:
-        for layer, name, hook in hooks:
-            attributes: Any = vars(layer)
-            restore.append((attributes, name, attributes.get(name)))
-            attributes[name] = hook
-        yield
-    finally:
-        for attributes, name, before in restore:
-            del attributes[name]
-            if before is not None:
-                attributes[name] = before
-
-
 def _placeholder(shape: Any, dtype: Any) -> tf.Tensor:
     return tf.raw_ops.Placeholder(dtype=dtype, shape=tf.TensorShape(shape))
 
@@ -222,7 +242,14 @@ def _functions_inlined() -> Iterator[None]:
 
 
 def _with_training(call: Callable, bound: inspect.BoundArguments, training: bool) -> Any:
-    changed = bound.signature.bind(*bound.args, **bound.kwargs)
+    graph = tf.compat.v1.get_default_graph()
+
+    def local(value: Any) -> Any:
+        """`tf.custom_gradient` refuses to return tensors of two graphs."""
+        is_foreign = tf.is_symbolic_tensor(value) and value.graph is not graph
+        return graph.capture(value) if is_foreign else value
+
+    changed = bound.signature.bind(*map(local, bound.args), **bound.kwargs)
     if "training" in bound.signature.parameters:
         changed.arguments["training"] = training
     # AutoGraph lets a kept layer branch on tensors, as it may in `fit`.

@@ -4,6 +4,7 @@ Each takes a flat list `[values, grid, values, grid, ...]` and returns `[values,
 """
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,10 +16,12 @@ import tensorflow as tf
 from kqat import compat
 from kqat.configs import Placement
 from kqat.errors import KqatError
+from kqat.numerics.fusion import with_gradient
 from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
 from kqat.numerics.program import Program
+from kqat.numerics.structure import Structure
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Mode(Enum):
@@ -49,6 +52,7 @@ class Site:
     delay: int = 0  # training steps before they are rounded
     follows_training: bool = True  # False if the model calls it with training=False
     origins: Sequence[str] = ()  # the names of the float model's layers that it stands for
+    unrounded: Program | None = None  # for a head's output: gives the values that a loss needs
 
     def get_config(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "placement": self.placement.value}
@@ -61,6 +65,7 @@ class Site:
             "clamp": tuple(config["clamp"]),
             "placement": Placement(config["placement"]),
             "codes": config["codes"] and Codes(**config["codes"]),
+            "unrounded": config.get("unrounded") and Program.from_config(config["unrounded"]),
         }
         return cls(**{**config, **parsed})
 
@@ -107,6 +112,7 @@ class WeightSpec:
     trainable: bool = False
     regularizer: Any = None
     constraint: Any = None
+    structure: Structure | None = None
 
 
 class Weights(VersionedLayer):
@@ -128,13 +134,28 @@ class Weights(VersionedLayer):
             for spec, value in zip(specs, values, strict=True)
         ]
         self._held = Untracked(list(zip(specs, variables, strict=True)))
+        for spec, variable in self.entries:
+            if spec.structure is not None:
+                compat.add_constraint(variable, spec.structure)
 
     @property
     def entries(self) -> list[tuple[WeightSpec, compat.Variable]]:
         return self._held.value
 
+    def tensors(self) -> list[Any]:
+        """The weights. A pruned or clustered one gets only gradients that keep it so."""
+        return [
+            variable
+            if spec.structure is None
+            else _with_projected_gradient(variable, spec.structure)
+            for spec, variable in self.entries
+        ]
+
     def _restored_spec(self, config: dict[str, Any]) -> WeightSpec:
         objects = {key: self.restored(config[key]) for key in ("regularizer", "constraint")}
+        objects["structure"] = config.get("structure") and Structure.from_config(
+            config["structure"]
+        )
         return WeightSpec(**{**config, **objects})
 
     def arguments(self) -> dict[str, Any]:
@@ -143,14 +164,22 @@ class Weights(VersionedLayer):
                 **vars(s),
                 "regularizer": self.saved(s.regularizer),
                 "constraint": self.saved(s.constraint),
+                "structure": s.structure and s.structure.get_config(),
             }
             for s, _ in self.entries
         ]
         return {"specs": specs}
 
 
+def _with_projected_gradient(variable: compat.Variable, structure: Structure) -> tf.Tensor:
+    weights = tf.convert_to_tensor(variable)
+    return with_gradient(lambda: [weights], lambda _, g: [structure(g[0])], [weights])[0]
+
+
 class QuantizedLayer(VersionedLayer):
     """One operator of the deployed model."""
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -190,12 +219,39 @@ class QuantizedLayer(VersionedLayer):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: list[tf.Tensor], training: Any = None, site: int = 0) -> list[tf.Tensor]:
         signals = paired(tf.nest.flatten(inputs))  # tf_keras unwraps a list of one on loading
+        if training is None and compat.is_taping():
+            self._warn_of_missing_flag()
         results = self.forward_all(signals, site, mode_of(training))
+        if self.sites[site].unrounded and (
+            training or compat.is_taping() or compat.is_evaluating()
+        ):
+            results = [self._unrounded(results[0], signals, site)]
         for result, spec in zip(results, self.output_specs(inputs, site)[::2], strict=True):
             result.values.set_shape(spec.shape)
-        for loss in self.losses_at(signals, site):
+        for loss in self.losses_at(signals, site, mode_of(training)):
             self.add_loss(loss)
         return [tensor for result in results for tensor in result]
+
+    def _warn_of_missing_flag(self) -> None:
+        if self.trainable_weights and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "A quantized model runs under a GradientTape without training=True, so its ranges "
+                "and batch normalization stand still, and learning stalls once values outgrow a "
+                "range. Call q(x, training=True), or pass training=False if that is meant.",
+                stacklevel=1,
+            )
+
+    def _unrounded(self, result: Signal, signals: Sequence[Signal], site: int) -> Signal:
+        program = self.sites[site].unrounded
+        assert program is not None
+        (exact,) = program([signal.values for signal in signals], [])
+        # Without the second term, a learned range in the head would have no gradient at all.
+        # The sum is in float32, as half precision flushes small probabilities to zero.
+        values = tf.cast(exact, tf.float32) + 0 * tf.cast(result.values, tf.float32)
+        logits = compat.logits_of(result.values)
+        logits = compat.logits_of(exact) if logits is None else logits
+        return result._replace(values=compat.with_logits(values, logits))
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
         raise NotImplementedError
@@ -203,12 +259,12 @@ class QuantizedLayer(VersionedLayer):
     def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
         return [self.forward(signals, site, mode)]
 
-    def losses_at(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
+    def losses_at(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[tf.Tensor]:
         return []
 
     def operands(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
-        variables = [variable for _, variable in self.own.entries] if self.own else []
-        return self.sites[site].program([signal.values for signal in signals], variables)
+        weights = self.own.tensors() if self.own else []
+        return self.sites[site].program([signal.values for signal in signals], weights)
 
     def count_step(self) -> tf.Tensor | None:
         """The number of training steps before this one, if the scheme has a switch."""

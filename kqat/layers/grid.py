@@ -74,9 +74,20 @@ class ActivationGrid(VersionedLayer):
             return bool(self.seen.numpy())
         return self.quantizer.has_seen_data(self._state.value)
 
-    def set_range(self, limits: np.ndarray, kept: np.ndarray) -> None:
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the range is the same whatever the data."""
+        return not self.custom.weights if self.custom else self.quantizer.range is not None
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether a training batch can replace a calibrated range."""
+        return not self.custom and self.quantizer.follows_data
+
+    def set_range(self, limits: np.ndarray, kept: np.ndarray, provisional: bool = False) -> None:
         if not self.custom:
-            self.quantizer.set_range(self._state.value, limits, kept)
+            provisional = provisional and self.can_restart
+            self.quantizer.set_range(self._state.value, limits, kept, provisional)
             return
         self.custom(tf.constant(limits, tf.float32), True)
         # tfmot's own moving averages start at -6 and 6, and would take thousands of batches.

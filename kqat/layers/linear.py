@@ -23,6 +23,7 @@ from kqat.numerics.grid import (
     zero_point,
 )
 from kqat.numerics.linear import Linear
+from kqat.numerics.structure import Structure
 from kqat.numerics.weights import (
     Parameters,
     fold,
@@ -103,6 +104,12 @@ class QuantizedLinear(QuantizedLayer):
     @property
     def bias(self) -> compat.Variable | None:
         return self._own_operand(2)
+
+    @property
+    def structure(self) -> Structure | None:
+        """The zeros or clusters that `kernel` keeps, if it was pruned or clustered."""
+        entries = self.own.entries if self.own else []
+        return next((spec.structure for spec, variable in entries if variable is self.kernel), None)
 
     def _own_operand(self, index: int) -> compat.Variable | None:
         program = self.sites[0].program
@@ -284,10 +291,14 @@ class QuantizedLinear(QuantizedLayer):
         bias = round_bias(bias, Grid.unpack(input_grid), grid.scale)
         return matrix, bias, tf.reduce_max(grid.scale)
 
-    def _is_live(self, site: int, step: tf.Tensor | None) -> tf.Tensor | bool:
-        if self.norm is None or self.freeze_bn == 0 or not self.sites[site].follows_training:
+    def has_live_norm(self, site: int) -> bool:
+        """Whether training starts with a BN on each batch's own statistics."""
+        if self.norm is None or self.freeze_bn == 0:
             return False
-        if not self.norm.trainable:
+        return self.norm.trainable and self.sites[site].follows_training
+
+    def _is_live(self, site: int, step: tf.Tensor | None) -> tf.Tensor | bool:
+        if not self.has_live_norm(site):
             return False
         return self.freeze_bn is None or step is None or step < self.freeze_bn
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from kqat import compat
 from kqat.configs import DEFAULTS, Placement
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Site
 from kqat.layers.grid import finish
@@ -22,6 +23,7 @@ from kqat.numerics.grid import (
     straight_through,
 )
 from kqat.numerics.program import apply
+from kqat.numerics.resizing import resize_for_training
 
 
 class QuantizedOperator(QuantizedLayer):
@@ -39,7 +41,10 @@ class QuantizedOperator(QuantizedLayer):
         z = _within_finite_values(z) if may_hit_poles else z
         data = operands[DEFAULTS[spec.op].data]
         if spec.placement in (Placement.FREE, Placement.FIXED):
-            return finish(self.grid_at(site), z, mode, _floor(spec.op, data), spec.clamp)[0]
+            result = finish(self.grid_at(site), z, mode, _floor(spec.op, data), spec.clamp)[0]
+            if spec.op in ("Softmax", "Sigmoid"):
+                compat.with_logits(result.values, tf.cast(data[0].values, tf.float32))
+            return result
         grid = data[0].grid
         if DEFAULTS[spec.op].rounds and mode is Mode.TRAINING:
             z = activate(z, grid).values
@@ -75,6 +80,9 @@ class QuantizedOperator(QuantizedLayer):
             grid = Grid.unpack(operands[0].grid)
             values = [tf.maximum(tf.cast(values[0], tf.float32), grid.scale * grid.active / 2)]
         values = [tf.cast(x, dtype) if x.dtype.is_floating else x for x in values]
+        if spec.op.startswith("Resize") and mode is Mode.TRAINING:
+            resized = resize_for_training(lambda *x: apply(spec.op, x, spec.attrs), *values)
+            return tf.cast(resized, dtype)
         return tf.cast(apply(spec.op, values, spec.attrs), dtype)
 
 

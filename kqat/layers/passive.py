@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from kqat import compat
-from kqat.layers.base import Mode, QuantizedLayer, Signal
+from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 from kqat.numerics.grid import Grid, no_grid
+from kqat.numerics.structure import Structure
 
 TENSOR = "__tensor__"
 
@@ -34,19 +35,47 @@ def call_from_template(
     return layer(*fill(template["args"], tensors), **kwargs)
 
 
+def activity_regularizers_of(layer: compat.Layer) -> list[Any]:
+    """That of the layer and of each one inside it. The list is empty if none has one."""
+    found = [getattr(part, "activity_regularizer", None) for part in compat.parts(layer)]
+    return found if any(found) else []
+
+
 class KeptLayer(QuantizedLayer):
     """Base of the layers that run a copy of one of the float model's layers."""
 
-    def __init__(self, sites: Sequence[Any], layer: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        sites: Sequence[Any],
+        layer: Any,
+        structures: Sequence[Any] = (),
+        activity_regularizers: Sequence[Any] = (),
+        **kwargs: Any,
+    ) -> None:
         super().__init__(sites, **kwargs)
         self.layer = self.restored(layer)
         if not getattr(self.layer, "built", True):
             specs = self.sites[0].attrs["specs"]
             inputs = [self.keras.Input(batch_shape=shape, dtype=dtype) for shape, dtype in specs]
             self.run(inputs, 0, False)
+        found = [Structure.from_config(s) if isinstance(s, dict) else s for s in structures]
+        self._structures = Untracked(found)
+        for structure, facts in zip(found, compat.weight_facts(self.layer), strict=False):
+            if structure is not None:
+                compat.add_constraint(facts.variable, structure)
+        # Most of tf_keras's layers leave theirs out of their configuration.
+        for regularizer, part in zip(activity_regularizers, compat.parts(self.layer), strict=False):
+            if regularizer is not None and part.activity_regularizer is None:
+                part.activity_regularizer = self.restored(regularizer)
 
     def arguments(self) -> dict[str, Any]:
-        return {**super().arguments(), "layer": self.saved(self.layer)}
+        structures = [s and s.get_config() for s in self._structures.value]
+        return {
+            **super().arguments(),
+            "layer": self.saved(self.layer),
+            "structures": structures,
+            "activity_regularizers": list(map(self.saved, activity_regularizers_of(self.layer))),
+        }
 
     def run(self, tensors: Sequence[Any], site: int, training: bool) -> Any:
         spec = self.sites[site]
@@ -63,6 +92,12 @@ class TrainingOnly(KeptLayer):
             return signals[0]
         values = self.run(self.operands(signals, site)[1:], site, True)
         return Signal(values, signals[0].grid)
+
+    def losses_at(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[tf.Tensor]:
+        spec = self.sites[site]
+        if spec.attrs.get("adds_losses") and not (mode is Mode.TRAINING and spec.follows_training):
+            self.run(self.operands(signals, site)[1:], site, False)  # it adds them itself
+        return []
 
 
 class FloatLayer(KeptLayer):
@@ -92,7 +127,16 @@ class Passthrough(QuantizedLayer):
         source = self.sites[site].program.source(0)
         if source is None:
             return Signal(self.operands(signals, site)[0], no_grid())
-        return Signal(tf.identity(signals[source].values), signals[source].grid)
+        values, grid = signals[source]
+        return Signal(compat.with_logits(tf.identity(values), compat.logits_of(values)), grid)
 
-    def losses_at(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
+    def losses_at(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[tf.Tensor]:
         return self.operands(signals, site)[1:]
+
+
+class QuantizedPart(FloatLayer):
+    """A model that was quantized on its own, and runs as it is inside a larger one."""
+
+    def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
+        results = self.run(self.operands(signals, site), site, mode is Mode.TRAINING)
+        return [Signal(values, no_grid()) for values in tf.nest.flatten(results)]

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kqat import compat, feeding
@@ -16,6 +18,7 @@ from kqat.litert.islands import lower_island
 from kqat.litert.layer_view import LayerView
 from kqat.litert.linear_operators import PB_ONLY
 from kqat.litert.operators import LOWERINGS
+from kqat.numerics.grid import Grid
 
 _UINT8_OFFSET = 128
 
@@ -57,7 +60,7 @@ def lower(
             view = LayerView(
                 builder, step, [tensors.get(key) for key in step.inputs], signals, results
             )
-            if _takes_in(step, replay) and signals[0][0].values.dtype.is_floating:
+            if _takes_in(view):
                 tensors[step.outputs[0]] = _real_input(view, tensors[step.inputs[0]], io_dtype)
             elif step in needed and step.site.op == "FloatLayer":
                 tensors.update(zip(step.outputs, lower_island(view), strict=True))
@@ -78,9 +81,12 @@ def lower(
     return Lowered(file, tensors, origins)
 
 
-def _takes_in(step: Step, replay: Replay) -> bool:
-    source = step.site.program.source(0) if step.site.op == "Quantize" else None
-    return source is not None and step.inputs[source] in replay.inputs
+def _takes_in(view: LayerView) -> bool:
+    """Whether the step rounds an input of the model, which nothing has rounded before."""
+    if view.step.site.op != "Quantize" or view.computed(0) not in view.builder.file.main.inputs:
+        return False
+    values, grid = view.signals[0][0]
+    return values.dtype.is_floating and not Grid.unpack(grid).active
 
 
 def _check_activations(steps: Sequence[Step], builder: Builder) -> None:
@@ -109,11 +115,20 @@ def _outer_form(inner: Tensor, builder: Builder, io_dtype: str) -> dict[str, obj
 
 def _real_input(view: LayerView, port: Tensor, io_dtype: str) -> Tensor:
     inner = view.output
-    if io_dtype == "int8":
-        port.dtype, port.scale, port.zero_point = inner.dtype, inner.scale, inner.zero_point
-        return port
-    vars(port).update(_outer_form(inner, view.builder, io_dtype))
-    return view.builder.add("QUANTIZE", [port], inner)
+    form: dict[str, Any] = {
+        "dtype": inner.dtype,
+        "scale": inner.scale,
+        "zero_point": inner.zero_point,
+    }
+    if io_dtype != "int8":
+        form = _outer_form(inner, view.builder, io_dtype)
+    if port.scale is not None and not all(np.array_equal(vars(port)[k], form[k]) for k in form):
+        raise view.builder.refusal(
+            f"it rounds the input '{port.name}' to another grid than an earlier part does. Export "
+            "with io_dtype='float32', or give both one range with kqat.calibrate(model, data)."
+        )
+    vars(port).update(form)
+    return port if io_dtype == "int8" else view.builder.add("QUANTIZE", [port], inner)
 
 
 def _output(builder: Builder, inner: Tensor, name: str, io_dtype: str) -> Tensor:

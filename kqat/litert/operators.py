@@ -287,7 +287,7 @@ LOWERINGS: dict[str, Lowering] = {
     "BroadcastTo": _direct("BROADCAST_TO", roles=("shape",)),
     "ReverseV2": _reverse,
     **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims"), _reshape),
-    **dict.fromkeys(("StopGradient", "TrainingOnly", "Passthrough"), _alias),
+    **dict.fromkeys(("StopGradient", "CustomGradient", "TrainingOnly", "Passthrough"), _alias),
     "Cast": _cast,
     "ArgMax": _arg("ARG_MAX", "ArgMax"),
     "ArgMin": _arg("ARG_MIN", "ArgMin"),

@@ -90,8 +90,8 @@ def normalize_across_replicas(
     mean = sums / count
     variance = total(tf.reduce_sum(tf.square(rows - mean), 0)) / count
     gain = norm.gamma * tf.math.rsqrt(variance + norm.epsilon)
-    shift = choose(norm.live, norm.beta - mean * gain, bias)
-    result = tf.cast(z, tf.float32) * choose(norm.live, gain, 1.0) + shift
+    centred = tf.cast(z, tf.float32) - choose(norm.live, mean, 0.0)
+    result = centred * choose(norm.live, gain, 1.0) + choose(norm.live, norm.beta, bias)
     return tf.cast(result, z.dtype), tf.stack([mean, variance])
 
 
@@ -104,11 +104,10 @@ def _bounds(grid: Grid, clamp: Clamp) -> tuple[tf.Tensor, tf.Tensor]:
     return tuple(tf.unstack(clamped(limits, clamp)))
 
 
-def _gain_and_shift(
-    moments: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
-) -> tuple[tf.Tensor, tf.Tensor]:
-    gain = gamma * tf.math.rsqrt(moments[1] + epsilon)
-    return gain, beta - moments[0] * gain
+def _normalized(
+    rows: tf.Tensor, moments: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
+) -> tf.Tensor:
+    return (rows - moments[0]) * (gamma * tf.math.rsqrt(moments[1] + epsilon)) + beta
 
 
 def _forward(
@@ -122,26 +121,26 @@ def _forward(
     grid = Grid.unpack(packed)
     rows = _rows(z)
 
-    def batch_statistics() -> list[tf.Tensor]:
+    moments = tf.zeros([2, tf.shape(rows)[1]])
+    if gamma is not None:
         mean = tf.reduce_mean(rows, 0)
-        variance = tf.nn.relu(tf.reduce_mean(tf.square(rows), 0) - tf.square(mean))
-        moments = tf.stack([mean, variance])
-        return [moments, *_gain_and_shift(moments, gamma, beta, options.epsilon)]
+        # Centred first: far from zero, E[x²] - E[x]² cancels to noise in float32.
+        moments = tf.stack([mean, tf.reduce_mean(tf.square(rows - mean), 0)])
 
-    def folded() -> list[tf.Tensor]:
-        zeros = tf.zeros(tf.shape(rows)[1:])
-        return [tf.stack([zeros, zeros]), zeros + 1, zeros if bias is None else bias]
+    def finished(x: tf.Tensor) -> tf.Tensor:
+        if gamma is not None:
+            return _normalized(x, moments, gamma, beta, options.epsilon)
+        return x if bias is None else x + bias
 
-    moments, gain, shift = folded() if gamma is None else batch_statistics()
     low, high = _bounds(grid, options.clamp)
-    clipped = tf.minimum(tf.maximum(rows * gain + shift, low), high)
+    clipped = tf.minimum(tf.maximum(finished(rows), low), high)
     values = tf.where(
         grid.active > 0, round_half_up(clipped * (1 / grid.scale)) * grid.scale, clipped
     )
     extremes = tf.zeros(2)
     if options.observe:
         # Each channel's map is monotonic, so the raw extremes suffice, and they are cheaper.
-        ends = tf.stack([tf.reduce_min(rows, 0), tf.reduce_max(rows, 0)]) * gain + shift
+        ends = finished(tf.stack([tf.reduce_min(rows, 0), tf.reduce_max(rows, 0)]))
         extremes = clamped(tf.stack([tf.reduce_min(ends), tf.reduce_max(ends)]), options.clamp)
         extremes = tf.where(tf.reduce_all(tf.math.is_finite(ends)), extremes, float("nan"))
     return tf.reshape(tf.cast(values, z.dtype), tf.shape(z)), extremes, moments
@@ -166,14 +165,13 @@ def _backward(
         return tf.where(inside, upstream, 0.0), grid_gradient + tf.zeros(4)
 
     def through_batch_statistics() -> list[tf.Tensor]:
-        gain, shift = _gain_and_shift(moments, gamma, beta, options.epsilon)
-        passed, grid_gradient = masked(rows * gain + shift)
-        inverse_deviation = tf.math.rsqrt(moments[1] + options.epsilon)
+        passed, grid_gradient = masked(_normalized(rows, moments, gamma, beta, options.epsilon))
+        centred, inverse_deviation = rows - moments[0], tf.math.rsqrt(moments[1] + options.epsilon)
         d_beta = tf.reduce_sum(passed, 0)
-        d_gamma = (tf.reduce_sum(passed * rows, 0) - moments[0] * d_beta) * inverse_deviation
+        d_gamma = tf.reduce_sum(passed * centred, 0) * inverse_deviation
         count = tf.cast(tf.shape(rows)[0], tf.float32)
         slope = d_gamma * inverse_deviation / count
-        d_rows = (passed - rows * slope + (moments[0] * slope - d_beta / count)) * gain
+        d_rows = (passed - centred * slope - d_beta / count) * (gamma * inverse_deviation)
         return [d_rows, grid_gradient, tf.zeros_like(d_beta), d_gamma, d_beta]
 
     def through_bias() -> list[tf.Tensor]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 _BLOCK = 128
+_SWEEPS = 4
 # Inputs that the examples hardly excite must not be trusted to carry a correction.
 _DAMPING = 0.01
 
@@ -45,4 +46,28 @@ def round_with_feedback(
             result = round_row(wanted[:, row - start] + recent[:, 0], order[:, row])
             rounded[groups[:, 0], order[:, row]] = result
             errors[:, row] = exact[:, row] - result
+    return rounded
+
+
+def improve_by_descent(
+    start: np.ndarray,
+    kernel: np.ndarray,
+    gram: np.ndarray,
+    round_row: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """From rounded values, move one row at a time to its best codes given all the others.
+
+    The error never rises. It polishes the result of feedback, and replaces it for a pruned kernel,
+    which has too few free weights to absorb the errors.
+    """
+    rounded, size = start.astype(np.float64), kernel.shape[1]
+    for _ in range(_SWEEPS):
+        for first in range(0, size, _BLOCK):
+            block = slice(first, first + _BLOCK)
+            slopes = gram[:, block] @ (kernel - rounded)
+            for row in range(first, min(first + _BLOCK, size)):
+                best = rounded[:, row] + slopes[:, row - first] / gram[:, row, row, None]
+                change = round_row(best, np.full(len(kernel), row)) - rounded[:, row]
+                rounded[:, row] += change
+                slopes -= gram[:, block, row, None] * change[:, None]
     return rounded

@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from kqat.errors import KqatError
+from kqat.numerics.fusion import with_gradient
 from kqat.numerics.grid import clamped
 
 POINTWISE = frozenset(
@@ -32,11 +33,19 @@ _STRUCTURAL = frozenset(
     SparseSoftmaxCrossEntropyWithLogits Split SplitV Squeeze StridedSlice Sum Tile Transpose Unpack
     ZerosLike""".split()  # noqa: SIM905
 )
-_TAKES_A_LIST = ("AddN", "ConcatV2", "Einsum", "Pack")
+# What the backward pass of a custom gradient may hold besides.
+_OF_GRADIENTS = frozenset(
+    """BroadcastGradientArgs Conv2D Conv2DBackpropFilter Conv2DBackpropInput EluGrad LeakyReluGrad
+    ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad ShapeN SigmoidGrad SoftplusGrad SqrtGrad
+    TanhGrad""".split()  # noqa: SIM905
+)
+PROBABILITIES = ("Softmax", "Sigmoid", "LogSoftmax")
+_TAKES_A_LIST = ("AddN", "ConcatV2", "Einsum", "Pack", "ShapeN")
 MASKED_LOGIT = -1e9
 
 _COMPOSITES: dict[str, Callable[..., tf.Tensor]] = {
     "Clamp": lambda x, low, high: clamped(x, (low, high)),
+    "CustomGradient": lambda *operands, **attrs: _with_custom_gradient(*operands, **attrs),
     "Gelu": lambda x, approximate: tf.nn.gelu(x, approximate),
     "HardSwish": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
     "L2Normalize": lambda x, epsilon: tf.math.l2_normalize(x, -1, epsilon),
@@ -47,7 +56,7 @@ _COMPOSITES: dict[str, Callable[..., tf.Tensor]] = {
 
 
 def is_known(op: str) -> bool:
-    return op in POINTWISE or op in _STRUCTURAL or op in _COMPOSITES
+    return op in POINTWISE or op in _STRUCTURAL or op in _OF_GRADIENTS or op in _COMPOSITES
 
 
 @functools.cache
@@ -124,3 +133,21 @@ class Program:
 
 def _widened(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.float32) if x.dtype.is_floating else x
+
+
+def _with_custom_gradient(
+    *operands: tf.Tensor, backward: Any = None, arguments: int = 0, refusal: str | None = None
+) -> tf.Tensor:
+    """The first operand, whose gradient goes to the `arguments` operands after it instead.
+
+    The program `backward` computes their gradients from the result's and from the operands.
+    """
+    result, sources = operands[0], operands[1 : 1 + arguments]
+
+    def gradients(_: object, upstream: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if refusal is not None:
+            raise KqatError(refusal)
+        found = Program.from_config(backward)([upstream[0], *operands], [])
+        return [tf.cast(g, source.dtype) for g, source in zip(found, sources, strict=True)]
+
+    return with_gradient(lambda: [result], gradients, sources)[0]

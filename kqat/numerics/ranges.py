@@ -8,9 +8,16 @@ from kqat.numerics.grid import MIN_ACTIVATION_SCALE, Codes, Grid, grid_over
 
 # A range is the mean of the batches seen, until it averages over about this many.
 HORIZON = 100.0
-# A batch this many times wider shows that the range belongs to another regime, as when a model
-# that was calibrated untrained first runs with live BN.
-_STALE = 16.0
+# The evidence of a range that serves inference, but that the first training batch replaces.
+PROVISIONAL = 0.5
+# A batch that needs a range this many times as wide surprises it.
+_SURPRISING = 1.25
+# So many surprising batches in a row may be outliers. The next divides the range's evidence by
+# _DOUBT, the one after that by its square, and so on. With no evidence left, a range starts again.
+_OUTLIERS = 2
+_DOUBT = 5.0
+# A range that rests on a batch or two, and is this many times wider than the next, held outliers.
+_FAR_WIDER = 16.0
 
 
 class RangeState(NamedTuple):
@@ -26,7 +33,7 @@ class RangeState(NamedTuple):
     # A shared grid gathers its calls here, and commits them after the last.
     pending_low: tf.Tensor = 0.0
     pending_high: tf.Tensor = 0.0
-    pending_calls: tf.Tensor = 0.0
+    calls: tf.Tensor = 0.0  # since the last step whose batch was no surprise
 
     @classmethod
     def unpack(cls, packed: tf.Tensor) -> "RangeState":
@@ -39,16 +46,22 @@ def current_grid(
     log_stretch: tf.Tensor | None,
     codes: Codes,
     margin: float,
-    delay: int,
+    delay: int | None,
 ) -> tf.Tensor:
-    """The packed grid of a range. It is active once it has seen data and `delay` steps."""
+    """The packed grid of a range. It is active once it has seen data.
+
+    `delay` is None in inference. Training also waits for that many steps, and for a range that is
+    more than provisional.
+    """
     state = RangeState.unpack(packed)
     low, high = state.low, state.high
     if log_stretch is not None:
         low, high = tf.unstack(tf.stack([low, high]) * tf.exp(log_stretch))
     grid = grid_over(low - margin, high, codes, tf.maximum(floor, MIN_ACTIVATION_SCALE))
-    active = tf.cast((state.batches > 0) & (state.steps >= delay), tf.float32)
-    return Grid(grid.scale, grid.low, grid.high, active).packed()
+    active = state.batches > 0
+    if delay is not None:
+        active = (state.batches > PROVISIONAL) & (state.steps >= delay)
+    return Grid(grid.scale, grid.low, grid.high, tf.cast(active, tf.float32)).packed()
 
 
 def advance(
@@ -65,31 +78,42 @@ def advance(
     taint = tf.where(is_clean, 0.0, float("nan"))
     low = tf.minimum(state.pending_low, tf.reduce_min(extremes)) + taint
     high = tf.maximum(state.pending_high, tf.reduce_max(extremes)) + taint
-    gathering = state._replace(
-        pending_low=low, pending_high=high, pending_calls=state.pending_calls + 1
-    )
+    gathering = state._replace(pending_low=low, pending_high=high, calls=state.calls + 1)
 
+    is_unset = state.batches <= PROVISIONAL
     moves = tf.math.is_finite(high - low)
     if freeze_at is not None:
-        moves &= (state.steps < freeze_at) | tf.equal(state.batches, 0)
+        moves &= (state.steps < freeze_at) | is_unset
     if first_batch_only:
-        moves &= tf.equal(state.batches, 0)
-    width, known = high * state.kept_high - low * state.kept_low, state.high - state.low
-    was_outlier = tf.equal(state.batches, 1) & (width > 0) & (width * _STALE < known)
-    restarts = moves & ((width > known * _STALE) | was_outlier)
-    batches = tf.where(restarts, 1.0, tf.minimum(state.batches + 1, HORIZON))
-
-    def moved(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        return tf.where(moves, old * (1 - 1 / batches) + new / batches, old)
-
-    committed = state._replace(
-        low=moved(state.low, low * state.kept_low),
-        high=moved(state.high, high * state.kept_high),
-        batches=tf.where(moves, batches, state.batches),
-        steps=state.steps + 1,
-        pending_low=0.0,
-        pending_high=0.0,
-        pending_calls=0.0,
-    )
-    is_last = gathering.pending_calls >= calls_per_step
+        moves &= is_unset
+    updated = _after_batch(gathering, calls_per_step)
+    kept = state._replace(calls=0.0)
+    committed = RangeState.unpack(tf.where(moves, tf.stack(list(updated)), tf.stack(list(kept))))
+    committed = committed._replace(steps=state.steps + 1, pending_low=0.0, pending_high=0.0)
+    is_last = tf.equal(gathering.calls % calls_per_step, 0)
     return tf.where(is_last, tf.stack(list(committed)), tf.stack(list(gathering)))
+
+
+def _after_batch(state: RangeState, calls_per_step: int) -> RangeState:
+    """The range, its evidence and its count of calls, once the pending extremes are taken in."""
+    limits, kept = tf.stack([state.low, state.high]), tf.stack([state.kept_low, state.kept_high])
+    # What calibration chose to clip is no surprise. Nor is the room it left for its rarest batch.
+    needed = tf.stack([state.pending_low, state.pending_high]) * tf.minimum(kept, 1.0)
+    width, needed_width = state.high - state.low, needed[1] - needed[0]
+
+    joint_width = tf.maximum(needed[1], state.high) - tf.minimum(needed[0], state.low)
+    is_surprising = joint_width > _SURPRISING * width
+    doubts = tf.nn.relu(state.calls / calls_per_step - _OUTLIERS)
+    evidence = tf.where(is_surprising, state.batches / _DOUBT**doubts, state.batches)
+    held_outliers = (
+        (evidence <= _OUTLIERS) & (needed_width > 0) & (needed_width * _FAR_WIDER < width)
+    )
+    restarts = (evidence < 1) | held_outliers | (is_surprising & tf.equal(width, 0))
+
+    # However far out a batch lies, it counts as if it lay one width beyond the range.
+    tamed = tf.clip_by_value(needed, state.low - width, state.high + width)
+    target = tf.where(restarts, needed, tamed) * tf.maximum(kept, 1.0)
+    batches = tf.where(restarts, 1.0, tf.minimum(evidence + 1, HORIZON))
+    low, high = tf.unstack(limits * (1 - 1 / batches) + target / batches)
+    calls = tf.where(is_surprising & ~restarts, state.calls, 0.0)
+    return state._replace(low=low, high=high, batches=batches, calls=calls)

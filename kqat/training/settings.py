@@ -131,6 +131,8 @@ class Settings:
     freeze_ranges: int | None = _setting(
         None, "quantization", "step from which ranges stand still", type=int, metavar="STEP")
     learned_ranges: bool = _setting(False, "quantization", "train the step sizes by gradient")
+    keep_structure: bool = _setting(
+        _SCHEME.keep_structure, "quantization", "keep pruned zeros and clustered values")
     skip: tuple[str, ...] = _setting(
         (), "quantization", "keep these layers in float", nargs="+", metavar="PATTERN")
 

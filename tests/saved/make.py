@@ -6,10 +6,16 @@ Use the oldest Keras that kqat supports, as an older Keras cannot read a newer o
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 import kqat
 from kqat import compat
 from kqat.layers.base import FORMAT_VERSION
+
+
+@tf.custom_gradient
+def halved_gradient(x):
+    return tf.identity(x), lambda g: g / 2
 
 
 def build(K):
@@ -19,7 +25,10 @@ def build(K):
     x = L.Flatten()(L.Dropout(0.1)(L.MaxPool2D()(x)))
     words = L.Flatten()(L.Dense(2, name="kept")(L.Embedding(5, 2, name="words")(tokens)))
     head = L.Dense(4, "softplus", kernel_regularizer="l2", name="head")
-    return K.Model([pixels, tokens], head(L.Concatenate()([x, words])))
+    x = L.Lambda(halved_gradient, lambda shape: shape)(head(L.Concatenate()([x, words])))
+    head.kernel.assign(head.kernel * (np.arange(head.kernel.shape[0]) % 2)[:, None].astype("f"))
+    part = kqat.quantize_model(K.Sequential([K.Input((4,)), L.Dense(4, name="inner")], name="part"))
+    return K.Model([pixels, tokens], L.Softmax()(part(x)))
 
 
 for K in compat.KERASES:

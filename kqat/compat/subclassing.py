@@ -1,0 +1,58 @@
+"""Giving a functional model the methods of the user's own model class."""
+
+import functools
+import inspect
+from typing import Any
+
+from kqat.compat.kerases import Keras, Model, is_keras3, is_stock_class, keras_of
+
+
+def own_members(cls: type) -> dict[str, Any]:
+    """By name, what a model class and its bases define beyond Keras's own classes."""
+    bases = [base for base in reversed(cls.__mro__) if not is_stock_class(base)]
+    return {name: member for base in bases for name, member in vars(base).items()}
+
+
+def graph_members(network: Model) -> dict[str, Any]:
+    """What makes a model run its graph. It must come before the user's `call` and its like."""
+    functional, module = type(network), keras_of(network)
+    bases = {*functional.__mro__, module.Sequential} - set(module.Model.__mro__)
+    names = {"__call__", "build", "compute_mask", "compute_output_shape", "compute_output_spec"}
+    names |= {"get_build_config", "build_from_config", "save_own_variables", "load_own_variables"}
+    names |= {name for base in bases for name in vars(base) if not name.startswith("__")}
+    names = {name for name in names if "_api_" not in name}  # or it would be saved as Keras's class
+    return {n: inspect.getattr_static(functional, n) for n in names if hasattr(functional, n)}
+
+
+def change_class(network: Model, cls: type) -> None:
+    """Make a functional model an instance of `cls`, which derives from its present class."""
+    object.__setattr__(network, "__class__", cls)
+    if is_keras3(keras_of(network)):
+        parameters = inspect.signature(network.compute_loss).parameters
+        network._compute_loss_has_training_arg = "training" in parameters
+
+
+def set_attribute(model: Model, name: str, value: Any) -> None:
+    """Set and track an attribute, without the checks that the user's class may add."""
+    keras_of(model).Model.__setattr__(model, name, value)
+
+
+def graph_config(model: Model) -> dict[str, Any]:
+    """The configuration of a functional model's graph, whatever its class says."""
+    module = keras_of(model)
+    inputs, outputs = (
+        (model._inputs_struct, model._outputs_struct)
+        if is_keras3(module)
+        else (model._nested_inputs, model._nested_outputs)
+    )
+    config = module.Model(inputs, outputs, name=model.name).get_config()
+    return {**config, "trainable": model.trainable}
+
+
+@functools.cache
+def framework_attributes(module: Keras) -> frozenset[str]:
+    """The attributes that Keras itself keeps on a compiled model."""
+    x = module.Input((1,), name="input")
+    model = module.Model(x, module.layers.Identity(name="output")(x), name="blank")
+    model.compile(module.optimizers.SGD(name="SGD"), "mse", metrics=["mae"])
+    return frozenset(vars(model)) | {"history"}

@@ -1,0 +1,135 @@
+"""A model's own `train_step`, `test_step` and `compute_loss` keep working."""
+
+import types
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import chain, decibels, images, same, state
+
+import kqat
+
+X = images(64, (6,))
+
+
+def apply(model, tape, loss):
+    weights = model.trainable_weights
+    model.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+
+def history(model, K, *data, **options):
+    model.compile(K.optimizers.SGD(0.05), **options)
+    logs = model.fit(*data, epochs=4, shuffle=False, validation_split=0.5, verbose=0).history
+    return {name: values[-1] for name, values in logs.items()}
+
+
+def assert_trains_alike(model, q, K, *data, **options):
+    before = state(model)
+    actual = history(q, K, *data, **options)
+    assert same(before, state(model))
+    assert actual == pytest.approx(history(model, K, *data, **options), rel=0.03)
+
+
+def autoencoder_class(K):
+    class Autoencoder(K.Model):
+        """Its steps call its two halves, and keep a metric of their own."""
+
+        def __init__(self, pull=0.1, **kwargs):
+            super().__init__(**kwargs)
+            self.encoder = chain(
+                K, K.layers.Dense(8, "tanh", name="hidden"), K.layers.Dense(3), shape=(6,)
+            )
+            self.decoder = K.layers.Dense(6, name="decoder")
+            self.pull, self.tracker = pull, K.metrics.Mean(name="total")
+
+        def call(self, x):
+            return self.decoder(self.encoder(x))
+
+        def objective(self, x, training):
+            code = self.encoder(x, training=training)
+            error = self.decoder(code, training=training) - x
+            loss = tf.reduce_mean(error**2) + self.pull * tf.reduce_mean(code**2)
+            self.tracker.update_state(loss)
+            return loss
+
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = self.objective(x, True)
+            apply(self, tape, loss)
+            return {"total": self.tracker.result()}
+
+        def test_step(self, x):
+            self.objective(x, False)
+            return {"total": self.tracker.result()}
+
+    return Autoencoder
+
+
+def test_steps_that_call_the_model_s_parts(K, tmp_path):
+    model = autoencoder_class(K)(pull=0.7)
+    q = kqat.quantize_model(model, calibration_data=X, rules=[kqat.Rule("hidden", bits=(7, 8))])
+    assert isinstance(q, type(model)) and "int7" in kqat.summary(q.encoder)
+    assert_trains_alike(model, q, K, X)
+    for ours, theirs in ((q, model), (q.encoder, model.encoder)):
+        kqat.export(ours, tmp_path / "q.tflite")
+        assert kqat.verify(ours, tmp_path / "q.tflite", X).ok
+        assert decibels(theirs(X), kqat.TFLiteModel(tmp_path / "q.tflite").predict(X)) > 22
+
+
+def test_a_saved_model_has_its_steps_where_its_class_is_known(K, tmp_path):
+    cls, path = autoencoder_class(K), tmp_path / "q.keras"
+    q = kqat.quantize_model(cls(pull=0.7), calibration_data=X)
+    history(q, K, X)
+    q.save(path)
+    with pytest.warns(UserWarning, match="'Autoencoder' is not registered"):
+        np.testing.assert_array_equal(K.models.load_model(path)(X), q(X))
+    loaded = K.models.load_model(path, {"Autoencoder": cls})
+    blank = kqat.quantize_model(cls(pull=0.7), input_shape=(6,))
+    blank.load_weights(path)
+    expected = history(q, K, X)
+    assert history(loaded, K, X) == expected and history(blank, K, X) == expected
+
+
+@pytest.mark.parametrize("kind", ["functional", "sequential"])
+def test_compute_loss_with_super_weights_and_helpers(K, kind):
+    class Weighted(K.Model if kind == "functional" else K.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+            loss = super().compute_loss(x, y, y_pred, sample_weight)
+            extra = tf.reduce_mean(self.critic(y_pred) ** 2) + tf.reduce_sum(self.first.kernel**2)
+            return loss + tf.exp(self.log_weight) * extra
+
+    x, first, last = K.Input((6,)), K.layers.Dense(8, "relu"), K.layers.Dense(6)
+    model = Weighted(x, last(first(x))) if kind == "functional" else Weighted([x, first, last])
+    if kind == "sequential" and kqat.compat.is_keras3(K):
+        model._tracker.unlock()
+    model.first, model.log_weight = (
+        first,
+        model.add_weight(name="log_weight", shape=(), initializer="zeros"),
+    )
+    vars(model)["critic"] = chain(K, K.layers.Dense(1), shape=(6,))
+    model.critic.trainable = False
+    q = kqat.quantize_model(model, calibration_data=X)
+    assert q.first.kernel is q.get_layer(first.name).kernel and q.critic is not model.critic
+    assert_trains_alike(model, q, K, X, X, loss="mse")
+    assert float(q.log_weight.numpy()) == pytest.approx(float(model.log_weight.numpy()), rel=0.02)
+    with pytest.raises(kqat.KqatError, match="Quantize it apart"):
+        q.first(X)
+
+
+def test_a_step_that_was_bound_to_one_model(K):
+    model = chain(K, K.layers.Dense(2), shape=(6,))
+    model.test_step = types.MethodType(lambda self, x: {"mean": tf.reduce_mean(self(x))}, model)
+    q = kqat.quantize_model(model, calibration_data=X)
+    q.get_layer(model.layers[0].name).bias.assign([0.3, 0.3])
+    q.compile()
+    expected = pytest.approx(np.mean(q(X)), abs=1e-6)
+    assert q.evaluate(X, batch_size=64, verbose=0, return_dict=True)["mean"] == expected
+
+
+def test_a_model_that_only_trains_others_is_told_what_to_do(K):
+    class Trainer(K.Model):
+        def train_step(self, x):
+            return {}
+
+    with pytest.raises(kqat.KqatError, match=r"has no call\(\).*Quantize each"):
+        kqat.quantize_model(Trainer(), input_shape=(6,))
