@@ -20,9 +20,9 @@ import tf_keras as keras
 from converter import converted
 
 import kqat
-import kqat.calibration
 from kqat.compat import tfmot
 from kqat.tables import table
+from kqat.tuning.calibration import METHODS
 
 CALIBRATION_IMAGES = 512
 STEPS = {"mnist": 1000, "fashion_mnist": 1000, "cifar10": 400}
@@ -47,7 +47,7 @@ RECIPES = {
 }
 # What each technique adds. Run these on the validation split.
 TRIALS = {
-    **{method: Recipe({}, method, False, None) for method in kqat.calibration.METHODS},
+    **{method: Recipe({}, method, False, None) for method in METHODS},
     "4-nearest": Recipe(FOUR, rounding=False, training=None),
     "4-nearest-live": Recipe(FOUR, rounding=False),
     "4-nearest-live-reestimated": Recipe(FOUR, rounding=False, reestimate=True),

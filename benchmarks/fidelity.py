@@ -21,8 +21,8 @@ from tflite_micro.python.tflite_micro import runtime
 
 import kqat
 from kqat import compat
-from kqat.litert import flatbuffer
-from kqat.litert.interpreter import Runner
+from kqat.backends.litert import flatbuffer
+from kqat.backends.litert.interpreter import Runner
 
 KERNEL_OPERATORS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
 

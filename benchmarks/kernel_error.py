@@ -2,7 +2,7 @@
 
     python benchmarks/kernel_error.py
 
-`verify` allows them the bounds in `kqat.litert.bounds`.
+`verify` allows them the tolerances in `kqat.backends.litert.operators`.
 """
 
 import tempfile

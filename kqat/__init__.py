@@ -1,26 +1,29 @@
 """Quantization-aware training for TensorFlow and Keras."""
 
+import importlib
+import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
-from kqat import _loading
+from kqat.registration import register_stand_ins
 
 if TYPE_CHECKING:
     from kqat import applications, callbacks, layers
     from kqat.annotate import Rule, annotate_layer
-    from kqat.calibration import calibrate
+    from kqat.backends.litert.inspection import inspect
+    from kqat.backends.litert.runtime import TFLiteModel
+    from kqat.backends.litert.verification import verify
     from kqat.configs import QuantizeConfig
-    from kqat.distillation import distill
     from kqat.errors import KqatError
     from kqat.exporting import export
-    from kqat.graph.replay import is_quantized
-    from kqat.introspection import integer_weights, summary
-    from kqat.litert.inspection import inspect
-    from kqat.litert.runtime import TFLiteModel
-    from kqat.litert.verification import verify
+    from kqat.model.introspection import integer_weights, summary
+    from kqat.model.replay import is_quantized
+    from kqat.model.unquantize import to_float
     from kqat.quantize import quantize_model
-    from kqat.reestimation import reestimate_bn
-    from kqat.rounding import optimize_rounding
-    from kqat.unquantize import to_float
+    from kqat.tuning.calibration import calibrate
+    from kqat.tuning.distillation import distill
+    from kqat.tuning.reestimation import reestimate_bn
+    from kqat.tuning.rounding import optimize_rounding
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,13 +49,42 @@ __all__ = [
     "verify",
 ]
 
+# Each name is imported on first use, so that `kqat --help` does not wait for TensorFlow.
+_HOMES = {
+    "KqatError": "errors",
+    "QuantizeConfig": "configs",
+    "Rule": "annotate",
+    "TFLiteModel": "backends.litert.runtime",
+    "annotate_layer": "annotate",
+    "calibrate": "tuning.calibration",
+    "distill": "tuning.distillation",
+    "export": "exporting",
+    "inspect": "backends.litert.inspection",
+    "integer_weights": "model.introspection",
+    "is_quantized": "model.replay",
+    "optimize_rounding": "tuning.rounding",
+    "quantize_model": "quantize",
+    "reestimate_bn": "tuning.reestimation",
+    "summary": "model.introspection",
+    "to_float": "model.unquantize",
+    "verify": "backends.litert.verification",
+}
+
 
 def __getattr__(name: str) -> Any:
-    return _loading.public(name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"kqat.{_HOMES[name]}"), name)
+    is_module = name.isidentifier() and importlib.util.find_spec(f"kqat.{name}") is not None
+    if not is_module:
+        raise AttributeError(f"module 'kqat' has no attribute '{name}'")
+    return importlib.import_module(f"kqat.{name}")
 
 
 def __dir__() -> list[str]:
     return __all__
 
 
-_loading.register_layers_unless_command()
+register_stand_ins()
+if "keras" in sys.modules:
+    # TensorFlow is loaded, so settle what `tf.keras` is, before an import of tfmot can change it.
+    importlib.import_module("kqat.layers")

@@ -1,17 +1,18 @@
 """Callbacks for `fit`, in either Keras."""
 
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from kqat import compat
+from kqat.backends.litert.runtime import TFLiteModel
+from kqat.compat.training import loss_totals, next_learning_rate
 from kqat.errors import KqatError
 from kqat.exporting import export
-from kqat.graph.replay import Replay
-from kqat.litert.runtime import TFLiteModel
-from kqat.scoring import score
-from kqat.training.monitor import Monitor
+from kqat.model.replay import Replay
+from kqat.model.scoring import score
 
 __all__ = ["Monitor", "TFLiteMetrics"]
 
@@ -53,3 +54,87 @@ class TFLiteMetrics(compat.Callback):
         )
         if logs is not None:
             logs.update({f"tflite_{name}": value for name, value in results.items()})
+
+
+class Monitor(compat.Callback):
+    """Prints each step's loss, time and learning rate, and each epoch's means.
+
+    `losses` holds the loss of every step; Keras's own `logs["loss"]` is the epoch's running mean.
+
+    Args:
+        stop_at: End training after this many steps.
+        interval: The least seconds between two step lines; 0 prints every step.
+        verbose: False prints nothing.
+        initial_step: Steps already done, if the run is a resumed one.
+    """
+
+    def __init__(
+        self,
+        stop_at: int | None = None,
+        *,
+        interval: float = 0.0,
+        verbose: bool = True,
+        initial_step: int = 0,
+    ) -> None:
+        super().__init__()
+        if stop_at is not None and stop_at < 1:
+            raise KqatError(f"stop_at={stop_at!r} is not valid. Give 1 or more steps, or None.")
+        self.stop_at = stop_at
+        self.interval = interval
+        self.verbose = verbose
+        self.initial_step = initial_step
+        self.losses: list[float] = []
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.losses = []
+        self._printed_at = time.perf_counter()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = f"epoch {epoch + 1}/{self.params['epochs']}"
+        self._epoch_began = time.perf_counter()
+        self._epoch_steps = 0
+        self._totals = (0.0, 0.0)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._rate = next_learning_rate(self.model.optimizer)
+        self._first_batch = batch
+        self._step_began = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # With `steps_per_execution`, one call stands for several steps, which share their mean.
+        steps = batch - self._first_batch + 1
+        self.losses += [self._last_loss(logs)] * steps
+        self._epoch_steps += steps
+        now = time.perf_counter()
+        if now - self._printed_at >= self.interval:
+            self._printed_at = now
+            self._print(
+                f"{self._epoch}  step {batch + 1}/{self.params.get('steps') or '?'}  "
+                f"loss {self.losses[-1]:.4f}  mean {self._mean_loss():.4f}  "
+                f"{1000 * (now - self._step_began) / steps:.0f} ms  rate {self._rate:.3g}"
+            )
+        if self.stop_at is not None and self.initial_step + len(self.losses) >= self.stop_at:
+            self.model.stop_training = True
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._epoch_steps:
+            seconds = time.perf_counter() - self._epoch_began
+            self._print(
+                f"{self._epoch}  {seconds:.1f} s  {1000 * seconds / self._epoch_steps:.1f} ms/step"
+                f"  mean loss {self._mean_loss():.4f}"
+            )
+
+    def _last_loss(self, logs: Any) -> float:
+        totals = loss_totals(self.model)
+        if totals is None or totals[1] == self._totals[1]:
+            # A custom `train_step` that tracks no mean returns the step's own loss.
+            totals = self._totals[0] + float(logs["loss"]), self._totals[1] + 1
+        (total_before, count_before), self._totals = self._totals, totals
+        return (totals[0] - total_before) / (totals[1] - count_before)
+
+    def _mean_loss(self) -> float:
+        return self._totals[0] / self._totals[1]
+
+    def _print(self, line: str) -> None:
+        if self.verbose:
+            print(line, flush=True)

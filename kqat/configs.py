@@ -1,8 +1,6 @@
-"""`QuantizeConfig`, and the table that says how each operator is quantized by default."""
+"""`QuantizeConfig`: the options for one layer, in the form that tfmot gives them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from enum import Enum
 from numbers import Real
 from typing import Any
 
@@ -12,85 +10,6 @@ from kqat import compat
 from kqat.errors import KqatError
 from kqat.quantizers import ActivationQuantizer, WeightQuantizer
 from kqat.scheme import Scheme
-
-
-class Placement(Enum):
-    """Where the grid of an operator's result comes from."""
-
-    FREE = "free"  # a range of its own
-    FIXED = "fixed"  # the integer kernel dictates it
-    SHARED = "shared"  # the grid of its operands
-    DERIVED = "derived"  # that of the table it looks up
-    NONE = "none"  # integers, or a float layer's result
-
-
-@dataclass(frozen=True)
-class Default:
-    placement: Placement
-    data: slice = field(default_factory=lambda: slice(0, 1))  # the operands with real values
-    takes_clamp: bool = False
-    rounds: bool = False  # a shared grid's operator that can leave the grid
-    limits: tuple[float, float] | None = None
-    has_16_bits: bool = True
-    # How the operands' scales combine in the kernel's multiplier, which must stay below 256.
-    multiplier: str | None = None
-
-
-_BOTH = slice(0, 2)
-_SUM = Default(Placement.FREE, _BOTH, takes_clamp=True, multiplier="max")
-_RESCALES = Default(Placement.FREE, multiplier="max")
-_LOOKS_UP = Default(Placement.FREE)
-_MOVES = Default(Placement.SHARED)
-_AVERAGES = Default(Placement.SHARED, rounds=True)
-_PROBABILITY = Default(Placement.FIXED, limits=(0, 255 / 256))
-
-DEFAULTS: dict[str, Default] = {
-    "Linear": Default(Placement.FREE, takes_clamp=True),
-    "AddV2": _SUM,
-    "Sub": _SUM,
-    "Mul": Default(Placement.FREE, _BOTH, takes_clamp=True, multiplier="product"),
-    "BatchMatMulV2": Default(Placement.FREE, _BOTH, multiplier="product"),
-    "Prelu": Default(Placement.FREE, _BOTH, has_16_bits=False, multiplier="first"),
-    "Quantize": _LOOKS_UP,
-    "Clamp": _RESCALES,
-    "LeakyRelu": _RESCALES,
-    "HardSwish": _RESCALES,
-    "Mean": _RESCALES,
-    "Sum": _RESCALES,
-    "Elu": _LOOKS_UP,
-    "Gelu": _LOOKS_UP,
-    "Rsqrt": _LOOKS_UP,
-    "Table": _LOOKS_UP,
-    "Sigmoid": _PROBABILITY,
-    "Softmax": _PROBABILITY,
-    "Tanh": Default(Placement.FIXED, limits=(-1, 127 / 128)),
-    "L2Normalize": Default(Placement.FIXED, limits=(-1, 127 / 128), has_16_bits=False),
-    "LogSoftmax": Default(Placement.FIXED, limits=(-255 / 16, 0), has_16_bits=False),
-    "ConcatV2": Default(Placement.SHARED, slice(0, -1)),
-    "Maximum": Default(Placement.SHARED, _BOTH),
-    "Minimum": Default(Placement.SHARED, _BOTH),
-    "PadV2": Default(Placement.SHARED, slice(0, 3, 2)),
-    "SelectV2": Default(Placement.SHARED, slice(1, 3)),
-    "AvgPool": _AVERAGES,
-    "ResizeBilinear": _AVERAGES,
-    "Mask": _AVERAGES,
-    "TrainingOnly": Default(Placement.SHARED),
-    "CustomGradient": _MOVES,
-    "DepthToSpace": Default(Placement.SHARED, has_16_bits=False),
-    "SpaceToDepth": Default(Placement.SHARED, has_16_bits=False),
-    **dict.fromkeys(("MaxPool", "Max", "Min", "Pad", "MirrorPad", "Reshape", "Transpose"), _MOVES),
-    **dict.fromkeys(("Slice", "StridedSlice", "GatherV2", "Tile", "ReverseV2"), _MOVES),
-    **dict.fromkeys(("ResizeNearestNeighbor", "BroadcastTo", "StopGradient"), _MOVES),
-    **dict.fromkeys(("Squeeze", "ExpandDims"), _MOVES),
-}
-
-# Operators that may also work on integer or boolean tensors, such as token ids and masks.
-INTEGER_OPERATORS = frozenset(
-    {"Cast", "ArgMax", "ArgMin", "AddV2", "Sub", "Mul", "Maximum", "Minimum", "SelectV2"}
-    | {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "All", "Any"}
-    | {"LogicalAnd", "LogicalOr", "LogicalNot", "Reshape", "Transpose", "ConcatV2", "Tile"}
-    | {"Slice", "StridedSlice", "GatherV2", "BroadcastTo", "Squeeze", "ExpandDims"}
-)
 
 
 @compat.register

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kqat.backends.litert import flatbuffer
+from kqat.backends.litert.content import File
+from kqat.backends.litert.interpreter import KERNELS, Runner
+from kqat.backends.litert.lowering import lower
+from kqat.backends.litert.targets import check_target
 from kqat.errors import KqatError
-from kqat.graph.replay import Replay
-from kqat.litert import flatbuffer
-from kqat.litert.graph import File
-from kqat.litert.interpreter import KERNELS, Runner
-from kqat.litert.lowering import lower
-from kqat.litert.targets import check_target
+from kqat.model.replay import Replay
 
 _LARGEST_FILE = 2**31 - 2**20
 
@@ -23,6 +23,7 @@ def tflite_bytes(
     io_dtype: str,
     target: str | None,
 ) -> bytes:
+    """The file's content. `shapes` are those of the inputs, without the batch axis."""
     file = lower(replay, shapes, batch_size, io_dtype).file
     check_integer_only(file)
     if target is not None:
@@ -37,9 +38,9 @@ def tflite_bytes(
 
 
 def check_integer_only(file: File) -> None:
-    """Floats may appear only in skipped layers, and in conversions for those and for the ends."""
+    """Floats may appear only in skipped layers, in conversions, and where only a shape is read."""
     for operator in file.main.operators:
-        is_expected = operator.in_island or operator.kind in ("QUANTIZE", "DEQUANTIZE")
+        is_expected = operator.in_island or operator.kind in ("QUANTIZE", "DEQUANTIZE", "SHAPE")
         if not is_expected and any(tensor.is_float for tensor in operator.tensors):
             raise KqatError(
                 f"Layer '{operator.layer}' would leave the float operator {operator.kind} in the "

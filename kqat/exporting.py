@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from kqat import compat, feeding
+from kqat import compat
+from kqat.backends.graphdef import pb_bytes
+from kqat.backends.litert.c_array import c_source
+from kqat.backends.litert.targets import TARGETS
 from kqat.errors import KqatError
-from kqat.export_pb import pb_bytes
 from kqat.export_tflite import tflite_bytes
 from kqat.files import PathLike, atomic_path
-from kqat.graph.replay import Replay
-from kqat.litert.c_array import c_source
-from kqat.litert.targets import TARGETS
+from kqat.model import feeding
+from kqat.model.replay import Replay
 
 SUFFIXES = (".tflite", ".pb", ".h", ".cc")
 IO_DTYPES = ("int8", "uint8", "float32")

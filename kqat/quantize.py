@@ -1,4 +1,4 @@
-"""`quantize_model`: the five stages, in order."""
+"""`quantize_model`: the stages of a conversion, in order."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,22 +6,23 @@ from typing import Any
 import tensorflow as tf
 
 from kqat import compat
-from kqat.annotate import Annotator, Rule
-from kqat.calibration import set_ranges
+from kqat.annotate import Rule
+from kqat.convert.capture import capture
+from kqat.convert.choices import Annotator
+from kqat.convert.fuse import fuse
+from kqat.convert.heads import unround_heads
+from kqat.convert.original import Original, check_is_float_model
+from kqat.convert.own_steps.model import carry_over
+from kqat.convert.own_steps.reading import OwnSteps
+from kqat.convert.placement import place_grids
+from kqat.convert.rebuild import rebuild
+from kqat.convert.simplify import simplify
+from kqat.convert.support import check_supported
 from kqat.errors import KqatError
-from kqat.graph.capture import capture
-from kqat.graph.fuse import fuse
-from kqat.graph.grids import place_grids
-from kqat.graph.heads import unround_heads
-from kqat.graph.rebuild import rebuild
-from kqat.graph.replay import Replay
-from kqat.graph.simplify import simplify
-from kqat.graph.support import check_supported
-from kqat.layers.passive import QuantizedPart
-from kqat.original import Original, check_is_float_model
-from kqat.own_steps.model import carry_over
-from kqat.own_steps.reading import OwnSteps
+from kqat.layers.kept import QuantizedPart
+from kqat.model.replay import Replay
 from kqat.scheme import Scheme
+from kqat.tuning.calibration import set_ranges
 
 Variables = dict[int, compat.Variable]  # by the id of a float variable, its copy
 
@@ -37,18 +38,26 @@ def quantize_model(
     """A new model that computes what `model` does, with integer rounding in the loop.
 
     Args:
-        model: A Keras 3 or `tf_keras` model of any kind. It is not changed.
+        model: A Keras 3 or `tf_keras` model of any kind. It is not changed. Models inside it that
+            are quantized already are copied as they are.
         calibration_data: Inputs from which to set the activation ranges, as for `model.predict`.
             Without it, the first training batch sets them.
         input_shape: For a model that does not state its inputs: their shape, without the batch
             axis. Give a list or a dict of shapes for several inputs.
         rules: Choices for single layers. The first `Rule` that matches a layer decides.
         **scheme: The options of `kqat.scheme.Scheme`, such as `bits=(4, 8)` or `freeze_bn=0`.
+
+    Returns:
+        A functional model of the same Keras, with its own copy of the weights. It is not compiled.
+        If `model` has its own `train_step` or the like, it is also of `model`'s class.
+
+    Raises:
+        KqatError: If a layer has no integer form. The message names each, with the remedy.
     """
     annotator = Annotator(Scheme().updated(scheme), rules)
     check_is_float_model(model)
     steps = OwnSteps(model)
-    with compat.tfmot_wrappers_bypassed(model):
+    with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
         original = Original(model, calibration_data, input_shape)
         # A layer that the model's own steps call must stay callable, so it is quantized apart.
         apart = original.parts(steps.called_layers())

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.numerics.activations import activate
-from kqat.numerics.fusion import run_fused
 from kqat.numerics.grid import Codes, Grid, fake_quant, grid_over, no_grid
 from kqat.numerics.ranges import HORIZON, PROVISIONAL, RangeState, advance, current_grid
 from kqat.numerics.weights import Parameters, WeightFormat, training_weights
+from kqat.numerics.xla import run_fused
 from kqat.scheme import Scheme
 
 Weights = dict[str, Any]
@@ -20,6 +20,8 @@ Weights = dict[str, Any]
 
 @dataclass(frozen=True)
 class _Quantizer(compat.TfmotQuantizer):
+    """What the two have in common: one side of each of the scheme's pairs."""
+
     bits: int = 8
     symmetric: bool = False
     narrow_range: bool = False
@@ -62,7 +64,7 @@ class WeightQuantizer(_Quantizer):
         if self.bits >= 8 and not self.learned:
             return {}
         shape = (tensor_shape[-1],) if self.per_channel else ()
-        # Weight decay pulls a logarithm to 0, so to the kernel's extremes and never to a zero step.
+        # Weight decay pulls a logarithm to 0, so to the kernel's extremes, never to a zero scale.
         stretch = layer.add_weight(f"{name}_log_stretch", shape=shape, trainable=self.learned)
         return {"log_stretch": stretch}
 
@@ -101,6 +103,7 @@ class ActivationQuantizer(_Quantizer):
 
     @property
     def follows_data(self) -> bool:
+        """Whether training may move the range."""
         return self.range is None and self.freeze_at != 0
 
     def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
@@ -117,6 +120,7 @@ class ActivationQuantizer(_Quantizer):
         return {"state": state, "log_stretch": stretch}
 
     def grid(self, weights: Weights, floor: tf.Tensor | float, training: bool) -> tf.Tensor:
+        """The packed grid as it stands. `floor` is its least scale."""
         floor = floor if self.range is None else 0.0
         tensors = (read(weights["state"]), floor, read(weights.get("log_stretch")))
         arguments = (*tensors, self.codes, self.margin, self.delay if training else None)
@@ -125,6 +129,7 @@ class ActivationQuantizer(_Quantizer):
         return current_grid(*arguments)
 
     def observe(self, weights: Weights, extremes: tf.Tensor, calls_per_step: int = 1) -> None:
+        """Move the range toward a training batch's least and greatest value."""
         if not self.follows_data and not self.delay:
             return
         replicas = tf.distribute.get_replica_context()
@@ -141,6 +146,7 @@ class ActivationQuantizer(_Quantizer):
     def set_range(
         self, weights: Weights, limits: np.ndarray, kept: np.ndarray, provisional: bool
     ) -> None:
+        """Take calibrated limits. `kept` is each one's ratio to a typical batch's extreme."""
         if self.range is None:
             steps = RangeState(*weights["state"].numpy()).steps
             evidence = PROVISIONAL if provisional else HORIZON
@@ -154,6 +160,7 @@ class ActivationQuantizer(_Quantizer):
         return scale * (self.codes.highest - (0 if self.symmetric else self.codes.lowest))
 
     def widen(self, weights: Weights, scale: float) -> bool:
+        """Grow the range until its grid has this scale. True if it changed."""
         state = RangeState(*weights["state"].numpy())
         if self.range is not None or float(self.grid(weights, 0.0, False)[0]) >= 0.99 * scale:
             return False

@@ -12,7 +12,32 @@ from kqat.errors import KqatError
 
 @dataclass(frozen=True)
 class Scheme:
-    """How to quantize. Each pair is (weights, activations)."""
+    """How to quantize. `quantize_model`, `Rule` and `QuantizeConfig` take these as keywords.
+
+    Each pair is (weights, activations).
+
+    Args:
+        bits: The widths, from 2 to 16. A `.tflite` file holds weights of up to 8 bits, and
+            activations of 8 or 16.
+        per_channel: Whether each output channel has a scale of its own. It keeps much more
+            accuracy. Integer kernels allow it for weights only.
+        symmetric: Whether the range is centred on zero, so that the zero point is 0. A `.tflite`
+            file needs symmetric weights. 16-bit activations are always symmetric.
+        narrow_range: Whether to leave out the lowest code, so that int8 runs from -127 to 127. A
+            `.tflite` file needs that for weights, and the full range for activations.
+        bn_fold: Whether to fold batch normalization (BN) into the kernel before it, and round the
+            result. With False, BN is an integer operator of its own.
+        quant_delay: How many training steps pass before rounding starts. Ranges learn meanwhile,
+            and inference always rounds.
+        freeze_bn: The training step from which BN uses its moving statistics, and they stand
+            still. 0 is from the start, and None is never.
+        freeze_ranges: The training step from which activation ranges stand still. 0 needs
+            calibration, and None is never.
+        learned_ranges: Whether ranges are trained by gradient, as in learned step size
+            quantization, and do not follow the data.
+        keep_structure: Whether a pruned kernel keeps its zeros, and a clustered one its shared
+            values, through training and `optimize_rounding`.
+    """
 
     bits: tuple[int, int] = (8, 8)
     per_channel: tuple[bool, bool] = (True, False)
@@ -62,6 +87,7 @@ class Scheme:
         object.__setattr__(self, name, tuple(map(cast, value)))
 
     def updated(self, options: Mapping[str, Any]) -> "Scheme":
+        """A copy with these options changed. An unknown one is an error."""
         names = [field.name for field in dataclasses.fields(self)]
         for name in options:
             if name not in names:

@@ -11,6 +11,7 @@ class Text(str):
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The header, a rule and the rows, as lines of text."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])

@@ -4,10 +4,11 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
-from kqat import compat, feeding
-from kqat.graph.replay import Replay
+from kqat import compat
+from kqat.backends.litert import flatbuffer
 from kqat.layers.base import Mode
-from kqat.litert import flatbuffer
+from kqat.model import feeding
+from kqat.model.replay import Replay
 
 IMAGE = (8, 8, 3)
 VOCABULARY = 11
@@ -100,7 +101,7 @@ def same(first, second):
 def output_grid(q, name):
     """The scale, least and greatest value of a layer's output."""
     walk = Replay(q).sample_walk(Mode.DEPLOYED)
-    return next(results[0].grid.numpy()[:3] for step, _, results in walk if step.name == name)
+    return next(results[0].grid.numpy()[:3] for call, _, results in walk if call.name == name)
 
 
 def shapes_of(model, data):

@@ -11,8 +11,7 @@ import pytest
 from support import calibrated, chain, classifier, data_for, decibels, images, labels, same, state
 
 import kqat
-from kqat.configs import DEFAULTS
-from kqat.litert.operators import LOWERINGS
+from kqat.ir.ops import OPS
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,7 +27,7 @@ def rows(section):
     return {kind: re.findall(r"`(\w+)`", names) for kind, names in cells}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/your-model.md"])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = chain(keras, classifier(keras), keras.layers.Softmax())
@@ -48,8 +47,7 @@ def test_every_link_leads_somewhere():
 
 def test_the_table_of_operators_is_the_code_s():
     listed = {name: grid for grid, names in rows("Operators").items() for name in names}
-    assert listed == {name: default.placement.value for name, default in DEFAULTS.items()}
-    assert set(listed) <= set(LOWERINGS)
+    assert listed == {name: op.placement.value for name, op in OPS.items() if op.placement}
 
 
 ARGUMENTS = {
@@ -114,13 +112,17 @@ def test_every_supported_layer_trains_and_evaluates_under_xla(name):
     hidden = [keras.layers.Dense(x.shape[-1])(x) if "float" in x.dtype else x for x in inputs]
     model = keras.Model(inputs, inner(hidden if len(hidden) > 1 else hidden[0]))
     q, x = calibrated(model), data_for(model)
-    y = np.zeros(model(x).shape, "float32")
+    y = np.zeros(16, "float32")
     for network in (model, q):
-        network.compile(keras.optimizers.SGD(0.01), "mse", jit_compile=True)
+        network.compile(keras.optimizers.SGD(0.01), mean_square, jit_compile=True)
     assert q.jit_compile == model.jit_compile  # Keras turns it off for a few random layers
     assert q.test_on_batch(x, y) == pytest.approx(model.test_on_batch(x, y), rel=0.05)
     before = state(q)
     assert np.isfinite(q.train_on_batch(x, y)) and not same(before, state(q))
+
+
+def mean_square(_, outputs):
+    return keras.ops.mean(outputs**2)
 
 
 def signature(name):
@@ -133,6 +135,30 @@ def test_the_reference_has_every_signature():
     modules = {"applications", "callbacks", "layers", "KqatError"}
     names = [*set(kqat.__all__) - modules, *(f"callbacks.{n}" for n in kqat.callbacks.__all__)]
     assert [s for s in map(signature, names) if f"`{s}`" not in text("docs/api.md")] == []
+
+
+PUBLIC = [
+    *sorted(set(kqat.__all__) - {"applications", "callbacks", "layers", "KqatError"}),
+    *(f"callbacks.{name}" for name in kqat.callbacks.__all__),
+    *(f"applications.{name}" for name in kqat.applications.__all__),
+    *("layers.ConvBnAct", "layers.DenseBnAct", "scheme.Scheme", "training.fit"),
+    *("TFLiteModel.predict", "TFLiteModel.evaluate"),
+]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_help_explains_every_argument_and_the_result(name):
+    call = operator.attrgetter(name)(kqat)
+    documented = re.findall(r"^    \**(\w+): \S", inspect.getdoc(call), re.MULTILINE)
+    found = inspect.signature(call)
+    assert set(found.parameters) - {"self"} <= set(documented)
+    if inspect.isfunction(call) and found.return_annotation is not None:
+        assert "\nReturns:\n" in inspect.getdoc(call)
+
+
+def test_the_reference_lists_every_option_of_the_scheme():
+    listed = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", text("docs/api.md"), re.MULTILINE)
+    assert listed == [(name, repr(value)) for name, value in vars(kqat.scheme.Scheme()).items()]
 
 
 def test_released_signatures_stay():

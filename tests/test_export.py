@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,7 +24,6 @@ from support import (
 )
 
 import kqat
-from kqat.exporting import tflite_bytes
 
 
 @pytest.fixture
@@ -50,6 +51,12 @@ def test_the_ends_have_the_chosen_type(K, path, io_dtype):
     assert all(end["shape_signature"][0] == -1 for end in ends)
     step = output_grid(q, "head")[0]
     np.testing.assert_allclose(kqat.TFLiteModel(path).predict(x), q(x), atol=1.01 * step)
+
+
+def test_a_free_batch_may_be_read_from_a_float_input(path):
+    q = calibrated(chain(tf.keras, tf.keras.layers.Conv2DTranspose(2, 2, 2)))
+    exported_and_verified(q, path, io_dtype="float32", batch_size=None)
+    assert "SHAPE" in operators(path)
 
 
 def test_the_interpreter_reads_the_trained_numbers(K, path):
@@ -232,13 +239,25 @@ def test_a_c_array_compiles_to_the_same_bytes(suffix, path, tmp_path):
     assert subprocess.check_output(tmp_path / "main") == path.read_bytes()
 
 
-def test_an_interrupted_export_leaves_the_earlier_file(path, monkeypatch):
-    def interrupted(*arguments):
-        tflite_bytes(*arguments)
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("suffix", [".tflite", ".pb", ".h"])
+def test_an_export_that_breaks_off_leaves_the_earlier_file(suffix, tmp_path):
+    """The disk fills up halfway through the write."""
+    resource = pytest.importorskip("resource")
+    q, path = calibrated(classifier(tf.keras)), tmp_path / f"model{suffix}"
+    kqat.export(q, path)
+    earlier, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    # The limit is this whole process's, so it holds only while the file is being written.
+    write_bytes, written = Path.write_bytes, []
 
-    path.write_bytes(b"earlier")
-    monkeypatch.setattr(kqat.exporting, "tflite_bytes", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        kqat.export(calibrated(classifier(tf.keras)), path)
-    assert path.read_bytes() == b"earlier" and list(path.parent.iterdir()) == [path]
+    def on_a_full_disk(file, content):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(earlier) // 2, limits[1]))
+        try:
+            return write_bytes(file, content)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            written.append(file.stat().st_size)
+
+    with mock.patch.object(Path, "write_bytes", on_a_full_disk), pytest.raises(OSError):
+        kqat.export(q, path)
+    assert written == [len(earlier) // 2]
+    assert path.read_bytes() == earlier and list(tmp_path.iterdir()) == [path]

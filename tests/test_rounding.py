@@ -4,7 +4,7 @@ import tensorflow as tf
 from support import chain, decibels, disturbed, images, same, state
 
 import kqat
-from kqat.numerics.feedback import round_with_feedback
+from kqat.numerics.gptq import round_with_feedback
 from kqat.numerics.linear import Linear
 
 

@@ -1,3 +1,4 @@
+import importlib
 import json
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from support import (
 import kqat
 from kqat import compat
 from kqat.layers.base import FORMAT_VERSION
+from kqat.registration import SAVED_CLASSES
 
 SAVED = Path(__file__).with_name("saved")
 
@@ -58,12 +60,15 @@ def test_training_resumes_where_it_was(K, tmp_path):
 
 
 IN_A_NEW_PROCESS = """
-import os, sys, numpy as np, tensorflow as tf
-before = dict(os.environ)
+import os, sys, numpy as np
+paths = sys.argv[2:]
+if sys.argv[1] == "after":
+    import tensorflow
+sys.argv = ["kqat"]  # whatever the program is called
 import kqat
-assert dict(os.environ) == before and tf.keras.layers.Layer.__module__.startswith("keras.")
-import keras, tf_keras
-for path in sys.argv[1:]:
+import tensorflow as tf, keras, tf_keras
+before = dict(os.environ)
+for path in paths:
     q = (tf_keras if path.endswith("tf_keras.keras") else keras).models.load_model(path)
     known = np.load(path.replace(".keras", ".npz"))
     inputs, step = [known["pixels"], known["tokens"]], known["step"]
@@ -71,14 +76,30 @@ for path in sys.argv[1:]:
     for name, weights in kqat.integer_weights(q).items():
         np.testing.assert_array_equal(weights.kernel, known[name])
     assert np.isfinite(q(inputs, training=True)).all()
+assert "TF_USE_LEGACY_KERAS" not in os.environ and dict(os.environ) == before
+assert tf.keras.layers.Layer.__module__.startswith("keras.")
+import kqat.annotate, kqat.callbacks, kqat.layers, kqat.scheme, kqat.training
+assert kqat.annotate.Rule is kqat.Rule and callable(kqat.training.fit)
 """
 
 
-def test_released_formats_open_after_a_plain_import():
+@pytest.mark.parametrize("order", ["before", "after"], ids="{} TensorFlow".format)
+def test_released_formats_open_after_a_plain_import(order):
     """The files come from `saved/make.py`. They are never rewritten."""
     files = sorted(SAVED.glob("*.keras"))
     assert len(files) == FORMAT_VERSION * len(compat.KERASES)
-    subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, *files], check=True)
+    subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, order, *files], check=True)
+
+
+def test_every_class_that_a_file_may_name_has_a_stand_in(K):
+    for module in SAVED_CLASSES:
+        importlib.import_module(module)
+    registered = {name for name in K.saving.get_custom_objects() if name.startswith("kqat>")}
+    bases = {"DeclaredLayer", "VersionedLayer", "QuantizedLayer", "KeptLayer"}
+    listed = {name for names in SAVED_CLASSES.values() for name in names}
+    assert registered == {f"kqat>{name}" for name in listed | bases}
+    unloaded = [n for n in listed if K.saving.get_custom_objects()[f"kqat>{n}"].__name__ != n]
+    assert sorted(unloaded) == ([] if K is keras else ["ConvBnAct", "DenseBnAct"])
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -12,7 +12,16 @@ from kqat.files import PathLike
 def LeNet5(
     input_shape: ImageShape = (32, 32, 1), classes: int = 10, weights: PathLike | None = None
 ) -> Any:
-    """A float LeNet5 that returns logits. `weights` is None or a Keras weights file."""
+    """A float LeNet5 that returns logits.
+
+    Args:
+        input_shape: Height, width and channels.
+        classes: The number of outputs.
+        weights: A Keras weights file, or None for random ones.
+
+    Returns:
+        A functional model of `tf.keras`.
+    """
     if weights == "imagenet":
         raise KqatError("LeNet5 has no ImageNet weights. Use ResNet50 or MobileNetV2 for those.")
     check_arguments("LeNet5", input_shape, classes, weights, smallest=16)

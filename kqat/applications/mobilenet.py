@@ -21,8 +21,14 @@ def MobileNetV2(
 ) -> Any:
     """A float MobileNetV2 that returns logits.
 
-    `weights` is None, a Keras weights file, or "imagenet", which expects pixels in -1..1 and gets
-    a new head unless `classes` is 1000.
+    Args:
+        input_shape: Height, width and channels.
+        classes: The number of outputs.
+        weights: None for random ones, a Keras weights file, or "imagenet". That expects pixels in
+            -1..1, and gets a new head unless `classes` is 1000.
+
+    Returns:
+        A functional model of `tf.keras`.
     """
     check_arguments("MobileNetV2", input_shape, classes, weights, smallest=32)
     pretrained = weights == "imagenet"

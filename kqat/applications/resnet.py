@@ -24,9 +24,16 @@ def ResNet50(
 ) -> Any:
     """A float ResNet50 v1.5 that returns logits. Its layers are named as timm's, with "_" for ".".
 
-    `weights` is None, a Keras weights file, a timm `.safetensors` file, or "imagenet" for
-    timm/resnet50.a1_in1k. That expects RGB in 0..1, normalized with ImageNet's mean and deviation.
-    With timm's weights, the head is new unless `classes` is the file's number of classes.
+    Args:
+        input_shape: Height, width and channels.
+        classes: The number of outputs.
+        weights: None for random ones, a Keras weights file, a timm `.safetensors` file, or
+            "imagenet" for timm/resnet50.a1_in1k. That expects RGB in 0..1, normalized with
+            ImageNet's mean and deviation. With timm's weights, the head is new unless `classes` is
+            the file's number of classes.
+
+    Returns:
+        A functional model of `tf.keras`.
     """
     check_arguments("ResNet50", input_shape, classes, weights, smallest=1)
     if weights == "imagenet":

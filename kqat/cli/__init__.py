@@ -35,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except KeyboardInterrupt:
-        advice = " Add --resume to go on from the last checkpoint." * (args.command == "train")
+        advice = (
+            " Add --resume to go on from the last checkpoint." if args.command == "train" else ""
+        )
         print(f"kqat: interrupted.{advice}", file=sys.stderr)
         return INTERRUPTED
     except Exception as error:

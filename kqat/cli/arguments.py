@@ -14,6 +14,8 @@ _IMAGE_SETTINGS = ("dataset", "data_dir", "split", "image_size", "white", "mean"
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a bad argument in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"kqat: error: {message}. See '{self.prog} --help'.\n")
 

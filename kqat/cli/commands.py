@@ -26,6 +26,8 @@ _ROW_TITLES = {"float": "float", "qat": "QAT", "tflite": "interpreter"}
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a command prints: `text`, or `data` under --json. It exits with 1 unless `ok`."""
+
     text: str
     data: dict[str, Any]
     ok: bool = True

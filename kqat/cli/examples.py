@@ -19,6 +19,8 @@ from kqat.training.settings import SAMPLE, Settings
 
 @dataclass(frozen=True)
 class Examples:
+    """Labelled batches, and where they came from."""
+
     batches: tf.data.Dataset
     dataset: str
     split: str

@@ -1,4 +1,8 @@
-"""The one place that tells Keras 3 from `tf_keras`, and that imports tfmot."""
+"""The one place that tells Keras 3 from `tf_keras`, imports tfmot, or uses a private name.
+
+A private name is read without a default wherever it must exist, so that a release which moves it
+raises an error. `tests/test_private_names.py` checks each against the installed libraries.
+"""
 
 from kqat.compat.building import (
     add_constraint,
@@ -15,6 +19,7 @@ from kqat.compat.calling import (
     custom_gradients,
     custom_result_count,
     has_custom_gradient,
+    has_mask,
     is_evaluating,
     is_taping,
     logits_of,
@@ -32,6 +37,7 @@ from kqat.compat.kerases import (
     TfmotQuantizer,
     Variable,
     is_keras3,
+    is_layer,
     is_model,
     is_stock,
     is_stock_class,
@@ -61,8 +67,8 @@ from kqat.compat.reading import (
     objectives,
     output_names,
     parts,
-    plain,
     producer,
+    untracked,
     weight_facts,
 )
 from kqat.compat.subclassing import (
@@ -73,9 +79,18 @@ from kqat.compat.subclassing import (
     own_members,
     set_attribute,
 )
+from kqat.compat.tracing import (
+    EXCLUSIVE,
+    frozen_function,
+    functions_inlined,
+    new_graph,
+    resource_value,
+    with_autograph,
+)
 from kqat.compat.wrappers import shadowed, tfmot_wrappers_bypassed
 
 __all__ = [
+    "EXCLUSIVE",
     "KERASES",
     "Callback",
     "DeclaredLayer",
@@ -103,14 +118,18 @@ __all__ = [
     "ends",
     "framework_attributes",
     "fresh_inputs",
+    "frozen_function",
     "functional_like",
+    "functions_inlined",
     "graph_config",
     "graph_members",
     "handles",
     "has_custom_gradient",
+    "has_mask",
     "in_float32",
     "is_evaluating",
     "is_keras3",
+    "is_layer",
     "is_model",
     "is_stock",
     "is_stock_class",
@@ -121,14 +140,15 @@ __all__ = [
     "layer_calls",
     "load_model",
     "logits_of",
+    "new_graph",
     "objectives",
     "output_names",
     "own_members",
     "parts",
-    "plain",
     "producer",
     "reason_of",
     "register",
+    "resource_value",
     "serialize",
     "set_attribute",
     "set_dtype_policy",
@@ -136,7 +156,9 @@ __all__ = [
     "tfmot",
     "tfmot_wrappers_bypassed",
     "unbuilt_copy",
+    "untracked",
     "variable_like",
     "weight_facts",
+    "with_autograph",
     "with_logits",
 ]

@@ -1,21 +1,31 @@
 """Making models and layers like those that the user gave."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from kqat.compat.kerases import Layer, Model, Variable, is_keras3, is_stock, keras_of
-from kqat.compat.reading import ends, parts, plain, producer
+from kqat.compat.kerases import (
+    AutoCastVariable,
+    Layer,
+    Model,
+    Variable,
+    is_keras3,
+    is_layer,
+    is_stock,
+    keras_of,
+)
+from kqat.compat.reading import ends, parts, producer, replica_copies, untracked
+from kqat.compat.tracing import recursion_room
 
 
 def functional_like(model: Model, inputs: Any, outputs: Any) -> Model:
     """A functional model with the name and dtype policy of `model`."""
     module = keras_of(model)
-    with _recursion_room():
-        new = module.Model(inputs, plain(outputs), name=model.name)
+    with recursion_room():
+        new = module.Model(inputs, untracked(outputs), name=model.name)
     # `compile` chooses loss scaling by the model's policy, which its constructor does not take.
     set_dtype_policy(new, model.dtype_policy.name)
     if not model.trainable:
@@ -24,23 +34,13 @@ def functional_like(model: Model, inputs: Any, outputs: Any) -> Model:
 
 
 def set_dtype_policy(layer: Layer, name: str) -> None:
+    """Change the policy of this layer, and not of those inside it."""
     if layer.dtype_policy.name == name:
         return
     if is_keras3(keras_of(layer)):
         layer.dtype_policy = name
     else:
         layer._set_dtype_policy(name)
-
-
-@contextmanager
-def _recursion_room() -> Iterator[None]:
-    """Keras walks a graph by recursion, a frame or two for each layer."""
-    before = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(before, 100_000))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(before)
 
 
 def fresh_inputs(model: Model) -> Any:
@@ -54,7 +54,7 @@ def fresh_inputs(model: Model) -> Any:
 
 def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
     """A fresh layer of the same configuration. One without state serves as its own copy."""
-    if not getattr(layer, "variables", None) and name in (None, layer.name):
+    if not (is_layer(layer) and layer.variables) and name in (None, layer.name):
         return layer
     module = keras_of(layer)
     classes = {type(part).__name__: type(part) for part in parts(layer) if not is_stock(part)}
@@ -83,21 +83,19 @@ def copy_state(source: Layer, target: Layer) -> None:
     """Give a built copy the weights of its original, and freeze the same parts."""
     if source is target:
         return
-    layers = [
-        [part for part in parts(layer) if hasattr(part, "weights")] for layer in (source, target)
-    ]
+    layers = [[part for part in parts(layer) if is_layer(part)] for layer in (source, target)]
     for original, copy in zip(*layers, strict=True):
         copy.trainable = original.trainable
     target.set_weights(source.get_weights())
     for copy in layers[1]:
-        if hasattr(copy, "finalize_state"):
+        if hasattr(copy, "finalize_state"):  # Normalization derives its tensors from its weights
             copy.finalize_state()
 
 
 @contextmanager
 def in_float32(layer: Layer) -> Iterator[None]:
     """Suspend mixed precision in a layer and all inside it."""
-    layers = [part for part in parts(layer) if hasattr(part, "dtype_policy")]
+    layers = [part for part in parts(layer) if is_layer(part)]
     before = [part.dtype_policy.name for part in layers]
     try:
         for part in layers:
@@ -111,6 +109,13 @@ def in_float32(layer: Layer) -> Iterator[None]:
 def add_constraint(variable: Variable, constraint: Callable[[Any], tf.Tensor]) -> None:
     """Have optimizers apply `constraint` after the one that the variable may already have."""
     first = variable.constraint or (lambda weights: weights)
-    # A distributed variable has a copy on each replica, and tf.Variable has no setter.
-    for copy in getattr(variable, "values", [variable]):
-        getattr(copy, "_variable", copy)._constraint = lambda weights: constraint(first(weights))
+
+    def both(weights: Any) -> tf.Tensor:
+        return constraint(first(weights))
+
+    if isinstance(variable, keras.Variable):
+        variable.constraint = both
+        return
+    inner = variable._variable if isinstance(variable, AutoCastVariable) else variable
+    for copy in replica_copies(inner):
+        copy._constraint = both  # tf.Variable has no setter

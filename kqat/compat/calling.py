@@ -40,13 +40,18 @@ def with_logits(probabilities: tf.Tensor, logits: tf.Tensor | None) -> tf.Tensor
     return probabilities
 
 
+def has_mask(tensor: tf.Tensor) -> bool:
+    """Whether Keras has attached a mask to a layer's result."""
+    return getattr(tensor, "_keras_mask", None) is not None
+
+
 def has_custom_gradient(op: tf.Operation) -> bool:
     """Whether `op` ends a `tf.custom_gradient` function whose gradient is its author's choice."""
     if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
         return False
     author = inspect.getclosurevars(_tape_gradient(op)).nonlocals["grad_fn"]
     # Those of `tf.nn.silu` and `tf.recompute_grad` are the true gradient, with less memory.
-    module = getattr(author, "__module__", "")
+    module = author.__module__ if inspect.isfunction(author) else ""
     is_true = module.endswith(("ops.nn_impl", "ops.math_ops")) or "recompute_grad" in repr(author)
     return not (is_true and module.startswith("tensorflow."))
 

@@ -13,7 +13,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kqat._loading import register_layers
 from kqat.errors import KqatError
 from kqat.files import PathLike
 
@@ -44,8 +43,15 @@ with _legacy_switch_contained():
         PruneLowMagnitude as TfmotPruning,
     )
     from tf_keras.src.engine.keras_tensor import KerasTensor as LegacyKerasTensor
+    from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
 
-__all__ = ["LegacyKerasTensor", "TfmotAnnotation", "TfmotClustering", "TfmotPruning"]
+__all__ = [
+    "AutoCastVariable",
+    "LegacyKerasTensor",
+    "TfmotAnnotation",
+    "TfmotClustering",
+    "TfmotPruning",
+]
 
 KERASES = (keras, tf_keras)
 TfmotQuantizeConfig: Any = tfmot.quantization.keras.QuantizeConfig
@@ -71,6 +77,7 @@ def is_keras3(module: Keras) -> bool:
 
 
 def keras_of(layer: Layer) -> Keras:
+    """The Keras that a layer or model belongs to."""
     if isinstance(layer, keras.Operation):
         return keras
     if isinstance(layer, tf_keras.layers.Layer):
@@ -78,18 +85,24 @@ def keras_of(layer: Layer) -> Keras:
     raise KqatError(f"Expected a Keras model or layer, but got {type(layer).__name__}.")
 
 
+def is_layer(value: object) -> bool:
+    """False for Keras 3's bare operations, such as `x + y`, which have no weights or policy."""
+    return isinstance(value, (keras.layers.Layer, tf_keras.layers.Layer))
+
+
 def is_model(value: object) -> bool:
     return isinstance(value, (keras.Model, tf_keras.Model))
 
 
 def is_stock(layer: Layer) -> bool:
+    """Whether the layer is Keras's own, and not of a class of the user's."""
     return is_stock_class(type(layer))
 
 
 def is_stock_class(definition: Any) -> bool:
-    """Whether a class or a function is Keras's, TensorFlow's or Python's own."""
+    """Whether a class or a function is Keras's or TensorFlow's own."""
     package = (getattr(definition, "__module__", None) or "").split(".")[0]
-    return package in ("keras", "tf_keras", "tensorflow", "builtins")
+    return package in ("keras", "tf_keras", "tensorflow") or definition is object
 
 
 def is_variable(value: object) -> bool:
@@ -108,7 +121,6 @@ def load_model(path: PathLike) -> Model:
             f"'{path}' is not a whole .keras file. Write one with model.save('NAME.keras')."
         ) from error
     module = tf_keras if version.startswith("2.") else keras
-    register_layers()
     return module.models.load_model(os.fspath(path), compile=False, safe_mode=True)
 
 

@@ -13,20 +13,24 @@ from kqat.compat.kerases import (
     Model,
     Variable,
     is_keras3,
+    is_layer,
     keras_of,
 )
 
 
 def parts(layer: Layer) -> list[Layer]:
     """The layer and everything callable inside it, Keras 3's bare operations included."""
-    if not hasattr(layer, "_flatten_layers"):
+    if not is_layer(layer):
         return [layer]
     layers = list(layer._flatten_layers())
-    operations = [op for owner in layers for op in getattr(owner, "_operations", ())]
+    graphs = [graph for graph in layers if isinstance(graph, keras.Function)]
+    operations = [operation for graph in graphs for operation in graph.operations]
     return list({id(part): part for part in layers + operations}.values())
 
 
 class WeightFacts(NamedTuple):
+    """A variable, the layer that holds it, and how it is trained."""
+
     variable: Variable
     owner: Layer
     name: str
@@ -44,14 +48,15 @@ def _legacy_regularizer(loss: Callable[[], Any]) -> tuple[Variable, Any] | None:
     return None
 
 
-def weight_facts(model: Model) -> Iterator[WeightFacts]:
-    if not hasattr(model, "_flatten_layers"):  # None, or one of Keras 3's bare operations
+def weight_facts(model: Model | None) -> Iterator[WeightFacts]:
+    """Those of each variable in a model or layer. Anything else has none."""
+    if model is None or not is_layer(model):
         return
     trained = {id(variable) for variable in model.trainable_weights}
     for layer in model._flatten_layers():
         if is_keras3(keras_of(layer)):
             learnable, fixed = layer._trainable_variables, layer._non_trainable_variables
-            regularizers = {id(v): getattr(v, "regularizer", None) for v in learnable}
+            regularizers = {id(v): v.regularizer for v in learnable}
         else:
             learnable, fixed = layer._trainable_weights, layer._non_trainable_weights
             found = filter(None, map(_legacy_regularizer, layer._callable_losses))
@@ -65,23 +70,31 @@ def weight_facts(model: Model) -> Iterator[WeightFacts]:
                 learnable=id(variable) in trained or (learns and not layer.trainable),
                 frozen=id(variable) not in trained,
                 regularizer=regularizers.get(id(variable)),
-                constraint=getattr(variable, "constraint", None),
+                constraint=variable.constraint,
             )
 
 
 def handles(variable: Variable) -> list[tf.Tensor]:
     """The resources by which a traced graph may read the variable, one a replica."""
     backing = variable._value if isinstance(variable, keras.Variable) else variable
-    return [copy.handle for copy in getattr(backing, "values", [backing])]
+    return [copy.handle for copy in replica_copies(backing)]
+
+
+def replica_copies(variable: tf.Variable) -> list[tf.Variable]:
+    """A distributed variable's copy on each replica. Any other is its own only copy."""
+    is_distributed = isinstance(variable, tf.distribute.DistributedValues)
+    return list(variable.values) if is_distributed else [variable]
 
 
 def deferred_losses(layer: Layer) -> list[Callable[[], Any]]:
     """What tf_keras's `add_loss(lambda: ...)` registered on this very layer."""
-    losses = getattr(layer, "_callable_losses", ())
-    return [loss for loss in losses if not _legacy_regularizer(loss)]
+    if is_keras3(keras_of(layer)):
+        return []
+    return [loss for loss in layer._callable_losses if not _legacy_regularizer(loss)]
 
 
 def depthwise_kernel(layer: Layer) -> Variable:
+    """A convolution's first kernel. Keras 3's depthwise layers call theirs just `kernel`."""
     return layer.depthwise_kernel if hasattr(layer, "depthwise_kernel") else layer.kernel
 
 
@@ -94,28 +107,36 @@ class Ends(NamedTuple):
 
 def ends(model: Model) -> Ends | None:
     """None for a model that has no graph: a subclassed one, or a Sequential with no input."""
-    if is_keras3(keras_of(model)):
-        graph = getattr(model, "_functional", None) or model
-        if not hasattr(graph, "_inputs_struct"):
-            return None
-        return Ends(plain(graph._inputs_struct), plain(graph._outputs_struct))
-    if not getattr(model, "_is_graph_network", False) and not model.inputs:
+    graph = _graph_of(model)
+    if graph is None:
         return None
-    return Ends(plain(model._nested_inputs), plain(model._nested_outputs))
+    if is_keras3(keras_of(model)):
+        return Ends(untracked(graph._inputs_struct), untracked(graph._outputs_struct))
+    return Ends(untracked(graph._nested_inputs), untracked(graph._nested_outputs))
 
 
-def plain(structure: Any) -> Any:
+def _graph_of(model: Model) -> Model | None:
+    """The functional model that holds the graph: the model itself, or a Sequential's inner one."""
+    if not is_keras3(keras_of(model)):
+        return model if model._is_graph_network or model.inputs else None
+    if isinstance(model, keras.Function):
+        return model
+    return model._functional if isinstance(model, keras.Sequential) else None
+
+
+def untracked(structure: Any) -> Any:
     """The same nesting, without Keras's tracking containers."""
     if isinstance(structure, dict):
-        return {key: plain(value) for key, value in structure.items()}
+        return {key: untracked(value) for key, value in structure.items()}
     if isinstance(structure, list):
-        return [plain(value) for value in structure]
+        return [untracked(value) for value in structure]
     if isinstance(structure, tuple):
-        return tuple(plain(value) for value in structure)
+        return tuple(untracked(value) for value in structure)
     return structure
 
 
 def producer(tensor: Any) -> Layer:
+    """The layer that gave a symbolic tensor."""
     return tensor._keras_history[0]
 
 
@@ -127,10 +148,12 @@ def output_names(model: Model) -> list[str]:
 def objectives(model: Model) -> tuple[Any, Any]:
     """The loss and the metrics that the model was compiled with."""
     holder = model._compile_metrics if is_keras3(keras_of(model)) else model.compiled_metrics
-    return plain(model.loss), plain(getattr(holder, "_user_metrics", None))
+    return untracked(model.loss), None if holder is None else untracked(holder._user_metrics)
 
 
-class LayerCall(NamedTuple):
+class KerasCall(NamedTuple):
+    """One call of a layer in a functional model, with its symbolic tensors in the flat order."""
+
     layer: Layer
     inputs: list[Any]
     outputs: list[Any]
@@ -138,19 +161,19 @@ class LayerCall(NamedTuple):
     argument: Any  # the first, nested as it was given
 
 
-def layer_calls(model: Model) -> Iterator[LayerCall]:
+def layer_calls(model: Model) -> Iterator[KerasCall]:
     """A functional model's calls in an order in which they can run."""
     new = is_keras3(keras_of(model))
-    graph = getattr(model, "_functional", None) or model
+    graph: Any = _graph_of(model)
     for depth in sorted(graph._nodes_by_depth, reverse=True):
         for node in graph._nodes_by_depth[depth]:
             if not node.is_input:
                 args = node.arguments.args if new else node.call_args
                 kwargs = node.arguments.kwargs if new else node.call_kwargs
-                yield LayerCall(
+                yield KerasCall(
                     node.operation if new else node.layer,
                     list(node.input_tensors if new else node.keras_inputs),
                     tf.nest.flatten(node.outputs),
                     kwargs,
-                    plain(args[0] if args else kwargs.get("inputs")),
+                    untracked(args[0] if args else kwargs.get("inputs")),
                 )

@@ -5,6 +5,8 @@ import inspect
 from typing import Any
 
 from kqat.compat.kerases import Keras, Model, is_keras3, is_stock_class, keras_of
+from kqat.compat.reading import ends
+from kqat.compat.tracing import recursion_room
 
 
 def own_members(cls: type) -> dict[str, Any]:
@@ -40,12 +42,8 @@ def set_attribute(model: Model, name: str, value: Any) -> None:
 def graph_config(model: Model) -> dict[str, Any]:
     """The configuration of a functional model's graph, whatever its class says."""
     module = keras_of(model)
-    inputs, outputs = (
-        (model._inputs_struct, model._outputs_struct)
-        if is_keras3(module)
-        else (model._nested_inputs, model._nested_outputs)
-    )
-    config = module.Model(inputs, outputs, name=model.name).get_config()
+    with recursion_room():
+        config = module.Model(*ends(model) or (), name=model.name).get_config()
     return {**config, "trainable": model.trainable}
 
 

@@ -7,23 +7,21 @@ from typing import Any
 
 from kqat.compat.kerases import Layer, Model, TfmotClustering, TfmotPruning, Variable
 from kqat.compat.reading import parts
+from kqat.compat.tracing import EXCLUSIVE
 
 
 @contextmanager
 def shadowed(hooks: Iterable[tuple[Layer, str, Callable]]) -> Iterator[None]:
     """Hide methods of single layers behind hooks, for a while. Their classes are not touched."""
-    restore = []
-    try:
+    with EXCLUSIVE, ExitStack() as undo:
         for layer, name, hook in hooks:
             attributes: Any = vars(layer)
-            restore.append((attributes, name, attributes.get(name)))
+            if name in attributes:
+                undo.callback(attributes.update, {name: attributes[name]})
+            else:
+                undo.callback(attributes.pop, name)
             attributes[name] = hook
         yield
-    finally:
-        for attributes, name, before in reversed(restore):
-            del attributes[name]
-            if before is not None:
-                attributes[name] = before
 
 
 @contextmanager
@@ -33,7 +31,7 @@ def tfmot_wrappers_bypassed(model: Model) -> Iterator[None]:
     Those two take the wrapped layers apart for good, and cannot enter a subclassed model.
     """
     wrappers = [x for x in parts(model) if isinstance(x, (TfmotPruning, TfmotClustering))]
-    with ExitStack() as undo:
+    with EXCLUSIVE, ExitStack() as undo:
 
         def assign(variable: Variable, value: Any) -> None:
             undo.callback(variable.assign, variable.numpy())

@@ -1,11 +1,12 @@
 """Float building blocks, and the layers that a quantized model is made of."""
 
-from kqat.blocks import ConvBnAct, DenseBnAct
-from kqat.layers.grid import ActivationGrid
+from kqat.layers.activation_grid import ActivationGrid
+from kqat.layers.blocks import ConvBnAct, DenseBnAct
+from kqat.layers.float_operator import FloatOperator
+from kqat.layers.kept import FloatLayer, QuantizedPart, TrainingOnly
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.operator import QuantizedOperator
-from kqat.layers.passive import FloatLayer, TrainingOnly
-from kqat.layers.plain import FloatOperator
+from kqat.layers.passthrough import Passthrough
 
 __all__ = [
     "ActivationGrid",
@@ -13,7 +14,9 @@ __all__ = [
     "DenseBnAct",
     "FloatLayer",
     "FloatOperator",
+    "Passthrough",
     "QuantizedLinear",
     "QuantizedOperator",
+    "QuantizedPart",
     "TrainingOnly",
 ]

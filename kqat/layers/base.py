@@ -14,17 +14,19 @@ import numpy as np
 import tensorflow as tf
 
 from kqat import compat
-from kqat.configs import Placement
 from kqat.errors import KqatError
-from kqat.numerics.fusion import with_gradient
+from kqat.ir.ops import Op, Placement, op_named
+from kqat.ir.program import Program
 from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
-from kqat.numerics.program import Program
 from kqat.numerics.structure import Structure
+from kqat.numerics.xla import with_gradient
 
 FORMAT_VERSION = 2
 
 
 class Mode(Enum):
+    """How much of the rounding a layer applies."""
+
     TRAINING = auto()  # fused arithmetic; ranges and BN move
     DEPLOYED = auto()  # what the file computes, in standard operators
     CALIBRATING = auto()  # as deployed, but activations are not rounded
@@ -32,6 +34,8 @@ class Mode(Enum):
 
 
 class Signal(NamedTuple):
+    """What passes between two layers: real values, and the grid that they lie on."""
+
     values: tf.Tensor
     grid: tf.Tensor  # a packed Grid
 
@@ -53,6 +57,11 @@ class Site:
     follows_training: bool = True  # False if the model calls it with training=False
     origins: Sequence[str] = ()  # the names of the float model's layers that it stands for
     unrounded: Program | None = None  # for a head's output: gives the values that a loss needs
+
+    @property
+    def record(self) -> Op:
+        """What is known of its operator."""
+        return op_named(self.op)
 
     def get_config(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "placement": self.placement.value}
@@ -106,6 +115,8 @@ class VersionedLayer(compat.DeclaredLayer):
 
 @dataclass(frozen=True)
 class WeightSpec:
+    """All that is saved of a variable but its value."""
+
     name: str
     shape: Any
     dtype: str = "float32"
@@ -140,6 +151,7 @@ class Weights(VersionedLayer):
 
     @property
     def entries(self) -> list[tuple[WeightSpec, compat.Variable]]:
+        """Each variable with its description."""
         return self._held.value
 
     def tensors(self) -> list[Any]:
@@ -177,7 +189,15 @@ def _with_projected_gradient(variable: compat.Variable, structure: Structure) ->
 
 
 class QuantizedLayer(VersionedLayer):
-    """One operator of the deployed model."""
+    """One operator of the deployed model.
+
+    Args:
+        sites: One for each call of the layer.
+        grids: For each site, the `ActivationGrid` that the layer applies itself, or None.
+        own: Its `Weights`, if its programs read any.
+        counts_steps: Whether something switches at a given training step. The variable `calls`
+            then counts its calls in training.
+    """
 
     _has_warned = False
 
@@ -226,7 +246,7 @@ class QuantizedLayer(VersionedLayer):
             training or compat.is_taping() or compat.is_evaluating()
         ):
             results = [self._unrounded(results[0], signals, site)]
-        for result, spec in zip(results, self.output_specs(inputs, site)[::2], strict=True):
+        for result, spec in zip(results, values_of(self.output_specs(inputs, site)), strict=True):
             result.values.set_shape(spec.shape)
         for loss in self.losses_at(signals, site, mode_of(training)):
             self.add_loss(loss)
@@ -254,15 +274,19 @@ class QuantizedLayer(VersionedLayer):
         return result._replace(values=compat.with_logits(values, logits))
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
+        """The result of one call. Each kind of layer defines this, or `forward_all`."""
         raise NotImplementedError
 
     def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
+        """The results of one call. Only a layer that is kept whole has several."""
         return [self.forward(signals, site, mode)]
 
     def losses_at(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[tf.Tensor]:
+        """The losses that one call adds to the model's."""
         return []
 
     def operands(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
+        """Run the site's program on the call's inputs and the layer's weights."""
         weights = self.own.tensors() if self.own else []
         return self.sites[site].program([signal.values for signal in signals], weights)
 
@@ -272,10 +296,16 @@ class QuantizedLayer(VersionedLayer):
             return None
         calls = tf.convert_to_tensor(self.calls)
         self.calls.assign(calls + 1)
-        return tf.floor((calls + 0.5) / len(self.sites))
+        return tf.floor((calls + 0.5) / len(self.sites))  # the half guards against round-off
 
     def working_dtype(self, mode: Mode) -> str:
+        """Mixed precision applies in training only."""
         return self.compute_dtype if mode is Mode.TRAINING else "float32"
+
+
+def values_of(flat: Sequence[Any]) -> Sequence[Any]:
+    """From a layer's flat inputs or outputs, those that are not grids."""
+    return flat[::2]
 
 
 def paired(tensors: Sequence[tf.Tensor]) -> list[Signal]:
@@ -286,6 +316,7 @@ def paired(tensors: Sequence[tf.Tensor]) -> list[Signal]:
 
 
 def mode_of(training: Any) -> Mode:
+    """The mode for Keras's `training` flag."""
     if tf.is_tensor(training):
         training = tf.get_static_value(training)
         if training is None:

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from kqat import compat
+from kqat.layers.activation_grid import finish
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
-from kqat.layers.grid import finish
 from kqat.numerics.activations import LiveNorm, normalize_across_replicas
 from kqat.numerics.convolution import convolve
 from kqat.numerics.grid import (
@@ -46,8 +46,16 @@ class Deployed(NamedTuple):
 
 
 class IntegerWeights(NamedTuple):
-    """Real weights are `(kernel - zero_point) * scale`, with a scale for each output channel or
-    one for all. The kernel has Keras's layout."""
+    """A layer's weights as a file holds them. The real ones are `(kernel - zero_point) * scale`.
+
+    Attributes:
+        kernel: The codes, in Keras's layout.
+        scale: One for each output channel, or one for all.
+        zero_point: Likewise.
+        bits: The width that the codes fit in.
+        bias: Its codes. Their zero point is 0.
+        bias_scale: The input's scale times `scale`.
+    """
 
     kernel: np.ndarray
     scale: np.ndarray
@@ -58,7 +66,16 @@ class IntegerWeights(NamedTuple):
 
 
 class QuantizedLinear(QuantizedLayer):
-    """A convolution, Dense or per-channel scaling, with the BN and the clamp that follow it."""
+    """A convolution, Dense or per-channel scaling, with the BN and the clamp that follow it.
+
+    Attributes:
+        linear: The map that applies the kernel.
+        norm: The Keras BN layer that is folded into it, or None.
+        freeze_bn: The training step from which that stands still, or None.
+        quantizer: kqat's or tfmot's quantizer for the kernel.
+        custom: The wrapper around that, if it is not kqat's own.
+        rounder: The `WeightQuantizer` that rounds the kernel, unless `custom` names a grid.
+    """
 
     def __init__(
         self,
@@ -165,6 +182,7 @@ class QuantizedLinear(QuantizedLayer):
 
     @property
     def can_shift(self) -> bool:
+        """Whether there is a variable that `shift_by` may change."""
         return self.bias is not None or (self.norm is not None and self.norm.trainable)
 
     def shift_by(self, offsets: np.ndarray, gain: np.ndarray) -> None:
@@ -176,9 +194,11 @@ class QuantizedLinear(QuantizedLayer):
             self.norm.moving_mean.assign_sub(raw)
 
     def deployed(self, signals: Sequence[Signal], site: int = 0) -> Deployed:
+        """The kernel and the bias as the file holds them, in real values."""
         return self._deployed(self._parameters(*self.operands(signals, site)[1:]), signals[0].grid)
 
     def integers(self, signals: Sequence[Signal], site: int) -> IntegerWeights:
+        """The same, as integers."""
         kernel, grid, codes, bias = self.deployed(signals, site)
         scale, zero = (np.atleast_1d(x) for x in (grid.scale, zero_point(grid, codes)))
         matrix = to_codes(self.linear.as_matrix(kernel), scale, zero)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from kqat import compat
-from kqat.configs import DEFAULTS, Placement
+from kqat.ir.ops import Op, Placement
+from kqat.ir.program import apply
+from kqat.layers.activation_grid import finish
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Site
-from kqat.layers.grid import finish
 from kqat.numerics.activations import activate
 from kqat.numerics.grid import (
     MAX_MULTIPLIER,
@@ -22,33 +23,31 @@ from kqat.numerics.grid import (
     snap,
     straight_through,
 )
-from kqat.numerics.program import apply
-from kqat.numerics.resizing import resize_for_training
 
 
 class QuantizedOperator(QuantizedLayer):
-    """An operator from the table of defaults, with the clamp that follows it."""
+    """An operator of `ir/ops.py`, with the clamp that follows it."""
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
-        spec = self.sites[site]
+        spec, op = self.sites[site], self.sites[site].record
         if spec.placement is Placement.NONE:
             return Signal(apply(spec.op, self.operands(signals, site), spec.attrs), no_grid())
-        may_hit_poles = spec.op == "Table" and mode is Mode.TRAINING
+        may_hit_poles = op.has_poles and mode is Mode.TRAINING
         if may_hit_poles:
             signals = [s._replace(values=_finite_gradient(s.values)) for s in signals]
         operands = self.rounded_operands(signals, site, mode)
         z = self.compute(operands, site, mode)
         z = _within_finite_values(z) if may_hit_poles else z
-        data = operands[DEFAULTS[spec.op].data]
+        data = [operands[position] for position in op.data.among(operands)]
         if spec.placement in (Placement.FREE, Placement.FIXED):
-            result = finish(self.grid_at(site), z, mode, _floor(spec.op, data), spec.clamp)[0]
-            if spec.op in ("Softmax", "Sigmoid"):
+            result = finish(self.grid_at(site), z, mode, _floor(op, data), spec.clamp)[0]
+            if op.notes_logits:
                 compat.with_logits(result.values, tf.cast(data[0].values, tf.float32))
             return result
         grid = data[0].grid
-        if DEFAULTS[spec.op].rounds and mode is Mode.TRAINING:
+        if op.rounds and mode is Mode.TRAINING:
             z = activate(z, grid).values
-        elif DEFAULTS[spec.op].rounds and mode is Mode.DEPLOYED:
+        elif op.rounds and mode is Mode.DEPLOYED:
             z = fake_quant(z, Grid.unpack(grid), _codes(spec))
         return Signal(z, grid)
 
@@ -57,9 +56,9 @@ class QuantizedOperator(QuantizedLayer):
         spec = self.sites[site]
         operands = self.operands(signals, site)
         has_data = spec.placement is not Placement.NONE
-        data = range(len(operands))[DEFAULTS[spec.op].data] if has_data else ()
+        data = spec.record.data.among(operands) if has_data else ()
         step = self.count_step() if mode is Mode.TRAINING else None
-        rounding = mode is not Mode.FLOAT if step is None else step >= spec.delay
+        rounding = (mode is not Mode.FLOAT) if step is None else (step >= spec.delay)
         result = []
         for index, values in enumerate(operands):
             if index in spec.constants and index in data:
@@ -73,17 +72,17 @@ class QuantizedOperator(QuantizedLayer):
         """The operator's result, before its clamp and its grid."""
         spec, dtype = self.sites[site], self.working_dtype(mode)
         values = [x.values for x in operands]
-        if spec.op == "Table":
-            return tf.cast(values[-1], dtype)
-        if spec.op == "Rsqrt":
+        if spec.record.inverts_variance:
             # Rounding loses the epsilon that kept a variance from zero.
             grid = Grid.unpack(operands[0].grid)
             values = [tf.maximum(tf.cast(values[0], tf.float32), grid.scale * grid.active / 2)]
         values = [tf.cast(x, dtype) if x.dtype.is_floating else x for x in values]
-        if spec.op.startswith("Resize") and mode is Mode.TRAINING:
-            resized = resize_for_training(lambda *x: apply(spec.op, x, spec.attrs), *values)
-            return tf.cast(resized, dtype)
-        return tf.cast(apply(spec.op, values, spec.attrs), dtype)
+
+        def evaluate(*tensors: tf.Tensor) -> tf.Tensor:
+            return apply(spec.op, tensors, spec.attrs)
+
+        respelled = spec.record.in_training if mode is Mode.TRAINING else None
+        return tf.cast(respelled(evaluate, *values) if respelled else evaluate(*values), dtype)
 
 
 # Rounding puts values on exactly 0, where a root has no slope and a logarithm no value.
@@ -124,11 +123,13 @@ def _round_constant(x: tf.Tensor, codes: Codes, rounding: tf.Tensor | bool, mode
     return Signal(values, grid._replace(active=is_active).packed())
 
 
-def _floor(op: str, data: Sequence[Signal]) -> tf.Tensor | float:
-    combination = DEFAULTS[op].multiplier
-    if combination is None:
+def _floor(op: Op, data: Sequence[Signal]) -> tf.Tensor | float:
+    """The least scale to which the integer kernel can rescale these operands."""
+    if op.multiplier is None:
         return 0.0
     grids = [Grid.unpack(operand.grid) for operand in data]
-    scales = [grid.scale * grid.active for grid in grids[: 1 if combination == "first" else None]]
-    combine = tf.multiply if combination == "product" else tf.maximum
+    scales = [grid.scale * grid.active for grid in grids]
+    if op.multiplier == "first":
+        return scales[0] / MAX_MULTIPLIER
+    combine = tf.multiply if op.multiplier == "product" else tf.maximum
     return functools.reduce(combine, scales) / MAX_MULTIPLIER

@@ -1,4 +1,4 @@
-"""The training step after an operator: bias or BN, clamp, rounding and range, in one kernel.
+"""What follows an operator in training: bias or BN, clamp, rounding and range, in one kernel.
 
 The backward pass recomputes the clamp's mask from the operator's result, so no other copy of the
 activation is kept. Channels are on the last axis.
@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from kqat.numerics.fusion import run_fused, shaped_like, with_gradient
 from kqat.numerics.grid import NO_CLAMP, Clamp, Grid, choose, clamped, round_half_up
+from kqat.numerics.xla import run_fused, shaped_like, with_gradient
 
 _UNBOUNDED = float(tf.float32.max)
 
@@ -26,6 +26,8 @@ class LiveNorm(NamedTuple):
 
 
 class Activation(NamedTuple):
+    """A rounded tensor, and what was measured on the way."""
+
     values: tf.Tensor
     extremes: tf.Tensor  # the least and greatest value before rounding
     moments: tf.Tensor  # a live BN's mean and variance, a row each
@@ -33,6 +35,8 @@ class Activation(NamedTuple):
 
 @dataclass(frozen=True)
 class _Options:
+    """What a kernel is compiled for. See `activate`."""
+
     clamp: Clamp
     observe: bool
     learn: bool
@@ -186,7 +190,7 @@ def _backward(
 
 def _passes(x: tf.Tensor, grid: Grid, clamp: Clamp) -> tf.Tensor:
     """A clamp stops the gradient at its limit, as ReLU does. A grid stops it only beyond."""
-    # Fitting zero onto the grid moves its ends by up to half a step, past the extreme values.
+    # Fitting zero onto the grid moves its ends by up to half its scale, past the extreme values.
     low, high = _bounds(
         grid._replace(low=grid.low - grid.scale / 2, high=grid.high + grid.scale / 2), clamp
     )

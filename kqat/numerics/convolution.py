@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from kqat.numerics.fusion import run_fused, with_gradient, xla_available
 from kqat.numerics.linear import Linear
+from kqat.numerics.xla import run_fused, with_gradient, xla_available
 
 _KERNEL_GRADIENTS = {
     "conv": tf.compat.v1.nn.conv2d_backprop_filter,

@@ -25,7 +25,7 @@ class Codes:
 
     @property
     def lowest(self) -> int:
-        return -(2 ** (self.bits - 1)) + self.narrow
+        return -self.highest if self.narrow else -self.highest - 1
 
     @property
     def highest(self) -> int:
@@ -50,6 +50,7 @@ class Grid(NamedTuple):
 
 
 def no_grid() -> tf.Tensor:
+    """The packed grid of values that nothing has rounded."""
     return tf.constant([1.0, -128.0, 127.0, 0.0])
 
 
@@ -69,13 +70,14 @@ def grid_over(low: tf.Tensor, high: tf.Tensor, codes: Codes, floor: tf.Tensor | 
     if codes.symmetric:
         scale = tf.maximum(tf.maximum(-low, high) / codes.highest, floor)
         return Grid(scale, scale * codes.lowest, scale * codes.highest)
-    steps = codes.highest - codes.lowest
-    scale = tf.maximum((high - low) / steps, floor)
+    intervals = codes.highest - codes.lowest
+    scale = tf.maximum((high - low) / intervals, floor)
     first = straight_through(round_half_up(low / scale), low / scale)
-    return Grid(scale, scale * first, scale * (first + steps))
+    return Grid(scale, scale * first, scale * (first + intervals))
 
 
 def zero_point(grid: Grid, codes: Codes) -> tf.Tensor:
+    """The code that stands for 0."""
     return tf.cast(codes.lowest - tf.round(grid.low / grid.scale), tf.int32)
 
 

@@ -45,7 +45,7 @@ class Histogram:
     def least_error_range(self, codes: Codes) -> np.ndarray:
         """The range whose squared error, from clipping and from rounding, is least."""
         centres, counts = self.bins()
-        steps = codes.highest - codes.lowest
+        intervals = codes.highest - codes.lowest
 
         def errors(low: np.ndarray, high: np.ndarray) -> np.ndarray:
             low, high = low[:, None], high[:, None]
@@ -53,8 +53,8 @@ class Histogram:
                 high = np.maximum(-low, high)
                 low = -high
             clipped = (centres - np.clip(centres, low, high)) ** 2
-            # A value within half a step of zero errs by no more than itself.
-            rounded = np.minimum(((high - low) / steps) ** 2 / 12, centres**2)
+            # A value that rounds to zero errs by no more than itself.
+            rounded = np.minimum(((high - low) / intervals) ** 2 / 12, centres**2)
             return (clipped + rounded) @ counts
 
         lows, highs = self.limits[:, None] * _SHARES

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from kqat.numerics.fusion import with_gradient
+from kqat.numerics.xla import with_gradient
 
 Resize = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat.numerics.fusion import run_fused, shaped_like, with_gradient
 from kqat.numerics.grid import (
     Codes,
     Grid,
@@ -21,6 +20,7 @@ from kqat.numerics.grid import (
     snap_learning_range,
     straight_through,
 )
+from kqat.numerics.xla import run_fused, shaped_like, with_gradient
 
 MIN_WEIGHT_SCALE = 1e-7
 # Leaves the int32 accumulator room for the products, and is exact in float32.
@@ -29,6 +29,8 @@ MAX_BIAS_CODE = 2.0**23
 
 @dataclass(frozen=True)
 class WeightFormat:
+    """The codes of a kernel, and whether each channel has its own scale."""
+
     codes: Codes
     per_channel: bool
 
@@ -74,9 +76,9 @@ def weight_grid(
         ends = tf.stack([tf.reduce_min(p.matrix, 0), tf.reduce_max(p.matrix, 0)]) * gain
         low, high = tf.reduce_min(ends, 0), tf.reduce_max(ends, 0)
     # A channel whose gamma is near 0 has a tiny kernel and an ordinary bias.
-    # 16-bit inputs have a 64-bit accumulator, so their step counts as one of 8 bits.
-    input_step = tf.maximum(input_grid.scale, (input_grid.high - input_grid.low) / 256)
-    floor = tf.abs(bias) * input_grid.active / (input_step * MAX_BIAS_CODE)
+    # 16-bit inputs have a 64-bit accumulator, so their scale counts as one of 8 bits.
+    input_scale = tf.maximum(input_grid.scale, (input_grid.high - input_grid.low) / 256)
+    floor = tf.abs(bias) * input_grid.active / (input_scale * MAX_BIAS_CODE)
     floor = tf.maximum(floor, MIN_WEIGHT_SCALE)
     if not form.per_channel:
         low, high, floor = tf.reduce_min(low), tf.reduce_max(high), tf.reduce_max(floor)
@@ -87,6 +89,7 @@ def weight_grid(
 
 
 def round_bias(bias: tf.Tensor, input_grid: Grid, weight_scale: tf.Tensor) -> tf.Tensor:
+    """The bias on the accumulator's grid, whose scale is the input's times the kernel's."""
     scale = tf.stop_gradient(input_grid.scale * weight_scale)
     rounded = straight_through(round_half_up(bias / scale) * scale, bias)
     return tf.where(input_grid.active > 0, rounded, bias)

@@ -30,6 +30,8 @@ class Position:
 
 
 class Checkpoints:
+    """A folder of checkpoints, of which the last `keep` stay."""
+
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder = folder
         self.keep = keep

@@ -12,8 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from kqat import compat
+from kqat.compat.training import build_for_training, unshared_norms
 from kqat.errors import KqatError
-from kqat.training.compat import build_for_training, unshared_statistics
+from kqat.layers.linear import QuantizedLinear
 
 
 def fit(
@@ -26,13 +27,20 @@ def fit(
     initial_step: int = 0,
     batches_per_step: int = 1,
 ) -> Any:
-    """Train a compiled model under the strategy that it was built in; return Keras's History.
+    """Train a compiled model under the distribution strategy that it was built in.
 
     Args:
-        data: a `tf.data.Dataset` of global batches, or one that is already distributed. It must
+        model: A compiled model of either Keras, quantized or not.
+        data: A `tf.data.Dataset` of global batches, or one that is already distributed. It must
             last for every step, so that no worker is left waiting for another: use `repeat()`.
-        initial_step: steps already done, counted over all epochs. `data` starts after them.
-        batches_per_step: the optimizer's `gradient_accumulation_steps`, if it has any.
+        steps_per_epoch: How many training steps make an epoch.
+        epochs: The number of the last epoch.
+        callbacks: Keras callbacks. They run on every worker.
+        initial_step: Steps already done, counted over all epochs. `data` starts after them.
+        batches_per_step: The optimizer's `gradient_accumulation_steps`, if it has any.
+
+    Returns:
+        Keras's `History`.
     """
     keras = compat.keras_of(model)
     if getattr(model, "optimizer", None) is None:
@@ -49,7 +57,7 @@ def fit(
             "tf.data.Dataset.from_tensor_slices((x, y)).repeat().batch(size)."
         )
 
-    statistics = unshared_statistics(model) if strategy.num_replicas_in_sync > 1 else []
+    statistics = _unshared_statistics(model) if strategy.num_replicas_in_sync > 1 else []
 
     def on_replica(batch: Any) -> None:
         before = [tf.convert_to_tensor(variable) for variable in statistics]
@@ -89,6 +97,13 @@ def fit(
                 break
         hooks.on_train_end(logs)
     return model.history
+
+
+def _unshared_statistics(model: Any) -> list[Any]:
+    """The BN statistics that nothing else averages. A quantized layer does so for its own."""
+    folded = {id(part.norm) for part in compat.parts(model) if isinstance(part, QuantizedLinear)}
+    norms = [norm for norm in unshared_norms(model) if id(norm) not in folded]
+    return [variable for norm in norms for variable in (norm.moving_mean, norm.moving_variance)]
 
 
 def _average_changes(variables: list[Any], before: list[tf.Tensor]) -> None:

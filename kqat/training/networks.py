@@ -50,6 +50,8 @@ def lenet_prelu(input_shape: tuple[int, int, int], classes: int, weights: str | 
 
 @dataclass(frozen=True)
 class _Network:
+    """A network that `--model` can name, and the images that it expects."""
+
     build: Any
     sides: tuple[int, int]  # the data's own size is kept if it lies between these
     usual_side: int

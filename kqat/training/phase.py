@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from kqat import compat
+from kqat.callbacks import Monitor
+from kqat.compat.training import build_optimizer, optimizer_variables, synchronize_batch_norm
 from kqat.errors import KqatError
 from kqat.training import distribution
 from kqat.training.checkpoints import PHASES, Checkpoints, Position
-from kqat.training.compat import build_optimizer, optimizer_variables, synchronize_batch_norm
 from kqat.training.loop import fit
 from kqat.training.model_files import load_model
-from kqat.training.monitor import Monitor
 from kqat.training.objective import make_loss, make_optimizer
 from kqat.training.pipeline import Feed
 from kqat.training.settings import Settings
@@ -22,6 +22,8 @@ from kqat.training.settings import Settings
 
 @dataclass(frozen=True)
 class Phase:
+    """One stretch of training with a schedule of its own: in float, or with quantization."""
+
     name: str
     steps: int
     peak_rate: float

@@ -17,6 +17,8 @@ _DATA_FACTS = ("training_examples", "split", "classes", "class_names")
 
 @dataclass
 class Record:
+    """The content of `run.json`, and its path."""
+
     path: Path
     settings: Settings
     preprocessing: Preprocessing

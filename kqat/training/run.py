@@ -4,12 +4,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
-import tf_keras
 
 import kqat
+from kqat import compat
 from kqat.errors import KqatError
 from kqat.files import atomic_path
 from kqat.scheme import Scheme
@@ -43,6 +42,7 @@ def train(
 
 def _check_tflite_holds(scheme: Scheme) -> None:
     """Ask the exporter about a model of one layer, so that no run trains only to be refused."""
+    keras = compat.KERASES[0]
     dense = keras.layers.Dense(2, kernel_initializer="identity", name="dense")
     probe, data = (
         keras.Sequential([keras.Input((2,), name="images"), dense]),
@@ -57,6 +57,15 @@ def _check_tflite_holds(scheme: Scheme) -> None:
 
 
 class _Run:
+    """One run of `kqat train`, from its data to its exported files.
+
+    Attributes:
+        out: The run's folder.
+        chief: Whether this worker writes to it.
+        position: The phase and the step of the checkpoint that it resumes from, if any.
+        model: The model as trained so far.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -77,7 +86,7 @@ class _Run:
                 f"A batch of {settings.batch_size} does not divide into {parts} equal parts, for "
                 f"the devices or --accumulate. Make --batch-size a multiple of {parts}."
             )
-        for module in (keras, tf_keras):
+        for module in compat.KERASES:
             module.utils.set_random_seed(settings.seed)
         self._prepare()
         self._count_steps()

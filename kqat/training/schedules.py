@@ -28,6 +28,8 @@ def make_schedule(
         return decay
 
     class Shifted(schedules.LearningRateSchedule):  # type: ignore[name-defined]
+        """The decay after a linear warm-up, counted in whole accumulated steps."""
+
         def __call__(self, step: Any) -> tf.Tensor:
             step = tf.cast(step, tf.int32) // parts
             rising = peak * tf.cast(step + 1, tf.float32) / max(1, warmup)

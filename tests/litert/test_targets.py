@@ -1,3 +1,4 @@
+import importlib.metadata
 import subprocess
 import sys
 
@@ -8,9 +9,18 @@ from model_table import MODELS
 from support import calibrated, chain, classifier, data_for, disturbed, read
 
 import kqat
-from kqat.litert.interpreter import Runner
+from kqat.backends.litert.interpreter import Runner
 
 L = keras.layers
+
+
+def installed(package, module):
+    """The module. Only a missing package is a reason to skip: a broken one fails."""
+    try:
+        importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip(f"{package} is not installed. The extra `runtimes` has it.")
+    return importlib.import_module(module)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +49,7 @@ def test_the_edge_tpu_needs_a_per_tensor_dense(tmp_path):
 
 @pytest.mark.parametrize("bits", [(8, 8), (4, 8), (8, 16)], ids=str)
 def test_tflite_micro_computes_what_litert_does(bits, tmp_path):
-    runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    runtime = installed("tflite-micro", "tflite_micro.python.tflite_micro.runtime")
     rules = [kqat.Rule("head", per_channel=(bits[0] == 8, False))]
     q, path = calibrated(classifier(keras), bits=bits, rules=rules), tmp_path / "q.tflite"
     kqat.export(q, path, target="micro")
@@ -52,7 +62,7 @@ def test_tflite_micro_computes_what_litert_does(bits, tmp_path):
 
 
 def test_vela_places_every_operator_on_the_npu(tmp_path):
-    pytest.importorskip("ethosu.vela")
+    installed("ethos-u-vela", "ethosu.vela")
     q = calibrated(disturbed(MODELS["separable_and_transposed"][0](keras)))
     kqat.export(q, tmp_path / "q.tflite", target="ethos-u")
     command = [sys.executable, "-m", "ethosu.vela", "q.tflite"]

@@ -7,7 +7,7 @@ import tensorflow as tf
 from support import calibrated, chain, classifier, compiled, images, labels, read
 
 import kqat
-from kqat.litert import flatbuffer, operators
+from kqat.backends.litert import flatbuffer, operators, spellings
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,8 @@ def test_another_checkpoint_fails(trained):
 
 
 def test_a_wrong_operator_fails_even_if_the_exporter_agrees(tmp_path, monkeypatch):
-    monkeypatch.setitem(operators.LOWERINGS, "MaxPool", operators.LOWERINGS["AvgPool"])
+    monkeypatch.delitem(operators.BUILTINS["MAX_POOL_2D"].lowers, "MaxPool")
+    monkeypatch.setitem(operators.BUILTINS["AVERAGE_POOL_2D"].lowers, "MaxPool", spellings.pool)
     q = calibrated(chain(keras, keras.layers.MaxPool2D(name="pool")))
     kqat.export(q, tmp_path / "q.tflite")
     (failed,) = kqat.verify(q, tmp_path / "q.tflite", images()).failed

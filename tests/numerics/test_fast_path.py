@@ -7,7 +7,7 @@ from numerics import reference
 from support import chain, disturbed, images, output_grid
 
 import kqat
-from kqat.numerics import fusion
+from kqat.numerics import xla
 
 EPSILON, MOMENTUM = 0.05, 0.8
 
@@ -62,7 +62,7 @@ def test_compiled_steps_round_to_the_same_grid(K, jit):
 
 
 def test_training_works_without_xla(K, monkeypatch):
-    monkeypatch.setattr(fusion, "xla_available", lambda: False)
+    monkeypatch.setattr(xla, "xla_available", lambda: False)
     check_against_reference(K)
 
 

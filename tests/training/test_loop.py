@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from kqat.callbacks import Monitor
 from kqat.errors import KqatError
 from kqat.training import fit
-from kqat.training.monitor import Monitor
 
 TARGETS = np.float32([[1], [2], [3], [4]])
 BATCHES = tf.data.Dataset.from_tensor_slices((np.ones_like(TARGETS), TARGETS)).batch(1)

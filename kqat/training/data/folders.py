@@ -32,9 +32,10 @@ def read_class_folders(root: Path, known_names: Sequence[str] | None = None) -> 
     names = tuple(known_names or sorted(found.get("train") or next(iter(found.values()))))
     for split, by_class in found.items():
         for name in sorted(set(by_class) - set(names)):
+            shown = [*names[:10], "..."] if len(names) > 10 else names
             raise KqatError(
                 f"'{folders[split] / name}' is not one of the training classes "
-                f"({', '.join(names[:10])}{', ...' * (len(names) > 10)}). Rename or remove it."
+                f"({', '.join(shown)}). Rename or remove it."
             )
     notes = (
         (f"Skipped {len(skipped)} other files or folders, such as '{skipped[0]}'.",)

@@ -1,0 +1,1 @@
+"""The file formats that a quantized model is written to."""

@@ -1,0 +1,132 @@
+"""A `.tflite` file's content as plain objects that refer to each other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+FREE = -1  # a size that follows the batch
+
+
+@dataclass(eq=False)
+class Tensor:
+    """An activation, or a constant if it has `data`. `axis` is that of a per-channel grid."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # NumPy's name, or "int4"
+    signature: tuple[int, ...] | None = None  # the shape with FREE sizes, if it has any
+    scale: Any = None  # arrays, with one entry or one for each channel; None without a grid
+    zero_point: Any = None
+    axis: int = 0
+    data: bytes | None = None
+    is_variable: bool = False
+
+    @property
+    def open_shape(self) -> tuple[int, ...]:
+        return self.signature or self.shape
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    def array(self) -> np.ndarray:
+        assert self.data is not None
+        if self.dtype != "int4":
+            return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+        pairs = np.frombuffer(self.data, np.int8)
+        nibbles = np.stack([(pairs << 4) >> 4, pairs >> 4], -1).ravel()
+        return nibbles[: int(np.prod(self.shape))].reshape(self.shape)
+
+    def real(self, codes: np.ndarray) -> np.ndarray:
+        """The values that this activation's codes stand for."""
+        if self.scale is None or self.zero_point is None:
+            return codes
+        return (codes.astype(np.float32) - np.float32(self.zero_point[0])) * self.scale[0]
+
+    def codes(self, values: np.ndarray) -> np.ndarray:
+        """Real values as this activation holds them, rounded as in training."""
+        if self.scale is None or self.zero_point is None:
+            return np.asarray(values).astype(self.dtype)
+        units = np.floor(np.float32(values) * (1 / self.scale[0]) + 0.5) + self.zero_point[0]
+        limits = np.iinfo(self.dtype)
+        return np.clip(units, limits.min, limits.max).astype(self.dtype)
+
+
+def packed(values: np.ndarray, dtype: str) -> bytes:
+    """A constant's bytes. Two int4 values share one, the first in its lower half."""
+    if dtype != "int4":
+        return np.ascontiguousarray(values, dtype).tobytes()
+    nibbles = np.pad(values.astype(np.uint8).ravel() & 0xF, (0, values.size % 2))
+    return (nibbles[::2] | (nibbles[1::2] << 4)).tobytes()
+
+
+@dataclass(eq=False)
+class Operator:
+    """One operator of the layer named `layer`. `in_island` is True if that is kept in float."""
+
+    kind: str  # such as "CONV_2D"
+    inputs: list[Tensor | None]
+    outputs: list[Tensor]
+    options: Any = None  # one of the schema's option objects
+    version: int | None = None  # until the file is whole, for an operator that kqat writes
+    layer: str = ""
+    in_island: bool = False
+    source: Any = None  # the schema's object for an operator that was read from a file
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (*self.inputs, *self.outputs) if tensor is not None]
+
+
+@dataclass
+class Subgraph:
+    """Operators in the order in which they run."""
+
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    operators: list[Operator] = field(default_factory=list)
+
+    def tensors(self) -> list[Tensor]:
+        used = (tensor for operator in self.operators for tensor in operator.tensors)
+        return list(dict.fromkeys([*self.inputs, *used, *self.outputs]))
+
+    def merge_reshapes(self) -> dict[Tensor, Tensor]:
+        """Let no reshape read another, nor undo one. Returns what each result was made from."""
+        origins: dict[Tensor, Tensor] = {}
+        idle: dict[Tensor | None, Tensor] = {}
+        for operator in self.operators:
+            operator.inputs = [idle.get(x, x) for x in operator.inputs]
+            if operator.kind == "RESHAPE" and not operator.in_island:
+                x, y = operator.tensors[0], operator.outputs[0]
+                operator.inputs[0] = origins[y] = origins.get(x, x)
+                if origins[y].open_shape == y.open_shape:
+                    idle[y] = origins[y]
+        return origins
+
+    def prune(self) -> None:
+        """Drop the operators that no output depends on."""
+        needed, kept = set(self.outputs), []
+        for operator in reversed(self.operators):
+            if operator.in_island or needed.intersection(operator.outputs):
+                needed.update(operator.tensors)
+                kept.append(operator)
+        self.operators = kept[::-1]
+
+
+@dataclass
+class File:
+    """The first subgraph is the model. Others are the loops of layers kept in float."""
+
+    subgraphs: list[Subgraph]
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+
+    @property
+    def main(self) -> Subgraph:
+        return self.subgraphs[0]
+
+    def operators(self) -> Iterator[Operator]:
+        for subgraph in self.subgraphs:
+            yield from subgraph.operators

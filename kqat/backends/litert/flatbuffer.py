@@ -1,0 +1,179 @@
+"""Between a `File` and the bytes of the TFLite format."""
+
+import copy
+import struct
+from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kqat.backends.litert.content import File, Operator, Subgraph, Tensor
+from kqat.backends.litert.interpreter import load
+from kqat.errors import KqatError
+from kqat.files import PathLike
+
+_IDENTIFIER = b"TFL3"
+_ALIGNMENT = 16
+# The format's first field for an operator's code is one byte.
+_CODE_OVERFLOW = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+
+
+def _names(enum: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enum).items() if isinstance(value, int)}
+
+
+_OPERATORS, _TYPES = _names(schema.BuiltinOperator), _names(schema.TensorType)
+
+
+def type_code(dtype: str) -> int:
+    return getattr(schema.TensorType, dtype.upper())
+
+
+class _AlignedBuffer(schema.BufferT):
+    """Microcontrollers read weights in place, and the generated writer does not align them."""
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        if self.data is not None:
+            builder.Prep(_ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+def encode(file: File) -> bytes:
+    """The bytes of a `.tflite` file."""
+    buffers: dict[bytes | None, int] = {None: 0}
+    codes: dict[tuple[str, int, Any], int] = {}
+    model = schema.ModelT(version=3, description="kqat")
+    model.subgraphs = [_encode_subgraph(subgraph, buffers, codes) for subgraph in file.subgraphs]
+    model.subgraphs[0].name = "main"
+    model.buffers = [
+        _AlignedBuffer(np.frombuffer(data, np.uint8) if data else None) for data in buffers
+    ]
+    model.operatorCodes = []
+    for kind, version, custom in codes:
+        code = getattr(schema.BuiltinOperator, kind)
+        model.operatorCodes.append(
+            schema.OperatorCodeT(min(code, _CODE_OVERFLOW), custom, version, code)
+        )
+    main = model.subgraphs[0]
+    inputs, outputs = (
+        [schema.TensorMapT(name, index) for name, index in zip(names, indices, strict=False)]
+        for names, indices in ((file.input_names, main.inputs), (file.output_names, main.outputs))
+    )
+    model.signatureDefs = [schema.SignatureDefT(inputs, outputs, "serving_default", 0)]
+    builder = flatbuffers.Builder(sum(len(data or b"") for data in buffers) + 2**16)
+    builder.Finish(model.Pack(builder), file_identifier=_IDENTIFIER)
+    return bytes(builder.Output())
+
+
+def _encode_subgraph(subgraph: Subgraph, buffers: dict, codes: dict) -> Any:
+    positions: dict[Tensor | None, int] = {t: i for i, t in enumerate(subgraph.tensors())}
+    tensors = [_encode_tensor(tensor, buffers) for tensor in subgraph.tensors()]
+    positions[None] = -1
+    operators = []
+    for operator in subgraph.operators:
+        encoded = copy.copy(operator.source) or schema.OperatorT()
+        key = (operator.kind, operator.version, getattr(encoded, "custom_code", None))
+        encoded.opcodeIndex = codes.setdefault(key, len(codes))
+        encoded.inputs = [positions[tensor] for tensor in operator.inputs]
+        encoded.outputs = [positions[tensor] for tensor in operator.outputs]
+        encoded.intermediates, encoded.debugMetadataIndex = None, -1
+        if operator.options is not None:
+            encoded.builtinOptions = operator.options
+            table = type(operator.options).__name__.removesuffix("T")
+            encoded.builtinOptionsType = getattr(schema.BuiltinOptions, table)
+        operators.append(encoded)
+    ends = ([positions[tensor] for tensor in end] for end in (subgraph.inputs, subgraph.outputs))
+    return schema.SubGraphT(tensors, *ends, operators)
+
+
+def _encode_tensor(tensor: Tensor, buffers: dict) -> Any:
+    encoded = schema.TensorT(
+        shape=list(tensor.shape),
+        type=type_code(tensor.dtype),
+        buffer=buffers.setdefault(tensor.data or None, len(buffers)),
+        name=tensor.name,
+        isVariable=tensor.is_variable,
+        shapeSignature=tensor.signature and list(tensor.signature),
+        hasRank=True,
+    )
+    if tensor.scale is not None:
+        encoded.quantization = schema.QuantizationParametersT(
+            scale=np.asarray(tensor.scale, np.float32),
+            zeroPoint=np.asarray(tensor.zero_point, np.int64),
+            quantizedDimension=tensor.axis,
+        )
+    return encoded
+
+
+def read(path: PathLike) -> tuple[File, bytes]:
+    """A file's content and its bytes."""
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise KqatError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
+    try:
+        if content[4:8] != _IDENTIFIER:
+            raise ValueError("no identifier")
+        # The interpreter's verifier bounds every offset and length before Python follows them.
+        load(content, "reference", allocate=False)
+        return decode(content), content
+    except (ValueError, RuntimeError, IndexError, TypeError, KeyError, struct.error) as error:
+        raise KqatError(
+            f"'{path}' is not a whole .tflite file. Write one with kqat.export(q, 'NAME.tflite')."
+        ) from error
+
+
+def decode(content: bytes) -> File:
+    """The content of a `.tflite` file's bytes."""
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    file = File([_decode_subgraph(subgraph, model, content) for subgraph in model.subgraphs])
+    signature = next((s for s in model.signatureDefs or () if s.subgraphIndex == 0), None)
+    for end in ("input", "output"):
+        keys = {m.tensorIndex: m.name.decode() for m in getattr(signature, f"{end}s", None) or ()}
+        pairs = zip(
+            getattr(model.subgraphs[0], f"{end}s"), getattr(file.main, f"{end}s"), strict=True
+        )
+        setattr(file, f"{end}_names", [keys.get(index, tensor.name) for index, tensor in pairs])
+    return file
+
+
+def _decode_subgraph(subgraph: Any, model: Any, content: bytes) -> Subgraph:
+    tensors = [_decode_tensor(t, model.buffers[t.buffer], content) for t in subgraph.tensors]
+
+    def picked(indices: Any) -> list[Any]:
+        return [None if index < 0 else tensors[index] for index in _ints(indices)]
+
+    operators = []
+    for source in subgraph.operators or ():
+        code = model.operatorCodes[source.opcodeIndex]
+        kind = _OPERATORS[max(code.builtinCode, code.deprecatedBuiltinCode)]
+        source.custom_code = code.customCode
+        ends = picked(source.inputs), picked(source.outputs)
+        operators.append(Operator(kind, *ends, source.builtinOptions, code.version, source=source))
+    return Subgraph(picked(subgraph.inputs), picked(subgraph.outputs), operators)
+
+
+def _decode_tensor(source: Any, buffer: Any, content: bytes) -> Tensor:
+    signature = _ints(source.shapeSignature)
+    tensor = Tensor(
+        (source.name or b"").decode(errors="replace"),
+        _ints(source.shape),
+        _TYPES[source.type].lower(),
+        signature if -1 in signature else None,
+        is_variable=source.isVariable,
+    )
+    if buffer.data is not None and len(buffer.data):
+        tensor.data = buffer.data.tobytes()
+    elif buffer.offset > 1:
+        tensor.data = content[buffer.offset : buffer.offset + buffer.size]
+    grid = source.quantization
+    if grid is not None and grid.scale is not None and len(grid.scale):
+        tensor.scale, tensor.zero_point = grid.scale, grid.zeroPoint
+        tensor.axis = grid.quantizedDimension
+    return tensor
+
+
+def _ints(values: Any) -> tuple[int, ...]:
+    return () if values is None else tuple(map(int, values))

@@ -1,0 +1,122 @@
+"""`inspect`: what a `.tflite` file holds, and how fast it runs here."""
+
+import dataclasses
+import statistics
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kqat.backends.litert import flatbuffer
+from kqat.backends.litert.content import File, Tensor
+from kqat.backends.litert.interpreter import Runner
+from kqat.files import PathLike
+from kqat.tables import table
+
+_TIMING_SECONDS = 0.5
+
+
+@dataclass(frozen=True, repr=False)
+class Inspection:
+    """What a `.tflite` file holds.
+
+    Attributes:
+        bytes: The file's size.
+        operators: How many there are of each kind.
+        types: How many tensors there are of each type.
+        inputs: For each, its `name`, `dtype`, `shape`, `scale` and `zero_point`.
+        outputs: Likewise.
+        latency_ms: The median of a run on one XNNPACK thread. None if LiteRT cannot run it.
+    """
+
+    bytes: int
+    operators: dict[str, int]
+    types: dict[str, int]
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    latency_ms: float | None
+
+    @property
+    def integer_only(self) -> bool:
+        """Whether no tensor is a float."""
+        return not any("float" in dtype for dtype in self.types)
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, as data that JSON can hold."""
+        return {**dataclasses.asdict(self), "integer_only": self.integer_only}
+
+    def __repr__(self) -> str:
+        ends = [
+            [
+                role,
+                e["name"],
+                e["dtype"],
+                str(e["shape"]),
+                *(f"{e[k]:.6g}" if e["scale"] else "" for k in ("scale", "zero_point")),
+            ]
+            for role, group in (("input", self.inputs), ("output", self.outputs))
+            for e in group
+        ]
+        speed = (
+            "LiteRT cannot run it here"
+            if self.latency_ms is None
+            else f"{self.latency_ms:.3g} ms a run on one thread"
+        )
+        kind = "integer only" if self.integer_only else "holds floats"
+        return "\n\n".join(
+            [
+                f"{self.bytes / 1000:,.1f} kB, {kind}, {speed}",
+                table(["", "Name", "Type", "Shape", "Scale", "Zero point"], ends),
+                table(["Operator", "Count"], [[k, str(n)] for k, n in self.operators.items()]),
+                table(["Tensor type", "Count"], [[k, str(n)] for k, n in self.types.items()]),
+            ]
+        )
+
+
+def inspect(path: PathLike) -> Inspection:
+    """Describe any `.tflite` file, and time it for half a second.
+
+    Args:
+        path: The file.
+
+    Returns:
+        An `Inspection`, which prints as tables: the file's size, operators, tensor types, inputs,
+        outputs and latency.
+    """
+    file, content = flatbuffer.read(path)
+    tensors = [tensor for subgraph in file.subgraphs for tensor in subgraph.tensors()]
+    return Inspection(
+        len(content),
+        dict(Counter(operator.kind for operator in file.operators()).most_common()),
+        dict(Counter(tensor.dtype for tensor in tensors).most_common()),
+        list(map(_describe, file.input_names, file.main.inputs)),
+        list(map(_describe, file.output_names, file.main.outputs)),
+        _latency(file, content),
+    )
+
+
+def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
+    has_grid = tensor.scale is not None and tensor.zero_point is not None
+    return {
+        "name": name,
+        "dtype": tensor.dtype,
+        "shape": list(tensor.open_shape),
+        "scale": np.ravel(tensor.scale)[0].item() if has_grid else None,
+        "zero_point": np.ravel(tensor.zero_point)[0].item() if has_grid else None,
+    }
+
+
+def _latency(file: File, content: bytes) -> float | None:
+    try:
+        runner = Runner(content, "xnnpack", threads=1)
+        runner([np.zeros(tensor.shape, tensor.dtype) for tensor in file.main.inputs])
+    except (RuntimeError, ValueError, TypeError):
+        return None
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < _TIMING_SECONDS and len(times) < 1000):
+        start = time.perf_counter()
+        runner.interpreter.invoke()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)

@@ -1,0 +1,93 @@
+"""How the layers with a kernel are spelled in LiteRT's operators."""
+
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kqat.backends.litert.builder import Builder, Fixed
+from kqat.backends.litert.content import FREE, Tensor
+from kqat.backends.litert.layer_view import LayerView
+from kqat.layers.linear import IntegerWeights
+from kqat.numerics.linear import Linear
+
+PB_ONLY = "Export to .pb, which holds any scheme."
+
+
+def lower_linear(view: LayerView) -> Tensor:
+    """Add the operator that applies the layer's kernel, with its bias and its clamp."""
+    b, layer = view.builder, view.call.layer
+    weights = layer.integers(view.signals[0], view.call.site_index)
+    is_narrow = layer.custom is not None or layer.rounder.narrow_range
+    is_symmetric = layer.custom is not None or layer.rounder.symmetric
+    if weights.bits > 8 or weights.zero_point.any() or not (is_narrow and is_symmetric):
+        raise b.refusal(
+            "TFLite's weights have at most 8 bits, and are symmetric with a narrow range. "
+            f"Quantize with such a scheme. {PB_ONLY}"
+        )
+    x, linear = view.tensor(0), layer.linear
+
+    def emit(output: Tensor, fused: int) -> None:
+        if linear.kind == "dense":
+            operands = [x, *_weights(b, weights, weights.kernel.T, 0)]
+            options = {"fusedActivationFunction": fused, "keepNumDims": len(x.shape) != 2}
+            b.add("FULLY_CONNECTED", operands, output, "FullyConnected", **options)
+        elif len(x.shape) == 4:
+            _convolve(view, linear, weights, x, output, fused)
+        else:
+            image = b.like(output, "image", open_shape=_as_image(output))
+            _convolve(view, linear, weights, b.reshaped(x, _as_image(x)), image, fused)
+            b.reshape(image, output)
+
+    return view.clamped(emit, view.call.site.clamp)
+
+
+def _as_image(x: Tensor) -> tuple[int, ...]:
+    return (FREE, 1, int(np.prod(x.shape[1:-1])), x.shape[-1])
+
+
+def _weights(
+    b: Builder, weights: IntegerWeights, kernel: np.ndarray, axis: int, may_pack: bool = True
+) -> list[Tensor]:
+    dtype = "int4" if weights.bits <= 4 and may_pack else "int8"
+    zeros, axis = np.zeros(len(weights.scale), np.int64), axis if len(weights.scale) > 1 else 0
+    return [
+        b.constant("kernel", kernel, dtype, scale=weights.scale, zero_point=zeros, axis=axis),
+        b.constant(
+            "bias",
+            weights.bias,
+            weights.bias.dtype.name,
+            scale=weights.bias_scale,
+            zero_point=zeros,
+        ),
+    ]
+
+
+def _convolve(
+    view: LayerView, linear: Linear, weights: IntegerWeights, x: Tensor, output: Tensor, fused: int
+) -> None:
+    b, kernel = view.builder, weights.kernel
+    if linear.kind == "scale":
+        linear, kernel = Linear("depthwise", (1, 1), (1, 1)), kernel.reshape(1, 1, -1, 1)
+    elif len(linear.strides) == 1:
+        linear, kernel = linear.in_two_dimensions(), kernel[None]
+    options: dict[str, Any] = {
+        "padding": getattr(schema.Padding, linear.padding),
+        "strideH": linear.strides[0],
+        "strideW": linear.strides[1],
+        "fusedActivationFunction": fused,
+    }
+    if linear.kind == "transposed":
+        stored, bias = _weights(b, weights, kernel.transpose(2, 0, 1, 3), 0, may_pack=False)
+        shapes = [np.array([r[0].values.shape[0], *output.shape[1:]]) for r in view.results]
+        operands = [b.sizes("shape", Fixed(shapes)), stored, x, bias]
+        b.add("TRANSPOSE_CONV", operands, output, "TransposeConv", **options)
+        return
+    options.update(dilationHFactor=linear.dilations[0], dilationWFactor=linear.dilations[1])
+    if linear.kind == "conv":
+        operands = [x, *_weights(b, weights, kernel.transpose(3, 0, 1, 2), 0)]
+        b.add("CONV_2D", operands, output, "Conv2D", **options)
+    else:
+        operands = [x, *_weights(b, weights, kernel.reshape(1, *kernel.shape[:2], -1), 3)]
+        options.update(depthMultiplier=kernel.shape[3])
+        b.add("DEPTHWISE_CONV_2D", operands, output, "DepthwiseConv2D", **options)

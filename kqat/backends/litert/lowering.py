@@ -1,0 +1,167 @@
+"""A quantized model as the content of a `.tflite` file, with the trained numbers as they are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat
+from kqat.backends.litert.builder import PROBE_SIZES, Builder, with_shapes
+from kqat.backends.litert.content import File, Tensor
+from kqat.backends.litert.islands import lower_island
+from kqat.backends.litert.kernel_spellings import PB_ONLY
+from kqat.backends.litert.layer_view import LayerView
+from kqat.backends.litert.operators import UNWRITTEN, row_for, version_of
+from kqat.errors import KqatError
+from kqat.ir.names import Names
+from kqat.layers.base import Mode
+from kqat.model import feeding
+from kqat.model.replay import Key, LayerCall, Replay
+from kqat.numerics.grid import Grid
+
+_UINT8_OFFSET = 128
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A file's content, and how it corresponds to the model."""
+
+    file: File
+    tensors: dict[Key, Tensor]  # what stands for each of the model's tensors
+    origins: dict[Tensor, Tensor]  # for a reshaped tensor, which may be gone: one with its values
+
+
+def lower(
+    replay: Replay, shapes: Sequence[Sequence[int]], batch_size: int | None, io_dtype: str
+) -> Lowered:
+    """Lower each deployed call in turn, while the model runs on made-up inputs for its grids."""
+    inputs, outputs = feeding.model_ports(replay.model)
+    names = Names()
+    builder = Builder(names)
+    file = builder.file
+    file.input_names = [names.claim(port.name) for port in inputs]
+    file.output_names = [names.claim(port.name) for port in outputs]
+    sizes = PROBE_SIZES if batch_size is None else (batch_size,)
+
+    tensors: dict[Key, Tensor] = {}
+    for key, port, name, shape in zip(replay.inputs, inputs, file.input_names, shapes, strict=True):
+        # A float input that no grid reads holds ids.
+        blank = Tensor(name, (), "int32" if port.is_float else port.dtype)
+        tensors[key] = with_shapes(blank, [(size, *shape) for size in sizes])
+        file.main.inputs.append(tensors[key])
+
+    deployed = replay.deployed_calls()
+    _check_activations(deployed, builder)
+    needed = set(deployed)
+    walks = [replay.walk(feeding.made_up_batch(inputs, shapes, n), Mode.DEPLOYED) for n in sizes]
+    try:
+        for passes in zip(*walks, strict=True):
+            calls, signals, results = zip(*passes, strict=True)
+            call = calls[0]
+            builder.layer = call.name
+            view = LayerView(
+                builder, call, [tensors.get(key) for key in call.inputs], signals, results
+            )
+            if _takes_in(view):
+                tensors[call.outputs[0]] = _real_input(view, tensors[call.inputs[0]], io_dtype)
+            elif call in needed and call.site.op == "FloatLayer":
+                tensors.update(zip(call.outputs, lower_island(view), strict=True))
+            elif call in needed and (call.site.op != "Passthrough" or view.computed(0)):
+                tensors[call.outputs[0]] = _lower_operator(view)
+    except tf.errors.InvalidArgumentError as error:
+        raise KqatError(
+            f"The model does not run on inputs of shape {[(sizes[-1], *s) for s in shapes]} after "
+            f"layer '{builder.layer}': {compat.reason_of(error)} Give another input_shape or "
+            "batch_size."
+        ) from error
+
+    for key, name in zip(replay.outputs, file.output_names, strict=True):
+        builder.layer = name
+        file.main.outputs.append(_output(builder, tensors[key], name, io_dtype))
+    origins = file.main.merge_reshapes()
+    file.main.prune()
+    for operator in file.main.operators:
+        if operator.version is None:
+            operator.version = version_of(operator)
+    return Lowered(file, tensors, origins)
+
+
+def _lower_operator(view: LayerView) -> Tensor:
+    op = view.call.site.op
+    if op in UNWRITTEN:
+        return view.tensor(0)
+    row = row_for(op)
+    view.kind = row.kind
+    return row.lowers[op](view)
+
+
+def _takes_in(view: LayerView) -> bool:
+    """Whether the call rounds an input of the model, which nothing has rounded before."""
+    if view.call.site.op != "Quantize" or view.computed(0) not in view.builder.file.main.inputs:
+        return False
+    values, grid = view.signals[0][0]
+    return values.dtype.is_floating and not Grid.unpack(grid).active
+
+
+def _check_activations(calls: Sequence[LayerCall], builder: Builder) -> None:
+    # A table's index may have any width.
+    indices = {call.inputs[0] for call in calls if call.op.inverts_variance}
+    for call in calls:
+        codes, builder.layer = call.site.codes, call.name
+        if codes is None or call.outputs[0] in indices:
+            continue
+        if codes.bits not in (8, 16) or codes.narrow:
+            raise builder.refusal(
+                "TFLite's activations have 8 or 16 bits, with the full range. Quantize with such "
+                f"a scheme. {PB_ONLY}"
+            )
+
+
+def _outer_form(inner: Tensor, builder: Builder, io_dtype: str) -> dict[str, object]:
+    if io_dtype == "float32":
+        return {"dtype": "float32", "scale": None, "zero_point": None}
+    if inner.dtype != "int8":
+        raise builder.refusal(
+            "its values have 16 bits. Use io_dtype='int8' for int16, or 'float32'."
+        )
+    return {"dtype": "uint8", "scale": inner.scale, "zero_point": inner.zero_point + _UINT8_OFFSET}
+
+
+def _real_input(view: LayerView, port: Tensor, io_dtype: str) -> Tensor:
+    inner = view.output
+    form: dict[str, Any] = {
+        "dtype": inner.dtype,
+        "scale": inner.scale,
+        "zero_point": inner.zero_point,
+    }
+    if io_dtype != "int8":
+        form = _outer_form(inner, view.builder, io_dtype)
+    if port.scale is not None and not all(np.array_equal(vars(port)[k], form[k]) for k in form):
+        raise view.builder.refusal(
+            f"it rounds the input '{port.name}' to another grid than an earlier part does. Export "
+            "with io_dtype='float32', or give both one range with kqat.calibrate(model, data)."
+        )
+    vars(port).update(form)
+    return port if io_dtype == "int8" else view.builder.add("QUANTIZE", [port], inner)
+
+
+def _output(builder: Builder, inner: Tensor, name: str, io_dtype: str) -> Tensor:
+    main = builder.file.main
+    if inner.scale is not None and io_dtype != "int8":
+        outer = builder.like(inner, "output", **_outer_form(inner, builder, io_dtype))
+        inner = builder.add("DEQUANTIZE" if io_dtype == "float32" else "QUANTIZE", [inner], outer)
+    elif inner in main.inputs or inner in main.outputs:
+        inner = builder.reshape(inner, builder.like(inner, "output"))
+    inner.name = name
+    return inner
+
+
+def io_dtype_of(file: File) -> str:
+    """The `io_dtype` that a file was exported with."""
+    ends = {*file.main.inputs, *file.main.outputs}
+    if any(tensor.is_float for tensor in ends):
+        return "float32"
+    is_shifted = (t.dtype == "uint8" and t.scale is not None for t in file.main.outputs)
+    return "uint8" if any(is_shifted) else "int8"

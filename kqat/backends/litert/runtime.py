@@ -1,0 +1,128 @@
+"""`TFLiteModel`: a `.tflite` file that takes and gives real values, as a Keras model does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.backends.litert import flatbuffer
+from kqat.backends.litert.content import FREE, File, Tensor
+from kqat.backends.litert.interpreter import Runner, runner_for
+from kqat.errors import KqatError
+from kqat.files import PathLike
+from kqat.model import feeding
+from kqat.model.scoring import score
+
+_DATA = "The data"
+
+
+def port_of(name: str, tensor: Tensor) -> feeding.Port:
+    shape = tuple(None if size == FREE else size for size in tensor.open_shape)
+    return feeding.Port(name, shape, tensor.dtype if tensor.scale is None else "float32")
+
+
+def run_in_batches(
+    runner: Runner, file: File, inputs: Sequence[np.ndarray]
+) -> list[list[np.ndarray]]:
+    """The outputs of each run of the file. The last example fills up a fixed batch."""
+    count, size = len(inputs[0]), file.main.inputs[0].open_shape[0]
+    size = count if size == FREE else size
+    picks = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+    return [runner([array[rows] for array in inputs]) for rows in picks]
+
+
+class TFLiteModel:
+    """Any `.tflite` file, run by LiteRT.
+
+    Args:
+        path: The file.
+        kernels: "xnnpack", which phones and servers use, or "reference", whose arithmetic is that
+            of microcontrollers.
+        threads: How many threads the interpreter may use.
+    """
+
+    def __init__(
+        self, path: PathLike, kernels: str = "xnnpack", threads: int | None = None
+    ) -> None:
+        self._file, content = flatbuffer.read(path)
+        self._runner = runner_for(path, content, kernels, threads)
+        self.input_names = list(self._file.input_names)
+        self.output_names = list(self._file.output_names)
+        self._inputs = list(map(port_of, self.input_names, self._file.main.inputs))
+        self._outputs = list(map(port_of, self.output_names, self._file.main.outputs))
+        self.input_shapes = [port.shape for port in self._inputs]
+
+    def predict(self, x: Any) -> Any:
+        """Run the file on real values, whatever batch size it was written with.
+
+        Args:
+            x: Whatever `model.predict` takes.
+
+        Returns:
+            The real values of the output, or a list of them if there are several.
+        """
+        outputs, _ = self._run(x, None)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def evaluate(
+        self, x: Any, y: Any = None, *, loss: Any = None, metrics: Any = ("accuracy",)
+    ) -> dict[str, float]:
+        """Score the file's predictions as Keras would.
+
+        Args:
+            x: Whatever `model.predict` takes, or a data set of (inputs, labels).
+            y: The labels, unless `x` has them.
+            loss: As for `model.compile`. With None, no loss is reported.
+            metrics: As for `model.compile`.
+
+        Returns:
+            The loss and the metrics by name.
+        """
+        outputs, labels = self.predictions_and_labels(x, y)
+        metrics = list(metrics) * len(outputs) if metrics == ("accuracy",) else metrics
+        return score(
+            tf.keras, dict(zip(self.output_names, outputs, strict=True)), labels, loss, metrics
+        )
+
+    def predictions_and_labels(
+        self, x: Any, y: Any = None
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Run the file, and gather the labels in the same pass.
+
+        Args:
+            x: Whatever `model.predict` takes, or a data set of (inputs, labels).
+            y: The labels, unless `x` has them.
+
+        Returns:
+            An array of predictions for each output, and an array of labels for each.
+        """
+        return self._run(x, y, needs_labels=True)
+
+    def _run(
+        self, x: Any, y: Any, needs_labels: bool = False
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        main, outputs, labels = self._file.main, [], []
+        for batch, targets in feeding.raw_batches(x, _DATA, y):
+            if needs_labels and targets is None:
+                raise KqatError("There are no labels. Pass y, or a data set of (inputs, labels).")
+            if needs_labels:
+                labels.append(feeding.in_order(targets, self._outputs, "The labels"))
+            arrays = feeding.conformed(batch, self._inputs, _DATA)
+            runs = run_in_batches(
+                self._runner, self._file, list(map(Tensor.codes, main.inputs, arrays))
+            )
+            joined = (
+                np.concatenate(list(map(np.atleast_1d, parts))) for parts in zip(*runs, strict=True)
+            )
+            outputs.append(
+                [
+                    t.real(codes[: len(arrays[0])])
+                    for t, codes in zip(main.outputs, joined, strict=True)
+                ]
+            )
+        return _joined(outputs), _joined(labels)
+
+
+def _joined(batches: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.concatenate(parts) for parts in zip(*batches, strict=True)]

@@ -1,0 +1,255 @@
+"""How the layers without a kernel are spelled in LiteRT's operators.
+
+Each function takes a view of one call of a layer, and returns the tensor of its result. The table
+in `operators.py` says which serves which operator, and `view.kind` is the name of that row.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+
+from kqat.backends.litert.content import FREE, Tensor
+from kqat.backends.litert.flatbuffer import type_code
+from kqat.backends.litert.layer_view import LayerView
+from kqat.layers.base import Mode, Signal
+from kqat.numerics.grid import NO_CLAMP
+
+Lowering = Callable[[LayerView], Tensor]
+UNIT_GRID: dict[str, Any] = {
+    "scale": np.array([1], np.float32),
+    "zero_point": np.array([0], np.int64),
+}
+
+
+def direct(options_table: str = "", roles: tuple[str, ...] = (), **options: str) -> Lowering:
+    """The lowering of an operator on one tensor, which LiteRT has just as it is.
+
+    Args:
+        options_table: The schema's name for the operator's options, if it has any.
+        roles: A name for each of the integer operands that follow the tensor.
+        **options: For each of the schema's options, the attribute that holds its value.
+    """
+
+    def lower(view: LayerView) -> Tensor:
+        operands = [view.tensor(0), *(view.sizes(i, role) for i, role in enumerate(roles, 1))]
+        values = {field: view.attrs[attr] for field, attr in options.items()}
+        return view.clamped(
+            lambda y, _: view.builder.add(view.kind, operands, y, options_table, **values), NO_CLAMP
+        )
+
+    return lower
+
+
+def on_all(view: LayerView) -> Tensor:
+    """An operator without options, on all the operands as they are."""
+    return view.builder.add(view.kind, _alike(view, range(view.count)), view.output)
+
+
+def _alike(view: LayerView, indices: range) -> list[Tensor]:
+    """Operands of one type. Ids that a model takes as floats are integers in the file."""
+    dtype = next((x.dtype for x in map(view.computed, indices) if x), None)
+    return [view.tensor(index, dtype) for index in indices]
+
+
+def arithmetic(options_table: str, **options: Any) -> Lowering:
+    """The lowering of an operator on two tensors that can apply a clamp."""
+
+    def lower(view: LayerView) -> Tensor:
+        operands = _alike(view, range(2))
+
+        def emit(y: Tensor, fused: int) -> None:
+            view.builder.add(
+                view.kind, operands, y, options_table, fusedActivationFunction=fused, **options
+            )
+
+        return view.clamped(emit, view.call.site.clamp)
+
+    return lower
+
+
+def reshape(view: LayerView) -> Tensor:
+    return view.builder.reshape(view.tensor(0), view.output)
+
+
+def cast(view: LayerView) -> Tensor:
+    x = view.tensor(0)
+    return x if x.dtype == view.output.dtype else view.builder.add("CAST", [x], view.output)
+
+
+def quantize(view: LayerView) -> Tensor:
+    """Put a constant, plain integers or another grid's codes on the layer's grid."""
+    b, x, output = view.builder, view.computed(0), view.output
+    if x is None:
+        rounded = view.fixed(0)._replace(samples=[output.codes(r[0].values) for r in view.results])
+        return b.repeated(b.codes_like(output, "constant", rounded.value), rounded)
+    if x.scale is None and x.dtype in ("uint8", "int8") and output.dtype == "int8":
+        vars(x).update(UNIT_GRID)
+    elif x.scale is None and not x.is_float:
+        x = b.add("CAST", [x], b.like(x, "integers", dtype="int32", **UNIT_GRID))
+    return view.clamped(lambda y, _: b.add("QUANTIZE", [x], y), NO_CLAMP)
+
+
+def clamp(view: LayerView) -> Tensor:
+    limits = (view.attrs["low"], view.attrs["high"])
+    kind = {(0, None): "RELU", (0, 6): "RELU6"}.get(limits)
+    return view.clamped(
+        lambda y, _: view.builder.add(kind or "QUANTIZE", [view.tensor(0)], y),
+        NO_CLAMP if kind else limits,
+        can_fuse=False,
+    )
+
+
+def table(view: LayerView) -> Tensor:
+    """Look the result up: the layer is run here on every code that its input can take."""
+    b, x, call = view.builder, view.tensor(0), view.call
+    grid = view.signals[0][0].grid
+    lowest, highest = (int(code) for code in x.codes(np.asarray(grid)[1:3]))
+    index = b.like(x, "index", dtype="int32", scale=None, zero_point=None)
+    if call.op.inverts_variance and x.dtype == "int16":
+        # No variance is negative, which halves the table.
+        floor = b.codes_like(x, "limit", [0])
+        b.add("CAST", [b.add("MAXIMUM", [x, floor], b.like(x, "positive"))], index)
+        lowest = 0
+    else:
+        wide = b.add("CAST", [x], b.like(index, "codes"))
+        b.add("ADD", [wide, b.constant("offset", [-lowest])], index, "Add")
+    inputs = tf.constant(x.real(np.arange(lowest, highest + 1)))
+    results = np.nan_to_num(call.run([Signal(inputs, grid)], Mode.DEPLOYED)[0].values)
+    entries = b.codes_like(view.output, "table", view.output.codes(results))
+    return b.add("GATHER", [entries, index], view.output, "Gather")
+
+
+def table_at_16_bits(lowering: Lowering) -> Lowering:
+    """For an activation whose kernel takes only int8."""
+    return lambda view: (lowering if view.tensor(0).dtype == "int8" else table)(view)
+
+
+def softmax(view: LayerView) -> Tensor:
+    return view.builder.add("SOFTMAX", [view.tensor(0)], view.output, "Softmax", beta=1.0)
+
+
+def matmul(view: LayerView) -> Tensor:
+    options = {"adjX": view.attrs["adj_x"], "adjY": view.attrs["adj_y"]}
+    operands = [view.tensor(0), view.tensor(1)]
+    return view.builder.add("BATCH_MATMUL", operands, view.output, "BatchMatMul", **options)
+
+
+def concatenation(view: LayerView) -> Tensor:
+    operands, axis = _alike(view, range(view.count - 1)), view.value(-1) % len(view.output.shape)
+    return view.builder.add("CONCATENATION", operands, view.output, "Concatenation", axis=axis)
+
+
+def pool(view: LayerView) -> Tensor:
+    (_, height, width, _), strides = view.attrs["ksize"], view.attrs["strides"]
+    options = {
+        "padding": getattr(schema.Padding, view.attrs["padding"]),
+        "filterHeight": height,
+        "filterWidth": width,
+        "strideH": strides[1],
+        "strideW": strides[2],
+    }
+    return view.builder.add(view.kind, [view.tensor(0)], view.output, "Pool2D", **options)
+
+
+reduction = direct("Reducer", ("axes",), keepDims="keep_dims")
+
+
+def position(options_table: str) -> Lowering:
+    """The lowering of an operator that gives the index of an extreme value."""
+
+    def lower(view: LayerView) -> Tensor:
+        b, x = view.builder, view.tensor(0)
+        if x.dtype == "int16":  # the kernel takes none, but codes are in the order of their values
+            x = b.add("CAST", [x], b.like(x, "codes", dtype="int32", scale=None, zero_point=None))
+        operands, dtype = [x, view.sizes(1, "axis")], type_code(view.output.dtype)
+        return b.add(view.kind, operands, view.output, options_table, outputType=dtype)
+
+    return lower
+
+
+def resize(options_table: str) -> Lowering:
+    return direct(
+        options_table,
+        ("size",),
+        alignCorners="align_corners",
+        halfPixelCenters="half_pixel_centers",
+    )
+
+
+def pad_with_value(view: LayerView) -> Tensor:
+    operands = [view.tensor(0), view.sizes(1, "paddings"), view.tensor(2)]
+    return view.builder.add("PADV2", operands, view.output)
+
+
+def mirror_pad(view: LayerView) -> Tensor:
+    mode = getattr(schema.MirrorPadMode, view.attrs["mode"])
+    operands = [view.tensor(0), view.sizes(1, "paddings")]
+    return view.builder.add("MIRROR_PAD", operands, view.output, "MirrorPad", mode=mode)
+
+
+def mask(view: LayerView) -> Tensor:
+    lowest = view.builder.codes_like(view.output, "masked", [np.iinfo(view.output.dtype).min])
+    return view.builder.add("SELECT_V2", [view.tensor(1), view.tensor(0), lowest], view.output)
+
+
+def select(view: LayerView) -> Tensor:
+    return view.builder.add("SELECT_V2", [view.tensor(0), *_alike(view, range(1, 3))], view.output)
+
+
+def gather(view: LayerView) -> Tensor:
+    x = view.tensor(0)
+    options = {"axis": view.value(2) % len(x.shape), "batchDims": view.attrs.get("batch_dims", 0)}
+    return view.builder.add("GATHER", [x, view.tensor(1)], view.output, "Gather", **options)
+
+
+def reverse(view: LayerView) -> Tensor:
+    b, x, axes = view.builder, view.tensor(0), view.value(1)
+    for count, axis in enumerate(axes, 1):
+        y = view.output if count == len(axes) else b.like(x, "reversed")
+        x = b.add("REVERSE_V2", [x, b.constant("axis", [axis % len(x.shape)])], y)
+    return x
+
+
+def strided_slice(view: LayerView) -> Tensor:
+    """Spelled with one plain range an axis, which every runtime understands."""
+    b, x, output = view.builder, view.tensor(0), view.output
+    shapes = [signals[0].values.shape for signals in view.signals]
+    limits = zip(*(view.fixed(index).samples for index in (1, 2, 3)), strict=True)
+    probes = [_spans(*pair, view.attrs) for pair in zip(limits, shapes, strict=True)]
+    spans, sizes, to_the_end = probes[0], [], 0
+    for axis, span in enumerate(spans):
+        is_whole = all(probes[i][axis] == range(shapes[i][axis]) for i in (0, -1))
+        if not is_whole and span != probes[-1][axis]:
+            raise b.refusal("it slices the batch axis. Export with a fixed batch_size.")
+        sizes.append(x.open_shape[axis] if is_whole else len(span))
+        if is_whole or span.stop < 0:
+            to_the_end |= 1 << axis
+    shape, signature = tuple(map(len, spans)), tuple(sizes) if FREE in sizes else None
+    y = output if shape == output.shape else b.like(x, "sliced", shape=shape, signature=signature)
+    operands = [b.constant(f, [getattr(s, f) for s in spans]) for f in ("start", "stop", "step")]
+    b.add("STRIDED_SLICE", [x, *operands], y, "StridedSlice", endMask=to_the_end)
+    return y if y is output else b.reshape(y, output)
+
+
+def _spans(limits: Any, shape: Any, attrs: dict[str, Any]) -> list[range]:
+    """The positions that a StridedSlice keeps along each axis of its operand."""
+    begin, end, strides = limits
+
+    def has(flag: str, index: int) -> bool:
+        return bool(attrs[f"{flag}_mask"] & (1 << index))
+
+    used = [i for i in range(len(begin)) if has("ellipsis", i) or not has("new_axis", i)]
+    slices: list[slice] = []
+    for i in used:
+        if has("ellipsis", i):
+            slices += [slice(None)] * (len(shape) - len(used) + 1)
+        elif has("shrink_axis", i):
+            slices.append(slice(begin[i], begin[i] + 1 or None))
+        else:
+            start, stop = None if has("begin", i) else begin[i], None if has("end", i) else end[i]
+            slices.append(slice(start, stop, strides[i]))
+    slices += [slice(None)] * (len(shape) - len(slices))
+    return [range(size)[part] for size, part in zip(shape, slices, strict=True)]

@@ -1,0 +1,138 @@
+"""What microcontrollers and accelerators run, as their makers document it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kqat.backends.litert.content import File, Operator
+from kqat.backends.litert.operators import BUILTINS
+from kqat.errors import KqatError
+
+_REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
+
+
+def _axes(op: Operator) -> set[int]:
+    return {int(axis) % len(op.tensors[0].shape) for axis in op.tensors[1].array().ravel()}
+
+
+def _micro(op: Operator) -> Iterator[str]:
+    x = op.tensors[0]
+    if op.kind == "GATHER" and (
+        x.dtype not in ("int8", "float32") or op.tensors[1].dtype != "int32"
+    ):
+        yield f"looks up {x.dtype} values by {op.tensors[1].dtype} indices"
+    if any(tensor.dtype == "int4" for tensor in op.tensors):
+        if x.dtype == "int16":
+            yield "has 4-bit weights with 16-bit activations"
+        if op.kind == "FULLY_CONNECTED" and op.tensors[1].scale.size > 1:
+            yield "is a per-channel 4-bit Dense: give it a Rule with per_channel=(False, False)"
+    if op.kind == "STRIDED_SLICE" and len(x.shape) > 4:
+        yield "slices more than four axes"
+
+
+def _ethos_u(op: Operator) -> Iterator[str]:
+    options, x, y = op.options, op.tensors[0], op.outputs[0]
+    stride = max(getattr(options, "strideH", 1), getattr(options, "strideW", 1))
+    is_padded = getattr(options, "padding", None) == schema.Padding.SAME
+    dilation = max(getattr(options, "dilationHFactor", 1), getattr(options, "dilationWFactor", 1))
+    if (op.tensors[2] if op.kind == "TRANSPOSE_CONV" else x).scale is None:
+        yield "works on values without a grid"
+    if op.kind == "TRANSPOSE_CONV":
+        strides, height = (options.strideH, options.strideW), op.tensors[2].shape[1]
+        if strides not in ((1, 1), (2, 2)) and (strides, height) != ((1, 2), 1):
+            yield "has strides other than 1 or 2"
+    elif stride > 3 and (is_padded or dilation > 1 or op.kind == "DEPTHWISE_CONV_2D"):
+        yield "has a stride above 3"
+    if (
+        op.kind == "AVERAGE_POOL_2D"
+        and is_padded
+        and max(options.filterHeight, options.filterWidth) > 8
+    ):
+        yield "pads a window larger than 8"
+    if op.kind == "MEAN" and x.shape[0] != 1:
+        yield "takes a mean with a batch above 1"
+    if (
+        op.kind == "MEAN"
+        and len(x.shape) - 1 in _axes(op)
+        and len(x.shape) == 4
+        and 1 not in x.shape[1:]
+    ):
+        yield "takes a mean over an image's channels"
+    if op.kind == "BATCH_MATMUL" and x.dtype != "int8":
+        yield "multiplies two 16-bit tensors"
+    if op.kind == "ARG_MAX" and (x.shape[-1] > 127 or _axes(op) != {len(x.shape) - 1}):
+        yield "looks for a maximum on an inner axis, or among more than 127 values"
+    if op.kind == "STRIDED_SLICE" and (
+        np.any(op.tensors[3].array() < 0) or op.tensors[3].array()[-1] != 1
+    ):
+        yield "slices backwards, or with a step over channels"
+    if op.kind.startswith("RESIZE") and x.shape[1:3] != (1, 1):
+        is_centred = op.kind == "RESIZE_BILINEAR" and options.halfPixelCenters
+        factors = {
+            new / old for old, new in zip(x.shape[1:3], y.shape[1:3], strict=True) if new > 1
+        }
+        if len(factors) > 1 or not factors <= ({1, 2} if is_centred else {1, 2, 4, 8}):
+            yield "resizes by a factor other than " + ("2" if is_centred else "2, 4 or 8")
+
+
+def _edge_tpu(op: Operator) -> Iterator[str]:
+    options, x, y = op.options, op.tensors[0], op.outputs[0]
+    if any(np.prod(t.shape[:-3]) > 1 for t in op.tensors if t.data is None):
+        yield "has a batch above 1, or more than three other axes"
+    if op.kind == "FULLY_CONNECTED" and np.size(op.tensors[1].scale) > 1:
+        yield "is a per-channel Dense: give it a Rule with per_channel=(False, False)"
+    if op.kind in ("FULLY_CONNECTED", "SOFTMAX") and np.prod(y.shape[:-1]) > 1:
+        yield "works on more than one vector"
+    if getattr(options, "dilationHFactor", 1) != getattr(options, "dilationWFactor", 1):
+        yield "dilates its two axes differently"
+    if op.kind == "PRELU" and np.prod(op.tensors[1].shape[:-1]) > 1:
+        yield "has slopes that vary over space: use shared_axes=[1, 2]"
+    if op.kind in _REDUCTIONS and 0 in _axes(op):
+        yield "reduces the batch axis"
+    if op.kind == "MEAN" and len(x.shape) - 1 in _axes(op) and x.shape[-1] % 4:
+        yield "takes a mean over channels that are no multiple of 4"
+    if op.kind == "STRIDED_SLICE" and np.any(op.tensors[3].array() != 1):
+        yield "slices with a step"
+    if op.kind == "CONCATENATION" and any(t.data and t.real(t.array()).any() for t in op.tensors):
+        yield "joins a constant other than zeros"
+
+
+@dataclass(frozen=True)
+class Target:
+    """A runtime's limits, beyond which operators it has: their rows in `operators.py` say that."""
+
+    title: str
+    refused_types: tuple[str, ...]
+    objections: Callable[[Operator], Iterator[str]]
+
+
+TARGETS = {
+    "micro": Target("TFLite Micro", (), _micro),
+    "ethos-u": Target("Ethos-U55 and U65", ("int4", "float32"), _ethos_u),
+    "edgetpu": Target("the Edge TPU", ("int4", "int16", "float32"), _edge_tpu),
+}
+
+
+def check_target(file: File, name: str) -> None:
+    """Raise one error that names each layer which will not run on the target."""
+    target = TARGETS[name]
+    if any(tensor.signature for tensor in file.main.inputs):
+        raise KqatError(f"target='{name}' needs static shapes. Export with batch_size=1.")
+    supported = {kind for kind, row in BUILTINS.items() if name in row.targets}
+    problems = {}
+    for op in file.operators():
+        foreign = sorted({tensor.dtype for tensor in op.tensors}.intersection(target.refused_types))
+        if op.kind not in supported:
+            problems[op.layer] = f"needs the operator {op.kind}"
+        elif foreign:
+            problems[op.layer] = f"holds {foreign[0]} values"
+        elif reason := next(target.objections(op), None):
+            problems[op.layer] = reason
+    if problems:
+        lines = "".join(f"\n  '{layer}' {reason}" for layer, reason in problems.items())
+        raise KqatError(
+            f"These layers will not run on {target.title}:{lines}\nChange them, or export without "
+            "target= and let the device's CPU run them."
+        )

@@ -1,0 +1,261 @@
+"""`verify`: the real interpreter beside the trained model, a layer at a time."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat
+from kqat.backends.litert import flatbuffer
+from kqat.backends.litert.content import FREE, File, Operator, Tensor
+from kqat.backends.litert.differences import compare
+from kqat.backends.litert.interpreter import KERNELS, Runner, runner_for
+from kqat.backends.litert.lowering import io_dtype_of, lower
+from kqat.backends.litert.operators import tolerance_of
+from kqat.backends.litert.report import LayerFindings, Report
+from kqat.backends.litert.runtime import run_in_batches
+from kqat.errors import KqatError
+from kqat.files import PathLike
+from kqat.ir.ops import Placement
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
+from kqat.model import feeding
+from kqat.model.replay import LayerCall, Replay
+from kqat.numerics.grid import Grid
+from kqat.numerics.histogram import Histogram
+
+_VALUES_AT_ONCE = 2**25
+_FLOAT_TOLERANCE = 1e-3
+_BEYOND_ANY_TOLERANCE = 2**16
+
+Seen = dict[str, list[np.ndarray]]  # by name, a tensor's value in each run of the file
+
+
+def verify(
+    q: compat.Model, path: PathLike, data: Any, *, kernels: Sequence[str] = tuple(KERNELS)
+) -> Report:
+    """Check that a `.tflite` file is `q`, by running LiteRT beside it a layer at a time.
+
+    Each layer's integers, scales and zero points must equal the trained ones. Given the
+    interpreter's own input to a layer, its output must be within one quantization step of `q`'s.
+
+    Args:
+        q: The quantized model.
+        path: A file that `kqat.export` wrote.
+        data: Whatever `model.predict` takes. A few dozen examples are enough.
+        kernels: Which of "xnnpack" and "reference" to run. The latter is slow on large models.
+
+    Returns:
+        A `Report`, which prints as a table, and has `.ok`, `.to_dict()` and `.to_html(path)`.
+    """
+    replay = Replay(q)
+    replay.check_deployable()
+    kernels = [kernels] if isinstance(kernels, str) else list(kernels)
+    if not kernels:
+        raise KqatError(f"kernels is empty. Choose from {', '.join(KERNELS)}.")
+    verifier = _Verifier(replay, path, kernels)
+    for batch in verifier.chunks(data):
+        verifier.add(batch)
+    return verifier.report
+
+
+class _Verifier:
+    """Gathers a report over batches of data.
+
+    Attributes:
+        file: The file under test.
+        ports: The model's inputs, with the file's sizes.
+        tensors: For each tensor of the model, the one that a fresh export would give it.
+        merged: For each of those that a merged reshape removed, one with the same values.
+        findings: By call, the report's entries.
+        probes: The file's tensors that stand for one of the model's.
+        whole: Runs the file as it is.
+        probed: By kernels, runs a copy of the file whose outputs are the probes.
+    """
+
+    def __init__(self, replay: Replay, path: PathLike, kernels: Sequence[str]) -> None:
+        self.replay = replay
+        self.file, content = flatbuffer.read(path)
+        self.ports = self._input_ports(path)
+        size = self.file.main.inputs[0].open_shape[0]
+        shapes: list[Any] = [port.shape[1:] for port in self.ports]
+        lowered = lower(replay, shapes, None if size == FREE else size, io_dtype_of(self.file))
+        self.tensors = lowered.tensors
+        kept = set(lowered.file.main.tensors())
+        self.merged = {y: x for y, x in lowered.origins.items() if y not in kept}
+        mismatches, file_problems = compare(lowered.file, self.file)
+        self.findings = self._blank_findings(lowered.file, mismatches)
+        file_problems += [f"At '{layer}', {m}." for layer, ms in mismatches.items() for m in ms]
+        self.report = Report(os.fspath(path), list(self.findings.values()), file_problems)
+
+        wanted = {
+            (t.name, t.shape, t.dtype) for t in (*self.tensors.values(), *self.merged.values())
+        }
+        computed = (y for op in self.file.main.operators for y in op.outputs)
+        self.probes = [y for y in computed if (y.name, y.shape, y.dtype) in wanted]
+        opened = dataclasses.replace(self.file.main, outputs=self.probes or self.file.main.outputs)
+        probed = flatbuffer.encode(File([opened, *self.file.subgraphs[1:]]))
+        self.whole = runner_for(path, content, kernels[0])
+        self.probed = {name: runner_for(path, probed, name) for name in kernels}
+        self._agreed = self._choices = 0  # the counts behind the top-1 agreement
+
+    def _input_ports(self, path: PathLike) -> list[feeding.Port]:
+        (inputs, outputs), main = feeding.model_ports(self.replay.model), self.file.main
+        for ports, tensors in ((inputs, main.inputs), (outputs, main.outputs)):
+            pairs = zip(tensors, ports, strict=False)
+            if len(ports) != len(tensors) or not all(
+                feeding.fits(t.shape[1:], p.shape[1:]) for t, p in pairs
+            ):
+                raise KqatError(
+                    f"'{path}' was exported from another model: it has ends of shapes "
+                    f"{[t.shape for t in tensors]}, not {[p.shape for p in ports]}."
+                )
+        return [
+            dataclasses.replace(p, shape=t.shape) for p, t in zip(inputs, main.inputs, strict=True)
+        ]
+
+    def _blank_findings(
+        self, expected: File, mismatches: dict[str, list[str]]
+    ) -> dict[LayerCall, LayerFindings]:
+        by_layer: dict[str, list[Operator]] = defaultdict(list)
+        for operator in expected.main.operators:
+            by_layer[operator.layer].append(operator)
+        findings = {}
+        for call in self.replay.deployed_calls():
+            operators, is_linear = by_layer[call.name], isinstance(call.layer, QuantizedLinear)
+            if call.outputs[0] in self.tensors and (operators or call.grid is not None):
+                findings[call] = LayerFindings(
+                    call.name,
+                    [operator.kind for operator in operators],
+                    origin=next(iter(call.site.origins), call.layer.name),
+                    weight_bits=call.layer.rounder.bits if is_linear else None,
+                    allowed_steps=max(map(tolerance_of, operators), default=1),
+                    mismatches=mismatches.pop(call.name, []),
+                    histogram=Histogram() if call.grid is not None else None,
+                )
+        return findings
+
+    def chunks(self, data: Any) -> Iterator[list[np.ndarray]]:
+        """Batches that are small enough to hold every layer's values, and fill the file's batch."""
+        first = self.file.main.inputs[0]
+        values = sum(int(np.prod(tensor.shape)) for tensor in self.probes)
+        size = int(np.clip(_VALUES_AT_ONCE // max(values, 1), 1, 512)) * first.shape[0]
+        for batch in feeding.batches(data, self.ports, "The data", size):
+            for start in range(0, len(batch[0]), size):
+                yield [array[start : start + size] for array in batch]
+
+    def add(self, batch: list[np.ndarray]) -> None:
+        count, size = len(batch[0]), self.file.main.inputs[0].shape[0]
+        rows = np.minimum(np.arange(-(-count // size) * size), count - 1)
+        batch = [array[rows] for array in batch]
+        codes = list(map(Tensor.codes, self.file.main.inputs, batch))
+        seen = {name: self._probe(runner, codes) for name, runner in self.probed.items()}
+        outputs = {}
+        walks = (self.replay.walk(batch, mode) for mode in (Mode.DEPLOYED, Mode.FLOAT))
+        for (call, signals, results), (_, _, exact) in zip(*walks, strict=True):
+            if call.outputs[0] in self.replay.outputs:
+                outputs[call.outputs[0]] = np.asarray(results[0].values)
+            if call in self.findings:
+                _measure_noise(self.findings[call], call, signals, results[0], exact[0])
+                for name, values in seen.items():
+                    self._measure_distance(call, signals, results[0], name, values)
+        self._measure_outputs([outputs[key] for key in self.replay.outputs], codes, count)
+
+    def _probe(self, runner: Runner, codes: list[np.ndarray]) -> Seen:
+        runs = run_in_batches(runner, self.file, codes)
+        by_tensor = zip(self.probes, zip(*runs, strict=True), strict=False)
+        seen = {tensor.name: list(parts) for tensor, parts in by_tensor}
+        for tensor, array in zip(self.file.main.inputs, codes, strict=True):
+            seen[tensor.name] = np.split(array, len(runs))
+        for gone, origin in self.merged.items():
+            if origin.name in seen:
+                seen[gone.name] = [part.reshape(gone.open_shape) for part in seen[origin.name]]
+        return seen
+
+    def _measure_distance(
+        self, call: LayerCall, signals: Sequence[Signal], result: Signal, kernels: str, seen: Seen
+    ) -> None:
+        findings, output = self.findings[call], self.tensors[call.outputs[0]]
+        if not findings.operators or output.name not in seen:
+            return
+        sources = [self.tensors.get(key) for key in call.inputs]
+        pairs = zip((*sources, output), (*signals, result), strict=True)
+        shapes = {t.name: signal.values.shape for t, signal in pairs if t and t.name in seen}
+        for run in _runs(seen, shapes):
+            theirs = [
+                signal._replace(values=tf.cast(t.real(run[t.name]), signal.values.dtype))
+                if t and t.name in run
+                else signal
+                for t, signal in zip(sources, signals, strict=True)
+            ]
+            ours = output.codes(call.run(theirs, Mode.DEPLOYED)[0].values)
+            findings.count(kernels, _distance(ours, run[output.name], output))
+
+    def _measure_outputs(self, ours: list[np.ndarray], codes: list[np.ndarray], count: int) -> None:
+        report, runs = self.report, run_in_batches(self.whole, self.file, codes)
+        report.examples += count
+        outputs = zip(
+            self.replay.outputs, self.file.main.outputs, ours, zip(*runs, strict=True), strict=True
+        )
+        for key, tensor, expected, parts in outputs:
+            actual = tensor.real(np.concatenate([np.atleast_1d(part) for part in parts]))
+            if actual.shape != expected.shape:
+                continue  # the output is not one for each example
+            expected, actual = expected[:count], actual[:count]
+            difference = float(np.abs(np.float64(expected) - np.float64(actual)).max())
+            scale = self.tensors[key].scale
+            report.largest_difference = max(report.largest_difference, difference)
+            if scale is not None:
+                report.largest_difference_steps = max(
+                    report.largest_difference_steps, difference / float(scale[0])
+                )
+            if expected.ndim > 1 and expected.shape[-1] > 1:
+                self._agreed += int(np.sum(expected.argmax(-1) == actual.argmax(-1)))
+                self._choices += expected[..., 0].size
+                report.top1_agreement = self._agreed / self._choices
+
+
+def _runs(seen: Seen, shapes: dict[str, tf.TensorShape]) -> list[dict[str, np.ndarray]]:
+    """The named tensors a run at a time; in one piece, if that gives the model's own `shapes`."""
+    joined = {name: np.concatenate(list(map(np.atleast_1d, seen[name]))) for name in shapes}
+    if all(joined[name].shape == shape for name, shape in shapes.items()):
+        return [joined]
+    by_run = zip(*(seen[name] for name in shapes), strict=True)
+    return [dict(zip(shapes, values, strict=True)) for values in by_run]
+
+
+def _distance(ours: np.ndarray, theirs: np.ndarray, tensor: Tensor) -> np.ndarray:
+    """In quantization steps. A float's is a small share of the largest; integers must be equal."""
+    difference = np.abs(ours.astype(np.float64) - theirs.reshape(ours.shape))
+    if tensor.is_float:
+        unit = _FLOAT_TOLERANCE * np.abs(ours).max(initial=1e-30)
+        return np.floor(np.nan_to_num(difference / unit, nan=2**31, posinf=2**31))
+    return difference if tensor.scale is not None else difference * _BEYOND_ANY_TOLERANCE
+
+
+def _measure_noise(
+    findings: LayerFindings,
+    call: LayerCall,
+    signals: Sequence[Signal],
+    result: Signal,
+    exact: Signal,
+) -> None:
+    findings.values += int(np.prod(result.values.shape))
+    if call.site.placement is Placement.NONE:
+        return
+    findings.total.add(exact.values, result.values)
+    if findings.histogram is None:
+        return
+    unrounded = np.asarray(call.run(signals, Mode.CALIBRATING)[0].values)
+    has_weights = findings.weight_bits is not None or call.site.constants
+    ideal = call.run(signals, Mode.FLOAT)[0].values if has_weights else unrounded
+    findings.from_weights.add(ideal, unrounded)
+    findings.from_activations.add(unrounded, result.values)
+    findings.histogram.add(unrounded)
+    scale, low, high, _ = map(float, Grid.unpack(result.grid))
+    findings.limits = (low, high)
+    findings.clipped += int(np.sum((unrounded < low - scale) | (unrounded > high + scale)))

@@ -1,0 +1,68 @@
+"""Tracing and freezing graphs, for which TensorFlow has only private means."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+# Held while a setting of the whole process, or a layer of the user's, is changed for a while. Two
+# threads would otherwise each put back what the other had set.
+EXCLUSIVE = threading.RLock()
+
+
+def new_graph(name: str) -> Any:
+    """An empty graph that can capture eager tensors and variables."""
+    return tf.__internal__.FuncGraph(name)
+
+
+def resource_value(handle: tf.Tensor) -> np.ndarray:
+    """The value of the variable that an eager resource stands for."""
+    dtype = handle._handle_data.shape_and_type[0].dtype
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy()
+
+
+def with_autograph(function: Callable) -> Callable:
+    """The function as AutoGraph converts it, even where AutoGraph has been turned off."""
+    return tf.__internal__.autograph.tf_convert(function, _autograph_on())
+
+
+@functools.cache
+def _autograph_on() -> Any:
+    context = tf.__internal__.autograph.control_status_ctx()
+    return type(context)(status=type(context.status).ENABLED)
+
+
+def frozen_function(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
+    """The function's trace, with each variable as a constant."""
+    traced = tf.function(function).get_concrete_function(*specs)
+    return convert_variables_to_constants_v2(traced, lower_control_flow=False)
+
+
+@contextmanager
+def functions_inlined() -> Iterator[None]:
+    """Let code that is decorated with `tf.function` show its operators in the graph around it."""
+    with EXCLUSIVE:
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(before)
+
+
+@contextmanager
+def recursion_room() -> Iterator[None]:
+    """Keras walks a graph by recursion, a frame or two for each layer."""
+    with EXCLUSIVE:
+        before = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(before, 100_000))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(before)

@@ -1,0 +1,200 @@
+"""Choosing how each node is quantized, from annotations, rules and the scheme."""
+
+import difflib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.annotate import Annotated, Rule
+from kqat.configs import QuantizeConfig
+from kqat.errors import KqatError
+from kqat.ir.node import Call, Graph, Node, Scope, post_order
+from kqat.ir.ops import Placement
+from kqat.model.replay import is_flat_quantized
+from kqat.quantizers import ActivationQuantizer, CustomQuantizer, WeightQuantizer
+from kqat.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one node is quantized."""
+
+    scheme: Scheme
+    kernel_quantizer: Any
+    output_quantizer: Any
+    is_explicit: bool = False  # the user chose this very output's range or quantizer
+
+
+@dataclass(frozen=True)
+class _Wishes:
+    """What one config asks of one layer."""
+
+    scheme: Scheme
+    skip: bool = False
+    weights: dict[int, Any] = field(default_factory=dict)  # quantizers by the variable's id
+    activation: Any = None
+    output: Any = None
+
+
+class Annotator:
+    """Answers, for each layer and node, what the user asked for.
+
+    An annotation comes first, then the first rule that matches, then the scheme.
+
+    Attributes:
+        scheme: The options given to `quantize_model`.
+    """
+
+    def __init__(self, scheme: Scheme, rules: Sequence[Rule]) -> None:
+        if not isinstance(rules, (list, tuple)) or not all(isinstance(r, Rule) for r in rules):
+            raise KqatError(f"rules={rules!r} is not valid. Give a list of kqat.Rule.")
+        self.scheme = scheme
+        # By layer, the functions that `traced_quantizer` made part of the model.
+        self.appended: dict[compat.Layer, Callable[[tf.Tensor], tf.Tensor]] = {}
+        # By layer, the quantized model that stands for it.
+        self.parts: dict[compat.Layer, compat.Model] = {}
+        self._rules = list(rules)
+        self._paths: set[tuple[str, ...]] = set()  # of the layers that the trace has met
+        self._wishes: dict[tuple[int, int], _Wishes] = {}  # by the ids of a layer and its config
+
+    def part_for(self, layer: compat.Layer) -> compat.Model | None:
+        """The model that was quantized apart from the rest, if the layer is or has one."""
+        return layer if is_flat_quantized(layer) else self.parts.get(layer)
+
+    def skips(self, scope: Scope) -> bool:
+        """Whether the scope's last layer is to stay in float as a whole."""
+        self._paths.add(_path(scope))
+        call, wishes = self._decide([scope])
+        return wishes.skip and call is scope[-1]
+
+    def traced_quantizer(self, scope: Scope) -> Callable[[tf.Tensor], tf.Tensor] | None:
+        """A quantizer that names no grid is just a function, so it joins the model's own."""
+        call, wishes = self._decide([scope])
+        quantizer = wishes.output or wishes.activation
+        if call is not scope[-1] or not _lacks_grid(quantizer):
+            return None
+        if _probed(quantizer).weights:
+            raise KqatError(
+                f"The {type(quantizer).__name__} of layer '{call.layer.name}' keeps variables but "
+                "has no integer grid. End it with one of tf.quantization's fake_quant functions."
+            )
+        self.appended[call.layer] = lambda x: quantizer(x, False, {})
+        return self.appended[call.layer]
+
+    def may_fold(self, linear: Node, norm: Node) -> bool:
+        """Whether the scheme for these two lets the BN fold into the kernel."""
+        return self._decide([*linear.scopes, norm.scope])[1].scheme.bn_fold
+
+    def check_rules_matched(self, graph: Graph, model: compat.Model) -> None:
+        """Refuse a rule that names no layer, as it is probably mistyped."""
+        paths = self._paths | {_path(node.scope) for node in graph.inputs}
+        layers = compat.parts(model)[1:]
+        done = {id(x) for layer in layers if is_flat_quantized(layer) for x in compat.parts(layer)}
+        paths |= {(layer.name,) for layer in layers if id(layer) not in done}
+        for rule in self._rules:
+            if not any(map(rule.matches, paths)):
+                text = getattr(rule.pattern, "pattern", rule.pattern)
+                close = difflib.get_close_matches(text, {path[-1] for path in paths}, n=3)
+                hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+                floats = " that is still in float" if done else ""
+                raise KqatError(
+                    f"Rule({text!r}) matches no layer of '{model.name}'{floats}.{hint} A "
+                    "pattern is a whole name with * and ? as wildcards, or re.compile(...)."
+                )
+
+    def choices(self, graph: Graph) -> dict[Node, Choice]:
+        """The scheme and the quantizers of each node."""
+        readers = graph.readers()
+        return {node: self._choose(node, readers[node]) for node in graph.nodes()}
+
+    def _choose(self, node: Node, readers: list[Node | None]) -> Choice:
+        call, wishes = self._decide(node.scopes)
+        scheme = wishes.scheme
+        kernel = WeightQuantizer.of(scheme)
+        if node.op == "Linear":
+            if node.attrs["kind"] == "scale":
+                # One factor a channel is exact at any width, and takes no room worth saving.
+                kernel = replace(kernel, bits=8, learned=False)
+            for source in post_order(node.inputs[1:2], lambda n: n.inputs if n.inline else []):
+                kernel = wishes.weights.get(id(source.payload), kernel)
+
+        def stays_inside(reader: Node | None) -> bool:
+            return reader is not None and call in reader.scope
+
+        output = None
+        if not all(map(stays_inside, readers)):
+            output = wishes.output or (None if _is_fixed(node) else wishes.activation)
+        elif readers and all(reader and _is_fixed(reader) for reader in readers):
+            output = wishes.activation  # tfmot quantizes before a softmax or a sigmoid
+        if output is None or _lacks_grid(output):
+            return Choice(scheme, kernel, ActivationQuantizer.of(scheme))
+        return Choice(scheme, kernel, output, is_explicit=True)
+
+    def _decide(self, scopes: Sequence[Scope]) -> tuple[Call | None, _Wishes]:
+        for call, layer, config in self._requests(scopes):
+            key = (id(layer), id(config))
+            if key not in self._wishes:
+                self._wishes[key] = _read_config(config, layer, self.scheme)
+            return call, self._wishes[key]
+        return None, _Wishes(self.scheme)
+
+    def _requests(self, scopes: Sequence[Scope]) -> Iterator[tuple[Call, compat.Layer, Any]]:
+        """Annotations from the inside out, then the rules that match in their order."""
+        for scope in scopes:
+            for depth in reversed(range(len(scope) - 1)):
+                wrapper = scope[depth].layer
+                is_annotation = isinstance(wrapper, (Annotated, compat.TfmotAnnotation))
+                if is_annotation and wrapper.quantize_config is not None:
+                    yield scope[depth + 1], wrapper.layer, wrapper.quantize_config
+        for rule in self._rules:
+            for scope in scopes:
+                for depth, call in enumerate(scope):
+                    if rule.matches(_path(scope[: depth + 1])):
+                        yield call, call.layer, rule.config
+
+
+def _path(scope: Scope) -> tuple[str, ...]:
+    return tuple(call.layer.name for call in scope)
+
+
+def _is_fixed(node: Node) -> bool:
+    return node.record.placement is Placement.FIXED
+
+
+def _lacks_grid(quantizer: Any) -> bool:
+    is_custom = quantizer is not None and not isinstance(quantizer, ActivationQuantizer)
+    return is_custom and _probed(quantizer).codes is None
+
+
+def _probed(quantizer: Any) -> CustomQuantizer:
+    with tf.init_scope():  # its variables cannot be made inside the model's trace
+        return CustomQuantizer(quantizer, (1,))
+
+
+def _read_config(config: Any, layer: compat.Layer, scheme: Scheme) -> _Wishes:
+    view = compat.TfmotView(layer)
+    weights = config.get_weights_and_quantizers(view)
+
+    def overrides(method: str) -> bool:
+        return getattr(type(config), method) is not getattr(QuantizeConfig, method)
+
+    wishes = _Wishes(scheme)
+    if isinstance(config, QuantizeConfig):
+        scheme = scheme.updated(config.options)
+        pinned = config.range and ActivationQuantizer.of(scheme, config.range)
+        wishes = _Wishes(scheme, config.skip, output=pinned)
+    if overrides("get_weights_and_quantizers"):
+        wishes = replace(wishes, weights={id(variable): q for variable, q in weights})
+    activations = [quantizer for _, quantizer in config.get_activations_and_quantizers(view)]
+    outputs = config.get_output_quantizers(view) if overrides("get_output_quantizers") else []
+    if not isinstance(config, QuantizeConfig) and not (weights or activations or outputs):
+        # tfmot's way to keep a kernel in float. On other layers it only gets past tfmot's checks.
+        return replace(wishes, skip=any(len(w.shape) > 1 for w in layer.weights))
+    return replace(
+        wishes,
+        activation=activations[-1] if activations else None,
+        output=outputs[-1] if outputs else wishes.output,
+    )

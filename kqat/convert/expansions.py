@@ -1,0 +1,177 @@
+"""TensorFlow operators that kqat spells as others, so that later stages meet fewer kinds.
+
+Each rule adds its replacement to the traced graph, where TensorFlow works out the shapes. It
+returns None to leave the operator as it is.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.convert.trace import Trace
+from kqat.numerics.linear import Linear
+
+
+class Context(Protocol):
+    """What a rule may ask of the reader of the trace."""
+
+    trace: Trace
+
+    def is_fixed(self, tensor: tf.Tensor) -> bool:
+        """Whether the tensor depends on weights, constants and shapes only."""
+
+    def value(self, tensor: tf.Tensor) -> np.ndarray | None:
+        """The tensor's value, if it is a constant."""
+
+
+Result: TypeAlias = tf.Tensor | Sequence[tf.Tensor] | None
+
+
+def _linear(c: Context, linear: Linear, x: tf.Tensor, kernel: tf.Tensor, shape: object) -> Result:
+    return c.trace.record("Linear", [x, kernel], shape, attrs=dataclasses.asdict(linear))
+
+
+def _is_kernel(c: Context, tensor: tf.Tensor) -> bool:
+    return c.is_fixed(tensor) and tensor.shape.is_fully_defined()
+
+
+def _is_channels_last(op: tf.Operation) -> bool:
+    return op.get_attr("data_format") == b"NHWC"
+
+
+def _matmul(c: Context, op: tf.Operation) -> Result:
+    a, b = op.inputs
+    names = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    flip_a, flip_b = map(op.get_attr, names)
+    if _is_kernel(c, b) and b.shape.rank == 2:
+        a = tf.linalg.matrix_transpose(a) if flip_a else a
+        b = tf.transpose(b) if flip_b else b
+        return _linear(c, Linear("dense"), a, b, op.outputs[0].shape)
+    if op.type == "BatchMatMulV2":
+        return None
+    return tf.raw_ops.BatchMatMulV2(x=a, y=b, adj_x=flip_a, adj_y=flip_b)
+
+
+def _convolution(c: Context, op: tf.Operation) -> Result:
+    x, kernel = op.inputs
+    if not _is_kernel(c, kernel) or not _is_channels_last(op):
+        return None
+    padding = op.get_attr("padding").decode()
+    if padding == "EXPLICIT":
+        x, padding = tf.pad(x, np.reshape(op.get_attr("explicit_paddings"), (4, 2))), "VALID"
+    strides, dilations = op.get_attr("strides")[1:3], op.get_attr("dilations")[1:3]
+    linear = Linear("conv" if op.type == "Conv2D" else "depthwise", strides, dilations, padding)
+    return _linear(c, linear, x, kernel, op.outputs[0].shape)
+
+
+def _transposed_convolution(c: Context, op: tf.Operation) -> Result:
+    _, kernel, x = op.inputs
+    shape, padding = op.outputs[0].shape, op.get_attr("padding").decode()
+    is_plain = (
+        _is_channels_last(op) and padding != "EXPLICIT" and max(op.get_attr("dilations")) == 1
+    )
+    if not (is_plain and _is_kernel(c, kernel) and None not in (*shape[1:], *x.shape[1:])):
+        return None
+    strides = op.get_attr("strides")[1:3]
+    overhang = tuple(shape[1 + i] - x.shape[1 + i] * strides[i] for i in range(2))
+    return _linear(c, Linear("transposed", strides, (1, 1), padding, overhang), x, kernel, shape)
+
+
+def _einsum(c: Context, op: tf.Operation) -> Result:
+    """Two operands, as transposes around one matrix product."""
+    if len(op.inputs) != 2:
+        return None
+    terms = op.get_attr("equation").decode().replace("->", ",").split(",")
+    tensors = (*op.inputs, op.outputs[0])
+    left, right, out = (_spelled_out(t, x.shape.rank) for t, x in zip(terms, tensors, strict=True))
+    a, b = op.inputs
+    if c.is_fixed(a):
+        a, b, left, right = b, a, right, left
+    batch = [k for k in out if k in left and k in right]
+    rows = [k for k in out if k in left and k not in right]
+    columns = [k for k in out if k in right and k not in left]
+    summed = [k for k in left if k in right and k not in out]
+    if sorted(left) != sorted(batch + rows + summed) or sorted(right) != sorted(
+        batch + columns + summed
+    ):
+        return None
+
+    sizes = {k: _size(x, i) for labels, x in ((left, a), (right, b)) for i, k in enumerate(labels)}
+
+    def arranged(x: tf.Tensor, labels: list[str], groups: list[list[str]]) -> tf.Tensor:
+        x = _permuted(x, labels, [k for group in groups for k in group])
+        if all(len(group) == 1 for group in groups):
+            return x
+        return tf.reshape(x, [math.prod(sizes[k] for k in group) for group in groups])
+
+    leading = [[k] for k in batch]
+    row_groups = [rows] if batch or not rows else [[k] for k in rows]
+    a = arranged(a, left, [*leading, *row_groups, summed])
+    b = arranged(b, right, [*leading, summed, columns])
+    product = tf.raw_ops.BatchMatMulV2(x=a, y=b)
+    order = batch + rows + columns
+    if len(columns) != 1 or any(len(group) != 1 for group in row_groups):
+        product = tf.reshape(product, [sizes[k] for k in order])
+    return _permuted(product, order, out)
+
+
+def _spelled_out(term: str, rank: int) -> list[str]:
+    head, _, tail = term.partition("...")
+    return [*head, *(str(i) for i in range(len(head) + len(tail) - rank, 0)), *tail]
+
+
+def _size(x: tf.Tensor, axis: int) -> int | tf.Tensor:
+    return tf.shape(x)[axis] if x.shape[axis] is None else x.shape[axis]
+
+
+def _permuted(x: tf.Tensor, labels: list[str], wanted: list[str]) -> tf.Tensor:
+    return x if labels == wanted else tf.transpose(x, [labels.index(k) for k in wanted])
+
+
+def _along(x: tf.Tensor, axis: int, index: int | slice) -> tf.Tensor:
+    return x[(slice(None),) * (axis % x.shape.rank) + (index,)]
+
+
+def _split(c: Context, op: tf.Operation) -> Result:
+    x, axis = (op.inputs[1], op.inputs[0]) if op.type == "Split" else (op.inputs[0], op.inputs[2])
+    position = c.value(axis)
+    sizes = [None if position is None else part.shape[int(position)] for part in op.outputs]
+    if position is None or None in sizes:
+        return None
+    edges = np.cumsum([0, *sizes]).tolist()
+    return [_along(x, int(position), slice(*edges[i : i + 2])) for i in range(len(sizes))]
+
+
+def _unpack(c: Context, op: tf.Operation) -> Result:
+    return [_along(op.inputs[0], op.get_attr("axis"), i) for i in range(len(op.outputs))]
+
+
+def _pack(c: Context, op: tf.Operation) -> Result:
+    axis = op.get_attr("axis")
+    return tf.concat([tf.expand_dims(x, axis) for x in op.inputs], axis)
+
+
+def _bias_add(c: Context, op: tf.Operation) -> Result:
+    return tf.raw_ops.AddV2(x=op.inputs[0], y=op.inputs[1]) if _is_channels_last(op) else None
+
+
+EXPANSIONS: dict[str, Callable[[Context, tf.Operation], Result]] = {
+    **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
+    **dict.fromkeys(("Conv2D", "DepthwiseConv2dNative"), _convolution),
+    "Conv2DBackpropInput": _transposed_convolution,
+    "Einsum": _einsum,
+    "Split": _split,
+    "SplitV": _split,
+    "Unpack": _unpack,
+    "Pack": _pack,
+    "BiasAdd": _bias_add,
+    "AddN": lambda c, op: functools.reduce(tf.add, op.inputs),
+    "Add": lambda c, op: tf.raw_ops.AddV2(x=op.inputs[0], y=op.inputs[1]),
+    "ClipByValue": lambda c, op: tf.minimum(tf.maximum(*op.inputs[:2]), op.inputs[2]),
+    "SquaredDifference": lambda c, op: tf.square(tf.subtract(*op.inputs)),
+}

@@ -1,0 +1,44 @@
+"""Finding the pruned and the clustered kernels of a graph."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat
+from kqat.convert.placement import Placed
+from kqat.ir.inlining import reach
+from kqat.ir.node import Node
+from kqat.numerics.structure import Structure, find_structure
+
+_READ_KERNELS = ("Linear", "BatchMatMulV2", "GatherV2")
+
+
+def find_structures(placed: Placed) -> dict[int, Structure]:
+    """By the variable's id, the structures that training is to keep."""
+    found: dict[int, Structure | None] = {}
+    for node, choice in placed.choices.items():
+        for variable, is_table in _kernels(node) if choice.scheme.keep_structure else ():
+            if id(variable) not in found and not _is_kept_nonnegative(variable):
+                found[id(variable)] = find_structure(variable.numpy(), is_table)
+    return {key: structure for key, structure in found.items() if structure is not None}
+
+
+def _kernels(node: Node) -> Iterator[tuple[compat.Variable, bool]]:
+    """The variables that may be the node's kernels, each with whether it is a table."""
+    if node.op in _READ_KERNELS and not node.inline:
+        for source in reach([x for x in node.inputs if x.inline]):
+            if source.op == "Variable" and source.is_float:
+                yield source.payload, node.op == "GatherV2"
+    elif node.op == "FloatLayer" and not node.attrs.get("is_part"):
+        for facts in compat.weight_facts(node.payload):
+            if facts.learnable:
+                yield facts.variable, facts.name == "embeddings"
+
+
+def _is_kept_nonnegative(variable: compat.Variable) -> bool:
+    """The zeros of such a kernel are its constraint's, and come and go in float too."""
+    constraint = variable.constraint
+    return constraint is not None and not np.any(
+        constraint(-tf.ones(variable.shape, variable.dtype))
+    )

@@ -1,0 +1,109 @@
+"""Activations, however they are spelled.
+
+A run of elementwise operators on one tensor is a function of one number. Sampling it tells a GELU
+or a hard-swish from any other spelling of itself. A function without an integer operator becomes a
+table, which is exact because its input has so few values.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.ir.node import Graph, Node, post_order
+from kqat.ir.program import apply
+
+_LONGEST_RUN = 24
+_FAR = np.logspace(1, 6, 11)
+_SAMPLES = np.array([*np.linspace(-8.03, 8.03, 129), *_FAR, *-_FAR], np.float32)
+_KNOWN: list[tuple[str, dict[str, Any]]] = [
+    ("HardSwish", {}),
+    ("Gelu", {"approximate": False}),
+    ("Gelu", {"approximate": True}),
+]
+# `simplify` spells these with operators that have an integer form.
+_RESPELLED = ("Neg", "Square", "Relu", "Relu6")
+
+Replace = Callable[[Node, Node, list[Node]], bool]
+
+
+def recognize_activations(graph: Graph) -> Graph:
+    """Replace each run of operators that is a GELU or a hard-swish by that one operator."""
+    return _replace_runs(graph, _as_known_function)
+
+
+def tabulate(graph: Graph) -> Graph:
+    """Replace each run with an operator that has no integer form by one table."""
+    return _replace_runs(graph, _as_table)
+
+
+def _replace_runs(graph: Graph, replace: Replace) -> Graph:
+    nodes, readers = graph.nodes(), graph.readers()
+    parents: dict[Node, Node] = {}  # the nearest tensor of which a node is a function
+    for node in nodes:
+        if _is_pointwise(node):
+            chains = [list(_ancestry(x, parents)) for x in node.inputs if not x.inline]
+            common = [x for x in chains[0] if all(x in chain for chain in chains)]
+            if common:
+                parents[node] = common[0]
+
+    done: set[Node] = set()
+    for end in reversed(nodes):
+        if end in done or end not in parents or not end.is_float:
+            continue
+        for source in reversed(list(_ancestry(parents[end], parents))):
+            run = _between(source, end)
+            is_closed = all(reader in run for node in run[:-1] for reader in readers[node])
+            if source.is_float and is_closed and replace(source, end, run):
+                end.absorbed += tuple(node.scope for node in run[:-1])
+                done.update(run)
+                break
+    return graph
+
+
+def _is_pointwise(node: Node) -> bool:
+    if node.inline or not node.record.pointwise or node.bits:
+        return False
+    return all(x.scalar is not None for x in node.inputs if x.inline)
+
+
+def _ancestry(node: Node | None, parents: dict[Node, Node]) -> Iterator[Node]:
+    for _ in range(_LONGEST_RUN):
+        if node is None:
+            return
+        yield node
+        node = parents.get(node)
+
+
+def _between(source: Node, end: Node) -> list[Node]:
+    return post_order([end], lambda n: [x for x in n.inputs if x is not source and not x.inline])
+
+
+def _as_known_function(source: Node, end: Node, run: list[Node]) -> bool:
+    if len(run) < 3 or any(node.op == "StopGradient" for node in run):
+        return False
+    values = {source: tf.constant(_SAMPLES)}
+    for node in run:
+        operands = [tf.constant(x.payload) if x.inline else values[x] for x in node.inputs]
+        values[node] = apply(node.op, operands, node.attrs)
+    errors = [
+        np.max(np.abs(values[end] - apply(op, [values[source]], attrs)) / (1 + np.abs(_SAMPLES)))
+        for op, attrs in _KNOWN
+    ]
+    # Loose enough for constants such as 0.1667, or those that a float16 policy rounded.
+    if not np.min(errors) < 5e-4:
+        return False
+    end.op, end.attrs = _KNOWN[int(np.argmin(errors))]
+    end.inputs = [source]
+    return True
+
+
+def _as_table(source: Node, end: Node, run: list[Node]) -> bool:
+    if all(node.is_float and (node.record.placement or node.op in _RESPELLED) for node in run):
+        return False
+    for node in run[:-1]:
+        node.inline = True
+    end.inputs = [source, end.but(inline=True)]
+    end.op, end.attrs = "Table", {}
+    return True

@@ -1,0 +1,199 @@
+"""Keras's own layers that the trace does not look inside.
+
+A layer is here if it has a kernel or statistics, or if its operators differ between the two Keras
+in a way that makes a poor integer graph. Every other layer is just traced.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.ir.ops import MASKED_LOGIT
+from kqat.numerics.linear import Linear
+
+Recorder = Callable[..., tf.Tensor]
+
+
+def _linear(trace: Any, linear: Linear, x: tf.Tensor, kernel: Any, shape: Any) -> tf.Tensor:
+    return trace.record("Linear", [x, kernel], shape, attrs=dataclasses.asdict(linear))
+
+
+def _bias_and_activation(layer: compat.Layer, y: tf.Tensor) -> tf.Tensor:
+    if layer.bias is not None:
+        y = tf.add(y, tf.cast(layer.bias, y.dtype))
+    return y if layer.activation is None else layer.activation(y)
+
+
+def _refused(trace: Any, layer: compat.Layer, x: tf.Tensor, reason: str) -> tf.Tensor:
+    shape = layer.compute_output_shape(x.shape)
+    return trace.record("Refused", [x], shape, attrs={"reason": reason})
+
+
+def _dense(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+    shape = (*inputs.shape[:-1], layer.units)
+    return _bias_and_activation(layer, _linear(trace, Linear("dense"), inputs, layer.kernel, shape))
+
+
+def _convolution(kind: str) -> Recorder:
+    def record(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+        if layer.data_format != "channels_last":
+            return _refused(trace, layer, inputs, "uses channels_first")
+        if kind == "transposed" and max(layer.dilation_rate) > 1:
+            return _refused(trace, layer, inputs, "is both transposed and dilated")
+        shape = tuple(layer.compute_output_shape(inputs.shape))
+        padding = layer.padding.upper()
+        if padding == "CAUSAL":
+            reach = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
+            inputs, padding = tf.pad(inputs, [[0, 0], [reach, 0], [0, 0]]), "VALID"
+        rank = len(layer.kernel_size)
+        linear = Linear(kind, layer.strides[:rank], layer.dilation_rate, padding)  # type: ignore[arg-type]
+        if kind == "transposed":
+            linear = dataclasses.replace(linear, overhang=_overhang(layer, inputs.shape[-1]))
+        if not hasattr(layer, "pointwise_kernel"):
+            kernel = compat.depthwise_kernel(layer)
+            return _bias_and_activation(layer, _linear(trace, linear, inputs, kernel, shape))
+        middle = (*shape[:-1], layer.pointwise_kernel.shape[-2])
+        y = _linear(trace, linear, inputs, layer.depthwise_kernel, middle)
+        pointwise = Linear("conv", (1,) * rank, (1,) * rank)
+        return _bias_and_activation(
+            layer, _linear(trace, pointwise, y, layer.pointwise_kernel, shape)
+        )
+
+    return record
+
+
+def _overhang(layer: compat.Layer, channels: int) -> tuple[int, ...]:
+    size = 64
+    shape = layer.compute_output_shape((1, *[size] * len(layer.strides), channels))
+    return tuple(
+        out - size * stride for out, stride in zip(shape[1:-1], layer.strides, strict=True)
+    )
+
+
+def _axes(layer: compat.Layer, rank: int) -> list[int]:
+    return sorted(axis % rank for axis in tf.nest.flatten(layer.axis))
+
+
+def _batch_norm(
+    trace: Any, layer: compat.Layer, inputs: tf.Tensor, training: Any = None, mask: Any = None
+) -> tf.Tensor:
+    rank = inputs.shape.rank
+    axis, *others = _axes(layer, rank)
+    unusual = ("renorm", "virtual_batch_size", "adjustment")
+    if others or mask is not None or any(getattr(layer, name, None) for name in unusual):
+        return _refused(trace, layer, inputs, "has several axes, a mask, renorm or virtual batches")
+    order = [*(i for i in range(rank) if i != axis), axis]
+    x = inputs if axis == rank - 1 else tf.transpose(inputs, order)
+    y = trace.record("BatchNorm", [x], x.shape, payload=layer, training=bool(training))
+    return y if x is inputs else tf.transpose(y, [order.index(i) for i in range(rank)])
+
+
+def _layer_norm(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+    axes = _axes(layer, inputs.shape.rank)
+    x = tf.cast(inputs, tf.float32)
+    centred = x - tf.reduce_mean(x, axes, keepdims=True)
+    variance = tf.reduce_mean(tf.square(centred), axes, keepdims=True)
+    y = (x if getattr(layer, "rms_scaling", False) else centred) * tf.math.rsqrt(
+        variance + layer.epsilon
+    )
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    for weight, combine in ((layer.gamma, tf.multiply), (layer.beta, tf.add)):
+        if weight is not None:
+            y = combine(y, tf.reshape(tf.cast(weight, y.dtype), shape[axes[0] :]))
+    return tf.cast(y, inputs.dtype)
+
+
+def _prelu(trace: Any, layer: compat.Layer, inputs: tf.Tensor) -> tf.Tensor:
+    return trace.record("Prelu", [inputs, layer.alpha], inputs.shape)
+
+
+def _embedding(trace: Any, layer: compat.Layer, inputs: tf.Tensor) -> tf.Tensor:
+    ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
+    return tf.cast(tf.gather(tf.convert_to_tensor(layer.embeddings), ids), layer.compute_dtype)
+
+
+def _softmax(trace: Any, layer: compat.Layer, inputs: tf.Tensor, mask: Any = None) -> tf.Tensor:
+    axes = _axes(layer, inputs.shape.rank)
+    x = tf.cast(inputs, tf.float32)
+    if mask is not None:
+        mask = tf.cast(mask, tf.bool)
+        x = tf.where(mask, x, MASKED_LOGIT)
+    if len(axes) == 1:
+        y = tf.nn.softmax(x, axes[0])
+    elif axes == list(range(axes[0], x.shape.rank)) and x.shape[axes[0] :].is_fully_defined():
+        flat = tf.reshape(x, [-1, x.shape[axes[0] :].num_elements()])
+        y = tf.reshape(tf.nn.softmax(flat), tf.shape(x))
+    else:
+        return _refused(trace, layer, inputs, "normalizes over several inner axes")
+    if mask is not None and compat.is_keras3(compat.keras_of(layer)):
+        y = tf.where(mask, y, 0.0)  # a row that is all masked gives zeros there
+    return tf.cast(y, inputs.dtype)
+
+
+def _upsampling(trace: Any, layer: compat.Layer, inputs: tf.Tensor) -> tf.Tensor:
+    if inputs.shape.rank == 3:
+        return _enlarged(inputs[:, None], (1, layer.size), "nearest")[:, 0]
+    if layer.data_format != "channels_last":
+        return _refused(trace, layer, inputs, "uses channels_first")
+    return _enlarged(inputs, layer.size, layer.interpolation)
+
+
+def _enlarged(x: tf.Tensor, factors: tuple[int, int], method: str) -> tf.Tensor:
+    size = x.shape[1:3].as_list() if x.shape[1:3].is_fully_defined() else tf.shape(x)[1:3]
+    return tf.cast(tf.image.resize(x, tf.multiply(size, factors), method), x.dtype)
+
+
+def _central_crop(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+    height, width = inputs.shape[1:3]
+    if None in (height, width) or height < layer.height or width < layer.width:
+        return type(layer).call(layer, inputs)
+    top, left = (height - layer.height) // 2, (width - layer.width) // 2
+    return inputs[:, top : top + layer.height, left : left + layer.width]
+
+
+def _each_time_step(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **options: Any) -> Any:
+    """Time as part of the batch. Keras 3 would call the layer anew for each step."""
+    inner, norm = layer.layer, compat.keras_of(layer).layers.BatchNormalization
+    has_norm = any(isinstance(part, norm) for part in compat.parts(inner))
+    if has_norm or options.get("mask") is not None or None in inputs.shape[1:]:
+        return type(layer).call(layer, inputs, **options)
+    if recorder_for(inner) is _dense:
+        return inner(inputs)
+    y = inner(tf.reshape(inputs, [-1, *inputs.shape[2:]]), training=options.get("training"))
+    return tf.nest.map_structure(lambda t: tf.reshape(t, [-1, inputs.shape[1], *t.shape[1:]]), y)
+
+
+_RECORDERS: dict[str, Recorder] = {
+    "Dense": _dense,
+    **dict.fromkeys(("Conv1D", "Conv2D"), _convolution("conv")),
+    **dict.fromkeys(("DepthwiseConv1D", "DepthwiseConv2D"), _convolution("depthwise")),
+    **dict.fromkeys(("SeparableConv1D", "SeparableConv2D"), _convolution("depthwise")),
+    **dict.fromkeys(("Conv1DTranspose", "Conv2DTranspose"), _convolution("transposed")),
+    "BatchNormalization": _batch_norm,
+    "LayerNormalization": _layer_norm,
+    "PReLU": _prelu,
+    "Embedding": _embedding,
+    "Softmax": _softmax,
+    "UpSampling1D": _upsampling,
+    "UpSampling2D": _upsampling,
+    "CenterCrop": _central_crop,
+    "TimeDistributed": _each_time_step,
+}
+_BY_CLASS = {
+    getattr(module.layers, name): recorder
+    for module in compat.KERASES
+    for name, recorder in _RECORDERS.items()
+}
+
+
+def recorder_for(layer: compat.Layer) -> Recorder | None:
+    """None for any other layer, and for a subclass that computes something else."""
+    for base in type(layer).__mro__:
+        if base in _BY_CLASS:
+            methods = ("call", "convolution_op")
+            same = all(getattr(type(layer), m, None) is getattr(base, m, None) for m in methods)
+            return _BY_CLASS[base] if same else None
+    return None

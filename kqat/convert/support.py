@@ -1,0 +1,69 @@
+"""Finding everything in a graph that has no integer form, to report it all at once."""
+
+from kqat import compat
+from kqat.errors import KqatError
+from kqat.ir.node import Graph, Node
+
+_ALWAYS_FINE = ("Input", "FloatLayer", "Item", "TrainingOnly")
+_READS_IDS = ("Cast", "Equal", "NotEqual", "Greater", "Shape")
+
+
+def holds_ids(node: Node, readers: list[Node | None]) -> bool:
+    """Whether a float input only carries integers, as Keras's default does for an Embedding."""
+    kinds = [reader.op if reader else None for reader in readers]
+    return node.op == "Input" and "Cast" in kinds and all(kind in _READS_IDS for kind in kinds)
+
+
+def check_supported(graph: Graph, model: compat.Model) -> None:
+    """Raise one error that names every layer without an integer form."""
+    readers = graph.readers()
+    problems: dict[str, str] = {}
+    names = []
+    for node in graph.nodes():
+        reason = _objection(node, readers)
+        if reason is None:
+            continue
+        layer = node.owner.layer if node.owner else model
+        is_new = f"'{layer.name}' ({type(layer).__name__})" not in problems
+        problems.setdefault(f"'{layer.name}' ({type(layer).__name__})", reason)
+        if is_new and layer is not model:
+            names.append(layer.name)
+    if any(node.inline for node in graph.outputs):
+        raise KqatError(
+            f"An output of model '{model.name}' does not depend on the values of its inputs. "
+            "Leave that output out of the model to quantize."
+        )
+    if not problems:
+        return
+    lines = [f"  {layer} {reason}" for layer, reason in problems.items()]
+    rules = ", ".join(f'kqat.Rule("{name}", skip=True)' for name in names)
+    remedy = f"Keep them in float with rules=[{rules}], or replace them." if names else ""
+    if len(names) < len(problems):
+        remedy += " Move what the model's own call() does into a layer, which a Rule can skip."
+    raise KqatError("\n".join(["These layers have no int8 form in kqat:", *lines, remedy.strip()]))
+
+
+def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None:
+    if node.op == "Refused":
+        return node.attrs["reason"]
+    if node.inline or node.op in _ALWAYS_FINE:
+        return None
+    if node.op.endswith("While") or node.op.startswith("TensorList"):
+        return "is recurrent"
+    op, unsupported = node.record, f"uses the operator {node.op}"
+    if not node.is_float:
+        if not op.on_integers:
+            return unsupported
+        data = [x for x in node.inputs if not x.inline]
+        reads_reals = any(x.is_float and not holds_ids(x, readers[x]) for x in data)
+        return (
+            f"{unsupported} on real values" if reads_reals and not op.integers_from_reals else None
+        )
+    if op.placement is None:
+        return unsupported
+    if op.objection and (reason := op.objection(node.attrs)):
+        return reason
+    data = [node.inputs[position] for position in node.data_positions]
+    if not op.has_computed_parameters and not all(x.inline or x in data for x in node.inputs):
+        return f"{unsupported} with sizes that depend on the data"
+    return None

@@ -1,0 +1,1 @@
+"""The intermediate representation: nodes, saved programs, and one record for each operator."""

@@ -1,0 +1,170 @@
+"""The layer that holds an activation's range."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat
+from kqat.errors import KqatError
+from kqat.layers.base import Mode, Signal, Untracked, VersionedLayer, mode_of
+from kqat.numerics.activations import LiveNorm, activate
+from kqat.numerics.grid import (
+    MIN_ACTIVATION_SCALE,
+    NO_CLAMP,
+    Clamp,
+    Codes,
+    Grid,
+    choose,
+    clamped,
+    fake_quant,
+    no_grid,
+)
+from kqat.quantizers import ActivationQuantizer, CustomQuantizer
+
+
+class ActivationGrid(VersionedLayer):
+    """A range and its rounding.
+
+    One with a single producer sits inside that layer, which fuses it with its bias and clamp. One
+    with several, such as a concatenation's, stands in the model and is called after each.
+    """
+
+    def __init__(
+        self, quantizer: Any, shape: compat.Shape, calls_per_step: int = 1, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.quantizer = self.restored(quantizer)
+        self.calls_per_step = calls_per_step
+        self._shape = Untracked(tuple(shape))
+        view = compat.TfmotView(self)
+        self.custom = None
+        if isinstance(self.quantizer, ActivationQuantizer):
+            self._state = Untracked(self.quantizer.build(shape, "range", view))
+        else:
+            self.custom = CustomQuantizer(self.quantizer, shape, view)
+            self.seen = compat.add_variable(self, "seen", float(not self.custom.weights), False)
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "quantizer": self.saved(self.quantizer),
+            "shape": self._shape.value,
+            "calls_per_step": self.calls_per_step,
+        }
+
+    def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
+        return [tf.TensorSpec(tensor.shape) for tensor in inputs]
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: list[tf.Tensor], training: Any = None) -> list[tf.Tensor]:
+        values, request = inputs
+        return list(self.apply(values, mode_of(training), least=Grid.unpack(request).scale)[0])
+
+    @property
+    def codes(self) -> Codes:
+        return (self.custom and self.custom.codes) or self.quantizer.codes
+
+    def widen_for(self, request: tf.Tensor) -> bool:
+        """Give a shared grid at least the scale that a producer asks for. True if it changed."""
+        scale = float(Grid.unpack(request).scale)
+        return not self.custom and self.quantizer.widen(self._state.value, scale)
+
+    def has_seen_data(self) -> bool:
+        if self.custom:
+            return bool(self.seen.numpy())
+        return self.quantizer.has_seen_data(self._state.value)
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the range is the same whatever the data."""
+        return not self.custom.weights if self.custom else self.quantizer.range is not None
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether a training batch can replace a calibrated range."""
+        return not self.custom and self.quantizer.follows_data
+
+    def set_range(self, limits: np.ndarray, kept: np.ndarray, provisional: bool = False) -> None:
+        if not self.custom:
+            provisional = provisional and self.can_restart
+            self.quantizer.set_range(self._state.value, limits, kept, provisional)
+            return
+        self.custom(tf.constant(limits, tf.float32), True)
+        # tfmot's own moving averages start at -6 and 6, and would take thousands of batches.
+        for name, limit in zip(("min_var", "max_var"), limits, strict=True):
+            if name in self.custom.weights:
+                symmetric = getattr(self.quantizer, "symmetric", False)
+                widest = np.abs(limits).max() * (1 if name == "max_var" else -1)
+                self.custom.weights[name].assign(widest if symmetric else limit)
+        self.seen.assign(1.0)
+
+    def apply(
+        self,
+        z: tf.Tensor,
+        mode: Mode,
+        floor: tf.Tensor | float = 0.0,
+        clamp: Clamp = NO_CLAMP,
+        bias: tf.Tensor | None = None,
+        norm: LiveNorm | None = None,
+        least: tf.Tensor | None = None,
+    ) -> tuple[Signal, tf.Tensor | None]:
+        """`floor` bounds this call's scale. A shared grid's range grows toward `least` instead."""
+        if self.custom:
+            unrounded, moments = finish(None, z, mode, floor, clamp, bias, norm)
+            return self._apply_custom(self.custom, unrounded.values, mode), moments
+        quantizer, state = self.quantizer, self._state.value
+        grid = quantizer.grid(state, floor, mode is Mode.TRAINING)
+        if mode is Mode.DEPLOYED:
+            values = fake_quant(_plain(z, bias, clamp), Grid.unpack(grid), quantizer.codes)
+            return Signal(values, grid), None
+        self._refuse_frozen_guess()
+        result = activate(
+            z, grid, clamp, bias, norm, observe=quantizer.follows_data, learn=quantizer.learned
+        )
+        extremes = result.extremes
+        if least is not None:
+            extremes = tf.stack([extremes[0], tf.maximum(extremes[1], quantizer.span(least))])
+        quantizer.observe(state, extremes, self.calls_per_step)
+        return Signal(result.values, tf.stop_gradient(grid)), result.moments
+
+    def _apply_custom(self, custom: CustomQuantizer, x: tf.Tensor, mode: Mode) -> Signal:
+        training = mode is Mode.TRAINING
+        rounded = tf.cast(custom(tf.cast(x, tf.float32), training), x.dtype)
+        if training:
+            self.seen.assign(1.0)
+        seen = tf.convert_to_tensor(self.seen)
+        return Signal(choose(seen > 0, rounded, x), custom.grid()._replace(active=seen).packed())
+
+    def _refuse_frozen_guess(self) -> None:
+        if self.quantizer.freeze_at != 0:
+            return
+        with tf.init_scope():
+            if not self.has_seen_data():
+                raise KqatError(
+                    f"freeze_ranges=0 would freeze the range '{self.name}' before it has seen "
+                    "data. Pass calibration_data to quantize_model, or call kqat.calibrate first."
+                )
+
+
+def finish(
+    grid: ActivationGrid | None,
+    z: tf.Tensor,
+    mode: Mode,
+    floor: tf.Tensor | float = 0.0,
+    clamp: Clamp = NO_CLAMP,
+    bias: tf.Tensor | None = None,
+    norm: LiveNorm | None = None,
+) -> tuple[Signal, tf.Tensor | None]:
+    """Apply bias or live BN, the clamp and the grid, if any. Also returns live BN's moments."""
+    if grid is not None and mode in (Mode.TRAINING, Mode.DEPLOYED):
+        return grid.apply(z, mode, floor, clamp, bias, norm)
+    # An idle grid, whose scale tells a shared grid how fine it may be.
+    request = Grid(tf.maximum(floor, MIN_ACTIVATION_SCALE), 0.0, 0.0, 0.0).packed()
+    if norm is None:
+        return Signal(_plain(z, bias, clamp), request), None
+    result = activate(z, no_grid(), clamp, bias, norm)
+    return Signal(result.values, request), result.moments
+
+
+def _plain(z: tf.Tensor, bias: tf.Tensor | None, clamp: Clamp) -> tf.Tensor:
+    return clamped(z if bias is None else tf.nn.bias_add(z, tf.cast(bias, z.dtype)), clamp)

@@ -1,0 +1,132 @@
+"""Layers that run a layer of the user's as it is: dropout, a float layer, a quantized part."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
+from kqat.numerics.grid import Grid, no_grid
+from kqat.numerics.structure import Structure
+
+TENSOR = "__tensor__"
+
+
+def fill(template: Any, tensors: Sequence[Any]) -> Any:
+    """Call arguments from a template in which `{TENSOR: index}` marks each tensor."""
+    if isinstance(template, dict):
+        if TENSOR in template:
+            return tensors[template[TENSOR]]
+        return {key: fill(value, tensors) for key, value in template.items()}
+    if isinstance(template, (list, tuple)):
+        return [fill(value, tensors) for value in template]
+    return template
+
+
+def call_from_template(
+    layer: Any, template: dict[str, Any], tensors: Sequence[Any], training: bool | None
+) -> Any:
+    """With `training=None`, the layer follows whatever calls the model."""
+    kwargs = fill(template["kwargs"], tensors)
+    if template["takes_training"] and training is not None:
+        kwargs["training"] = training
+    return layer(*fill(template["args"], tensors), **kwargs)
+
+
+def activity_regularizers_of(layer: compat.Layer) -> list[Any]:
+    """That of the layer and of each one inside it. The list is empty if none has one."""
+    found = [x.activity_regularizer if compat.is_layer(x) else None for x in compat.parts(layer)]
+    return found if any(found) else []
+
+
+class KeptLayer(QuantizedLayer):
+    """Base of the layers that run a copy of one of the float model's layers."""
+
+    first_argument = 0  # the position of the first operand that `layer` is called with
+
+    def __init__(
+        self,
+        sites: Sequence[Any],
+        layer: Any,
+        structures: Sequence[Any] = (),
+        activity_regularizers: Sequence[Any] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(sites, **kwargs)
+        self.layer = self.restored(layer)
+        if compat.is_layer(self.layer) and not self.layer.built:
+            specs = self.sites[0].attrs["specs"]
+            inputs = [self.keras.Input(batch_shape=shape, dtype=dtype) for shape, dtype in specs]
+            self.run(inputs, 0, False)
+        found = [Structure.from_config(s) if isinstance(s, dict) else s for s in structures]
+        self._structures = Untracked(found)
+        for structure, facts in zip(found, compat.weight_facts(self.layer), strict=False):
+            if structure is not None:
+                compat.add_constraint(facts.variable, structure)
+        # Most of tf_keras's layers leave theirs out of their configuration.
+        for regularizer, part in zip(activity_regularizers, compat.parts(self.layer), strict=False):
+            if regularizer is not None and part.activity_regularizer is None:
+                part.activity_regularizer = self.restored(regularizer)
+
+    def arguments(self) -> dict[str, Any]:
+        structures = [s and s.get_config() for s in self._structures.value]
+        return {
+            **super().arguments(),
+            "layer": self.saved(self.layer),
+            "structures": structures,
+            "activity_regularizers": list(map(self.saved, activity_regularizers_of(self.layer))),
+        }
+
+    def _arguments(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
+        return self.operands(signals, site)[self.first_argument :]
+
+    def run(self, tensors: Sequence[Any], site: int, training: bool) -> Any:
+        spec = self.sites[site]
+        return call_from_template(
+            self.layer, spec.attrs, tensors, training and spec.follows_training
+        )
+
+
+class TrainingOnly(KeptLayer):
+    """Dropout, noise or augmentation. Its first input is what it stands for outside training."""
+
+    first_argument = 1
+
+    def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
+        if mode is not Mode.TRAINING or not self.sites[site].follows_training:
+            return signals[0]
+        values = self.run(self._arguments(signals, site), site, True)
+        return Signal(values, signals[0].grid)
+
+    def losses_at(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[tf.Tensor]:
+        spec = self.sites[site]
+        if spec.attrs.get("adds_losses") and not (mode is Mode.TRAINING and spec.follows_training):
+            self.run(self._arguments(signals, site), site, False)  # it adds them itself
+        return []
+
+
+class FloatLayer(KeptLayer):
+    """A layer that stays in float, at the user's request. It returns a pair for each result."""
+
+    def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
+        grid = tf.TensorSpec([len(Grid._fields)])
+        results = self.sites[site].attrs["results"]
+        return [spec for result in results for spec in (tf.TensorSpec(*result), grid)]
+
+    def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
+        training = mode is Mode.TRAINING
+        with nullcontext() if training else compat.in_float32(self.layer):
+            results = self.run(self._arguments(signals, site), site, training)
+        dtypes = [dtype for _, dtype in self.sites[site].attrs["results"]]
+        pairs = zip(tf.nest.flatten(results), dtypes, strict=True)
+        return [Signal(tf.cast(values, dtype), no_grid()) for values, dtype in pairs]
+
+
+class QuantizedPart(FloatLayer):
+    """A model that was quantized on its own, and runs as it is inside a larger one."""
+
+    def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
+        results = self.run(self._arguments(signals, site), site, mode is Mode.TRAINING)
+        return [Signal(values, no_grid()) for values in tf.nest.flatten(results)]

@@ -1,0 +1,26 @@
+"""The layer that only hands a tensor on."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.layers.base import Mode, QuantizedLayer, Signal
+from kqat.numerics.grid import no_grid
+
+
+class Passthrough(QuantizedLayer):
+    """Names an output, takes in an input that has no grid, or lends a tied weight.
+
+    Its first operand is its result. Any others are losses, which it adds to the model's.
+    """
+
+    def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
+        source = self.sites[site].program.source(0)
+        if source is None:
+            return Signal(self.operands(signals, site)[0], no_grid())
+        values, grid = signals[source]
+        return Signal(compat.with_logits(tf.identity(values), compat.logits_of(values)), grid)
+
+    def losses_at(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[tf.Tensor]:
+        return self.operands(signals, site)[1:]

@@ -1,0 +1,108 @@
+"""What a quantized model is made of: its grids and its integers."""
+
+import numpy as np
+
+from kqat import compat
+from kqat.layers.base import Mode, Signal
+from kqat.layers.kept import KeptLayer
+from kqat.layers.linear import IntegerWeights, QuantizedLinear
+from kqat.layers.operator import QuantizedOperator, constant_codes
+from kqat.model.replay import LayerCall, Replay
+from kqat.numerics.grid import Clamp, Grid, to_codes, zero_point
+from kqat.tables import Text, table
+
+_CLAMP_NAMES: dict[Clamp, str] = {(0, None): "ReLU", (0, 6): "ReLU6"}
+
+
+def summary(q: compat.Model) -> str:
+    """Describe how each layer of a quantized model is quantized.
+
+    Args:
+        q: A quantized model, or several that were joined.
+
+    Returns:
+        A table to print, with each layer's operator, the float layers that it stands for, the
+        format of its weights, and the type and range of its output.
+    """
+    replay = Replay(q)
+    rows = [
+        [
+            call.name,
+            _operator(call),
+            ", ".join(call.site.origins),
+            _weights(call) + _structure(call),
+            *_grid(call, results[0]),
+        ]
+        for call, _, results in replay.sample_walk(Mode.DEPLOYED)
+        if call.site.op != "Passthrough"
+    ]
+    header = ["Layer", "Operator", "Stands for", "Weights", "Output", "Range"]
+    floats = ", ".join(replay.float_layers) or "none"
+    return Text(f"{table(header, rows)}\n\nLayers kept in float: {floats}")
+
+
+def _operator(call: LayerCall) -> str:
+    site = call.site
+    parts = [site.attrs["kind"] if site.op == "Linear" else site.op.removesuffix("V2")]
+    if isinstance(call.layer, KeptLayer):
+        parts = [type(call.layer.layer).__name__]
+    if isinstance(call.layer, QuantizedLinear) and call.layer.norm is not None:
+        parts.append("BN")
+    if site.clamp != (None, None):
+        parts.append(_CLAMP_NAMES.get(site.clamp, "clamp"))
+    return " + ".join(parts)
+
+
+def _weights(call: LayerCall) -> str:
+    if not isinstance(call.layer, QuantizedLinear):
+        return f"int{constant_codes(call.site).bits} per tensor" if call.site.constants else ""
+    if call.layer.custom:
+        return type(call.layer.quantizer).__name__
+    quantizer = call.layer.quantizer
+    return f"int{quantizer.bits} per {'channel' if quantizer.per_channel else 'tensor'}"
+
+
+def _structure(call: LayerCall) -> str:
+    entries = call.layer.own.entries if call.layer.own else []
+    return "".join(f", {spec.structure}" for spec, _ in entries if spec.structure)
+
+
+def _grid(call: LayerCall, result: Signal) -> list[str]:
+    if call.site.op in ("FloatLayer", "TrainingOnly"):
+        return ["float" if call.site.op == "FloatLayer" else "training only", ""]
+    if call.site.codes is None:
+        return [call.site.dtype, ""]
+    grid = Grid.unpack(result.grid)
+    kind = "shared" if call.shared_grid else call.site.placement.value
+    limits = f"{float(grid.low):.4g} to {float(grid.high):.4g}" if grid.active else "no data yet"
+    return [f"int{call.site.codes.bits} {kind}", limits]
+
+
+def integer_weights(q: compat.Model) -> dict[str, IntegerWeights]:
+    """The integers and scales that an exported file holds, with batch normalization folded in.
+
+    Args:
+        q: A quantized model whose ranges have seen data.
+
+    Returns:
+        By the name of each layer with weights, its `kernel`, `scale`, `zero_point`, `bits`, `bias`
+        and `bias_scale`. A layer's second call is "name#2", and a part's layer "part/name".
+    """
+    replay = Replay(q)
+    replay.check_deployable()
+    found = {}
+    for call, signals, _ in replay.sample_walk(Mode.DEPLOYED):
+        if isinstance(call.layer, QuantizedLinear):
+            found[call.name] = call.layer.integers(signals, call.site_index)
+        elif isinstance(call.layer, QuantizedOperator) and call.layer.own and call.site.constants:
+            operands = call.layer.rounded_operands(signals, call.site_index, Mode.DEPLOYED)
+            values, packed = operands[call.site.constants[0]]
+            grid, codes = Grid.unpack(packed), constant_codes(call.site)
+            scale, zero = (np.atleast_1d(x) for x in (grid.scale, zero_point(grid, codes)))
+            integers = to_codes(values, scale, zero).astype(
+                np.int8 if codes.bits <= 8 else np.int16
+            )
+            found[call.name] = IntegerWeights(
+                integers, scale, zero, codes.bits, np.array([], np.int32), np.array([], np.float32)
+            )
+    return found

@@ -1,0 +1,1 @@
+"""Making a quantized model more accurate: calibration, rounding, distillation, BN statistics."""

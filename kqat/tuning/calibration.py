@@ -1,0 +1,186 @@
+"""Setting activation ranges from data."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from kqat import compat
+from kqat.errors import KqatError
+from kqat.ir.ops import Placement
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
+from kqat.model import feeding
+from kqat.model.replay import Key, LayerCall, Replay
+from kqat.numerics.histogram import Histogram, widest
+from kqat.tuning.progress import with_progress
+
+METHODS = ("minmax", "percentile", "mse")
+# A BN whose deviation is this many times off the data's gives other values once it is live.
+_STALE_RATIO = 2.0
+_ROWS_FOR_A_VARIANCE = 16
+
+
+def calibrate(
+    q: compat.Model,
+    data: Any,
+    method: str = "percentile",
+    *,
+    percentile: float = 99.999,
+    verbose: bool | None = None,
+) -> None:
+    """Set the activation ranges of `q` from `data`, in one pass and in fixed memory.
+
+    If batch normalization will give other values in training than it does now, as an untrained
+    model's does, the ranges after it serve inference until the first training batch replaces them.
+
+    Args:
+        q: A quantized model, which is changed in place. Its weights and statistics stay.
+        data: Whatever `model.predict` takes.
+        method: "minmax" spans all values, "percentile" leaves out the rarest on each side, and
+            "mse" has the least squared error. The model's outputs are never clipped.
+        percentile: The share of the values, in percent, that "percentile" keeps on each side.
+        verbose: Show a progress bar. By default, only on a terminal.
+    """
+    replay = Replay(q)
+    if method not in METHODS:
+        raise KqatError(f"method={method!r} is not valid. Choose from {', '.join(METHODS)}.")
+    if not 50 < percentile <= 100:
+        raise KqatError(f"percentile={percentile!r} is not valid. Give more than 50, up to 100.")
+    set_ranges(replay, data, method, percentile, verbose)
+
+
+def set_ranges(
+    replay: Replay,
+    data: Any,
+    method: str = "percentile",
+    percentile: float = 99.999,
+    verbose: bool | None = None,
+    *,
+    only_unseen: bool = False,
+) -> None:
+    """`calibrate`, on checked arguments. `only_unseen` spares the ranges that have seen data."""
+    q = replay.model
+    histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
+    stale_norms: list[LayerCall] = []
+
+    def check_norm(call: LayerCall, signals: list[Signal]) -> None:
+        if _has_stale_norm(call, signals):
+            stale_norms.append(call)
+
+    totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    count = 0
+    batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data")
+    for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
+        walk = replay.walk(batch, Mode.CALIBRATING, None if count else check_norm)
+        for grid, extremes in _observe(walk, histograms).items():
+            totals[grid] += extremes * len(batch[0])
+        count += len(batch[0])
+
+    # Clipping a logit or a regression's result changes the answer, however rarely it happens.
+    unclipped = _output_grids(replay)
+    ranges = {}
+    for grid, histogram in histograms.items():
+        if method == "minmax" or grid in unclipped:
+            ranges[grid] = histogram.limits
+        elif method == "percentile":
+            ranges[grid] = histogram.percentile_range(percentile)
+        else:
+            ranges[grid] = histogram.least_error_range(grid.codes)
+    for grid, partner in _rectified_summands(replay):
+        # Below this, the sum is negative whatever its other term is, and the ReLU gives 0.
+        ranges[grid] = np.maximum(ranges[grid], [-histograms[partner].limits[1], 0])
+    provisional = _grids_after(stale_norms, replay)
+    for grid, limits in ranges.items():
+        if not (only_unseen and grid.has_seen_data()):
+            typical = totals[grid] / count
+            kept = np.divide(limits, typical, out=np.ones(2), where=typical != 0)
+            grid.set_range(limits, kept, grid in provisional)
+    if not all(grid.can_restart or grid.is_pinned for grid in provisional):
+        warnings.warn(
+            f"The batch normalization of layer '{stale_norms[0].name}' has statistics that do not "
+            "fit the calibration data, as an untrained model's do. Training will give other values "
+            "than calibration saw, and frozen ranges or tfmot's quantizers will clip them. Use "
+            "freeze_bn=0. Or quantize without calibration_data, and then call "
+            "kqat.reestimate_bn(q, data) and kqat.calibrate(q, data).",
+            stacklevel=3,
+        )
+    _respect_floors(replay, [array[:1] for array in batch])
+
+
+def _has_stale_norm(call: LayerCall, signals: list[Signal]) -> bool:
+    """Whether the call has a BN that will give other values in training than it does now."""
+    layer = call.layer
+    if not isinstance(layer, QuantizedLinear) or not layer.has_live_norm(call.site_index):
+        return False
+    rows, mean, variance = layer.batch_moments(signals, call.site_index)
+    norm = layer.norm
+    # The mean square about the moving mean is meaningful even for a single example.
+    spreads = [variance + (mean - norm.moving_mean.numpy()) ** 2]
+    if rows >= _ROWS_FOR_A_VARIANCE:
+        spreads.append(variance)
+    expected = norm.moving_variance.numpy() + norm.epsilon
+    ratios = [np.sqrt(np.mean((spread + norm.epsilon) / expected)) for spread in spreads]
+    return min(ratios) < 1 / _STALE_RATIO or max(ratios) > _STALE_RATIO
+
+
+def _grids_after(sources: list[LayerCall], replay: Replay) -> set[Any]:
+    """The grids of these calls, and of all that depend on them."""
+    reached: set[Key] = {key for call in sources for key in call.outputs}
+    for call in replay.calls:
+        if reached.intersection(call.inputs):
+            reached.update(call.outputs)
+    return {call.grid for call in replay.calls if call.outputs[0] in reached} - {None}
+
+
+def _observe(
+    walk: Iterable[tuple[LayerCall, list[Signal], list[Signal]]], histograms: dict[Any, Histogram]
+) -> dict[Any, np.ndarray]:
+    extremes: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for call, _, results in walk:
+        if call.grid is not None:
+            seen = histograms[call.grid].add(np.asarray(results[0].values))
+            if not np.isfinite(seen).all():
+                raise KqatError(
+                    f"Layer '{call.name}' gives NaN or infinite values on the calibration data. "
+                    "Check its weights, and that the data is scaled as in training."
+                )
+            extremes[call.grid] = widest(extremes[call.grid], seen)
+    return extremes
+
+
+def _output_grids(replay: Replay) -> set[Any]:
+    """The grids of the outputs, and those that feed a final softmax or sigmoid."""
+    grids, pending = set(), set(replay.outputs)
+    for call in reversed(replay.calls):
+        if pending.intersection(call.outputs):
+            grids.add(call.grid)
+            if call.site.placement is not Placement.FREE:
+                pending.update(call.reads)
+    return grids
+
+
+def _rectified_summands(replay: Replay) -> Iterator[tuple[Any, Any]]:
+    """The grids that only a sum with a ReLU reads, each with the grid of the other term."""
+    uses = Counter([*replay.outputs, *(key for call in replay.calls for key in call.inputs)])
+    makers = {call.outputs[0]: call for call in replay.calls if call.grid is not None}
+    for call in replay.calls:
+        if (call.site.op, call.site.clamp[0]) != ("AddV2", 0) or call.site.constants:
+            continue
+        if len(call.inputs) == 2 and all(key in makers for key in call.inputs):
+            for key, other in (call.inputs, call.inputs[::-1]):
+                if uses[key] == 1 and makers[key].shared_grid is None:
+                    yield makers[key].grid, makers[other].grid
+
+
+def _respect_floors(replay: Replay, example: list[np.ndarray]) -> None:
+    """Widen each shared grid until all its producers can rescale to it."""
+    is_settled = not any(call.shared_grid for call in replay.calls)
+    while not is_settled:
+        is_settled = True
+        for call, signals, _ in replay.walk(example, Mode.DEPLOYED):
+            if call.shared_grid is not None:
+                request = call.layer.forward(signals, call.site_index, Mode.DEPLOYED).grid
+                is_settled &= not call.shared_grid.widen_for(request)

@@ -1,0 +1,120 @@
+"""Training a quantized model toward the outputs of a float one."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.errors import KqatError
+from kqat.layers.base import Untracked
+from kqat.model.replay import Replay
+
+# Below this logarithm, the teacher's class is masked out or its probability has underflowed.
+_RULED_OUT = -60.0
+
+
+def distill(
+    q: compat.Model, teacher: compat.Model, *, temperature: float | None = None, weight: float = 1.0
+) -> compat.Model:
+    """A model whose `fit` trains `q` to give what `teacher` gives. It needs no labels.
+
+    Compiled with an optimizer alone, it minimizes the difference from the teacher and nothing else:
+    `q`'s regularizers would only pull it away. A loss on labels, if it is given one, adds to that
+    and brings the regularizers with it. The teacher does not change.
+
+    Args:
+        q: The quantized model. It is the one to export afterwards.
+        teacher: A model with the same inputs and outputs, usually the float original.
+        temperature: Treat the outputs as logits, and match their softmax at this temperature.
+            Without it, outputs match by squared error, and a final softmax by that of its logits.
+        weight: The factor on this loss.
+
+    Returns:
+        A model of the same Keras that holds `q`, and gives its outputs. It is not compiled.
+    """
+    replay = Replay(q)
+    if not compat.is_model(teacher) or compat.keras_of(teacher) is not compat.keras_of(q):
+        raise KqatError("The teacher must be a model of the same Keras as q, such as its original.")
+    if temperature is not None and not temperature > 0:
+        raise KqatError(f"temperature={temperature!r} is not valid. Give a positive number.")
+    makers = {call.outputs[0]: call for call in replay.calls}
+
+    def is_softmax(key: int) -> bool:
+        while (
+            makers[key].site.op in ("Passthrough", "Quantize") and makers[key].inputs[0] in makers
+        ):
+            key = makers[key].inputs[0]
+        return makers[key].site.op == "Softmax"
+
+    losses = [
+        functools.partial(_mismatch, is_softmax(key), temperature, weight) for key in replay.outputs
+    ]
+    model = _distiller_class(compat.keras_of(q))(q, teacher, losses)
+    compat.set_dtype_policy(model, q.dtype_policy.name)
+    return model
+
+
+def _mismatch(
+    is_softmax: bool, temperature: float | None, weight: float, ours: tf.Tensor, theirs: tf.Tensor
+) -> tf.Tensor:
+    if not ours.shape.is_compatible_with(theirs.shape):
+        raise KqatError(f"The teacher gives shape {theirs.shape} where q gives {ours.shape}.")
+    if is_softmax:
+        ours, theirs = _log_probabilities(ours), _log_probabilities(theirs)
+    ours, theirs = tf.cast(ours, tf.float32), tf.stop_gradient(tf.cast(theirs, tf.float32))
+    if temperature is not None:
+        ours, theirs = (tf.nn.log_softmax(logits / temperature) for logits in (ours, theirs))
+        divergence = tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1)
+        return weight * temperature**2 * tf.reduce_mean(divergence)
+    errors = ours - theirs
+    if is_softmax:
+        # A softmax ignores what all of its logits have in common.
+        counts = tf.cast(theirs > _RULED_OUT, tf.float32)
+        common = tf.reduce_sum(errors * counts, -1) / tf.reduce_sum(counts, -1)
+        errors = (errors - common[..., None]) * counts
+    return weight * tf.reduce_mean(tf.square(errors))
+
+
+def _log_probabilities(probabilities: tf.Tensor) -> tf.Tensor:
+    logits = compat.logits_of(probabilities)
+    if logits is not None:
+        return tf.nn.log_softmax(tf.cast(logits, tf.float32))
+    return tf.math.log(tf.maximum(tf.cast(probabilities, tf.float32), 1e-30))
+
+
+@functools.cache
+def _distiller_class(keras: Any) -> type:
+    class Distiller(keras.Model):
+        """Runs the student and the teacher, and keeps their differences as its losses."""
+
+        def __init__(self, student: compat.Model, teacher: compat.Model, losses: list[Any]) -> None:
+            super().__init__(name=f"{student.name}_distiller", autocast=False)
+            self.student = student
+            self._teaching = Untracked((teacher, losses))
+            self._mismatches = Untracked([])  # of the last call
+            self.built = True
+
+        def call(self, inputs: Any, training: Any = None) -> Any:
+            teacher, losses = self._teaching.value
+            outputs = self.student(inputs, training=training)
+            ours, theirs = (
+                tf.nest.flatten(outputs),
+                tf.nest.flatten(teacher(inputs, training=False)),
+            )
+            if len(ours) != len(theirs):
+                raise KqatError(f"The teacher has {len(theirs)} outputs, and q has {len(ours)}.")
+            pairs = zip(losses, ours, theirs, strict=True)
+            self._mismatches.value = [loss(a, b) for loss, a, b in pairs if a.dtype.is_floating]
+            return outputs
+
+        @property
+        def losses(self) -> list[tf.Tensor]:
+            has_labels = bool(getattr(self, "loss", None))
+            return [*self._mismatches.value, *(self.student.losses if has_labels else ())]
+
+        def save(self, *args: Any, **kwargs: Any) -> None:
+            """A checkpoint of this model is one of the quantized model."""
+            self.student.save(*args, **kwargs)
+
+    return Distiller

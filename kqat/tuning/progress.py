@@ -1,0 +1,27 @@
+"""A progress bar around a loop."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from kqat import compat
+
+T = TypeVar("T")
+
+
+def with_progress(
+    items: Iterable[T],
+    model: compat.Model,
+    total: int | None,
+    verbose: bool | None,
+    unit: str = "batch",
+) -> Iterator[T]:
+    """The items, with Keras's bar if `verbose` is True, or is None on a terminal."""
+    if not (sys.stdout.isatty() if verbose is None else verbose):
+        yield from items
+        return
+    bar, done = compat.keras_of(model).utils.Progbar(total, unit_name=unit), 0
+    for done, item in enumerate(items, 1):
+        yield item
+        bar.update(done, finalize=False)
+    bar.update(done, finalize=True)

@@ -1,0 +1,161 @@
+"""Choosing each weight's code by its effect on the layer's output, not by nearness."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
+from kqat.model import feeding
+from kqat.model.replay import LayerCall, Replay
+from kqat.numerics.gptq import damped, improve_by_descent, round_with_feedback
+from kqat.tuning.progress import with_progress
+
+_VALUES_AT_ONCE = 2**21
+# Training gains most from weights that lie on their codes. Exactly there, though, they would
+# look pruned and clustered to a later `quantize_model`, so they keep this share of their distance.
+_OFF_CENTRE = 1e-3
+
+
+def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None) -> None:
+    """Move the kernels and biases of `q` to the codes that best keep its unrounded outputs.
+
+    It goes through the layers once, and needs neither labels nor gradients. Call it after
+    calibration and before any training. It matters most below 8 bits. Layers that are frozen,
+    transposed, called twice, tied or rounded by a custom quantizer stay as they are. A pruned
+    kernel keeps its zeros, and of a clustered layer only the bias moves.
+
+    Args:
+        q: A calibrated model, which is changed in place.
+        data: Whatever `model.predict` takes: a few hundred examples, which are run as one batch.
+        verbose: Show a progress bar. By default, only on a terminal.
+    """
+    replay = Replay(q)
+    replay.check_deployable()
+    batches = feeding.batches(data, feeding.model_ports(q)[0], "The data")
+    inputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+    exact_walk = replay.walk(inputs, Mode.FLOAT)
+    calls = Counter(call.layer for call in replay.calls)
+
+    def refit(call: LayerCall, signals: list[Signal]) -> None:
+        _, exact, _ = next(exact_walk)  # before this layer's weights change
+        if calls[call.layer] == 1 and _can_refit(call.layer):
+            _refit(call.layer, signals, exact[0].values)
+
+    before = q.get_weights()
+    try:
+        walk = replay.walk(inputs, Mode.DEPLOYED, refit)
+        for _ in with_progress(walk, q, len(replay.calls), verbose, "layer"):
+            pass
+    except BaseException:
+        q.set_weights(before)
+        raise
+
+
+def _can_refit(layer: Any) -> bool:
+    if not isinstance(layer, QuantizedLinear) or layer.custom:
+        return False
+    is_plain = layer.linear.kind in ("conv", "depthwise", "dense")
+    return is_plain and any(layer.kernel is variable for variable in layer.trainable_weights)
+
+
+class _Moments(NamedTuple):
+    """Means of the input x, of the output's `miss` that x's error causes, and of products."""
+
+    positions: int
+    x: np.ndarray
+    xx: np.ndarray
+    miss: np.ndarray
+    x_miss: np.ndarray
+
+
+def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor) -> None:
+    matrix, gain = layer.folded(signals)
+    m = _measure(layer, signals[0].values, exact_input, matrix)
+    kernel = _grouped(matrix, len(m.x))
+    structure = layer.structure
+    if structure is not None and structure.is_clustered:
+        # Its weights cannot move one by one.
+        rounded = _grouped(layer.linear.as_matrix(layer.deployed(signals).kernel), len(m.x))
+    else:
+        rounded = _move_kernel(layer, signals, kernel, gain, m)
+    layer.shift_by((m.miss + m.x @ (kernel - rounded)).ravel(), gain)
+
+
+def _move_kernel(
+    layer: QuantizedLinear, signals: list[Signal], kernel: np.ndarray, gain: np.ndarray, m: _Moments
+) -> np.ndarray:
+    """Give the layer a kernel with better codes, and return that folded and rounded."""
+    groups = len(m.x)
+    # With a bias to take up the mean, only the rest counts.
+    mean = m.x if layer.can_shift else np.zeros_like(m.x)
+    gram = damped(m.xx - mean.mT @ mean, m.positions)
+    # First make up for what the earlier layers' rounding did to the inputs.
+    wanted = kernel + np.linalg.solve(gram, m.x_miss - mean.mT @ m.miss)
+
+    def assign(folded: np.ndarray) -> None:
+        assert layer.kernel is not None
+        old = layer.linear.as_matrix(tf.convert_to_tensor(layer.kernel)).numpy()
+        new = np.divide(np.concatenate(folded, -1), gain, out=old, where=gain != 0)
+        layer.kernel.assign(layer.linear.as_kernel(new, layer.kernel_shape))
+
+    is_pruned = layer.structure is not None
+    start = kernel if is_pruned else wanted
+    assign(start)
+    layer.fit_weight_range(signals)
+    scale, low, high = (
+        _grouped(np.broadcast_to(field, (1, len(gain))), groups)
+        for field in layer.deployed(signals).grid[:3]
+    )
+    # The grid follows each column's extremes, so those keep their values and nearest codes.
+    least, greatest = start.min(1, keepdims=True), start.max(1, keepdims=True)
+    stays = (start == least) | (start == greatest)
+    if layer.rounder.symmetric:
+        greatest = np.maximum(-least, greatest)
+        least, stays = -greatest, np.abs(start) == greatest
+    if is_pruned:
+        stays |= start == 0
+
+    def nearest(values: np.ndarray) -> np.ndarray:
+        return np.floor(np.clip(np.clip(values, least, greatest), low, high) / scale + 0.5) * scale
+
+    def round_row(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        at = (np.arange(groups), rows)
+        return nearest(np.where(stays[at], start[at], values)[:, None])[:, 0]
+
+    if is_pruned:
+        rounded = improve_by_descent(nearest(start), wanted, gram, round_row)
+    else:
+        rounded = round_with_feedback(wanted, gram, round_row)
+        if layer.rounder.bits < 8:
+            rounded = improve_by_descent(rounded, wanted, gram, round_row)
+    leaning = rounded + _OFF_CENTRE * np.clip(wanted - rounded, -scale / 2, scale / 2)
+    assign(np.where(stays, start, np.clip(leaning, least, greatest)))
+    return rounded
+
+
+def _grouped(matrix: np.ndarray, groups: int) -> np.ndarray:
+    return np.stack(np.split(matrix, groups, -1))
+
+
+def _measure(layer: QuantizedLinear, x: tf.Tensor, exact: tf.Tensor, matrix: Any) -> _Moments:
+    linear, shape = layer.linear, layer.kernel_shape
+    size = max(_VALUES_AT_ONCE // x.shape[1:].num_elements(), 1)
+    count, sums = 0, [np.zeros(())] * 4
+    for start in range(0, len(x), size):
+        part = slice(start, start + size)
+        rows = linear.patches(x[part], shape)
+        miss = linear(exact[part] - x[part], linear.as_kernel(matrix, shape))
+        miss = tf.transpose(tf.reshape(miss, [rows.shape[1], len(rows), -1]), [1, 0, 2])
+        terms = (
+            tf.reduce_sum(rows, 1, keepdims=True),
+            tf.matmul(rows, rows, transpose_a=True),
+            tf.reduce_sum(miss, 1, keepdims=True),
+            tf.matmul(rows, miss, transpose_a=True),
+        )
+        count += rows.shape[1]
+        sums = [total + np.asarray(t, np.float64) for total, t in zip(sums, terms, strict=True)]
+    return _Moments(count, *(total / count for total in sums))
