@@ -19,7 +19,7 @@ import tensorflow as tf
 import kqat
 
 STEPS, BATCH, CALIBRATION_IMAGES = 2000, 32, 512
-RATES = {8: 1e-5, 4: 1e-4, 2: 1e-3}
+RATES = {8: 1e-5, 4: 3e-4, 2: 1e-3}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Recipe:
 TRIALS = {
     "recipe": Recipe(),
     "regularizers": Recipe(regularized=True),
-    "divergence": Recipe(temperature=1.0),
+    "temperature-1": Recipe(temperature=1.0),
     "moving-ranges": Recipe({"freeze_ranges": None}),
     "learned-ranges": Recipe({"freeze_ranges": None, "learned_ranges": True}),
     "live-bn": Recipe({"freeze_ranges": None, "freeze_bn": None}, reestimate=True),

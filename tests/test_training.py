@@ -257,10 +257,9 @@ def test_what_distillation_minimizes(K, temperature):
     q = calibrated(teacher, freeze_ranges=0)
     shifts = np.float32(np.linspace(-0.1, 0, 40))
     q.get_layer("dense").bias.assign(shifts)
-    expected = np.var(8 * shifts)
-    if temperature:
-        theirs, ours = (tf.nn.softmax((logits(x) + s) / 2).numpy() for s in (0, 8 * shifts))
-        expected = 4 * np.mean(np.sum(theirs * np.log(theirs / ours), -1))
+    t = temperature or 4.0
+    theirs, ours = (tf.nn.softmax((logits(x) + s) / t).numpy() for s in (0, 8 * shifts))
+    expected = t**2 * np.mean(np.sum(theirs * np.log(theirs / ours), -1))
     lesson = kqat.distill(q, teacher, temperature=temperature, weight=3.0)
     lesson.compile("sgd")
     assert lesson.evaluate(x, verbose=0) == pytest.approx(3 * expected, rel=0.1)

@@ -10,8 +10,8 @@ from kqat.errors import KqatError
 from kqat.layers.base import Untracked
 from kqat.model.replay import Replay
 
-# Below this logarithm, the teacher's class is masked out or its probability has underflowed.
-_RULED_OUT = -60.0
+# For a final softmax. It lets the likelier wrong classes count too, and not just the first.
+_SOFTMAX_TEMPERATURE = 4.0
 
 
 def distill(
@@ -26,8 +26,9 @@ def distill(
     Args:
         q: The quantized model. It is the one to export afterwards.
         teacher: A model with the same inputs and outputs, usually the float original.
-        temperature: Treat the outputs as logits, and match their softmax at this temperature.
-            Without it, outputs match by squared error, and a final softmax by that of its logits.
+        temperature: Match the outputs' softmax at this temperature, by Kullback-Leibler
+            divergence. Give 4 for a classifier that returns logits. Without it, a final softmax is
+            matched in that way at 4, and any other output by squared error.
         weight: The factor on this loss.
 
     Returns:
@@ -61,25 +62,20 @@ def _mismatch(
     if not ours.shape.is_compatible_with(theirs.shape):
         raise KqatError(f"The teacher gives shape {theirs.shape} where q gives {ours.shape}.")
     if is_softmax:
-        ours, theirs = _log_probabilities(ours), _log_probabilities(theirs)
+        ours, theirs = _logits(ours), _logits(theirs)
+        temperature = temperature or _SOFTMAX_TEMPERATURE
     ours, theirs = tf.cast(ours, tf.float32), tf.stop_gradient(tf.cast(theirs, tf.float32))
-    if temperature is not None:
-        ours, theirs = (tf.nn.log_softmax(logits / temperature) for logits in (ours, theirs))
-        divergence = tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1)
-        return weight * temperature**2 * tf.reduce_mean(divergence)
-    errors = ours - theirs
-    if is_softmax:
-        # A softmax ignores what all of its logits have in common.
-        counts = tf.cast(theirs > _RULED_OUT, tf.float32)
-        common = tf.reduce_sum(errors * counts, -1) / tf.reduce_sum(counts, -1)
-        errors = (errors - common[..., None]) * counts
-    return weight * tf.reduce_mean(tf.square(errors))
+    if temperature is None:
+        return weight * tf.reduce_mean(tf.square(ours - theirs))
+    ours, theirs = (tf.nn.log_softmax(logits / temperature) for logits in (ours, theirs))
+    divergence = tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1)
+    return weight * temperature**2 * tf.reduce_mean(divergence)
 
 
-def _log_probabilities(probabilities: tf.Tensor) -> tf.Tensor:
+def _logits(probabilities: tf.Tensor) -> tf.Tensor:
     logits = compat.logits_of(probabilities)
     if logits is not None:
-        return tf.nn.log_softmax(tf.cast(logits, tf.float32))
+        return logits
     return tf.math.log(tf.maximum(tf.cast(probabilities, tf.float32), 1e-30))
 
 
