@@ -53,3 +53,14 @@ def test_optimized_rounding_keeps_more_signal_on_new_data(K, options):
     kqat.optimize_rounding(q, x)
     assert decibels(model(new), q(new)) > nearest + 6
     assert same(frozen, state(q.get_layer("frozen")))
+
+
+def test_training_leaves_the_grids_that_rounding_chose(K):
+    model, x = chain(K, K.layers.Dense(32, name="dense"), shape=(6,)), images(64, (6,))
+    q = kqat.quantize_model(model, calibration_data=x, bits=(4, 8))
+    kqat.optimize_rounding(q, x)
+    before, kernel = kqat.integer_weights(q)["dense"].scale, q.get_layer("dense").kernel.numpy()
+    q.compile(K.optimizers.Adam(1e-4), "mse")
+    q.fit(x, images(64, (32,)), verbose=0)
+    assert np.mean(q.get_layer("dense").kernel.numpy() != kernel) > 0.5
+    np.testing.assert_array_equal(kqat.integer_weights(q)["dense"].scale, before)

@@ -18,6 +18,9 @@ _VALUES_AT_ONCE = 2**21
 # Training gains most from weights that lie on their codes. Exactly there, though, they would
 # look pruned and clustered to a later `quantize_model`, so they keep this share of their distance.
 _OFF_CENTRE = 1e-3
+# A grid follows its channel's extreme weight. Just outside the range that weight gets no gradient,
+# so training does not shift the grid from under codes that were chosen to cancel each other.
+_WIDEST_RANGE = 0.99
 
 
 def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None) -> None:
@@ -105,7 +108,7 @@ def _move_kernel(
     is_pruned = layer.structure is not None
     start = kernel if is_pruned else wanted
     assign(start)
-    layer.fit_weight_range(signals)
+    layer.fit_weight_range(signals, _WIDEST_RANGE)
     scale, low, high = (
         _grouped(np.broadcast_to(field, (1, len(gain))), groups)
         for field in layer.deployed(signals).grid[:3]
