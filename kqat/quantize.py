@@ -1,5 +1,6 @@
 """`quantize_model`: the stages of a conversion, in order."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,6 @@ from kqat.convert.placement import place_grids
 from kqat.convert.rebuild import rebuild
 from kqat.convert.simplify import simplify
 from kqat.convert.support import check_supported
-from kqat.errors import KqatError
-from kqat.layers.kept import QuantizedPart
 from kqat.model.replay import Replay
 from kqat.scheme import Scheme
 from kqat.tuning.calibration import set_ranges
@@ -60,21 +59,33 @@ def quantize_model(
     with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
         original = Original(model, calibration_data, input_shape)
         # A layer that the model's own steps call must stay callable, so it is quantized apart.
-        apart = original.parts(steps.called_layers())
-        converted = {layer: _convert(part, annotator) for layer, part in apart.items()}
-        annotator.parts = {layer: part for layer, (part, _) in converted.items()}
-        q, variables = _convert(original, annotator, is_whole=True)
+        q, variables = _convert_with_parts(original, steps.called_layers(), annotator)
     if calibration_data is not None:
         set_ranges(Replay(q), original.data, only_unseen=True)
     if steps.names:
-        for layer, (_, inner) in converted.items():
-            _add_variables_of_part(variables, inner, layer)
-        parts = {x.layer.name: x.layer for x in q.layers if isinstance(x, QuantizedPart)}
-        in_q = {
-            id(x): parts[x.name] for x in (*converted, *original.quantized_parts) if x.name in parts
-        }
-        carry_over(model, q, variables, in_q)
+        carry_over(model, q, variables)
     return q
+
+
+def _convert_with_parts(
+    original: Original, layers: Sequence[compat.Layer], annotator: Annotator
+) -> tuple[compat.Model, Variables]:
+    """Convert each of `layers` on its own, and then the model around them."""
+    annotator.parts = {}
+    converted = {layer: _convert(part, annotator) for layer, part in original.parts(layers).items()}
+    annotator.parts = {layer: part for layer, (part, _) in converted.items()}
+    q, variables = _convert(original, annotator, is_whole=True)
+
+    uses = Counter([*variables, *(key for _, inner in converted.values() for key in inner)])
+    untied = [
+        layer for layer, (_, inner) in converted.items() if all(uses[key] == 1 for key in inner)
+    ]
+    if len(untied) < len(converted):  # apart, a tied weight would become two
+        return _convert_with_parts(original, untied, annotator)
+    for _, inner in converted.values():
+        # The whole model copied each part's variables once more.
+        variables |= {key: variables[id(x)] for key, x in inner.items() if id(x) in variables}
+    return q, variables
 
 
 def _convert(
@@ -93,13 +104,3 @@ def _convert(
     q = compat.functional_like(model, original.inputs, tf.nest.pack_sequence_as(results, outputs))
     original.check_and_prepare(q, annotator.appended)
     return q, variables
-
-
-def _add_variables_of_part(variables: Variables, inner: Variables, layer: compat.Layer) -> None:
-    """The whole model copied the part's variables once more."""
-    if variables.keys() & inner.keys():
-        raise KqatError(
-            f"The model's own steps call layer '{layer.name}', so it is quantized apart, but it "
-            "shares weights with another layer. Have the steps call the whole model, as self(x)."
-        )
-    variables.update({key: variables[id(x)] for key, x in inner.items() if id(x) in variables})

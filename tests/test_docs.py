@@ -116,7 +116,8 @@ def test_every_supported_layer_trains_and_evaluates_under_xla(name):
     for network in (model, q):
         network.compile(keras.optimizers.SGD(0.01), mean_square, jit_compile=True)
     assert q.jit_compile == model.jit_compile  # Keras turns it off for a few random layers
-    assert q.test_on_batch(x, y) == pytest.approx(model.test_on_batch(x, y), rel=0.05)
+    expected = float(mean_square(y, model(x, training=False)))
+    assert q.test_on_batch(x, y) == pytest.approx(expected, rel=0.05)
     before = state(q)
     assert np.isfinite(q.train_on_batch(x, y)) and not same(before, state(q))
 

@@ -34,8 +34,8 @@ def test_the_file_is_the_model(K, name, tmp_path):
 def test_it_learns_as_the_float_model_does(K, name):
     model = disturbed(MODELS[name][0](K))
     x, training = data_for(model), not is_random(model)
-    # With 16 bits, rounding is too fine to hide a wrong gradient. With 8 it flips some ReLUs.
-    assert_learns_alike(
-        model, ranged_by(x, model, bits=(16, 16)), x, share=0.1, training=training, xla=True
-    )
+    # Rounding to 8 bits flips some ReLUs. With 16 it is too fine to hide a wrong gradient.
     assert_learns_alike(model, ranged_by(x, model), x, share=0.3, training=training)
+    if kqat.compat.is_keras3(K):  # the layers are the same in both, and XLA is slow to compile
+        fine = ranged_by(x, model, bits=(16, 16))
+        assert_learns_alike(model, fine, x, share=0.1, training=training, xla=True)

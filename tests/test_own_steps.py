@@ -133,3 +133,26 @@ def test_a_model_that_only_trains_others_is_told_what_to_do(K):
 
     with pytest.raises(kqat.KqatError, match=r"has no call\(\).*Quantize each"):
         kqat.quantize_model(Trainer(), input_shape=(6,))
+
+
+def test_a_called_layer_with_a_tied_weight_is_not_taken_apart(K):
+    class Counting(K.metrics.Mean):
+        def __init__(self, unsaved):
+            super().__init__(name="count")
+
+    class Tied(K.Model):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.count = K.layers.Dense(3), Counting(1)
+
+        def call(self, x):
+            return tf.matmul(self.encoder(x), self.encoder.kernel, transpose_b=True)
+
+        def train_step(self, x):
+            return {"count": self.count(self.encoder(x))}
+
+    model = Tied()
+    q = kqat.quantize_model(model, calibration_data=X)
+    assert len(q.trainable_weights) == 2 and decibels(model(X), q(X)) > 30
+    with pytest.raises(kqat.KqatError, match="nothing can call it alone"):
+        q.train_step(X)

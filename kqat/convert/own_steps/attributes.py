@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from kqat import compat
 from kqat.errors import KqatError
+from kqat.layers.kept import QuantizedPart
 
 
 class Translator:
@@ -14,14 +15,12 @@ class Translator:
     Args:
         q: The quantized model.
         variables: By the id of each float variable that was quantized, its copy in `q`.
-        parts: By the id of each layer that was quantized apart, that part of `q`.
     """
 
-    def __init__(
-        self, q: compat.Model, variables: Mapping[int, Any], parts: Mapping[int, compat.Model]
-    ) -> None:
+    def __init__(self, q: compat.Model, variables: Mapping[int, Any]) -> None:
         self._q, self._keras = q, compat.keras_of(q)
-        self._known = {**variables, **parts}
+        self._known = dict(variables)  # by the id of a float value, its counterpart
+        self._parts = [layer.layer for layer in q.layers if isinstance(layer, QuantizedPart)]
 
     def __call__(self, value: Any) -> Any:
         if id(value) in self._known:
@@ -38,14 +37,23 @@ class Translator:
 
     def _counterpart(self, value: Any) -> Any:
         if isinstance(value, self._keras.metrics.Metric):
-            return type(value).from_config(value.get_config())
+            return _metric_copy(value)
         if compat.is_variable(value):
             return compat.variable_like(self._q, value)
         if not isinstance(value, self._keras.layers.Layer) or not value.weights:
             return value
-        if any(id(variable) in self._known for variable in value.weights):
-            return QuantizedView(value, self)
-        return _helper_copy(value)
+        copies = {id(self._known[id(x)]) for x in value.weights if id(x) in self._known}
+        for part in self._parts:
+            if part.name == value.name and copies & set(map(id, part.weights)):
+                return part
+        return QuantizedView(value, self) if copies else _helper_copy(value)
+
+
+def _metric_copy(metric: Any) -> Any:
+    try:
+        return type(metric).from_config(metric.get_config())
+    except TypeError:
+        return metric  # sharing it does no harm, as `fit` and `evaluate` reset it first
 
 
 def _helper_copy(layer: compat.Layer) -> compat.Layer:

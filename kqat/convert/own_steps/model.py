@@ -58,14 +58,9 @@ class ModelWithOwnSteps:
         return q
 
 
-def carry_over(
-    model: compat.Model,
-    q: compat.Model,
-    variables: Mapping[int, Any],
-    parts: Mapping[int, compat.Model],
-) -> None:
-    """Give `q` the class and the attributes of `model`. See `Translator` for the two mappings."""
-    steps, translate = OwnSteps(model), Translator(q, variables, parts)
+def carry_over(model: compat.Model, q: compat.Model, variables: Mapping[int, Any]) -> None:
+    """Give `q` the class and the attributes of `model`. See `Translator` for `variables`."""
+    steps, translate = OwnSteps(model), Translator(q, variables)
     attributes = {name: translate(value) for name, value in steps.attributes().items()}
     bound = {name: steps.members[name] for name in steps.names if name in vars(model)}
     _adopt(q, type(model), bound, attributes, steps.needed_to_train())
@@ -81,12 +76,10 @@ def _adopt(
     module, functional = compat.keras_of(q), type(q)
     own = {name: vars(ModelWithOwnSteps)[name] for name in ("get_config", "from_config")}
     body = {**compat.graph_members(q), **own, **methods, "keras": module, "__module__": __name__}
-    bases = [ModelWithOwnSteps, user_class]
-    if not issubclass(user_class, functional):
-        bases.append(functional)
-    if issubclass(functional, user_class) and functional is not user_class:
-        bases = [ModelWithOwnSteps, functional]
-    compat.change_class(q, _registered(module, tuple(bases), body))
+    if issubclass(functional, user_class):  # a stock model, with methods that were bound to it
+        user_class = functional
+    bases = (user_class,) if issubclass(user_class, functional) else (user_class, functional)
+    compat.change_class(q, _registered(module, (ModelWithOwnSteps, *bases), body))
 
     quantized = {id(layer.layer) for layer in q.layers if isinstance(layer, QuantizedPart)}
     quantized |= {id(variable) for variable in q.weights}
