@@ -19,7 +19,7 @@ import tensorflow as tf
 import kqat
 
 STEPS, BATCH, CALIBRATION_IMAGES = 2000, 32, 512
-RATES = {8: 1e-5, 4: 3e-4, 2: 1e-3}
+RATES = {8: 1e-4, 4: 3e-4, 2: 1e-3}
 
 
 @dataclass(frozen=True)
