@@ -111,7 +111,8 @@ def _bounds(grid: Grid, clamp: Clamp) -> tuple[tf.Tensor, tf.Tensor]:
 def _normalized(
     rows: tf.Tensor, moments: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
 ) -> tf.Tensor:
-    return (rows - moments[0]) * (gamma * tf.math.rsqrt(moments[1] + epsilon)) + beta
+    gain = gamma * tf.math.rsqrt(moments[1] + epsilon)
+    return rows * gain + (beta - moments[0] * gain)
 
 
 def _forward(
@@ -171,11 +172,12 @@ def _backward(
     def through_batch_statistics() -> list[tf.Tensor]:
         passed, grid_gradient = masked(_normalized(rows, moments, gamma, beta, options.epsilon))
         centred, inverse_deviation = rows - moments[0], tf.math.rsqrt(moments[1] + options.epsilon)
+        gain = gamma * inverse_deviation
         d_beta = tf.reduce_sum(passed, 0)
         d_gamma = tf.reduce_sum(passed * centred, 0) * inverse_deviation
         count = tf.cast(tf.shape(rows)[0], tf.float32)
         slope = d_gamma * inverse_deviation / count
-        d_rows = (passed - centred * slope - d_beta / count) * (gamma * inverse_deviation)
+        d_rows = (passed - rows * slope + (moments[0] * slope - d_beta / count)) * gain
         return [d_rows, grid_gradient, tf.zeros_like(d_beta), d_gamma, d_beta]
 
     def through_bias() -> list[tf.Tensor]:
