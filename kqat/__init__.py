@@ -10,11 +10,13 @@ from kqat.registration import register_stand_ins
 if TYPE_CHECKING:
     from kqat import applications, callbacks, layers
     from kqat.annotate import Rule, annotate_layer
+    from kqat.automatic import auto_quantize
     from kqat.backends.litert.inspection import inspect
     from kqat.backends.litert.runtime import TFLiteModel
     from kqat.backends.litert.verification import verify
+    from kqat.comparing import compare
     from kqat.configs import QuantizeConfig
-    from kqat.errors import KqatError
+    from kqat.errors import AccuracyWarning, KqatError
     from kqat.exporting import export
     from kqat.model.introspection import integer_weights, summary
     from kqat.model.replay import is_quantized
@@ -27,14 +29,17 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AccuracyWarning",
     "KqatError",
     "QuantizeConfig",
     "Rule",
     "TFLiteModel",
     "annotate_layer",
     "applications",
+    "auto_quantize",
     "calibrate",
     "callbacks",
+    "compare",
     "distill",
     "export",
     "inspect",
@@ -51,12 +56,15 @@ __all__ = [
 
 # Each name is imported on first use, so that `kqat --help` does not wait for TensorFlow.
 _HOMES = {
+    "AccuracyWarning": "errors",
     "KqatError": "errors",
     "QuantizeConfig": "configs",
     "Rule": "annotate",
     "TFLiteModel": "backends.litert.runtime",
     "annotate_layer": "annotate",
+    "auto_quantize": "automatic",
     "calibrate": "tuning.calibration",
+    "compare": "comparing",
     "distill": "tuning.distillation",
     "export": "exporting",
     "inspect": "backends.litert.inspection",

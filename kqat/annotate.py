@@ -15,7 +15,8 @@ from kqat.errors import KqatError
 class Rule:
     """Options for the layers that `pattern` names, and for everything inside them.
 
-    The first rule that matches a layer decides for it. A rule that matches nothing is an error.
+    The first rule that matches a layer decides for it. One that matches nothing, or cannot take
+    effect, is an error.
 
     Args:
         pattern: A layer's or an input's name, or a path such as "backbone/conv1". It may hold the
@@ -46,6 +47,11 @@ class Rule:
         config = QuantizeConfig(skip=skip, **scheme) if config is None else _checked(config)
         object.__setattr__(self, "pattern", pattern)
         object.__setattr__(self, "config", config)
+
+    @property
+    def title(self) -> str:
+        """How a message names it."""
+        return f"Rule({getattr(self.pattern, 'pattern', self.pattern)!r})"
 
     def matches(self, path: Sequence[str]) -> bool:
         """Whether the pattern names the last layer of `path`."""

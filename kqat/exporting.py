@@ -1,5 +1,6 @@
 """`export`: the arguments, the choice of format, and putting the file in place."""
 
+import warnings
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ def export(
     *,
     input_shape: Any = None,
     batch_size: int | None = 1,
-    io_dtype: Any = "int8",
+    io_dtype: Any = None,
     target: str | None = None,
 ) -> None:
     """Write a quantized model in the format that the suffix names. It needs no data.
@@ -37,10 +38,13 @@ def export(
         input_shape: Sizes for a model that leaves them open, without the batch axis. Give a list
             or a dict of shapes for several inputs.
         batch_size: None leaves the batch free.
-        io_dtype: "int8", "uint8" or "float32", for the real-valued ends of a TFLite model.
+        io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs of a
+            TFLite model. The default is "int8", unless `auto_quantize` had to keep those in float.
         target: "micro", "ethos-u" or "edgetpu": refuse what will not run there.
     """
     replay, suffix = Replay(q), Path(path).suffix.lower()
+    if io_dtype is None:
+        io_dtype = _default_io_dtype(replay) if suffix != ".pb" else "float32"
     io_dtype = (
         np.dtype(io_dtype).name
         if isinstance(io_dtype, (type, np.dtype))
@@ -78,3 +82,16 @@ def export(
         else:
             content = tflite_bytes(replay, shapes, batch_size, io_dtype, target)
         temporary.write_bytes(c_source(content, Path(path)) if suffix in (".h", ".cc") else content)
+
+
+def _default_io_dtype(replay: Replay) -> str:
+    if replay.needs_float_ports:
+        return "float32"
+    if names := replay.float_inputs:
+        warnings.warn(
+            f"A float layer reads the input '{names[0]}', but the file takes that as integers, "
+            "which rounds it first. Pass io_dtype='float32' to give the layer its values whole, or "
+            "io_dtype='int8' if the rounding is meant.",
+            stacklevel=3,
+        )
+    return "int8"

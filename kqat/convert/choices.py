@@ -1,9 +1,9 @@
 """Choosing how each node is quantized, from annotations, rules and the scheme."""
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -26,10 +26,11 @@ class Choice:
     kernel_quantizer: Any
     output_quantizer: Any
     is_explicit: bool = False  # the user chose this very output's range or quantizer
+    has_chosen_bits: bool = False  # the user gave `bits`, for all layers or for this one
 
 
 @dataclass(frozen=True)
-class _Wishes:
+class Wishes:
     """What one config asks of one layer."""
 
     scheme: Scheme
@@ -37,6 +38,17 @@ class _Wishes:
     weights: dict[int, Any] = field(default_factory=dict)  # quantizers by the variable's id
     activation: Any = None
     output: Any = None
+    has_bits: bool = False
+
+
+class Request(NamedTuple):
+    """A rule or an annotation that applies to one call of a layer."""
+
+    call: Call
+    layer: compat.Layer
+    config: Any
+    origin: Hashable  # the rule's position, or the annotation's id
+    title: str
 
 
 class Annotator:
@@ -46,19 +58,24 @@ class Annotator:
 
     Attributes:
         scheme: The options given to `quantize_model`.
+        rules: The rules, in their order.
+        paths: Those of the layers that the trace has met.
+        decided: The requests that came first for one of them.
     """
 
-    def __init__(self, scheme: Scheme, rules: Sequence[Rule]) -> None:
+    def __init__(self, scheme: Scheme, rules: Sequence[Rule], has_bits: bool = False) -> None:
         if not isinstance(rules, (list, tuple)) or not all(isinstance(r, Rule) for r in rules):
             raise KqatError(f"rules={rules!r} is not valid. Give a list of kqat.Rule.")
         self.scheme = scheme
+        self._has_bits = has_bits  # whether the user gave the scheme's widths
         # By layer, the functions that `traced_quantizer` made part of the model.
         self.appended: dict[compat.Layer, Callable[[tf.Tensor], tf.Tensor]] = {}
         # By layer, the quantized model that stands for it.
         self.parts: dict[compat.Layer, compat.Model] = {}
-        self._rules = list(rules)
-        self._paths: set[tuple[str, ...]] = set()  # of the layers that the trace has met
-        self._wishes: dict[tuple[int, int], _Wishes] = {}  # by the ids of a layer and its config
+        self.rules = list(rules)
+        self.paths: set[tuple[str, ...]] = set()
+        self.decided: list[Request] = []
+        self._wishes: dict[tuple[int, int], Wishes] = {}  # by the ids of a layer and its config
 
     def part_for(self, layer: compat.Layer) -> compat.Model | None:
         """The model that was quantized apart from the rest, if the layer is or has one."""
@@ -66,15 +83,30 @@ class Annotator:
 
     def skips(self, scope: Scope) -> bool:
         """Whether the scope's last layer is to stay in float as a whole."""
-        self._paths.add(_path(scope))
+        self._meet(scope)
         call, wishes = self._decide([scope])
         return wishes.skip and call is scope[-1]
+
+    def rounds_output(self, scope: Scope) -> bool:
+        """Whether the user chose a grid for the output of the scope's last layer."""
+        call, wishes = self._decide([scope])
+        return call is scope[-1] and wishes.output is not None and not lacks_grid(wishes.output)
+
+    def has_request_for(self, name: str) -> bool:
+        """Whether an annotation or a rule decides for a layer of this name."""
+        return any(request.layer.name == name for request in self.decided)
+
+    def _meet(self, scope: Scope) -> None:
+        self.paths.add(_path(scope))
+        request = self.request_for(scope)
+        if request is not None and request.call is scope[-1]:
+            self.decided.append(request)
 
     def traced_quantizer(self, scope: Scope) -> Callable[[tf.Tensor], tf.Tensor] | None:
         """A quantizer that names no grid is just a function, so it joins the model's own."""
         call, wishes = self._decide([scope])
         quantizer = wishes.output or wishes.activation
-        if call is not scope[-1] or not _lacks_grid(quantizer):
+        if call is not scope[-1] or not lacks_grid(quantizer):
             return None
         if _probed(quantizer).weights:
             raise KqatError(
@@ -90,18 +122,20 @@ class Annotator:
 
     def check_rules_matched(self, graph: Graph, model: compat.Model) -> None:
         """Refuse a rule that names no layer, as it is probably mistyped."""
-        paths = self._paths | {_path(node.scope) for node in graph.inputs}
+        for node in graph.inputs:
+            self._meet(node.scope)
+        paths = set(self.paths)
         layers = compat.parts(model)[1:]
         done = {id(x) for layer in layers if is_flat_quantized(layer) for x in compat.parts(layer)}
         paths |= {(layer.name,) for layer in layers if id(layer) not in done}
-        for rule in self._rules:
+        for rule in self.rules:
             if not any(map(rule.matches, paths)):
                 text = getattr(rule.pattern, "pattern", rule.pattern)
                 close = difflib.get_close_matches(text, {path[-1] for path in paths}, n=3)
                 hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
                 floats = " that is still in float" if done else ""
                 raise KqatError(
-                    f"Rule({text!r}) matches no layer of '{model.name}'{floats}.{hint} A "
+                    f"{rule.title} matches no layer of '{model.name}'{floats}.{hint} A "
                     "pattern is a whole name with * and ? as wildcards, or re.compile(...)."
                 )
 
@@ -118,42 +152,56 @@ class Annotator:
             if node.attrs["kind"] == "scale":
                 # One factor a channel is exact at any width, and takes no room worth saving.
                 kernel = replace(kernel, bits=8, learned=False)
+                kernel = replace(kernel, per_channel=kernel.per_channel or node.is_equalizer)
             for source in post_order(node.inputs[1:2], lambda n: n.inputs if n.inline else []):
                 kernel = wishes.weights.get(id(source.payload), kernel)
 
-        def stays_inside(reader: Node | None) -> bool:
-            return reader is not None and call in reader.scope
+        def stays_inside(reader: Node | None, owner: Call | None) -> bool:
+            return reader is not None and owner in reader.scope
 
         output = None
-        if not all(map(stays_inside, readers)):
+        if not all(stays_inside(reader, call) for reader in readers):
             output = wishes.output or (None if _is_fixed(node) else wishes.activation)
         elif readers and all(reader and _is_fixed(reader) for reader in readers):
             output = wishes.activation  # tfmot quantizes before a softmax or a sigmoid
-        if output is None or _lacks_grid(output):
-            return Choice(scheme, kernel, ActivationQuantizer.of(scheme))
-        return Choice(scheme, kernel, output, is_explicit=True)
+        # Of layers that were fused, the last one with a range has the say on their output.
+        for fused, theirs in (self._decide([scope]) for scope in node.absorbed):
+            if not all(stays_inside(reader, fused) for reader in readers):
+                output = theirs.output or output
+        has_bits = self._has_bits or wishes.has_bits
+        if output is None or lacks_grid(output):
+            return Choice(scheme, kernel, ActivationQuantizer.of(scheme), False, has_bits)
+        return Choice(scheme, kernel, output, True, has_bits)
 
-    def _decide(self, scopes: Sequence[Scope]) -> tuple[Call | None, _Wishes]:
-        for call, layer, config in self._requests(scopes):
-            key = (id(layer), id(config))
-            if key not in self._wishes:
-                self._wishes[key] = _read_config(config, layer, self.scheme)
-            return call, self._wishes[key]
-        return None, _Wishes(self.scheme)
+    def request_for(self, *scopes: Scope) -> Request | None:
+        """The annotation or rule that decides for a node with these scopes."""
+        return next(self._requests(scopes), None)
 
-    def _requests(self, scopes: Sequence[Scope]) -> Iterator[tuple[Call, compat.Layer, Any]]:
+    def wishes_of(self, request: Request) -> Wishes:
+        key = (id(request.layer), id(request.config))
+        if key not in self._wishes:
+            self._wishes[key] = _read_config(request.config, request.layer, self.scheme)
+        return self._wishes[key]
+
+    def _decide(self, scopes: Sequence[Scope]) -> tuple[Call | None, Wishes]:
+        request = self.request_for(*scopes)
+        return (request.call, self.wishes_of(request)) if request else (None, Wishes(self.scheme))
+
+    def _requests(self, scopes: Sequence[Scope]) -> Iterator[Request]:
         """Annotations from the inside out, then the rules that match in their order."""
         for scope in scopes:
             for depth in reversed(range(len(scope) - 1)):
                 wrapper = scope[depth].layer
                 is_annotation = isinstance(wrapper, (Annotated, compat.TfmotAnnotation))
                 if is_annotation and wrapper.quantize_config is not None:
-                    yield scope[depth + 1], wrapper.layer, wrapper.quantize_config
-        for rule in self._rules:
+                    layer, config = wrapper.layer, wrapper.quantize_config
+                    title = f"The {type(config).__name__} of layer '{layer.name}'"
+                    yield Request(scope[depth + 1], layer, config, id(wrapper), title)
+        for index, rule in enumerate(self.rules):
             for scope in scopes:
                 for depth, call in enumerate(scope):
                     if rule.matches(_path(scope[: depth + 1])):
-                        yield call, call.layer, rule.config
+                        yield Request(call, call.layer, rule.config, index, rule.title)
 
 
 def _path(scope: Scope) -> tuple[str, ...]:
@@ -164,7 +212,7 @@ def _is_fixed(node: Node) -> bool:
     return node.record.placement is Placement.FIXED
 
 
-def _lacks_grid(quantizer: Any) -> bool:
+def lacks_grid(quantizer: Any) -> bool:
     is_custom = quantizer is not None and not isinstance(quantizer, ActivationQuantizer)
     return is_custom and _probed(quantizer).codes is None
 
@@ -174,18 +222,18 @@ def _probed(quantizer: Any) -> CustomQuantizer:
         return CustomQuantizer(quantizer, (1,))
 
 
-def _read_config(config: Any, layer: compat.Layer, scheme: Scheme) -> _Wishes:
+def _read_config(config: Any, layer: compat.Layer, scheme: Scheme) -> Wishes:
     view = compat.TfmotView(layer)
     weights = config.get_weights_and_quantizers(view)
 
     def overrides(method: str) -> bool:
         return getattr(type(config), method) is not getattr(QuantizeConfig, method)
 
-    wishes = _Wishes(scheme)
+    wishes = Wishes(scheme)
     if isinstance(config, QuantizeConfig):
         scheme = scheme.updated(config.options)
         pinned = config.range and ActivationQuantizer.of(scheme, config.range)
-        wishes = _Wishes(scheme, config.skip, output=pinned)
+        wishes = Wishes(scheme, config.skip, output=pinned, has_bits="bits" in config.options)
     if overrides("get_weights_and_quantizers"):
         wishes = replace(wishes, weights={id(variable): q for variable, q in weights})
     activations = [quantizer for _, quantizer in config.get_activations_and_quantizers(view)]

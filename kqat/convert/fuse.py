@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from kqat.convert.simplify import Alone, with_constant
-from kqat.ir.node import Graph, Node, computed, constant, post_order
-from kqat.numerics.grid import NO_CLAMP
+import numpy as np
+
+from kqat.ir.node import Alone, Graph, Node, computed, constant, post_order, with_constant
+from kqat.numerics.grid import NO_CLAMP, WIDE
 from kqat.numerics.linear import Linear
 
 _SCALE = dataclasses.asdict(Linear("scale"))
@@ -18,6 +19,12 @@ def fuse(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> Graph:
     """`may_fold(linear, bn)` is the user's say. A fused node's payload is its BN layer."""
     graph = _take_paddings(graph.rewrite(_scale_channels).rewrite(_take_bias))
     return _fold_batch_norms(graph, may_fold).rewrite(_take_clamp)
+
+
+def equalizer(x: Node, reader: Node) -> Node:
+    """A factor on each channel of `x`, in 16 bits. The factors are a weight, and start at 1."""
+    factors = constant(np.ones(x.shape[-1] or 0)).but(attrs={"is_stored": True})
+    return Node("Linear", [x, factors], x.shape, attrs=_SCALE, scope=reader.scope, bits=WIDE)
 
 
 def kernel_identity(node: Node) -> Hashable:
@@ -50,7 +57,7 @@ def _as_vector(value: Node, channels: int) -> Node:
 
 def _scale_channels(node: Node, alone: Alone) -> Node | None:
     """A factor for each channel is exact as a kernel, and would be rounded as an operand."""
-    pair = with_constant(node) if node.op == "Mul" and node.is_float and not node.bits else None
+    pair = with_constant(node) if node.op == "Mul" and node.is_float else None
     channels = node.shape[-1] if node.shape else None
     if pair is None or not channels or channels == 1 or pair[0].shape != node.shape:
         return None

@@ -19,6 +19,10 @@ from kqat.model.replay import LayerCall, Replay, check_finite, is_flat_quantized
 _DATA = "The calibration data"
 
 
+class Disagreement(KqatError):
+    """The quantized model, with nothing rounded, is another function than the float model."""
+
+
 def check_is_float_model(model: Any) -> None:
     """Refuse what `quantize_model` cannot start from."""
     if not compat.is_model(model):
@@ -54,7 +58,9 @@ class Original:
         first = None if data is None else self._first_batch()
         self._ends = compat.ends(model)
         self.inputs = self._new_inputs(first, input_shape) if inputs is None else inputs
-        self._sample, self._expected = self._run_sample(first, input_shape)
+        ports = feeding.ports(self.inputs)
+        self.first_batch = [] if first is None else feeding.conformed(first, ports, _DATA)
+        self._sample, self._expected = self._run_sample(input_shape)
         check_finite(model)
         if self._is_masked and inputs is None:
             warnings.warn(
@@ -121,19 +127,16 @@ class Original:
         ]
         return tf.nest.pack_sequence_as(examples, inputs)
 
-    def _samples(self, first: Any, input_shape: Any) -> Iterator[list[np.ndarray]]:
+    def _samples(self, input_shape: Any) -> Iterator[list[np.ndarray]]:
         ports = feeding.ports(self.inputs)
         size = ports[0].shape[0] or 2
-        if first is None:
+        if not self.first_batch:
             return feeding.trial_batches(ports, input_shape, size)
         feeding.shapes_for(input_shape, ports)
-        arrays = feeding.conformed(first, ports, _DATA)
-        return iter([[array[np.arange(size) % len(array)] for array in arrays]])
+        return iter([[array[np.arange(size) % len(array)] for array in self.first_batch]])
 
-    def _run_sample(
-        self, first: Any, input_shape: Any
-    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        for sample in self._samples(first, input_shape):
+    def _run_sample(self, input_shape: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        for sample in self._samples(input_shape):
             try:
                 return sample, self._predict(sample)
             except (ValueError, TypeError, NotImplementedError, tf.errors.OpError) as error:
@@ -162,12 +165,16 @@ class Original:
 
         `appended` holds the functions that the user asked for after single layers.
         """
-        if appended:
+        replay = Replay(q)
+        # Made-up values between 0 and 1 would be no mask, and a threshold may stand for one.
+        needs_flags = not self.first_batch and any(call.op.is_threshold for call in replay.calls)
+        if needs_flags:
+            self._sample = [x.round() if x.dtype.kind == "f" else x for x in self._sample]
+        if appended or needs_flags:
             with compat.shadowed(
                 (x, "call", _then(x.call, after)) for x, after in appended.items()
             ):
                 self._expected = self._predict(self._sample)
-        replay = Replay(q)
         found = [np.asarray(y) for y in replay.run(self._sample, Mode.FLOAT, _fit_weight_range)]
         dtypes = {x.compute_dtype for x in compat.parts(self.model) if compat.is_layer(x)}
         tolerance = 0.1 if dtypes & {"float16", "bfloat16"} else 5e-3
@@ -175,7 +182,7 @@ class Original:
             return
         # A random layer that is kept in float never gives the same twice.
         if not replay.float_layers or _agree(self._expected, self._predict(self._sample), 1e-6):
-            raise KqatError(
+            raise Disagreement(
                 f"The graph captured from model '{self.model.name}' gives other outputs than the "
                 "model does, so its call() depends on Python state or on how it is run. Keep that "
                 "layer in float with kqat.Rule(name, skip=True), or make it a pure function."

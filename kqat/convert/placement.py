@@ -4,15 +4,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kqat.convert.choices import Choice
-from kqat.convert.simplify import Alone
 from kqat.convert.support import holds_ids
-from kqat.ir.node import Graph, Node
+from kqat.ir.inlining import reach
+from kqat.ir.node import Alone, Graph, Node
 from kqat.ir.ops import Placement
-from kqat.numerics.grid import Codes
+from kqat.numerics.grid import NARROW, WIDE, Codes
 from kqat.quantizers import ActivationQuantizer, CustomQuantizer
 
 # A masked logit takes the lowest code, which must then vanish in the softmax: exp(-12) does.
 _MASK_MARGIN = 12.0
+_SIGNED = ("Linear", "AddV2", "Sub", "Mul", "Quantize")  # as a rule, unless a ReLU follows
 
 
 @dataclass(eq=False)
@@ -50,10 +51,34 @@ class Placed:
 def place_grids(graph: Graph, choices: dict[Node, Choice]) -> Placed:
     """Give each real-valued tensor a grid that is free, fixed, shared or derived."""
     placer = _Placer(graph, dict(choices))
+    wide = [node.stays_wide for node in graph.outputs]
     graph = graph.rewrite(placer.place)
-    graph = replace(graph, outputs=[placer.as_output(node) for node in graph.outputs])
+    graph = replace(graph, outputs=list(map(placer.as_output, graph.outputs, wide)))
     groups = {node: group.root for node, group in placer.groups.items()}
+    for node in groups:
+        if node.op == "BatchMatMulV2" and node.inputs[1] in groups:
+            _centre(groups[node.inputs[1]], placer.choices)
     return Placed(graph, placer.choices, placer.placements, groups)
+
+
+def _centre(group: GridGroup, choices: dict[Node, Choice]) -> None:
+    """Give a product's right side the zero point 0, for which XNNPACK has a far faster kernel."""
+
+    def is_signed(node: Node) -> bool:
+        is_rectified = node.clamp[0] is not None and node.clamp[0] >= 0
+        return node.op in _SIGNED and not is_rectified and not choices[node].is_explicit
+
+    if _is_free(group) and all(map(is_signed, group.producers)):
+        group.quantizer = replace(group.quantizer, symmetric=True)
+        group.codes = group.quantizer.codes
+
+
+def _is_float_layer(node: Node | None) -> bool:
+    return node is not None and node.op == "FloatLayer" and "is_part" not in node.attrs
+
+
+def _is_free(group: GridGroup) -> bool:
+    return isinstance(group.quantizer, ActivationQuantizer) and group.quantizer.range is None
 
 
 def _at_width(quantizer: Any, bits: int) -> Any:
@@ -77,6 +102,8 @@ class _Placer:
         self._readers = graph.readers()
         # By source and whether the result is 16 bits wide, so that readers share a conversion.
         self._conversions: dict[tuple[Node, bool], Node] = {}
+        # For each rounded input or result of a float layer, what other float layers read instead.
+        self._unrounded: dict[Node, Node] = {}
 
     def place(self, node: Node, alone: Alone) -> Node:
         choice = self.choices[node]
@@ -84,11 +111,13 @@ class _Placer:
             return node
         if node.op == "Input":
             has_reals = node.is_float and not holds_ids(node, self._readers[node])
-            return self._requantized(node, choice.output_quantizer, node) if has_reals else node
+            return self._taken_in(node) if has_reals else node
+        if _is_float_layer(node):
+            node.inputs = [self._unrounded.get(source, source) for source in node.inputs]
         if node.op == "FloatLayer" or not node.is_float:
             return node
         if node.op == "Item":
-            return self._requantized(node, choice.output_quantizer, node)
+            return self._taken_in(node)
 
         quantizer = self._quantizer(node, choice)
         data = node.data_positions
@@ -96,18 +125,38 @@ class _Placer:
             self.placements[node] = Placement.DERIVED
             self.groups[node] = GridGroup(None, ActivationQuantizer.of(choice.scheme).codes)
         elif node.record.placement is Placement.SHARED:
-            self._share(node, data, ActivationQuantizer.of(choice.scheme))
+            self._share(node, data, self._widened(node, ActivationQuantizer.of(choice.scheme)))
         else:
             fixed = self._fixed(node, choice)
             self._produce(node, fixed or quantizer)
             self.placements[node] = Placement.FIXED if fixed else Placement.FREE
+            before = node.inputs[0]
             for index in data if node.op != "Quantize" else ():
                 node.inputs[index] = self._stored_as(
                     node.inputs[index], self.groups[node].is_wide, node
                 )
+            if node.op == "Table":  # its function must read the operand in the table's width
+                for part in reach(node.inputs[1:]):
+                    if part.inline:
+                        part.inputs = [node.inputs[0] if x is before else x for x in part.inputs]
         if choice.is_explicit and self.placements[node] is not Placement.FREE:
             return self._requantized(node, quantizer, node)
         return node
+
+    def _taken_in(self, node: Node) -> Node:
+        """An input, or a float layer's result, on a grid. Float layers get it as it is."""
+        choice, readers = self.choices[node], self._readers[node]
+        rounded = self._requantized(node, self._quantizer(node, choice), node)
+        rounded.notes = node.notes
+        if choice.is_explicit:
+            return rounded
+        others = [x for x in readers if not _is_float_layer(x) and not (x and x.inline)]
+        is_at_float_layer = node.op == "Item" or any(map(_is_float_layer, readers))
+        if is_at_float_layer and not any(others):
+            rounded.attrs = {"only_observes": True, "needs_floats": "needs_floats" in node.attrs}
+        else:
+            self._unrounded[rounded] = node
+        return rounded
 
     def _is_left_to_parts(self, node: Node) -> bool:
         """A model that was quantized apart rounds its own inputs and outputs."""
@@ -122,11 +171,11 @@ class _Placer:
             return False
         return all(map(is_part, readers))
 
-    def as_output(self, node: Node) -> Node:
+    def as_output(self, node: Node, is_wide: bool) -> Node:
         """The node in the integer type that its scheme gives the model's outputs."""
-        if node.inline:
+        if node.inline or node.attrs.get("only_observes"):
             return node
-        return self._stored_as(node, self.choices[node].scheme.bits[1] > 8, node)
+        return self._stored_as(node, is_wide or self.choices[node].scheme.bits[1] > NARROW, node)
 
     def _quantizer(self, node: Node, choice: Choice) -> Any:
         quantizer = choice.output_quantizer
@@ -137,7 +186,11 @@ class _Placer:
             return replace(quantizer, range=limits, learned=False)
         if quantizer.bits > 8 and not node.record.has_16_bits:
             return _at_width(quantizer, 8)
-        if node.bits and quantizer.bits == 8:
+        return self._widened(node, quantizer)
+
+    @staticmethod
+    def _widened(node: Node, quantizer: Any) -> Any:
+        if node.bits and quantizer.bits == NARROW:
             return replace(_at_width(quantizer, node.bits), learned=False)
         return quantizer
 
@@ -146,7 +199,7 @@ class _Placer:
         if op.limits is None or bits not in (8, 16):
             return None
         delay = choice.scheme.quant_delay[1]
-        if bits == 16 and op.has_16_bits:
+        if WIDE in (bits, node.bits) and op.has_16_bits:
             return ActivationQuantizer(16, range=(-1, 1 - 2**-15), delay=delay)
         return ActivationQuantizer(8, range=op.limits, delay=delay)
 
@@ -175,11 +228,25 @@ class _Placer:
             self._conversions[source, wide] = self._requantized(source, quantizer, reader)
         return self._conversions[source, wide]
 
+    def _make_room(self, mask: Node, quantizer: ActivationQuantizer) -> None:
+        """Give the scores a grid whose lowest code is far below all of them."""
+        scores = mask.inputs[0]
+        group = self.groups[scores].root if scores in self.groups else None
+        if group and group.is_wide:
+            quantizer = self._widened(mask.but(bits=WIDE), quantizer)
+        roomy = replace(quantizer, margin=_MASK_MARGIN)
+        if group and _is_free(group) and group.quantizer == roomy:
+            return  # they have passed another mask
+        is_own = group and group.producers == [scores] and self._readers.get(scores) == [mask]
+        if group and is_own and group.quantizer == quantizer:
+            group.quantizer = roomy
+        else:
+            mask.inputs[0] = self._requantized(scores, roomy, mask)
+
     def _share(self, node: Node, data: range, quantizer: ActivationQuantizer) -> None:
         self.placements[node] = Placement.SHARED
         if node.op == "Mask":
-            roomy = replace(quantizer, margin=_MASK_MARGIN)
-            node.inputs[0] = self._requantized(node.inputs[0], roomy, node)
+            self._make_room(node, quantizer)
         if not node.record.has_16_bits:
             node.inputs[0] = self._stored_as(node.inputs[0], False, node)
         members = [self.groups.get(node.inputs[index]) for index in data]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kqat import compat
 from kqat.convert.fuse import kernel_identity
@@ -31,15 +31,20 @@ _KEPT = {"FloatLayer": FloatLayer, "TrainingOnly": TrainingOnly}
 Pair = list[Any]  # symbolic values, and their grid
 
 
+class Rebuilt(NamedTuple):
+    """The new layers, by what they stand for."""
+
+    outputs: list[Any]  # symbolic
+    variables: dict[int, compat.Variable]  # the copy of each, by the original's id
+    sites: dict[Node, tuple[compat.Layer, int]]  # each node's layer, and which call of it
+
+
 def rebuild(
     placed: Placed, model: compat.Model, inputs: Sequence[Any], output_names: Sequence[str]
-) -> tuple[list[Any], dict[int, compat.Variable]]:
-    """New layers that start from `inputs`, and copy `model`'s weights.
-
-    Returns their symbolic outputs, and the copy of each variable by the original's id.
-    """
+) -> Rebuilt:
+    """New layers that start from `inputs`, and copy `model`'s weights."""
     builder = _Builder(placed, model, inputs, output_names)
-    return builder.outputs(), builder.copies
+    return Rebuilt(builder.outputs(), builder.copies, builder.sites)
 
 
 def _identity(node: Node) -> Hashable:
@@ -69,6 +74,7 @@ class _Builder:
         placed: What it builds from.
         keras: The float model's Keras.
         copies: By the id of each float variable, the new one that took its value.
+        sites: For each node, its layer and which call of that it is.
     """
 
     def __init__(
@@ -79,6 +85,7 @@ class _Builder:
         self._facts = {id(facts.variable): facts for facts in compat.weight_facts(model)}
         self._structures = find_structures(placed)
         self.copies: dict[int, compat.Variable] = {}
+        self.sites: dict[Node, tuple[compat.Layer, int]] = {}
         self._inputs = dict(zip(placed.graph.inputs, inputs, strict=True))
         self._names = Names(compat.producer(x).name for x in inputs)
         # The nodes of the outputs, with the names that their layers must have.
@@ -112,6 +119,7 @@ class _Builder:
                 self._layers[node] = _frozen_as_a_whole(self._layer(self._calls[node]))
             site = self._calls[node].index(node)
             layer = self._layers[first]
+            self.sites[node] = layer, site
             result = layer(self._arguments(self._sources[node]), **({"site": site} if site else {}))
             self._results[node] = self._on_shared_grid(node, result)
         return [self._results[node][0] for node in self._ends]
@@ -278,6 +286,7 @@ class _Builder:
             delay=self.placed.choices[node].scheme.quant_delay[0],
             follows_training=node.follows_training,
             origins=origins(node),
+            notes=node.notes,
             unrounded=unrounded,
         )
 

@@ -1,32 +1,25 @@
 """One spelling for each thing that a model can write in several ways."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 
-import numpy as np
-
+from kqat.convert.masks import recognize_masks
+from kqat.convert.normalizations import recognize_normalizations, recognize_unit_vector
 from kqat.convert.pointwise import recognize_activations, tabulate
-from kqat.ir.node import Graph, Node, computed, constant, post_order
-
-Alone = Callable[[Node], bool]
-
-_LOOKS_LIKE_A_MASK = -1e4
-_WIDE = 16
-# A variance indexes the table of its inverse root, which 13 bits keep to 8 KiB.
-_VARIANCE_BITS = 13
+from kqat.ir.node import Alone, Graph, Node, computed, constant, with_constant
 
 
-def simplify(graph: Graph) -> Graph:
-    """Drop what does nothing, and respell the rest in operators that have an integer form."""
-    graph = graph.rewrite(_drop_idle).rewrite(_recognize).rewrite(_divide)
-    _widen_variances(graph)
+def simplify(graph: Graph, penalty_inputs: Collection[Node] | None = ()) -> Graph:
+    """Drop what does nothing, and respell the rest in operators that have an integer form.
+
+    `penalty_inputs` are those that hold a mask to add. With None, nothing is taken for a mask.
+    """
+    graph = graph.rewrite(_drop_idle).rewrite(_recognize).rewrite(recognize_unit_vector)
+    graph = graph.rewrite(_divide)
+    if penalty_inputs is not None:
+        graph = recognize_masks(graph, penalty_inputs)
+    graph = recognize_normalizations(graph.rewrite(_cast_to_grid))
     graph = tabulate(recognize_activations(graph))
-    return graph.rewrite(_respell).rewrite(_merge_clamps)
-
-
-def with_constant(node: Node) -> tuple[Node, Node] | None:
-    """The operands of a commutative operator as (data, weight or constant), if they are such."""
-    a, b = node.inputs
-    return None if a.inline == b.inline else (b, a) if a.inline else (a, b)
+    return graph.rewrite(_respell).rewrite(_merge_clamps).rewrite(_scale_before_product)
 
 
 def _drop_idle(node: Node, alone: Alone) -> Node | None:
@@ -51,37 +44,21 @@ def _drop_idle(node: Node, alone: Alone) -> Node | None:
 
 
 def _recognize(node: Node, alone: Alone) -> Node | None:
-    if node.op == "Cast" and node.is_float:
-        return node.becomes("Quantize", node.inputs) if node.inputs[0].dtype != "bool" else None
     if node.op == "Select" and node.inputs[0].shape == node.shape:
-        node = node.becomes("SelectV2", node.inputs)
-    if node.op == "SelectV2":
-        keep, x, filler = node.inputs
-        is_mask = filler.scalar is not None and filler.scalar <= _LOOKS_LIKE_A_MASK
-        return node.becomes("Mask", [x, keep]) if is_mask else node
-    if node.op == "AddV2" and (pair := with_constant(node)) and pair[1].op == "Const":
-        x, addend = pair[0], pair[1].payload
-        masked = addend <= _LOOKS_LIKE_A_MASK
-        if masked.any() and not masked.all() and not addend[~masked].any():
-            return node.becomes("Mask", [x, constant(~masked)])
-    return _l2_normalization(node) if node.op == "Mul" else None
-
-
-def _l2_normalization(node: Node) -> Node | None:
-    x, current = node.inputs
-    chain = []
-    for op in ("Rsqrt", "Maximum", "Sum", "Square"):
-        if current.op != op:
-            return None
-        chain.append(current)
-        current = current.inputs[0]
-    epsilon, axis = chain[1].inputs[1].scalar, chain[2].inputs[1].scalar
-    on_last_axis = axis in (-1, len(x.shape) - 1) and chain[2].attrs["keep_dims"]
-    # The integer operator's scale is 1/128, too coarse for the entries of a long unit vector.
-    is_short = x.shape[-1] is not None and x.shape[-1] <= 256 and len(x.shape) <= 4
-    if current is x and on_last_axis and is_short and epsilon is not None and epsilon <= 1e-6:
-        return node.becomes("L2Normalize", [x], epsilon=epsilon)
+        return node.becomes("SelectV2", node.inputs)
+    if node.op == "Pow" and node.inputs[1].scalar == 2:
+        return node.becomes("Square", node.inputs[:1])
+    if node.op == "Pow" and node.inputs[1].scalar == -0.5:
+        return node.becomes("Rsqrt", node.inputs[:1])
+    inverts = node.op == "Reciprocal" or (node.op == "RealDiv" and node.inputs[0].scalar == 1)
+    if inverts and node.inputs[-1].op == "Sqrt":
+        return node.becomes("Rsqrt", node.inputs[-1].inputs)
     return None
+
+
+def _cast_to_grid(node: Node, alone: Alone) -> Node | None:
+    is_from_integers = node.op == "Cast" and node.is_float and node.inputs[0].dtype != "bool"
+    return node.becomes("Quantize", node.inputs) if is_from_integers else None
 
 
 def _divide(node: Node, alone: Alone) -> Node | None:
@@ -98,34 +75,6 @@ def _divide(node: Node, alone: Alone) -> Node | None:
         inverse = node.becomes(node.op, [constant(1.0), divisor])
         inverse = inverse.but(shape=divisor.shape, inline=divisor.inline)
     return node.becomes("Mul", [x, inverse])
-
-
-def _widen_variances(graph: Graph) -> None:
-    """Squares span too many magnitudes for 8 bits, so normalizations hold theirs in 16."""
-    readers = graph.readers()
-    for root in graph.nodes():
-        if root.op != "Rsqrt" or root.inline:
-            continue
-
-        def same_statistic(node: Node, shape: object = root.shape) -> list[Node]:
-            operands = node.inputs if node.record.pointwise else []
-            return [x for x in operands if not x.inline and x.shape == shape]
-
-        statistics = post_order([root], same_statistic)
-        squares = [
-            node.inputs[0]
-            for node in statistics
-            if node.op in ("Mean", "Sum") and _is_square(node.inputs[0])
-        ]
-        if squares:
-            for node in (*statistics, *squares, *filter(None, readers[root])):
-                node.bits = _WIDE
-            is_narrow = np.prod([size or 1 for size in squares[0].shape[-1:]]) < 64
-            root.inputs[0].bits = _VARIANCE_BITS if is_narrow else _WIDE
-
-
-def _is_square(node: Node) -> bool:
-    return node.op == "Square" or (node.op == "Mul" and node.inputs[0] is node.inputs[1])
 
 
 def _respell(node: Node, alone: Alone) -> Node | None:
@@ -163,3 +112,15 @@ def _merge_clamps(node: Node, alone: Alone) -> Node | None:
         "Clamp", inner.inputs, low=max(lows, default=None), high=min(highs, default=None)
     )
     return merged.but(absorbed=(*node.absorbed, *inner.scopes))
+
+
+def _scale_before_product(node: Node, alone: Alone) -> Node | None:
+    """Attention's factor goes on the queries, so that the scores are rounded only once."""
+    pair = with_constant(node) if node.op == "Mul" and not node.bits else None
+    if pair is None or pair[1].scalar is None or pair[0].op != "BatchMatMulV2":
+        return None
+    (product, factor), queries = pair, pair[0].inputs[0]
+    if not alone(product) or queries.inline or product.scope != node.scope:
+        return None
+    scaled = node.but(inputs=[queries, factor], shape=queries.shape)
+    return product.but(inputs=[scaled, product.inputs[1]])

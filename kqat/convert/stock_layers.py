@@ -106,6 +106,23 @@ def _layer_norm(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **_: Any) ->
     return tf.cast(y, inputs.dtype)
 
 
+def _group_norm(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **options: Any) -> tf.Tensor:
+    """Keras multiplies out `(x - mean) * factor`, whose two terms then cancel on a coarse grid."""
+    is_last = _axes(layer, inputs.shape.rank) == [inputs.shape.rank - 1]
+    if not is_last or options.get("mask") is not None or None in inputs.shape[1:]:
+        return type(layer).call(layer, inputs, **options)
+    channels, positions = inputs.shape[-1], inputs.shape[1:-1].num_elements()
+    groups = channels if layer.groups == -1 else layer.groups
+    x = tf.reshape(tf.cast(inputs, tf.float32), [-1, positions, groups, channels // groups])
+    centred = x - tf.reduce_mean(x, [1, 3], keepdims=True)
+    variance = tf.reduce_mean(tf.square(centred), [1, 3], keepdims=True)
+    y = tf.reshape(centred * tf.math.rsqrt(variance + layer.epsilon), [-1, *inputs.shape[1:]])
+    for weight, combine in ((layer.gamma, tf.multiply), (layer.beta, tf.add)):
+        if weight is not None:
+            y = combine(y, tf.cast(weight, y.dtype))
+    return tf.cast(y, inputs.dtype)
+
+
 def _prelu(trace: Any, layer: compat.Layer, inputs: tf.Tensor) -> tf.Tensor:
     return trace.record("Prelu", [inputs, layer.alpha], inputs.shape)
 
@@ -174,6 +191,7 @@ _RECORDERS: dict[str, Recorder] = {
     **dict.fromkeys(("Conv1DTranspose", "Conv2DTranspose"), _convolution("transposed")),
     "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,
+    "GroupNormalization": _group_norm,
     "PReLU": _prelu,
     "Embedding": _embedding,
     "Softmax": _softmax,

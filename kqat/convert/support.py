@@ -10,8 +10,15 @@ _READS_IDS = ("Cast", "Equal", "NotEqual", "Greater", "Shape")
 
 def holds_ids(node: Node, readers: list[Node | None]) -> bool:
     """Whether a float input only carries integers, as Keras's default does for an Embedding."""
-    kinds = [reader.op if reader else None for reader in readers]
+    kinds = ["Cast" if _looks_up(reader) else reader and reader.op for reader in readers]
     return node.op == "Input" and "Cast" in kinds and all(kind in _READS_IDS for kind in kinds)
+
+
+def _looks_up(reader: Node | None) -> bool:
+    """Whether it is an Embedding that is kept in float."""
+    if reader is None or reader.op != "FloatLayer":
+        return False
+    return isinstance(reader.payload, compat.keras_of(reader.payload).layers.Embedding)
 
 
 def check_supported(graph: Graph, model: compat.Model) -> None:
@@ -56,9 +63,9 @@ def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None
             return unsupported
         data = [x for x in node.inputs if not x.inline]
         reads_reals = any(x.is_float and not holds_ids(x, readers[x]) for x in data)
-        return (
-            f"{unsupported} on real values" if reads_reals and not op.integers_from_reals else None
-        )
+        is_threshold = op.is_threshold and node.inputs[1].scalar is not None
+        may_read_reals = op.integers_from_reals or is_threshold
+        return f"{unsupported} on real values" if reads_reals and not may_read_reals else None
     if op.placement is None:
         return unsupported
     if op.objection and (reason := op.objection(node.attrs)):

@@ -31,6 +31,8 @@ class Plan(Protocol):
 
     def skips(self, scope: Scope) -> bool: ...
 
+    def rounds_output(self, scope: Scope) -> bool: ...
+
     def traced_quantizer(self, scope: Scope) -> Callable[[tf.Tensor], tf.Tensor] | None: ...
 
 
@@ -137,6 +139,8 @@ class Trace:
             outer = self._scope
             self._enter((*outer, Call(layer)))
             result = self._run(layer, original, signature.bind(*args, **kwargs))
+            if self._plan.rounds_output(self._scope) and _is_among(result, (args, kwargs)):
+                result = self.record("Quantize", [result], result.shape)  # to carry that grid
             quantizer = self._plan.traced_quantizer(self._scope)
             result = result if quantizer is None else quantizer(result)
             self._enter(outer)  # not after an error, whose message names the layer
@@ -237,6 +241,17 @@ class Trace:
             f"Layer '{layer.name}' ({type(layer).__name__}) cannot be captured as a graph: "
             f'{reason} Keep it in float with rules=[kqat.Rule("{layer.name}", skip=True)].'
         )
+
+
+def _is_among(result: Any, arguments: Any) -> bool:
+    """Whether a layer's result is one of its real-valued arguments, unchanged."""
+    if not tf.is_symbolic_tensor(result) or not result.dtype.is_floating:
+        return False
+    while not any(result is argument for argument in tf.nest.flatten(arguments)):
+        if result.op.type != "Identity":
+            return False
+        result = result.op.inputs[0]
+    return True
 
 
 def _placeholder(shape: Any, dtype: Any) -> tf.Tensor:

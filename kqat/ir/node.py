@@ -52,6 +52,8 @@ class Node:
     absorbed: tuple[Scope, ...] = ()  # the scopes of the nodes that were fused into this one
     clamp: Clamp = NO_CLAMP  # a ReLU or the like that was fused into it
     bits: int | None = None  # a width that overrides the scheme's
+    stays_wide: bool = False  # for an output: it has 16 bits, whatever the scheme gives outputs
+    notes: tuple[str, ...] = ()  # what `auto_quantize` chose for it
     unrounded: "Node | None" = None  # for an output: the inline twin that losses get in its place
 
     @property
@@ -67,6 +69,11 @@ class Node:
     @property
     def is_float(self) -> bool:
         return self.dtype == "float32"
+
+    @property
+    def is_equalizer(self) -> bool:
+        """Whether `auto_quantize` added it, to put a factor on each channel."""
+        return self.op == "Linear" and "is_stored" in self.inputs[1].attrs
 
     @property
     def scopes(self) -> tuple[Scope, ...]:
@@ -113,6 +120,12 @@ def computed(op: str, inputs: list[Node], shape: compat.Shape, **attrs: Any) -> 
     return Node(op, inputs, shape, attrs=attrs, inline=True)
 
 
+def with_constant(node: Node) -> tuple[Node, Node] | None:
+    """The operands of a commutative operator as (data, weight or constant), if they are such."""
+    a, b = node.inputs
+    return None if a.inline == b.inline else (b, a) if a.inline else (a, b)
+
+
 def post_order(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:
     """Children before parents, without recursion, so that depth has no limit."""
     order: list[T] = []
@@ -129,6 +142,9 @@ def post_order(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list
     return order
 
 
+Alone = Callable[[Node], bool]  # whether a node has just one reader
+
+
 @dataclass(frozen=True)
 class Graph:
     """A model, given by its ends: all other nodes are reached from these."""
@@ -141,6 +157,14 @@ class Graph:
         """Every node, after its operands."""
         return post_order([*self.inputs, *self.outputs, *self.losses], lambda node: node.inputs)
 
+    def copy(self) -> tuple["Graph", dict[Node, Node]]:
+        """A graph of new nodes, and the new node for each of these."""
+        copies: dict[Node, Node] = {}
+        for node in self.nodes():
+            copies[node] = node.but(inputs=[copies[source] for source in node.inputs])
+        ends = (self.inputs, self.outputs, self.losses)
+        return Graph(*([copies[node] for node in nodes] for nodes in ends)), copies
+
     def readers(self) -> dict[Node, list[Node | None]]:
         """Who reads each node. None stands for the model's caller."""
         readers: dict[Node, list[Node | None]] = defaultdict(list)
@@ -151,7 +175,7 @@ class Graph:
             readers[node].append(None)
         return readers
 
-    def rewrite(self, rule: Callable[[Node, Callable[[Node], bool]], Node | None]) -> "Graph":
+    def rewrite(self, rule: Callable[[Node, Alone], Node | None]) -> "Graph":
         """Replace each layer-to-be by `rule(node, has_one_reader)`, unless that gives None."""
         counts = {node: len(readers) for node, readers in self.readers().items()}
         replacements: dict[Node, Node] = {}

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from kqat.errors import KqatError
+from kqat.numerics.deviation import inverse_deviation, within_reach
 from kqat.numerics.grid import clamped
 from kqat.numerics.resizing import resize_for_training
 from kqat.numerics.xla import with_gradient
@@ -52,6 +53,8 @@ class Op:
         evaluate: Computes it from its operands and attributes. None for `tf.raw_ops.<name>`.
         in_programs: Whether a saved program may hold it. False if only its own layer can run it.
         in_training: `(evaluate, *operands)`, if training must compute it in another way.
+        bounded: `(result, operand, operand's scale, sets_range, **attrs)`, if its integer form
+            cannot give every result.
         takes_list: Its first argument is a list of operands.
         several_results: The attribute `output` picks one of them.
         program_attrs: The attributes that hold a program. `evaluate` gets each ready to call.
@@ -81,6 +84,7 @@ class Op:
             "greatest" or their "product". That bounds how fine its own grid may be.
         on_integers: It also works on integers or booleans, such as token ids and masks.
         integers_from_reals: Its integer results may come from real values.
+        is_threshold: It may compare real values with one constant, its second operand.
         objection: From its attributes, why this use of it has no integer form, if so.
     """
 
@@ -88,6 +92,7 @@ class Op:
     evaluate: Callable[..., tf.Tensor] | None = None
     in_programs: bool = True
     in_training: Callable[..., tf.Tensor] | None = None
+    bounded: Callable[..., tf.Tensor] | None = None
     takes_list: bool = False
     several_results: bool = False
     program_attrs: tuple[str, ...] = ()
@@ -112,6 +117,7 @@ class Op:
     multiplier: Literal["first", "greatest", "product"] | None = None
     on_integers: bool = False
     integers_from_reals: bool = False
+    is_threshold: bool = False
     objection: Callable[[Mapping[str, Any]], str | None] | None = None
 
     @property
@@ -127,6 +133,10 @@ def op_named(name: str) -> Op:
 
 def _each(names: str, **fields: Any) -> list[Op]:
     return [Op(name, **fields) for name in names.split()]
+
+
+def _as_float(x: tf.Tensor, **_: bool) -> tf.Tensor:
+    return x if x.dtype.is_floating else tf.cast(x, tf.float32)
 
 
 def _mask(x: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
@@ -176,7 +186,7 @@ _RECORDS = [
     Op("BatchMatMulV2", data=Data.FIRST_TWO, placement=FREE, multiplier="product"),
     Op("Prelu", lambda x, alpha: tf.nn.relu(x) - alpha * tf.nn.relu(-x), data=Data.FIRST_TWO,
        placement=FREE, has_16_bits=False, multiplier="first"),
-    Op("Quantize", lambda x: x if x.dtype.is_floating else tf.cast(x, tf.float32), placement=FREE),
+    Op("Quantize", _as_float, placement=FREE),
     Op("Clamp", lambda x, low, high: clamped(x, (low, high)), pointwise=True, placement=FREE,
        multiplier="first"),
     Op("LeakyRelu", pointwise=True, placement=FREE, multiplier="first"),
@@ -186,6 +196,7 @@ _RECORDS = [
     Op("Elu", pointwise=True, placement=FREE),
     Op("Gelu", lambda x, approximate: tf.nn.gelu(x, approximate), pointwise=True, placement=FREE),
     Op("Rsqrt", pointwise=True, inverts_variance=True, placement=FREE),
+    Op("InverseDeviation", inverse_deviation, bounded=within_reach, placement=FREE),
     # Any function of one value. The layer's program computes it, as the second operand.
     Op("Table", lambda x, result: result, has_poles=True, placement=FREE),
 
@@ -226,8 +237,9 @@ _RECORDS = [
     # With integer or boolean results only
     *_each("ArgMax ArgMin", on_integers=True, integers_from_reals=True),
     *_each("All Any", on_integers=True),
-    *_each("Cast Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr "
-           "LogicalNot", pointwise=True, on_integers=True),
+    *_each("Less LessEqual Greater GreaterEqual", pointwise=True, on_integers=True,
+           is_threshold=True),
+    *_each("Cast Equal NotEqual LogicalAnd LogicalOr LogicalNot", pointwise=True, on_integers=True),
 
     # Only in tables, and in arithmetic on weights, shapes and losses
     *_each("Abs Acos Acosh Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh DivNoNan Erf Erfc Exp Expm1 "

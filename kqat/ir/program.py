@@ -85,6 +85,13 @@ class Program:
         instruction = self.instructions[self.results[result]]
         return instruction.attrs["index"] if instruction.op == leaf else None
 
+    def reshaped_weight(self, result: int) -> int | None:
+        """The index of the weight that a result is, in another shape or broadcast, if it is one."""
+        instruction = self.instructions[self.results[result]]
+        while op_named(instruction.op).only_reshapes or instruction.op == "BroadcastTo":
+            instruction = self.instructions[instruction.operands[0]]
+        return instruction.attrs["index"] if instruction.op == "Weight" else None
+
     def inputs_of(self, results: Sequence[int]) -> list[int]:
         """The inputs that these instructions' values are computed from."""
         needed = set(results)

@@ -21,7 +21,7 @@ from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
 from kqat.numerics.structure import Structure
 from kqat.numerics.xla import with_gradient
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Mode(Enum):
@@ -56,12 +56,18 @@ class Site:
     delay: int = 0  # training steps before they are rounded
     follows_training: bool = True  # False if the model calls it with training=False
     origins: Sequence[str] = ()  # the names of the float model's layers that it stands for
+    notes: Sequence[str] = ()  # what `auto_quantize` chose for it
     unrounded: Program | None = None  # for a head's output: gives the values that a loss needs
 
     @property
     def record(self) -> Op:
         """What is known of its operator."""
         return op_named(self.op)
+
+    @property
+    def only_observes(self) -> bool:
+        """Whether it leaves a float layer's values whole, and keeps a range for integer ports."""
+        return self.op == "Quantize" and "only_observes" in self.attrs
 
     def get_config(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "placement": self.placement.value}

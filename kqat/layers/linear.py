@@ -125,8 +125,67 @@ class QuantizedLinear(QuantizedLayer):
     @property
     def structure(self) -> Structure | None:
         """The zeros or clusters that `kernel` keeps, if it was pruned or clustered."""
-        entries = self.own.entries if self.own else []
-        return next((spec.structure for spec, variable in entries if variable is self.kernel), None)
+        entries, kernel = self.own.entries if self.own else [], self.stored_kernel
+        return next((spec.structure for spec, variable in entries if variable is kernel), None)
+
+    @property
+    def stored_kernel(self) -> compat.Variable | None:
+        """The variable whose values are the kernel's, in their order, whatever its shape."""
+        return self._stored_operand(1, self.kernel_shape.num_elements())
+
+    @property
+    def _stored_bias(self) -> compat.Variable | None:
+        return self._stored_operand(2, self.sites[0].shape[-1])
+
+    def _stored_operand(self, index: int, size: int | None) -> compat.Variable | None:
+        program = self.sites[0].program
+        source = program.reshaped_weight(index) if index < len(program.results) else None
+        variable = None if source is None else self.own.entries[source][1]
+        return variable if variable is not None and np.prod(variable.shape) == size else None
+
+    def stored_matrix(self) -> np.ndarray:
+        """The values of `stored_kernel`, with one column for each output channel."""
+        kernel = tf.reshape(tf.convert_to_tensor(self.stored_kernel), self.kernel_shape)
+        return self.linear.as_matrix(kernel).numpy()
+
+    def store_matrix(self, matrix: np.ndarray) -> None:
+        variable = self.stored_kernel
+        assert variable is not None
+        variable.assign(tf.reshape(self._as_kernel(np.float32(matrix)), variable.shape))
+
+    @property
+    def can_scale_inputs(self) -> bool:
+        """Whether `scale_inputs` can change the kernel, with no other effect."""
+        if self.stored_kernel is None or len(self.sites) > 1 or self.custom:
+            return False
+        is_clustered = self.structure is not None and self.structure.is_clustered
+        return not is_clustered and not any(spec.constraint for spec, _ in self.own.entries)
+
+    @property
+    def can_scale_outputs(self) -> bool:
+        """Likewise for `scale_outputs`."""
+        if self.norm is not None:
+            is_free = not (self.norm.gamma_constraint or self.norm.beta_constraint)
+            return self.can_scale_inputs and self.norm.scale and is_free
+        has_bias = len(self.sites[0].program.results) > 2
+        return self.can_scale_inputs and (not has_bias or self._stored_bias is not None)
+
+    def scale_inputs(self, factors: np.ndarray) -> None:
+        """Act as if each input channel were multiplied by its factor first."""
+        self.store_matrix(
+            self.stored_matrix() * self.linear.by_input_channel(factors, self.kernel_shape)
+        )
+
+    def scale_outputs(self, factors: np.ndarray) -> None:
+        """Multiply each output channel by its factor, before the clamp."""
+        if self.norm is None:
+            self.store_matrix(self.stored_matrix() * factors)
+            vectors = [self._stored_bias]
+        else:
+            vectors = [self.norm.gamma, self.norm.beta]
+        for vector in vectors:
+            if vector is not None:
+                vector.assign(vector.numpy() * np.float32(factors).reshape(vector.shape))
 
     def _own_operand(self, index: int) -> compat.Variable | None:
         program = self.sites[0].program
@@ -186,13 +245,13 @@ class QuantizedLinear(QuantizedLayer):
     @property
     def can_shift(self) -> bool:
         """Whether there is a variable that `shift_by` may change."""
-        return self.bias is not None or (self.norm is not None and self.norm.trainable)
+        return self._stored_bias is not None or (self.norm is not None and self.norm.trainable)
 
     def shift_by(self, offsets: np.ndarray, gain: np.ndarray) -> None:
         """Add to the folded bias, if there is a variable to hold it."""
         raw = np.divide(offsets, gain, out=np.zeros_like(gain), where=gain != 0)
-        if self.bias is not None:
-            self.bias.assign_add(raw)
+        if (bias := self._stored_bias) is not None:
+            bias.assign_add(raw.reshape(bias.shape))
         elif self.can_shift:
             self.norm.moving_mean.assign_sub(raw)
 

@@ -39,6 +39,13 @@ class QuantizedOperator(QuantizedLayer):
         z = self.compute(operands, site, mode)
         z = _within_finite_values(z) if may_hit_poles else z
         data = [operands[position] for position in op.data.among(operands)]
+        if op.bounded and mode is not Mode.FLOAT:
+            grid = Grid.unpack(data[0].grid)
+            step, sets_range = grid.scale * grid.active, mode is not Mode.DEPLOYED
+            z = op.bounded(z, tf.cast(data[0].values, z.dtype), step, sets_range, **spec.attrs)
+        if spec.only_observes and mode is not Mode.FLOAT:
+            observed = Grid.unpack(finish(self.grid_at(site), z, mode)[0].grid)
+            return Signal(z, observed._replace(active=0.0).packed())
         if spec.placement in (Placement.FREE, Placement.FIXED):
             result = finish(self.grid_at(site), z, mode, _floor(op, data), spec.clamp)[0]
             if op.notes_logits:

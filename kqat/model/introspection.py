@@ -22,7 +22,8 @@ def summary(q: compat.Model) -> str:
 
     Returns:
         A table to print, with each layer's operator, the float layers that it stands for, the
-        format of its weights, and the type and range of its output.
+        format of its weights, and the type and range of its output. A last column says
+        what `auto_quantize` chose.
     """
     replay = Replay(q)
     rows = [
@@ -32,11 +33,14 @@ def summary(q: compat.Model) -> str:
             ", ".join(call.site.origins),
             _weights(call) + _structure(call),
             *_grid(call, results[0]),
+            ", ".join(call.site.notes),
         ]
         for call, _, results in replay.sample_walk(Mode.DEPLOYED)
         if call.site.op != "Passthrough"
     ]
-    header = ["Layer", "Operator", "Stands for", "Weights", "Output", "Range"]
+    header = ["Layer", "Operator", "Stands for", "Weights", "Output", "Range", "Chosen"]
+    if not any(row[-1] for row in rows):
+        header, rows = header[:-1], [row[:-1] for row in rows]
     floats = ", ".join(replay.float_layers) or "none"
     return Text(f"{table(header, rows)}\n\nLayers kept in float: {floats}")
 
@@ -70,6 +74,8 @@ def _structure(call: LayerCall) -> str:
 def _grid(call: LayerCall, result: Signal) -> list[str]:
     if call.site.op in ("FloatLayer", "TrainingOnly"):
         return ["float" if call.site.op == "FloatLayer" else "training only", ""]
+    if call.site.only_observes:
+        return ["float", ""]
     if call.site.codes is None:
         return [call.site.dtype, ""]
     grid = Grid.unpack(result.grid)

@@ -50,6 +50,11 @@ class LayerCall:
         )
 
     @property
+    def origin(self) -> str:
+        """The name of the float model's layer, as a `Rule` gives it."""
+        return next(iter(self.site.origins), self.layer.name)
+
+    @property
     def grid(self) -> Any:
         """The `ActivationGrid` that rounds its result, if it does not just inherit a grid."""
         return self.shared_grid or self.layer.grid_at(self.site_index)
@@ -121,7 +126,12 @@ class Replay:
             )
         self.model = model
         flattener = _Flattener(model)
-        self.inputs, self.outputs, self.calls = flattener.inputs, flattener.outputs, flattener.calls
+        self.inputs, self.outputs = flattener.inputs, flattener.outputs
+        # The calls that round the inputs go first, as they give a file's inputs their types.
+        self.calls = sorted(flattener.calls, key=lambda call: not self._rounds_input(call))
+
+    def _rounds_input(self, call: LayerCall) -> bool:
+        return call.site.op == "Quantize" and set(call.inputs) <= set(self.inputs)
 
     def deployed_calls(self) -> list[LayerCall]:
         """The calls that the outputs depend on. Others serve only a loss."""
@@ -191,6 +201,27 @@ class Replay:
             except tf.errors.InvalidArgumentError as error:
                 failure = error
         raise KqatError(f"Model '{self.model.name}' runs on no usual size: {failure.message}")
+
+    @property
+    def float_inputs(self) -> list[str]:
+        """The names of the real-valued inputs that a float layer reads as they are."""
+        origins = dict(zip(self.inputs, self.inputs, strict=True))
+        rounded, read = set(), set()
+        for call in self.deployed_calls():
+            sources = [origins[key] for key in call.reads if key in origins]
+            if sources and (call.site.only_observes or call.op.passes_on):
+                origins[call.outputs[0]] = sources[0]
+            if call.site.op == "Quantize":
+                rounded.update(sources)
+            if isinstance(call.layer, FloatLayer):
+                read.update(sources)
+        ports = zip(self.inputs, feeding.model_ports(self.model)[0], strict=True)
+        return [port.name for key, port in ports if port.is_float and key in read & rounded]
+
+    @property
+    def needs_float_ports(self) -> bool:
+        """Whether `auto_quantize` found that no integer input or output keeps the answers."""
+        return any(call.site.attrs.get("needs_floats") for call in self.calls)
 
     @property
     def float_layers(self) -> list[str]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 MIN_ACTIVATION_SCALE = 2.0**-26
 # XNNPACK refuses an operator that rescales by 256 or more, and hard-swish one by 128.
 MAX_MULTIPLIER = 100.0
+NARROW, WIDE = 8, 16  # the two widths that integer kernels have for activations
 
 Clamp = tuple[float | None, float | None]
 NO_CLAMP: Clamp = (None, None)

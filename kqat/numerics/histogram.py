@@ -7,6 +7,9 @@ from kqat.numerics.grid import Codes
 # A float32's upper half names a bin less than 1% wide, whatever the data's magnitude.
 _BINS = 2**16
 _CENTRES = ((np.arange(_BINS, dtype=np.uint32) << 16) | 0x8000).view(np.float32)
+_COARSER = 5  # slopes are noisy, so their bins are 2^5 times as wide
+# Clipping errs to one side, so its errors add up where those of rounding cancel.
+_ONE_SIDED = 4.0
 _SHARES = np.geomspace(1.0, 0.02, 120)
 
 
@@ -42,20 +45,40 @@ class Histogram:
         high = centres[::-1][np.searchsorted(np.cumsum(counts[::-1]), spared, "right")]
         return widest(np.zeros(2), np.array([low, high]))
 
+    def paying_range(self, percentile: float, codes: Codes) -> np.ndarray:
+        """The percentile's range, but no narrower than the one with the least squared error."""
+        limits = self.percentile_range(percentile)
+        if np.array_equal(limits, self.limits):
+            return limits
+        return widest(limits, self.least_error_range(codes))
+
     def least_error_range(self, codes: Codes) -> np.ndarray:
         """The range whose squared error, from clipping and from rounding, is least."""
+        return self._best_range(codes, np.ones_like(self.bins()[0]), 1.0)
+
+    def least_effect_range(self, codes: Codes, steepness: "Steepness") -> np.ndarray:
+        """The same for the error that reaches a model's outputs."""
+        slopes = steepness.at(self.bins()[0])
+        return self._best_range(codes, slopes, _ONE_SIDED) if slopes.any() else self.limits
+
+    def _best_range(self, codes: Codes, slopes: np.ndarray, clipping_weight: float) -> np.ndarray:
+        """`slopes` says for each bin in use how much a change of its values matters."""
         centres, counts = self.bins()
+        if not centres.size:
+            return self.limits
         intervals = codes.highest - codes.lowest
+        # Clipping moves a value all the way to the limit, over every slope in between.
+        heights = np.cumsum([0, *(np.diff(centres) * (slopes[1:] + slopes[:-1]) / 2)])
 
         def errors(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-            low, high = low[:, None], high[:, None]
             if codes.symmetric:
                 high = np.maximum(-low, high)
                 low = -high
-            clipped = (centres - np.clip(centres, low, high)) ** 2
+            floor, ceiling = (np.interp(x, centres, heights)[:, None] for x in (low, high))
+            clipped = (heights - np.clip(heights, floor, ceiling)) ** 2
             # A value that rounds to zero errs by no more than itself.
-            rounded = np.minimum(((high - low) / intervals) ** 2 / 12, centres**2)
-            return (clipped + rounded) @ counts
+            rounded = np.minimum(((high - low)[:, None] / intervals) ** 2 / 12, centres**2)
+            return (clipping_weight * clipped + rounded * slopes**2) @ counts
 
         lows, highs = self.limits[:, None] * _SHARES
         low = high = int(np.argmin(errors(lows, highs)))
@@ -63,6 +86,39 @@ class Histogram:
             low = int(np.argmin(errors(lows, np.full_like(highs, highs[high]))))
             high = int(np.argmin(errors(np.full_like(lows, lows[low]), highs)))
         return np.array([lows[low], highs[high]])
+
+
+class Steepness:
+    """The typical size of a gradient, by the value that it belongs to.
+
+    Args:
+        may_be_flat_below: Whether to believe slopes below the average, for negative values.
+        may_be_flat_above: Likewise for positive ones.
+    """
+
+    def __init__(self, may_be_flat_below: bool, may_be_flat_above: bool) -> None:
+        self._may_be_flat = may_be_flat_below, may_be_flat_above
+        self._counts, self._squares = np.zeros((2, _BINS >> _COARSER))
+
+    def add(self, values: np.ndarray, gradients: np.ndarray) -> None:
+        bins = np.ascontiguousarray(values, np.float32).ravel().view(np.uint32) >> (16 + _COARSER)
+        bins = bins.astype(np.intp)
+        self._counts += np.bincount(bins, minlength=len(self._counts))
+        self._squares += np.bincount(bins, np.square(gradients).ravel(), len(self._counts))
+
+    def at(self, values: np.ndarray) -> np.ndarray:
+        """The root mean square gradient at each of these values."""
+        used = np.setdiff1d(np.flatnonzero(self._counts), [0, len(self._counts) // 2])
+        if not used.size:
+            return np.zeros_like(values)
+        centres = _CENTRES[(used << _COARSER) + 2 ** (_COARSER - 1)]
+        order = np.argsort(centres)
+        squares = np.interp(
+            values, centres[order], (self._squares[used] / self._counts[used])[order]
+        )
+        average = self._squares[used].sum() / self._counts[used].sum()
+        is_believed = np.where(values < 0, *self._may_be_flat)
+        return np.sqrt(np.where(is_believed, squares, np.maximum(squares, average)))
 
 
 def widest(a: np.ndarray, b: np.ndarray) -> np.ndarray:

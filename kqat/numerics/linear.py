@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import tensorflow as tf
 
 Kind = Literal["conv", "depthwise", "transposed", "dense", "scale"]
@@ -37,6 +38,20 @@ class Linear:
             swapped = tf.reshape(matrix, [*shape[:-2], shape[-1], shape[-2]])
             return tf.linalg.matrix_transpose(swapped)
         return tf.reshape(matrix, shape)
+
+    def by_input_channel(self, values: np.ndarray, shape: tf.TensorShape) -> np.ndarray:
+        """For each entry of the kernel's matrix, the value of the input channel that it reads.
+
+        Where that is the same for all columns, the result has just one.
+        """
+        if self.kind == "scale":
+            return values[None]
+        area = shape[:-2].num_elements()
+        if self.kind == "depthwise":
+            return np.tile(np.repeat(values, shape[-1]), (area, 1))
+        by_group = values.reshape(-1, shape[-1 if self.kind == "transposed" else -2]).T
+        groups = by_group.shape[1]
+        return np.tile(np.repeat(by_group, 1 if groups == 1 else shape[-1] // groups, 1), (area, 1))
 
     def in_two_dimensions(self) -> "Linear":
         """A 1-D convolution as a 2-D one over a single row."""

@@ -95,6 +95,15 @@ def round_bias(bias: tf.Tensor, input_grid: Grid, weight_scale: tf.Tensor) -> tf
     return tf.where(input_grid.active > 0, rounded, bias)
 
 
+def has_short_sums(codes: np.ndarray, bias: np.ndarray) -> bool:
+    """Whether a large matrix of codes keeps its sums in 32 bits, for every input of 16.
+
+    LiteRT's 16-bit Dense is then ten times as fast. A small one is not worth another form.
+    """
+    greatest = np.abs(np.float64(codes)).sum(0) * 2**15 + np.abs(bias)
+    return codes.size >= 2**16 and bool(greatest.max() < 2**31)
+
+
 def unfold(rounded: tf.Tensor, matrix: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
     """Q(k W) / k, for live BN to scale again."""
     # A column that rounds to nothing stays as it is, or its gamma would never get a gradient.

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.model import feeding
 from kqat.model.replay import Key, LayerCall, Replay
-from kqat.numerics.histogram import Histogram, widest
+from kqat.model.sampling import Sample
+from kqat.numerics.histogram import Histogram, Steepness, widest
 from kqat.tuning.progress import with_progress
 
 METHODS = ("minmax", "percentile", "mse")
 # A BN whose deviation is this many times off the data's gives other values once it is live.
 _STALE_RATIO = 2.0
+_USUAL_PERCENTILE = 99.999
 _ROWS_FOR_A_VARIANCE = 16
 
 
@@ -28,7 +30,7 @@ def calibrate(
     data: Any,
     method: str = "percentile",
     *,
-    percentile: float = 99.999,
+    percentile: float | None = None,
     verbose: bool | None = None,
 ) -> None:
     """Set the activation ranges of `q` from `data`, in one pass and in fixed memory.
@@ -41,13 +43,14 @@ def calibrate(
         data: Whatever `model.predict` takes.
         method: "minmax" spans all values, "percentile" leaves out the rarest on each side, and
             "mse" has the least squared error. The model's outputs are never clipped.
-        percentile: The share of the values, in percent, that "percentile" keeps on each side.
+        percentile: The share of the values, in percent, that "percentile" keeps on each side. By
+            default it keeps 99.999, or more where clipping would cost more than it gains.
         verbose: Show a progress bar. By default, only on a terminal.
     """
     replay = Replay(q)
     if method not in METHODS:
         raise KqatError(f"method={method!r} is not valid. Choose from {', '.join(METHODS)}.")
-    if not 50 < percentile <= 100:
+    if percentile is not None and not 50 < percentile <= 100:
         raise KqatError(f"percentile={percentile!r} is not valid. Give more than 50, up to 100.")
     set_ranges(replay, data, method, percentile, verbose)
 
@@ -56,12 +59,18 @@ def set_ranges(
     replay: Replay,
     data: Any,
     method: str = "percentile",
-    percentile: float = 99.999,
+    percentile: float | None = None,
     verbose: bool | None = None,
     *,
     only_unseen: bool = False,
+    sample: Sample | None = None,
+    steepnesses: Mapping[Any, Steepness] | None = None,
 ) -> None:
-    """`calibrate`, on checked arguments. `only_unseen` spares the ranges that have seen data."""
+    """`calibrate`, on checked arguments.
+
+    `only_unseen` spares the ranges that have seen data. `sample` takes its share of the data.
+    A grid that has one of `steepnesses` gets the range that costs the outputs least.
+    """
     q = replay.model
     histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
     stale_norms: list[LayerCall] = []
@@ -73,6 +82,7 @@ def set_ranges(
     totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
     count = 0
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data")
+    batches = batches if sample is None else sample.watching(batches)
     for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
         walk = replay.walk(batch, Mode.CALIBRATING, None if count else check_norm)
         for grid, extremes in _observe(walk, histograms).items():
@@ -85,10 +95,14 @@ def set_ranges(
     for grid, histogram in histograms.items():
         if method == "minmax" or grid in unclipped:
             ranges[grid] = histogram.limits
-        elif method == "percentile":
-            ranges[grid] = histogram.percentile_range(percentile)
-        else:
+        elif steepnesses and grid in steepnesses:
+            ranges[grid] = histogram.least_effect_range(grid.codes, steepnesses[grid])
+        elif method == "mse":
             ranges[grid] = histogram.least_error_range(grid.codes)
+        elif percentile is None:
+            ranges[grid] = histogram.paying_range(_USUAL_PERCENTILE, grid.codes)
+        else:
+            ranges[grid] = histogram.percentile_range(percentile)
     for grid, partner in _rectified_summands(replay):
         # Below this, the sum is negative whatever its other term is, and the ReLU gives 0.
         ranges[grid] = np.maximum(ranges[grid], [-histograms[partner].limits[1], 0])

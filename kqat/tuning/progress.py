@@ -25,3 +25,24 @@ def with_progress(
         yield item
         bar.update(done, finalize=False)
     bar.update(done, finalize=True)
+
+
+class Stages:
+    """Shows the stages of a long job, each with its own bar.
+
+    Args:
+        model: Any model of the Keras whose bar is to be used.
+        verbose: As for `with_progress`.
+    """
+
+    def __init__(self, model: compat.Model, verbose: bool | None) -> None:
+        self._model = model
+        self._verbose = sys.stdout.isatty() if verbose is None else verbose
+
+    def __call__(self, items: Iterable[T], title: str) -> Iterator[T]:
+        self.say(title)
+        return with_progress(items, self._model, None, self._verbose, "step")
+
+    def say(self, text: str) -> None:
+        if self._verbose:
+            print(text, flush=True)

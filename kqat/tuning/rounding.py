@@ -1,6 +1,7 @@
 """Choosing each weight's code by its effect on the layer's output, not by nearness."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,29 +41,42 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
     replay.check_deployable()
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The data")
     inputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+    total = len(replay.calls)
+    round_for_inputs(replay, inputs, lambda walk: with_progress(walk, q, total, verbose, "layer"))
+
+
+def round_for_inputs(
+    replay: Replay,
+    inputs: Sequence[np.ndarray],
+    progress: Callable[[Iterable[Any]], Iterable[Any]],
+    frozen_too: bool = False,
+) -> None:
+    """`optimize_rounding` on one checked batch. `progress` wraps the walk through the layers."""
+    q = replay.model
     exact_walk = replay.walk(inputs, Mode.FLOAT)
     calls = Counter(call.layer for call in replay.calls)
 
     def refit(call: LayerCall, signals: list[Signal]) -> None:
         _, exact, _ = next(exact_walk)  # before this layer's weights change
-        if calls[call.layer] == 1 and _can_refit(call.layer):
+        if calls[call.layer] == 1 and _can_refit(call.layer, frozen_too):
             _refit(call.layer, signals, exact[0].values)
 
     before = q.get_weights()
     try:
-        walk = replay.walk(inputs, Mode.DEPLOYED, refit)
-        for _ in with_progress(walk, q, len(replay.calls), verbose, "layer"):
+        for _ in progress(replay.walk(inputs, Mode.DEPLOYED, refit)):
             pass
     except BaseException:
         q.set_weights(before)
         raise
 
 
-def _can_refit(layer: Any) -> bool:
+def _can_refit(layer: Any, frozen_too: bool) -> bool:
     if not isinstance(layer, QuantizedLinear) or layer.custom:
         return False
     is_plain = layer.linear.kind in ("conv", "depthwise", "dense")
-    return is_plain and any(layer.kernel is variable for variable in layer.trainable_weights)
+    kernel = layer.stored_kernel
+    may_move = frozen_too or any(kernel is variable for variable in layer.trainable_weights)
+    return is_plain and kernel is not None and may_move
 
 
 class _Moments(NamedTuple):
@@ -100,10 +114,8 @@ def _move_kernel(
     wanted = kernel + np.linalg.solve(gram, m.x_miss - mean.mT @ m.miss)
 
     def assign(folded: np.ndarray) -> None:
-        assert layer.kernel is not None
-        old = layer.linear.as_matrix(tf.convert_to_tensor(layer.kernel)).numpy()
-        new = np.divide(np.concatenate(folded, -1), gain, out=old, where=gain != 0)
-        layer.kernel.assign(layer.linear.as_kernel(new, layer.kernel_shape))
+        old = layer.stored_matrix()
+        layer.store_matrix(np.divide(np.concatenate(folded, -1), gain, out=old, where=gain != 0))
 
     is_pruned = layer.structure is not None
     start = kernel if is_pruned else wanted

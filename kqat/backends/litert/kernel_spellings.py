@@ -10,6 +10,7 @@ from kqat.backends.litert.content import FREE, Tensor
 from kqat.backends.litert.layer_view import LayerView
 from kqat.layers.linear import IntegerWeights
 from kqat.numerics.linear import Linear
+from kqat.numerics.weights import has_short_sums
 
 PB_ONLY = "Export to .pb, which holds any scheme."
 
@@ -26,6 +27,13 @@ def lower_linear(view: LayerView) -> Tensor:
             f"Quantize with such a scheme. {PB_ONLY}"
         )
     x, linear = view.tensor(0), layer.linear
+    if (
+        x.dtype == "int16"
+        and linear.kind == "dense"
+        and weights.bits > 4
+        and has_short_sums(weights.kernel, weights.bias)
+    ):
+        weights = weights._replace(bias=weights.bias.astype(np.int32))
 
     def emit(output: Tensor, fused: int) -> None:
         if linear.kind == "dense":

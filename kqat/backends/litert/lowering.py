@@ -55,6 +55,8 @@ def lower(
     deployed = replay.deployed_calls()
     _check_activations(deployed, builder)
     needed = set(deployed)
+    # The results of float layers, each with the form that it takes as an integer output.
+    output_forms: dict[Tensor, Tensor] = {}
     walks = [replay.walk(feeding.made_up_batch(inputs, shapes, n), Mode.DEPLOYED) for n in sizes]
     try:
         for passes in zip(*walks, strict=True):
@@ -66,6 +68,9 @@ def lower(
             )
             if _takes_in(view):
                 tensors[call.outputs[0]] = _real_input(view, tensors[call.inputs[0]], io_dtype)
+            elif call in needed and call.site.only_observes:
+                tensors[call.outputs[0]] = view.tensor(0)
+                output_forms[view.tensor(0)] = view.output
             elif call in needed and call.site.op == "FloatLayer":
                 tensors.update(zip(call.outputs, lower_island(view), strict=True))
             elif call in needed and (call.site.op != "Passthrough" or view.computed(0)):
@@ -79,7 +84,10 @@ def lower(
 
     for key, name in zip(replay.outputs, file.output_names, strict=True):
         builder.layer = name
-        file.main.outputs.append(_output(builder, tensors[key], name, io_dtype))
+        inner = tensors[key]
+        if inner.is_float and io_dtype != "float32":
+            inner = builder.add("QUANTIZE", [inner], builder.like(output_forms[inner], "rounded"))
+        file.main.outputs.append(_output(builder, inner, name, io_dtype))
     origins = file.main.merge_reshapes()
     file.main.prune()
     for operator in file.main.operators:
@@ -144,7 +152,8 @@ def _real_input(view: LayerView, port: Tensor, io_dtype: str) -> Tensor:
             "with io_dtype='float32', or give both one range with kqat.calibrate(model, data)."
         )
     vars(port).update(form)
-    return port if io_dtype == "int8" else view.builder.add("QUANTIZE", [port], inner)
+    is_read_as_it_is = io_dtype == "int8" or view.call.site.only_observes
+    return port if is_read_as_it_is else view.builder.add("QUANTIZE", [port], inner)
 
 
 def _output(builder: Builder, inner: Tensor, name: str, io_dtype: str) -> Tensor:

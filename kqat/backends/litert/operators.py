@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kqat.backends.litert import normalization
 from kqat.backends.litert import spellings as spell
 from kqat.backends.litert.content import Operator
 from kqat.backends.litert.kernel_spellings import lower_linear
@@ -17,6 +18,7 @@ ARM = ("micro", "ethos-u")
 MICRO = ("micro",)
 NO_TARGET = ()
 
+_ROOT_TOLERANCE = 64  # 8 for each of at most 8 windows, as the int16 kernel interpolates
 _COORDINATE_FRACTIONS = 1024  # the integer resize holds its scale factors in ten binary places
 
 
@@ -152,8 +154,10 @@ _ROWS = [
             {"L2Normalize": spell.direct("L2Norm")}),
 
     # Reductions and pools
-    Builtin("MEAN", ALL, Versions(2, 3), {"Mean": spell.reduction}),
+    Builtin("MEAN", ALL, Versions(2, 3), {"Mean": normalization.mean}),
     Builtin("SUM", ALL, Versions(2, 2), {"Sum": spell.reduction}),
+    Builtin("RSQRT", ALL, Versions(2, 3), {"InverseDeviation": normalization.inverse_deviation},
+            lambda _: _ROOT_TOLERANCE),
     Builtin("REDUCE_MAX", ALL, Versions(2, 3), {"Max": spell.reduction}),
     Builtin("REDUCE_MIN", ALL, Versions(2, 3), {"Min": spell.reduction}),
     Builtin("REDUCE_ALL", MICRO, _FIRST, {"All": spell.reduction}),
@@ -198,15 +202,15 @@ _ROWS = [
     # On integers and booleans
     Builtin("EQUAL", MICRO, _FIRST, {"Equal": spell.on_all}),
     Builtin("NOT_EQUAL", MICRO, _FIRST, {"NotEqual": spell.on_all}),
-    Builtin("LESS", MICRO, _FIRST, {"Less": spell.on_all}),
-    Builtin("LESS_EQUAL", MICRO, _FIRST, {"LessEqual": spell.on_all}),
-    Builtin("GREATER", MICRO, _FIRST, {"Greater": spell.on_all}),
-    Builtin("GREATER_EQUAL", MICRO, _FIRST, {"GreaterEqual": spell.on_all}),
+    Builtin("LESS", MICRO, _FIRST, {"Less": spell.comparison}),
+    Builtin("LESS_EQUAL", MICRO, _FIRST, {"LessEqual": spell.comparison}),
+    Builtin("GREATER", MICRO, _FIRST, {"Greater": spell.comparison}),
+    Builtin("GREATER_EQUAL", MICRO, _FIRST, {"GreaterEqual": spell.comparison}),
     Builtin("LOGICAL_AND", MICRO, _FIRST, {"LogicalAnd": spell.on_all}),
     Builtin("LOGICAL_OR", MICRO, _FIRST, {"LogicalOr": spell.on_all}),
     Builtin("LOGICAL_NOT", MICRO, _FIRST, {"LogicalNot": spell.on_all}),
 
-    *_only_in_float("EXPAND_DIMS PACK RSQRT SPLIT SQUARED_DIFFERENCE SQUEEZE "
+    *_only_in_float("EXPAND_DIMS PACK SPLIT SQUARED_DIFFERENCE SQUEEZE "
                     "UNIDIRECTIONAL_SEQUENCE_LSTM", ALL),
     *_only_in_float("ABS EXP LOG NEG SPLIT_V UNPACK", ARM),
     *_only_in_float("ADD_N BATCH_TO_SPACE_ND BROADCAST_ARGS CEIL COS CUMSUM DIV "

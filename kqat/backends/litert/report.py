@@ -8,6 +8,7 @@ import numpy as np
 
 from kqat.backends.litert.report_page import write_page
 from kqat.files import PathLike
+from kqat.model.comparison import Comparison
 from kqat.numerics.histogram import Histogram
 from kqat.tables import printable, table
 
@@ -38,7 +39,6 @@ class LayerFindings:
     Attributes:
         name: The layer's name in the quantized model.
         operators: The kinds of the file's operators for it.
-        origin: The float model's layer, as a `Rule` names it.
         weight_bits: The width of its kernel, if it has one.
         allowed_steps: The greatest distance that passes.
         mismatches: The differences between the file's numbers and the model's.
@@ -55,7 +55,6 @@ class LayerFindings:
 
     name: str
     operators: list[str]
-    origin: str
     weight_bits: int | None = None
     allowed_steps: int = 1
     mismatches: list[str] = field(default_factory=list)
@@ -88,17 +87,6 @@ class LayerFindings:
     def share_clipped(self) -> float:
         return self.clipped / max(self.values, 1)
 
-    @property
-    def advice(self) -> str:
-        """The rule that would take away the larger part of this layer's noise."""
-        if self.from_weights.error > self.from_activations.error:
-            change = "bits=(8, 8)" if (self.weight_bits or 8) < 8 else "skip=True"
-        elif self.share_clipped > 1e-3 and self.histogram is not None:
-            change = "range=({:.4g}, {:.4g})".format(*self.histogram.limits)
-        else:
-            change = f"bits=({self.weight_bits or 8}, 16)"
-        return f"kqat.Rule({self.origin!r}, {change})"
-
     def to_dict(self) -> dict[str, Any]:
         return {
             "name": self.name,
@@ -126,6 +114,9 @@ class Report:
             output has classes to choose from.
         largest_difference: Between the file's outputs and the model's.
         largest_difference_steps: The same in quantization steps.
+        answers: What the file keeps of the float model's answers. Without that model, the measure
+            is the quantized one with nothing rounded.
+        has_reference: Whether the float model was given, so that `answers` counts for `ok`.
     """
 
     path: str
@@ -135,6 +126,8 @@ class Report:
     top1_agreement: float | None = None
     largest_difference: float = 0.0
     largest_difference_steps: float = 0.0
+    answers: Comparison = field(init=False)
+    has_reference: bool = False
 
     @property
     def failed(self) -> list[LayerFindings]:
@@ -142,17 +135,22 @@ class Report:
         return [layer for layer in self.layers if layer.problems]
 
     @property
-    def ok(self) -> bool:
-        """Whether the file is the model."""
+    def is_the_model(self) -> bool:
+        """Whether the file computes what the quantized model does."""
         return not self.failed and not self.file_problems
+
+    @property
+    def ok(self) -> bool:
+        """That, and with a `reference`, whether the file keeps its answers."""
+        return self.is_the_model and (self.answers.ok or not self.has_reference)
 
     def __bool__(self) -> bool:
         return self.ok
 
     @property
     def verdict(self) -> str:
-        """That, as a sentence which names the layers that differ."""
-        if self.ok:
+        """`is_the_model`, as a sentence which names the layers that differ."""
+        if self.is_the_model:
             return f"OK: '{self.path}' is the model that was trained."
         names = ", ".join(f"'{layer.name}'" for layer in self.failed[:5])
         more = f" and {len(self.failed) - 5} more" if len(self.failed) > 5 else ""
@@ -163,6 +161,16 @@ class Report:
                 *where,
                 *self.file_problems,
             ]
+        )
+
+    @property
+    def answers_verdict(self) -> str:
+        """A sentence on whether the outputs have kept their signal."""
+        if self.has_reference:
+            return self.answers.verdict
+        finding = "OK: the outputs keep" if self.answers.ok else "WARNING: the outputs have lost"
+        return (
+            f"{finding} their signal. Against the model with nothing rounded, {self.answers.worst}."
         )
 
     @property
@@ -200,11 +208,13 @@ class Report:
         return [*header, "SQNR dB", "Own dB", "Clipped", "Problems"], rows
 
     def __repr__(self) -> str:
-        return "\n".join([table(*self.columns()), "", self.overall, printable(self.verdict)])
+        sentences = [self.overall, self.verdict, self.answers_verdict, self.answers.advice]
+        return "\n".join([table(*self.columns()), "", *map(printable, filter(None, sentences))])
 
     def to_dict(self) -> dict[str, Any]:
         """All the findings, as data that JSON can hold."""
         overall = {name: value for name, value in vars(self).items() if name != "layers"}
+        overall |= {"is_the_model": self.is_the_model, "answers": self.answers.to_dict()}
         return {"ok": self.ok, **overall, "layers": [layer.to_dict() for layer in self.layers]}
 
     def to_html(self, path: PathLike) -> None:

@@ -4,69 +4,42 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterable, Sequence
-from html import escape
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kqat import pages
 from kqat.errors import KqatError
-from kqat.files import PathLike, atomic_path
+from kqat.files import PathLike
 
 if TYPE_CHECKING:
     from kqat.backends.litert.report import LayerFindings, Report
 
 _WORST = 6
 _NAMED_TICKS = 40
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
-  color: #1d2430; background: #fff }
-h1 { font-size: 1.25rem; padding: .8rem 1rem; border-radius: 6px; overflow-wrap: anywhere }
-h1.ok { background: #e3f4e6; color: #14532d } h1.failed { background: #fde7e7; color: #7f1d1d }
-h2 { font-size: 1.05rem; margin-top: 1.8rem } img { max-width: 100% } div { overflow-x: auto }
-table { border-collapse: collapse; width: 100%; font-size: 13px;
-  font-variant-numeric: tabular-nums }
-th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid #dde1e7 }
-"""
 
 
 def write_page(report: Report, path: PathLike) -> None:
-    measured = [layer for layer in report.layers if layer.own_sqnr is not None]
-    worst = sorted(measured, key=lambda layer: layer.own_sqnr or 0)[:_WORST]
     parts = [
-        f'<h1 class="{"ok" if report.ok else "failed"}">{escape(report.verdict)}</h1>',
-        f"<p>{escape(report.overall)}</p>",
+        pages.banner(report.verdict, report.is_the_model),
+        pages.banner(report.answers_verdict, report.answers.ok),
+        pages.paragraph(report.overall),
     ]
     if report.failed:
         rows = ([layer.name, "; ".join(layer.problems)] for layer in report.failed)
-        parts.append(_table(["Layer", "Problem"], rows))
-    if worst:
-        advice = ([x.name, f"{x.own_sqnr:.1f}", f"{x.share_clipped:.3%}", x.advice] for x in worst)
-        parts += [
-            "<h2>Signal kept, against the model with nothing rounded</h2>",
-            _sqnr_plot(measured),
-            "<h2>The layers that lose most</h2>",
-            _table(["Layer", "Own SQNR, dB", "Clipped", "What would help"], advice),
-            "<h2>Their activations, and the ranges that hold them</h2>",
-            _histograms([layer for layer in worst if layer.histogram and layer.limits]),
-        ]
-    parts += ["<h2>Every layer</h2>", _table(*report.columns())]
-    page = (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>kqat verify: {escape(report.path)}</title><style>{_STYLE}</style>\n"
-    )
-    with atomic_path(path) as temporary:
-        temporary.write_text(page + "\n".join(parts) + "\n</html>\n", "utf-8", "xmlcharrefreplace")
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
-
-    return (
-        f"<div><table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table></div>"
-    )
+        parts.append(pages.table(["Layer", "Problem"], rows))
+    parts += report.answers.markup()
+    drawable = {x.name: x for x in report.layers if x.histogram and x.limits}
+    names = dict.fromkeys(layer.faults[0].call.name for layer in report.answers.layers)
+    if costliest := [drawable[name] for name in names if name in drawable][:_WORST]:
+        title = "Their activations, and the ranges that hold them"
+        parts += [pages.heading(title), _histograms(costliest)]
+    if measured := [layer for layer in report.layers if layer.own_sqnr is not None]:
+        title = "Signal kept, against the model with nothing rounded"
+        parts += [pages.heading(title), _sqnr_plot(measured)]
+    parts += [pages.heading("Every layer"), pages.table(*report.columns())]
+    pages.write(path, f"kqat verify: {report.path}", parts)
 
 
 def _figure(height: float) -> Any:

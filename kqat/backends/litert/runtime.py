@@ -45,13 +45,13 @@ class TFLiteModel:
     def __init__(
         self, path: PathLike, kernels: str = "xnnpack", threads: int | None = None
     ) -> None:
-        self._file, content = flatbuffer.read(path)
+        self.file, content = flatbuffer.read(path)
         self._runner = runner_for(path, content, kernels, threads)
-        self.input_names = list(self._file.input_names)
-        self.output_names = list(self._file.output_names)
-        self._inputs = list(map(port_of, self.input_names, self._file.main.inputs))
-        self._outputs = list(map(port_of, self.output_names, self._file.main.outputs))
-        self.input_shapes = [port.shape for port in self._inputs]
+        self.input_names = list(self.file.input_names)
+        self.output_names = list(self.file.output_names)
+        self.inputs = list(map(port_of, self.input_names, self.file.main.inputs))
+        self.outputs = list(map(port_of, self.output_names, self.file.main.outputs))
+        self.input_shapes = [port.shape for port in self.inputs]
 
     def predict(self, x: Any) -> Any:
         """Run the file on real values, whatever batch size it was written with.
@@ -102,15 +102,15 @@ class TFLiteModel:
     def _run(
         self, x: Any, y: Any, needs_labels: bool = False
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        main, outputs, labels = self._file.main, [], []
+        main, outputs, labels = self.file.main, [], []
         for batch, targets in feeding.raw_batches(x, _DATA, y):
             if needs_labels and targets is None:
                 raise KqatError("There are no labels. Pass y, or a data set of (inputs, labels).")
             if needs_labels:
-                labels.append(feeding.in_order(targets, self._outputs, "The labels"))
-            arrays = feeding.conformed(batch, self._inputs, _DATA)
+                labels.append(feeding.in_order(targets, self.outputs, "The labels"))
+            arrays = feeding.conformed(batch, self.inputs, _DATA)
             runs = run_in_batches(
-                self._runner, self._file, list(map(Tensor.codes, main.inputs, arrays))
+                self._runner, self.file, list(map(Tensor.codes, main.inputs, arrays))
             )
             joined = (
                 np.concatenate(list(map(np.atleast_1d, parts))) for parts in zip(*runs, strict=True)

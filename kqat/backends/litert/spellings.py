@@ -48,6 +48,20 @@ def on_all(view: LayerView) -> Tensor:
     return view.builder.add(view.kind, _alike(view, range(view.count)), view.output)
 
 
+def comparison(view: LayerView) -> Tensor:
+    """Real values are compared with a threshold by their codes, which are in the same order."""
+    b, x = view.builder, view.computed(0)
+    if x is None or x.scale is None:
+        return on_all(view)
+    stored = np.iinfo(x.dtype)
+    values = x.real(np.arange(stored.min, stored.max + 1))
+    side: Any = "right" if view.kind in ("GREATER", "LESS_EQUAL") else "left"
+    first_above = stored.min + np.searchsorted(values, view.fixed(1).value.item(), side)
+    threshold = b.constant("threshold", first_above - 1 if side == "right" else first_above)
+    codes = b.add("CAST", [x], b.like(x, "codes", dtype="int32", scale=None, zero_point=None))
+    return b.add(view.kind, [codes, threshold], view.output)
+
+
 def _alike(view: LayerView, indices: range) -> list[Tensor]:
     """Operands of one type. Ids that a model takes as floats are integers in the file."""
     dtype = next((x.dtype for x in map(view.computed, indices) if x), None)

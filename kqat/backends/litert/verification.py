@@ -24,11 +24,17 @@ from kqat.ir.ops import Placement
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.model import feeding
+from kqat.model.answers import Answers
+from kqat.model.comparison import explained
+from kqat.model.reference import Reference
 from kqat.model.replay import LayerCall, Replay
+from kqat.model.sampling import Sample
+from kqat.model.sensitivity import Probe
 from kqat.numerics.grid import Grid
 from kqat.numerics.histogram import Histogram
 
 _VALUES_AT_ONCE = 2**25
+_SAMPLE_SIZE = 64
 _FLOAT_TOLERANCE = 1e-3
 _BEYOND_ANY_TOLERANCE = 2**16
 
@@ -36,7 +42,12 @@ Seen = dict[str, list[np.ndarray]]  # by name, a tensor's value in each run of t
 
 
 def verify(
-    q: compat.Model, path: PathLike, data: Any, *, kernels: Sequence[str] = tuple(KERNELS)
+    q: compat.Model,
+    path: PathLike,
+    data: Any,
+    *,
+    kernels: Sequence[str] = tuple(KERNELS),
+    reference: compat.Model | None = None,
 ) -> Report:
     """Check that a `.tflite` file is `q`, by running LiteRT beside it a layer at a time.
 
@@ -48,6 +59,8 @@ def verify(
         path: A file that `kqat.export` wrote.
         data: Whatever `model.predict` takes. A few dozen examples are enough.
         kernels: Which of "xnnpack" and "reference" to run. The latter is slow on large models.
+        reference: The float model. With it, `.ok` also needs the file to keep that model's answers,
+            as `compare` judges them.
 
     Returns:
         A `Report`, which prints as a table, and has `.ok`, `.to_dict()` and `.to_html(path)`.
@@ -57,10 +70,10 @@ def verify(
     kernels = [kernels] if isinstance(kernels, str) else list(kernels)
     if not kernels:
         raise KqatError(f"kernels is empty. Choose from {', '.join(KERNELS)}.")
-    verifier = _Verifier(replay, path, kernels)
+    verifier = _Verifier(replay, path, kernels, reference)
     for batch in verifier.chunks(data):
         verifier.add(batch)
-    return verifier.report
+    return verifier.finished()
 
 
 class _Verifier:
@@ -77,8 +90,15 @@ class _Verifier:
         probed: By kernels, runs a copy of the file whose outputs are the probes.
     """
 
-    def __init__(self, replay: Replay, path: PathLike, kernels: Sequence[str]) -> None:
+    def __init__(
+        self, replay: Replay, path: PathLike, kernels: Sequence[str], reference: Any
+    ) -> None:
         self.replay = replay
+        self._answers, self._data = Answers(), Probe(replay, Sample(_SAMPLE_SIZE))
+        nesting = compat.ends(replay.model).inputs  # type: ignore[union-attr]
+        self._reference = (
+            None if reference is None else Reference(reference, nesting, len(replay.outputs))
+        )
         self.file, content = flatbuffer.read(path)
         self.ports = self._input_ports(path)
         size = self.file.main.inputs[0].open_shape[0]
@@ -131,7 +151,6 @@ class _Verifier:
                 findings[call] = LayerFindings(
                     call.name,
                     [operator.kind for operator in operators],
-                    origin=next(iter(call.site.origins), call.layer.name),
                     weight_bits=call.layer.rounder.bits if is_linear else None,
                     allowed_steps=max(map(tolerance_of, operators), default=1),
                     mismatches=mismatches.pop(call.name, []),
@@ -149,21 +168,40 @@ class _Verifier:
                 yield [array[start : start + size] for array in batch]
 
     def add(self, batch: list[np.ndarray]) -> None:
+        self._data.sample.add(batch)
         count, size = len(batch[0]), self.file.main.inputs[0].shape[0]
         rows = np.minimum(np.arange(-(-count // size) * size), count - 1)
         batch = [array[rows] for array in batch]
         codes = list(map(Tensor.codes, self.file.main.inputs, batch))
         seen = {name: self._probe(runner, codes) for name, runner in self.probed.items()}
-        outputs = {}
+        outputs, unrounded = {}, {}
         walks = (self.replay.walk(batch, mode) for mode in (Mode.DEPLOYED, Mode.FLOAT))
         for (call, signals, results), (_, _, exact) in zip(*walks, strict=True):
             if call.outputs[0] in self.replay.outputs:
                 outputs[call.outputs[0]] = np.asarray(results[0].values)
+                unrounded[call.outputs[0]] = np.asarray(exact[0].values)
             if call in self.findings:
                 _measure_noise(self.findings[call], call, signals, results[0], exact[0])
                 for name, values in seen.items():
                     self._measure_distance(call, signals, results[0], name, values)
-        self._measure_outputs([outputs[key] for key in self.replay.outputs], codes, count)
+        ours = [outputs[key] for key in self.replay.outputs]
+        found = self._measure_outputs(ours, codes, count)
+        exact_outputs = [unrounded[key] for key in self.replay.outputs]
+        expected = self._reference(batch) if self._reference else exact_outputs
+        expected, found = (
+            [y[:count] if y.shape[:1] == rows.shape else y for y in ys] for ys in (expected, found)
+        )
+        self._answers.add(self._data.layouts, expected, found, count)
+
+    def finished(self) -> Report:
+        """The report, with what the file keeps of the answers."""
+        answers, reference = self._answers, self._reference
+        has_drifted = (
+            not answers.ok and reference is not None and reference.differs_from(self._data)
+        )
+        self.report.answers = explained("the file", answers, self._data, has_drifted)
+        self.report.has_reference = reference is not None
+        return self.report
 
     def _probe(self, runner: Runner, codes: list[np.ndarray]) -> Seen:
         runs = run_in_batches(runner, self.file, codes)
@@ -195,7 +233,11 @@ class _Verifier:
             ours = output.codes(call.run(theirs, Mode.DEPLOYED)[0].values)
             findings.count(kernels, _distance(ours, run[output.name], output))
 
-    def _measure_outputs(self, ours: list[np.ndarray], codes: list[np.ndarray], count: int) -> None:
+    def _measure_outputs(
+        self, ours: list[np.ndarray], codes: list[np.ndarray], count: int
+    ) -> list[np.ndarray]:
+        """Set the file's outputs against the model's, and return them."""
+        found = []
         report, runs = self.report, run_in_batches(self.whole, self.file, codes)
         report.examples += count
         outputs = zip(
@@ -203,6 +245,7 @@ class _Verifier:
         )
         for key, tensor, expected, parts in outputs:
             actual = tensor.real(np.concatenate([np.atleast_1d(part) for part in parts]))
+            found.append(actual if actual.shape == expected.shape else expected)
             if actual.shape != expected.shape:
                 continue  # the output is not one for each example
             expected, actual = expected[:count], actual[:count]
@@ -217,6 +260,7 @@ class _Verifier:
                 self._agreed += int(np.sum(expected.argmax(-1) == actual.argmax(-1)))
                 self._choices += expected[..., 0].size
                 report.top1_agreement = self._agreed / self._choices
+        return found
 
 
 def _runs(seen: Seen, shapes: dict[str, tf.TensorShape]) -> list[dict[str, np.ndarray]]:

@@ -1,0 +1,181 @@
+"""`auto_quantize`: the choices of an expert, made by measurement."""
+
+import glob
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kqat import compat
+from kqat.annotate import Rule
+from kqat.convert.choices import Annotator
+from kqat.convert.conversion import Conversion, convert
+from kqat.convert.original import Original, check_is_float_model
+from kqat.convert.own_steps.model import carry_over
+from kqat.convert.own_steps.reading import OwnSteps
+from kqat.errors import AccuracyWarning
+from kqat.layers.base import Mode
+from kqat.model import feeding
+from kqat.model.answers import Answers
+from kqat.model.blame import layers_to_keep_in_float
+from kqat.model.comparison import explained
+from kqat.model.reference import Reference
+from kqat.model.replay import Replay
+from kqat.model.sampling import Sample
+from kqat.model.sensitivity import Probe
+from kqat.scheme import Scheme
+from kqat.tuning.calibration import set_ranges
+from kqat.tuning.progress import Stages
+from kqat.tuning.rounding import round_for_inputs
+from kqat.tuning.search.applying import apply_plan
+from kqat.tuning.search.effect_ranges import steepnesses
+from kqat.tuning.search.flow import Flow
+from kqat.tuning.search.planning import plans_to_try
+from kqat.tuning.search.survey import survey
+
+_SAMPLE_SIZE = 512
+_ROUNDED_VALUES = 2**27  # of the largest tensor, for all the examples that rounding holds at once
+_JUDGED_VALUES = 2**30
+_MOST_FLOAT_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """A finished model, and what it keeps of the answers."""
+
+    conversion: Conversion
+    probe: Probe
+    answers: Answers
+
+
+def auto_quantize(
+    model: compat.Model,
+    data: Any,
+    *,
+    rules: Sequence[Rule] = (),
+    verbose: bool | None = None,
+    **scheme: Any,
+) -> compat.Model:
+    """Quantize a trained model so that it keeps its answers, with no labels and no training.
+
+    It evens out channels wherever that leaves the function unchanged, gives 16 bits to the few
+    tensors that need them, chooses each range by its effect on the outputs, and optimizes the
+    rounding of the weights. Only if no integer form keeps the answers does it leave layers at the
+    model's inputs or outputs in float, and then it warns.
+
+    Args:
+        model: A Keras 3 or `tf_keras` model of any kind. It is not changed.
+        data: Whatever `model.predict` takes. A random sample of at most 512 examples is used.
+        rules: As for `quantize_model`. A rule's widths, range or quantizers are kept.
+        verbose: Show progress. By default, only on a terminal.
+        **scheme: The options of `kqat.scheme.Scheme`. With `bits`, no tensor gets another width.
+
+    Returns:
+        A calibrated model, as `quantize_model` gives, to train, save or export. `summary` shows
+        what was chosen.
+
+    Warns:
+        AccuracyWarning: If the answers are lost all the same.
+    """
+    Annotator(Scheme().updated(scheme), rules)
+    check_is_float_model(model)
+    steps, stages = OwnSteps(model), Stages(model, verbose)
+    with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
+        original = Original(model, data, None)
+    sample = Sample(_SAMPLE_SIZE)
+    for batch in feeding.batches(original.data, feeding.ports(original.inputs), "The data"):
+        sample.add(batch)
+
+    best, floats, best_floats = None, list[str](), list[str]()
+    for _ in range(1 + _MOST_FLOAT_ROUNDS):
+        skips = [Rule(glob.escape(name), skip=True) for name in floats]
+        annotator = Annotator(Scheme().updated(scheme), [*rules, *skips], "bits" in scheme)
+        with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
+            conversion = convert(original, steps.called_layers(), annotator)
+        _mark_float_ports(conversion, floats)
+        for attempt in _attempts(conversion, sample, stages):
+            if best is None or attempt.answers.worst.margin > best.answers.worst.margin + 1:
+                best, best_floats = attempt, list(floats)
+            if attempt.answers.ok:
+                best, best_floats = attempt, list(floats)
+                break
+        assert best is not None
+        if best.answers.ok:
+            break
+        more = layers_to_keep_in_float(attempt.probe, attempt.answers)
+        if not more or any(annotator.has_request_for(name) for name in more):
+            break
+        floats += more
+
+    assert best is not None
+    _report(best, best_floats, stages)
+    if steps.names:
+        carry_over(model, best.conversion.q, best.conversion.variables)
+    return best.conversion.q
+
+
+def _mark_float_ports(conversion: Conversion, floats: Sequence[str]) -> None:
+    for node in conversion.graph.nodes() if floats else ():
+        if node.op in ("Input", "Item"):
+            node.attrs = {**node.attrs, "needs_floats": True}
+        if node.op == "FloatLayer" and node.payload.name in floats:
+            node.notes += ("kept in float",)
+
+
+def _attempts(conversion: Conversion, sample: Sample, stages: Stages) -> Iterator[_Attempt]:
+    """Finished models from one survey, the lightest first."""
+    flow, model = Flow(conversion), conversion.original.model
+    measured = survey(flow, Probe(flow.replay, sample), stages)
+    for plan in plans_to_try(flow, Probe(flow.replay, sample), measured):
+        print(
+            "PLAN",
+            len(plan.widened),
+            len(plan.folded),
+            len(plan.scaled),
+            plan.decibels,
+            plan.time,
+            plan.burden,
+        )
+        with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
+            built = apply_plan(conversion, flow, plan)
+        probe = Probe(Replay(built.q), sample)
+        slopes = steepnesses(probe, measured.answers, stages)
+        batches = ((batch,) for batch in stages(probe.large_batches(), "Setting the ranges"))
+        set_ranges(probe.replay, batches, verbose=False, only_unseen=True, steepnesses=slopes)
+        inputs = next(sample.batches(max(_ROUNDED_VALUES // probe.largest_tensor, 1)))
+        round_for_inputs(probe.replay, inputs, lambda x: stages(x, "Rounding the weights"), True)
+        yield _Attempt(built, probe, _judged(built, probe, stages))
+
+
+def _judged(conversion: Conversion, probe: Probe, stages: Stages) -> Answers:
+    original, answers = conversion.original, Answers()
+    reference = Reference(original.model, original.inputs, len(probe.replay.outputs))
+    batches = probe.large_batches(stop=max(probe.examples_within(_JUDGED_VALUES), 8))
+    for batch in stages(batches, "Checking the answers"):
+        found = probe.replay.run(batch, Mode.DEPLOYED)
+        answers.add(probe.layouts, reference(batch), found, len(batch[0]))
+    return answers
+
+
+def _report(attempt: _Attempt, floats: Sequence[str], stages: Stages) -> None:
+    answers, name = attempt.answers, attempt.conversion.q.name
+    stages.say(f"On {answers.examples} examples, {answers.worst}.")
+    if floats:
+        warnings.warn(
+            f"No integer form keeps the answers of model '{name}', so these layers stay in float: "
+            f"{', '.join(floats)}. Its file takes and gives floats. For a device without them, "
+            "move those layers' work out of the model.",
+            stacklevel=3,
+        )
+    if not answers.ok:
+        layers = explained(name, answers, attempt.probe).layers
+        blamed = (
+            f" Layer '{layers[0].name}' costs most, by its {layers[0].cause}." if layers else ""
+        )
+        warnings.warn(
+            f"Rounding loses the answers of model '{name}': on {answers.examples} examples, "
+            f"{answers.worst}.{blamed} Give it more bits or skip it with a kqat.Rule, or train the "
+            "model with kqat.distill.",
+            AccuracyWarning,
+            stacklevel=3,
+        )

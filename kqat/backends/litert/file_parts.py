@@ -1,0 +1,34 @@
+"""The parts of a `.tflite` file's outputs."""
+
+import numpy as np
+
+from kqat.backends.litert.content import File, Tensor
+from kqat.model.output_parts import Layout, Step, layout_of
+
+_IN_PLACE = ("QUANTIZE", "DEQUANTIZE", "LOGISTIC", "TANH", "RELU", "RELU6", "ADD", "SUB", "MUL")
+
+
+def file_layouts(file: File) -> list[Layout]:
+    """Those of any file's outputs."""
+    makers = {y: operator for operator in file.main.operators for y in operator.outputs}
+
+    def step_for(y: Tensor) -> Step:
+        op = makers.get(y)
+        if op is None:
+            return Step(y.name, y.shape)
+        data = [x for x in op.inputs if x is not None and x.data is None]
+        if op.kind == "CONCATENATION":
+            return Step(y.name, y.shape, op.inputs, lambda xs: np.concatenate(xs, op.options.axis))
+        if op.kind == "PACK":
+            return Step(y.name, y.shape, op.inputs, lambda xs: np.stack(xs, op.options.axis))
+        if op.kind == "RESHAPE":
+            return Step(y.name, y.shape, op.inputs[:1], lambda xs: xs[0].reshape(y.shape))
+        if op.kind == "TRANSPOSE" and len(data) == 1:
+            return Step(y.name, y.shape, data, lambda xs: xs[0].transpose(op.tensors[1].array()))
+        if op.kind in _IN_PLACE and [x.shape for x in data] == [y.shape]:
+            return Step(y.name, y.shape, data)
+        is_dense = op.kind == "FULLY_CONNECTED" and len(y.shape) == 2
+        return Step(y.name, y.shape, scores_classes=is_dense or op.kind.endswith("SOFTMAX"))
+
+    pairs = zip(file.output_names, file.main.outputs, strict=True)
+    return [layout_of(name, tensor, step_for) for name, tensor in pairs]

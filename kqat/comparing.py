@@ -1,0 +1,120 @@
+"""`compare`, and the check that `quantize_model` makes with it."""
+
+import os
+import warnings
+from typing import Any
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.backends.litert.file_parts import file_layouts
+from kqat.backends.litert.runtime import TFLiteModel
+from kqat.errors import AccuracyWarning, KqatError
+from kqat.files import PathLike
+from kqat.layers.base import Mode
+from kqat.model import feeding
+from kqat.model.answers import Answers
+from kqat.model.blame import BLAME_VALUES
+from kqat.model.comparison import Comparison, explained
+from kqat.model.reference import Reference, check_is_reference
+from kqat.model.replay import Replay
+from kqat.model.sampling import Sample
+from kqat.model.sensitivity import Probe
+
+SAMPLE_SIZE = 256
+_DATA = "The data"
+_SUBJECT = "the quantized model"
+# The check after calibration runs this share of the examples, or all that cost next to nothing.
+_CHECKED_SHARE = 1 / 12
+_CHEAP_VALUES = 2**23
+_FEWEST = 4
+# Within this many decibels of passing, a few examples cannot decide, and it runs more.
+_DOUBTFUL = 4.0
+_ENOUGH = 32
+
+
+def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> Comparison:
+    """Check that a quantized model or a file still gives the float model's answers.
+
+    Each output, and each part of a concatenated one, must keep 17 dB of what varies between the
+    examples. Integer outputs must be 90% equal. No labels are needed.
+
+    Args:
+        model: The float model.
+        other: A quantized model, or the path of a `.tflite` file. Only a model shows which layers
+            cost the outputs most.
+        data: Whatever `model.predict` takes. A hundred examples are enough.
+
+    Returns:
+        A `Comparison`, which prints with its verdict first, and has `.ok`, `.to_dict()` and
+        `.to_html(path)`.
+    """
+    check_is_reference(model)
+    if isinstance(other, (str, os.PathLike)):
+        return _compare_file(model, other, data)
+    replay = Replay(other)
+    replay.check_deployable()
+    reference = Reference(model, compat.ends(other).inputs, len(replay.outputs))  # type: ignore[union-attr]
+    answers, probe = Answers(), Probe(replay, Sample(SAMPLE_SIZE))
+    for batch in probe.sample.watching(feeding.batches(data, feeding.model_ports(other)[0], _DATA)):
+        found = replay.run(batch, Mode.DEPLOYED)
+        answers.add(probe.layouts, reference(batch), found, len(batch[0]))
+    return explained(_SUBJECT, answers, probe, not answers.ok and reference.differs_from(probe))
+
+
+def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
+    lite = TFLiteModel(path)
+    layouts, answers = file_layouts(lite.file), Answers()
+    ends = compat.ends(model)
+    for x, _ in feeding.raw_batches(data, _DATA):
+        ports = lite.inputs if ends is None else feeding.ports(ends.inputs)
+        batch = feeding.conformed(x, ports, _DATA)
+        expected = Reference(model, x, len(layouts))(batch)
+        order = _matched(ports, [x.shape for x in batch], lite.inputs)
+        found = tf.nest.flatten(lite.predict([batch[order.index(i)] for i in range(len(batch))]))
+        outputs = lite.outputs if ends is None else feeding.ports(ends.outputs)
+        order = _matched(outputs, [y.shape for y in expected], lite.outputs)
+        answers.add([layouts[i] for i in order], expected, [found[i] for i in order], len(batch[0]))
+    result = Comparison(f"'{os.fspath(path)}'", answers.examples, answers.figures)
+    if not result.ok:
+        result.advice = (
+            "Pass the quantized model in place of the file to see which layers cost most. "
+            "kqat.auto_quantize(model, data) chooses what each layer needs."
+        )
+    return result
+
+
+def _matched(
+    ports: list[feeding.Port], shapes: list[tuple[int, ...]], theirs: list[feeding.Port]
+) -> list[int]:
+    """The place of each port among a file's. Other tools than kqat reorder them."""
+    if len(ports) != len(theirs):
+        raise KqatError(
+            f"The model has {[p.name for p in ports]}, where the file has "
+            f"{[p.name for p in theirs]}. Pass the float model that the file was made from."
+        )
+    ways: list[tuple[list[Any], list[Any]]] = [
+        ([port.name for port in ports], [port.name for port in theirs]),
+        ([shape[1:] for shape in shapes], [port.shape[1:] for port in theirs]),
+    ]
+    for ours, others in ways:
+        if set(ours) == set(others) and len(set(ours)) == len(ours):
+            return [others.index(item) for item in ours]
+    return list(range(len(ports)))
+
+
+def warn_if_lost(replay: Replay, sample: Sample) -> None:
+    """Give an `AccuracyWarning` if rounding destroys the answers on the calibration data."""
+    probe = Probe(replay, sample)
+    cheap = probe.examples_within(_CHEAP_VALUES)
+    answers = probe.answers(max(int(sample.seen * _CHECKED_SHARE), cheap, _FEWEST))
+    if abs(answers.worst.margin) < _DOUBTFUL:
+        answers = probe.answers(_ENOUGH, answers)
+    if not answers.ok:
+        result = explained(_SUBJECT, answers, probe, values=BLAME_VALUES // 8)
+        warnings.warn(
+            f"Rounding loses the answers of model '{replay.model.name}': on {answers.examples} "
+            f"calibration examples, {answers.worst}. {result.advice}",
+            AccuracyWarning,
+            stacklevel=3,
+        )

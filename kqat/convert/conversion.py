@@ -1,0 +1,114 @@
+"""The stages of a conversion, in order."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.convert.capture import capture
+from kqat.convert.choices import Annotator
+from kqat.convert.effects import check_effects
+from kqat.convert.fuse import fuse
+from kqat.convert.heads import unround_heads
+from kqat.convert.masks import is_penalty
+from kqat.convert.original import Disagreement, Original
+from kqat.convert.placement import Placed, place_grids
+from kqat.convert.rebuild import rebuild
+from kqat.convert.simplify import simplify
+from kqat.convert.support import check_supported
+from kqat.ir.node import Graph, Node
+
+Variables = dict[int, compat.Variable]  # by the id of a float variable, its copy
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A quantized model that is not yet calibrated, and what it can be built from again.
+
+    Attributes:
+        original: The float model.
+        annotator: What the user asked for.
+        graph: The model's fused graph, before any grid is placed.
+        results: The nesting of its outputs.
+        placed: A copy of that graph with its grids.
+        q: The quantized model.
+        variables: Its copies of the float model's.
+        sites: For each node of `graph` that is a call in `q`, the layer and which call of it.
+        parts: The conversions of the layers that were quantized apart from the rest.
+    """
+
+    original: Original
+    annotator: Annotator
+    graph: Graph
+    results: Any
+    placed: Placed
+    q: compat.Model
+    variables: Variables
+    sites: dict[Node, tuple[compat.Layer, int]]
+    parts: Sequence["Conversion"] = field(default=())
+
+    def rebuilt(self, graph: Graph) -> "Conversion":
+        """The same model from a changed copy of its graph, without another capture."""
+        again = _build(self.original, self.annotator, graph, self.results)
+        return _with_parts(again, self.parts)
+
+
+def convert(original: Original, apart: Sequence[compat.Layer], annotator: Annotator) -> Conversion:
+    """Convert each layer of `apart` on its own, and then the model around them."""
+    annotator.parts = {}
+    parts = {layer: _convert(part, annotator) for layer, part in original.parts(apart).items()}
+    annotator.parts = {layer: part.q for layer, part in parts.items()}
+    whole = _convert(original, annotator, annotator.check_rules_matched)
+
+    uses = Counter(key for each in (whole, *parts.values()) for key in each.variables)
+    untied = [x for x, part in parts.items() if all(uses[key] == 1 for key in part.variables)]
+    if len(untied) < len(parts):  # apart, a tied weight would become two
+        return convert(original, untied, annotator)
+    check_effects(annotator, [each.placed for each in (whole, *parts.values())])
+    return _with_parts(whole, list(parts.values()))
+
+
+def _with_parts(whole: Conversion, parts: Sequence[Conversion]) -> Conversion:
+    variables = dict(whole.variables)
+    for inner in (part.variables for part in parts):
+        # The whole model copied each part's variables once more.
+        variables |= {key: variables[id(x)] for key, x in inner.items() if id(x) in variables}
+    return replace(whole, variables=variables, parts=parts)
+
+
+def _convert(
+    original: Original,
+    annotator: Annotator,
+    check: Callable[[Graph, compat.Model], None] | None = None,
+) -> Conversion:
+    captured, results = capture(original.model, original.inputs, annotator)
+    if check is not None:
+        check(captured, original.model)
+
+    def attempt(finds_masks: bool) -> Conversion:
+        graph, _ = captured.copy()
+        pairs = zip(graph.inputs, original.first_batch, strict=False)
+        penalties = [node for node, values in pairs if node.is_float and is_penalty(values)]
+        graph = fuse(simplify(graph, penalties if finds_masks else None), annotator.may_fold)
+        check_supported(graph, original.model)
+        return _build(original, annotator, graph, results)
+
+    try:
+        return attempt(finds_masks=True)
+    except Disagreement:
+        # Only data can tell a mask from an offset that cancels values just as large.
+        return attempt(finds_masks=False)
+
+
+def _build(original: Original, annotator: Annotator, graph: Graph, results: Any) -> Conversion:
+    model, (working, copies) = original.model, graph.copy()
+    placed = unround_heads(place_grids(working, annotator.choices(working)))
+    built = rebuild(placed, model, tf.nest.flatten(original.inputs), original.output_names(results))
+    outputs = tf.nest.pack_sequence_as(results, built.outputs)
+    q = compat.functional_like(model, original.inputs, outputs)
+    original.check_and_prepare(q, annotator.appended)
+    sites = {node: built.sites[copy] for node, copy in copies.items() if copy in built.sites}
+    return Conversion(original, annotator, graph, results, placed, q, built.variables, sites)

@@ -1,0 +1,65 @@
+"""Running the user's float model as the measure of a quantized one."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat
+from kqat.errors import KqatError
+from kqat.layers.base import Mode
+from kqat.model import feeding
+from kqat.model.answers import Answers
+from kqat.model.replay import is_flat_quantized
+from kqat.model.sampling import Batch
+from kqat.model.sensitivity import Probe
+
+_ENOUGH = 32
+
+
+class Reference:
+    """A float model that takes a flat batch, and gives its outputs flat.
+
+    Args:
+        model: The float model.
+        nesting: How to nest its inputs, if it does not state them.
+        outputs: How many outputs it must have.
+    """
+
+    def __init__(self, model: Any, nesting: Any, outputs: int) -> None:
+        check_is_reference(model)
+        ends = compat.ends(model)
+        self._model, self._outputs = model, outputs
+        self._nesting = nesting if ends is None else ends.inputs
+        self._ports = None if ends is None else feeding.ports(ends.inputs)
+
+    def __call__(self, batch: Batch) -> list[np.ndarray]:
+        if self._ports is not None:
+            batch = feeding.conformed(batch, self._ports, "The data")
+        inputs = tf.nest.pack_sequence_as(self._nesting, [tf.constant(x) for x in batch])
+        outputs = tf.nest.flatten(self._model(inputs, training=False))
+        if len(outputs) != self._outputs:
+            raise KqatError(
+                f"Model '{self._model.name}' has {len(outputs)} outputs, and the quantized one has "
+                f"{self._outputs}. Pass the float model that it was made from."
+            )
+        return [np.asarray(tf.cast(y, tf.float32) if y.dtype.is_floating else y) for y in outputs]
+
+    def differs_from(self, probe: Probe) -> bool:
+        """Whether a quantized model gives other answers even with nothing rounded."""
+        answers = Answers()
+        for batch in probe.large_batches(stop=_ENOUGH):
+            unrounded = probe.replay.run(batch, Mode.FLOAT)
+            answers.add(probe.layouts, self(batch), unrounded, len(batch[0]))
+        return not answers.ok
+
+
+def check_is_reference(model: Any) -> None:
+    """Refuse what cannot be the float model."""
+    if not compat.is_model(model):
+        raise KqatError(f"Expected the float Keras model, but got {type(model).__name__}.")
+    if is_flat_quantized(model):
+        raise KqatError(
+            f"Model '{model.name}' is quantized, and stands where the float model belongs. Pass "
+            "the model that it was made from, or kqat.to_float(q)."
+        )

@@ -1,0 +1,1 @@
+"""What `auto_quantize` measures, and how it chooses from that."""
