@@ -132,6 +132,7 @@ def _attempts(conversion: Conversion, sample: Sample, stages: Stages) -> Iterato
             len(plan.widened),
             len(plan.folded),
             len(plan.scaled),
+            len(plan.split),
             plan.decibels,
             plan.time,
             plan.burden,

@@ -152,7 +152,7 @@ class Annotator:
             if node.attrs["kind"] == "scale":
                 # One factor a channel is exact at any width, and takes no room worth saving.
                 kernel = replace(kernel, bits=8, learned=False)
-                kernel = replace(kernel, per_channel=kernel.per_channel or node.is_equalizer)
+                kernel = replace(kernel, per_channel=kernel.per_channel or bool(node.role))
             for source in post_order(node.inputs[1:2], lambda n: n.inputs if n.inline else []):
                 kernel = wishes.weights.get(id(source.payload), kernel)
 

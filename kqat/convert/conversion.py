@@ -22,6 +22,7 @@ from kqat.convert.support import check_supported
 from kqat.ir.node import Graph, Node
 
 Variables = dict[int, compat.Variable]  # by the id of a float variable, its copy
+Sites = dict[Node, tuple[compat.Layer, int]]
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,15 @@ class Conversion:
     placed: Placed
     q: compat.Model
     variables: Variables
-    sites: dict[Node, tuple[compat.Layer, int]]
+    sites: Sites
     parts: Sequence["Conversion"] = field(default=())
 
-    def rebuilt(self, graph: Graph) -> "Conversion":
-        """The same model from a changed copy of its graph, without another capture."""
-        again = _build(self.original, self.annotator, graph, self.results)
+    def rebuilt(self, graph: Graph, adjust: Callable[[Sites], None]) -> "Conversion":
+        """The same model from a changed copy of its graph, without another capture.
+
+        `adjust` changes the new layers' weights, so that they compute the same function again.
+        """
+        again = _build(self.original, self.annotator, graph, self.results, adjust)
         return _with_parts(again, self.parts)
 
 
@@ -103,12 +107,20 @@ def _convert(
         return attempt(finds_masks=False)
 
 
-def _build(original: Original, annotator: Annotator, graph: Graph, results: Any) -> Conversion:
+def _build(
+    original: Original,
+    annotator: Annotator,
+    graph: Graph,
+    results: Any,
+    adjust: Callable[[Sites], None] | None = None,
+) -> Conversion:
     model, (working, copies) = original.model, graph.copy()
     placed = unround_heads(place_grids(working, annotator.choices(working)))
     built = rebuild(placed, model, tf.nest.flatten(original.inputs), original.output_names(results))
     outputs = tf.nest.pack_sequence_as(results, built.outputs)
     q = compat.functional_like(model, original.inputs, outputs)
-    original.check_and_prepare(q, annotator.appended)
     sites = {node: built.sites[copy] for node, copy in copies.items() if copy in built.sites}
+    if adjust is not None:
+        adjust(sites)
+    original.check_and_prepare(q, annotator.appended)
     return Conversion(original, annotator, graph, results, placed, q, built.variables, sites)

@@ -6,10 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
-
 from kqat.ir.node import Alone, Graph, Node, computed, constant, post_order, with_constant
-from kqat.numerics.grid import NO_CLAMP, WIDE
+from kqat.numerics.grid import NO_CLAMP
 from kqat.numerics.linear import Linear
 
 _SCALE = dataclasses.asdict(Linear("scale"))
@@ -19,12 +17,6 @@ def fuse(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> Graph:
     """`may_fold(linear, bn)` is the user's say. A fused node's payload is its BN layer."""
     graph = _take_paddings(graph.rewrite(_scale_channels).rewrite(_take_bias))
     return _fold_batch_norms(graph, may_fold).rewrite(_take_clamp)
-
-
-def equalizer(x: Node, reader: Node) -> Node:
-    """A factor on each channel of `x`, in 16 bits. The factors are a weight, and start at 1."""
-    factors = constant(np.ones(x.shape[-1] or 0)).but(attrs={"is_stored": True})
-    return Node("Linear", [x, factors], x.shape, attrs=_SCALE, scope=reader.scope, bits=WIDE)
 
 
 def kernel_identity(node: Node) -> Hashable:

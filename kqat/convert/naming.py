@@ -16,7 +16,7 @@ def name_nodes(nodes: Sequence[Node], names: Names) -> dict[Node, str]:
     """A layer's name goes to its kernel, or else to its last node. The rest add their operator."""
     owned: dict[object, list[Node]] = defaultdict(list)
     for node in nodes:
-        if not node.is_equalizer:
+        if not node.role:
             owned[node.owner].append(node)
     result = {}
     for group in owned.values():
@@ -32,8 +32,8 @@ def name_nodes(nodes: Sequence[Node], names: Names) -> dict[Node, str]:
 
 
 def _role(node: Node) -> str:
-    if node.is_equalizer:
-        return "equalizer"
+    if node.role:
+        return node.role
     if node.op == "Linear":
         inner = node.scope[-1].layer.name.strip("_") if len(node.scope) > 1 else None
         return inner if inner and node.scope[-1] is not node.owner else node.attrs["kind"]

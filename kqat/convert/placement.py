@@ -232,12 +232,17 @@ class _Placer:
         """Give the scores a grid whose lowest code is far below all of them."""
         scores = mask.inputs[0]
         group = self.groups[scores].root if scores in self.groups else None
-        if group and group.is_wide:
-            quantizer = self._widened(mask.but(bits=WIDE), quantizer)
+        # It takes its reader's width, as no conversion after it would keep that room.
+        reader = next((x for x in self._readers[mask] if x and not x.inline), None)
+        if reader is not None and reader.record.placement is not Placement.SHARED:
+            quantizer = self._widened(reader, ActivationQuantizer.of(self.choices[reader].scheme))
         roomy = replace(quantizer, margin=_MASK_MARGIN)
         if group and _is_free(group) and group.quantizer == roomy:
             return  # they have passed another mask
-        is_own = group and group.producers == [scores] and self._readers.get(scores) == [mask]
+        others = [
+            x for x in self._readers.get(scores, [None]) if x is not mask and not (x and x.inline)
+        ]
+        is_own = group and group.producers == [scores] and not others
         if group and is_own and group.quantizer == quantizer:
             group.quantizer = roomy
         else:

@@ -12,8 +12,7 @@ _MOST_FLOATS, _MOST_INTEGERS = 64, 4096
 def is_stored(node: Node) -> bool:
     """Whether the node is held in a variable."""
     if node.op == "Const":
-        is_large = node.payload.size > (_MOST_FLOATS if node.is_float else _MOST_INTEGERS)
-        return is_large or "is_stored" in node.attrs
+        return node.payload.size > (_MOST_FLOATS if node.is_float else _MOST_INTEGERS)
     return node.op == "Variable"
 
 

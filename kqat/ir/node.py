@@ -53,6 +53,7 @@ class Node:
     clamp: Clamp = NO_CLAMP  # a ReLU or the like that was fused into it
     bits: int | None = None  # a width that overrides the scheme's
     stays_wide: bool = False  # for an output: it has 16 bits, whatever the scheme gives outputs
+    role: str = ""  # for a node that `auto_quantize` added: what its layer's name ends in
     notes: tuple[str, ...] = ()  # what `auto_quantize` chose for it
     unrounded: "Node | None" = None  # for an output: the inline twin that losses get in its place
 
@@ -69,11 +70,6 @@ class Node:
     @property
     def is_float(self) -> bool:
         return self.dtype == "float32"
-
-    @property
-    def is_equalizer(self) -> bool:
-        """Whether `auto_quantize` added it, to put a factor on each channel."""
-        return self.op == "Linear" and "is_stored" in self.inputs[1].attrs
 
     @property
     def scopes(self) -> tuple[Scope, ...]:

@@ -20,7 +20,7 @@ from kqat.model.replay import Key, LayerCall, Replay
 from kqat.model.sampling import Batch, Sample
 from kqat.numerics.grid import no_grid
 
-_VALUES_AT_ONCE = 2**26
+_VALUES_AT_ONCE = 2**25
 _MOST_AT_ONCE = 128
 # Their gradient is not their slope, or is no operator's at all.
 _TRANSPARENT = ("StopGradient", "CustomGradient")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kqat.convert.conversion import Conversion
-from kqat.convert.fuse import equalizer
+from kqat.convert.conversion import Conversion, Sites
+from kqat.convert.equalizers import equalizer, split_activation, storable
 from kqat.ir.node import Node
 from kqat.model.replay import Key
 from kqat.numerics.grid import WIDE
@@ -19,38 +19,49 @@ def apply_plan(conversion: Conversion, flow: Flow, plan: Plan) -> Conversion:
     for call in plan.widened:
         nodes[call].bits = WIDE
         nodes[call].notes += ("16 bits",)
-    outputs = dict(zip(flow.replay.outputs, graph.outputs, strict=True))
+    for key, node in zip(flow.replay.outputs, graph.outputs, strict=True):
+        node.stays_wide = key in plan.wide_outputs
+
     # By node, what its kernel's rows are multiplied by, and what its result is divided by.
     on_inputs: dict[Node, np.ndarray] = {}
-    on_outputs = {nodes[call]: factors for call, factors in plan.folded.items()}
-    added: dict[tuple[Key, bool], Node] = {}
+    on_outputs = {nodes[call]: storable(factors) for call, factors in plan.folded.items()}
+    added: dict[Key, Node] = {}
 
-    def through_equalizer(link: Link, undoes: bool) -> Node:
+    def multiply(link: Link, factors: np.ndarray) -> None:
         assert link.reader is not None
         reader, program = nodes[link.reader], link.reader.site.program
         source = link.reader.inputs.index(link.key)
         for position in (i for i in range(len(reader.inputs)) if program.source(i) == source):
-            if (link.key, undoes) not in added:
-                added[link.key, undoes] = equalizer(reader.inputs[position], reader)
-            reader.inputs[position] = added[link.key, undoes]
-        return added[link.key, undoes]
+            if link.key not in added:
+                added[link.key] = equalizer(reader.inputs[position], factors, reader)
+            reader.inputs[position] = added[link.key]
 
     for link in flow.links:
         if link.reader is None:
-            outputs[link.key].stays_wide = link.key in plan.wide_outputs
-        elif link.maker in plan.folded:
-            takes = flow.takes_factors(link.reader)
-            reader = nodes[link.reader] if takes else through_equalizer(link, undoes=True)
-            on_inputs[reader] = repeated(plan.folded[link.maker], flow, link)
+            continue
+        if link.maker in plan.folded:
+            factors = repeated(on_outputs[nodes[link.maker]], flow, link)
+            if flow.takes_factors(link.reader):
+                on_inputs[nodes[link.reader]] = factors
+            else:
+                multiply(link, factors)
         elif link.key in plan.scaled and flow.takes_factors(link.reader):
-            on_outputs[through_equalizer(link, undoes=False)] = plan.scaled[link.key]
-            on_inputs[nodes[link.reader]] = plan.scaled[link.key]
-    for node in on_outputs:
+            inverses = storable(1 / plan.scaled[link.key])
+            multiply(link, inverses)
+            on_inputs[nodes[link.reader]] = 1 / inverses
+        elif link.maker in plan.split:
+            on_inputs[nodes[link.reader]] = repeated(plan.split[link.maker][1], flow, link)
+        elif link.reader in plan.split:
+            on_outputs[nodes[link.maker]] = plan.split[link.reader][0]
+    for call, (before, after) in plan.split.items():
+        split_activation(nodes[call], before, after)
+    for node in (*on_outputs, *added.values(), *(nodes[call] for call in plan.split)):
         node.notes += ("equalized",)
 
-    result = conversion.rebuilt(graph)
-    for node, factors in on_inputs.items():
-        result.sites[node][0].scale_inputs(factors)
-    for node, factors in on_outputs.items():
-        result.sites[node][0].scale_outputs(1 / factors)
-    return result
+    def move_factors_into_weights(sites: Sites) -> None:
+        for node, factors in on_inputs.items():
+            sites[node][0].scale_inputs(factors)
+        for node, factors in on_outputs.items():
+            sites[node][0].scale_outputs(1 / factors)
+
+    return conversion.rebuilt(graph, move_factors_into_weights)

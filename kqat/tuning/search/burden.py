@@ -30,7 +30,9 @@ class Times(NamedTuple):
 # For each multiplication.
 _PRODUCT = Times(1 / 42, 1 / 46, 1 / 1.6)
 _PRODUCT_WITH_SHORT_SUMS = _PRODUCT._replace(wide=1 / 18)
-_DEPTHWISE = Times(0.3, 0.3, 6.5)
+_DEPTHWISE = Times(0.3, 0.3, 10.5)
+# For each weight.
+_FETCHING = Times(0.24, 0.06, 0.06)
 # For each value.
 _LOOKED_UP = Times(1.5, 0.4, 4.8)
 _BY_OPERATOR = {
@@ -41,10 +43,10 @@ _BY_OPERATOR = {
     "InverseDeviation": Times(0.4, 2.5, 2.5),
     "Mean": Times(0.2, 0.1, 7.0),
 }
-_BROADCAST_SUM = Times(0.2, 0.15, 8.0)
+_BROADCAST_SUM = Times(0.2, 0.15, 8.5)
 _MEAN_OF_ROWS = Times(0.2, 0.1, 0.5)
 _ANY_OTHER = Times(0.2, 0.2, 4.3)
-CONVERSION_TIME, EQUALIZER_TIME = 4.5, _DEPTHWISE.wide
+CONVERSION_TIME, EQUALIZER_TIME, SPLIT_TIME = 4.5, _ANY_OTHER.wide, 1.2
 
 OPERATOR_BYTES = 250
 BYTES_A_CHANNEL = 30  # of a kernel: its bias, and the scales and zero points of both
@@ -78,7 +80,8 @@ def _linear_times(layer: QuantizedLinear, signals: list[Signal], read: int, made
     codes = matrix / np.maximum(matrix.max(0), 1e-30) * layer.rounder.codes.highest
     # Optimized rounding will move the codes a little.
     is_fast = kind == "dense" and has_short_sums(1.05 * codes, np.zeros(1))
-    return (_PRODUCT_WITH_SHORT_SUMS if is_fast else _PRODUCT).times(made * len(matrix))
+    products = (_PRODUCT_WITH_SHORT_SUMS if is_fast else _PRODUCT).times(made * len(matrix))
+    return Times(*np.add(products, _FETCHING.times(matrix.size)))
 
 
 def narrow_bytes(call: LayerCall) -> float:

@@ -19,8 +19,8 @@ from kqat.tuning.search.survey import Channels, Survey
 
 _STRENGTHS = (0.5, 0.7, 0.9)
 _FLOORS = (1.0, 1 / 16)  # as shares of the median channel's extreme: smaller ones count as that
-# Optimized rounding takes away about half of what nearest rounding of a kernel would cost.
-_LEFT_BY_ROUNDING = 0.5
+# Optimized rounding takes away most of what nearest rounding of a kernel would cost.
+_LEFT_BY_ROUNDING = 0.3
 
 
 @dataclass(frozen=True)

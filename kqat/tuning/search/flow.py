@@ -138,13 +138,13 @@ class Flow:
         undoable = (
             x.keeps_channels and x.reader in self.nodes and x.reader.site.codes for x in links
         )  # type: ignore[union-attr]
-        return all(undoable) and not self._reaches_loss(call.outputs[0])
+        return all(undoable) and not self.reaches_loss(call.outputs[0])
 
     def is_chosen(self, call: LayerCall) -> bool:
         """Whether the user gave its output a range or a quantizer."""
         return call in self.nodes and self._choices[self.nodes[call]].is_explicit
 
-    def _reaches_loss(self, key: Key) -> bool:
+    def reaches_loss(self, key: Key) -> bool:
         """Whether anything reads it but as the plain operand of a deployed call."""
         for call in self._uses[key]:
             program = call.site.program
@@ -157,7 +157,7 @@ class Flow:
             is_extra = call.site.op == "Passthrough" or call.site.unrounded
             if call not in self._deployed or is_extra or is_computed_with:
                 return True
-            if self._passed_on(call) is not None and self._reaches_loss(call.outputs[0]):
+            if self._passed_on(call) is not None and self.reaches_loss(call.outputs[0]):
                 return True
         return False
 

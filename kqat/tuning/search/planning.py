@@ -12,10 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kqat.convert.equalizers import LINEAR_FROM
 from kqat.layers.base import Mode
 from kqat.model.answers import LEAST_DECIBELS
 from kqat.model.replay import Key, LayerCall
 from kqat.model.sensitivity import Probe
+from kqat.numerics.grid import NARROW
 from kqat.numerics.integer_program import IntegerProgram
 from kqat.tuning.search import burden
 from kqat.tuning.search.equalization import Equalization, Kernels, best_equalization
@@ -23,12 +25,12 @@ from kqat.tuning.search.flow import Flow, Link
 from kqat.tuning.search.survey import Survey
 
 # The noise that is worth doubling the burden for, from nearly none to any.
-_PRICES = (*np.geomspace(1e-6, 10, 22), math.inf)
-_MOST_TIME = 1.35  # of the float file's, unless the answers need more
-_DECIBELS_FOR_A_DOUBLING = 15.0
-_PLENTY = 32.0  # no burden is taken on for more signal than this
-_SAFE = LEAST_DECIBELS + 2  # estimates are not exact
-_WIDE_OUTPUT_BURDEN = 0.1
+_PRICES = (*np.geomspace(1e-6, 10, 36), math.inf)
+_MOST_TIME = 1.45  # of the float file's, unless the answers need more
+_WORTH_A_DOUBLING = 12.0  # decibels
+_PLENTY = 35.0  # no burden is taken on for more signal than this
+# A 16-bit output changes what the file's user must handle, which counts as this much burden.
+_WIDE_OUTPUT_BURDEN = 0.03
 _WORTH_A_FOLD = 0.15
 _FINER_AT_16_BITS = 2.0**16
 _NOISIEST = 100.0
@@ -43,6 +45,7 @@ class Plan:
         wide_outputs: The model's outputs that do.
         folded: The calls whose weights divide their result's channels by factors.
         scaled: The tensors that an operator of their own divides, for the kernels that read them.
+        split: The activations that run on equalized channels, with the factors before and after.
         decibels: The signal that the outputs are estimated to keep.
         time: The file's estimated time, over the float file's.
         burden: The time and the bytes that the choices add, as shares of the whole.
@@ -52,6 +55,7 @@ class Plan:
     wide_outputs: frozenset[Key]
     folded: dict[LayerCall, np.ndarray]
     scaled: dict[Key, np.ndarray]
+    split: dict[LayerCall, tuple[np.ndarray, np.ndarray]]
     decibels: float
     time: float
     burden: float
@@ -61,21 +65,23 @@ def plans_to_try(flow: Flow, probe: Probe, survey: Survey) -> list[Plan]:
     """The plan that is best for its burden, and then, for if that fails, more costly ones."""
     planner = _Planner(flow, probe, survey)
     plans = [planner.plan(price) for price in _PRICES]
-    lightest, finest = plans[-1], max(plans, key=lambda plan: plan.decibels)
+    finest = max(plans, key=lambda plan: plan.decibels)
 
-    def merit(plan: Plan) -> float:
-        return min(plan.decibels, _PLENTY) - _DECIBELS_FOR_A_DOUBLING * plan.burden
-
-    def lightest_with(decibels: float) -> Plan:
+    def reaching(decibels: float) -> list[Plan]:
         enough = min(decibels, finest.decibels - 1)
-        return min((plan for plan in plans if plan.decibels >= enough), key=lambda x: x.burden)
+        return sorted((x for x in plans if x.decibels >= enough), key=lambda plan: plan.burden)
 
-    best = max((plan for plan in plans if plan.time <= _MOST_TIME or plan is lightest), key=merit)
-    if best.decibels < _SAFE:
-        best = lightest_with(_SAFE + 4)
-    chosen = [best]
-    for plan in (lightest_with(best.decibels + 10), finest):
-        if (plan.widened, plan.wide_outputs) != (chosen[-1].widened, chosen[-1].wide_outputs):
+    def best_of(candidates: list[Plan], decibels_for_a_doubling: float) -> Plan:
+        price = decibels_for_a_doubling / (1 + candidates[0].burden)
+        return max(candidates, key=lambda plan: min(plan.decibels, _PLENTY) - price * plan.burden)
+
+    passing = reaching(LEAST_DECIBELS)
+    quick = [plan for plan in passing if plan.time <= _MOST_TIME]
+    chosen = [
+        best_of(quick, _WORTH_A_DOUBLING) if quick else best_of(passing, 3 * _WORTH_A_DOUBLING)
+    ]
+    for plan in (reaching(chosen[0].decibels + 3)[0], finest):
+        if plan.decibels > chosen[-1].decibels + 1:
             chosen.append(plan)
     return chosen
 
@@ -94,6 +100,9 @@ class _Planner:
         self._kernels = Kernels(flow, survey)
         self._noise[None] = self._kernels.total
         self._options: dict[tuple[str, Hashable], Equalization] = {}
+        self._splits: dict[LayerCall, tuple[np.ndarray, np.ndarray]] = {}
+        # For each link, the variables that would equalize it, each with the noise that is left.
+        self._remedies: dict[Link, dict[Hashable, float]] = defaultdict(dict)
 
         self._add_calls()
         by_maker: dict[LayerCall, list[Link]] = defaultdict(list)
@@ -102,8 +111,10 @@ class _Planner:
         for maker, links in by_maker.items():
             self._offer_fold(maker, links)
             self._offer_scaling(maker, links)
-            for link in links:
-                self._add_link(link)
+            if len(links) == 1 and links[0].reader in by_maker:
+                self._offer_split(links[0], by_maker[links[0].reader])
+        for link in flow.links:
+            self._add_link(link)
 
     def plan(self, price: float) -> Plan:
         """The best plan, if a burden of 1 is as bad as this much noise."""
@@ -127,6 +138,7 @@ class _Planner:
             frozenset(key for key in self._flow.replay.outputs if ("output", key) in ones),
             factors("fold"),
             factors("scale"),
+            {call: pair for call, pair in self._splits.items() if ("split", call) in ones},
             -10 * math.log10(max(noise, 1e-12)),
             time / self._float_time,
             sum(burdens[name] for name in ones),
@@ -159,8 +171,7 @@ class _Planner:
 
     def _charge_for_equalizer(self, name: Hashable, key: Key) -> None:
         self._time[name] += burden.EQUALIZER_TIME * self._size(key)
-        channels = self._flow.channels(key) or 0
-        self._bytes[name] += 3 * burden.OPERATOR_BYTES + burden.BYTES_A_CHANNEL * channels
+        self._bytes[name] += burden.OPERATOR_BYTES + 2 * (self._flow.channels(key) or 0)
 
     def _offer(self, name: tuple[str, Hashable], option: Equalization | None) -> bool:
         if option is None or option.saving < _WORTH_A_FOLD:
@@ -168,6 +179,8 @@ class _Planner:
         self._program.add(name)
         self._options[name] = option
         self._noise[name] = option.weight_noise
+        for link, noise in option.noise.items():
+            self._remedies[link][name] = noise
         return True
 
     def _offer_fold(self, maker: LayerCall, links: list[Link]) -> None:
@@ -201,11 +214,43 @@ class _Planner:
                 if ("fold", maker) in self._options:
                     self._program.at_most({name: 1, ("fold", maker): 1}, 1)
 
+    def _offer_split(self, into: Link, onward: list[Link]) -> None:
+        """Factors on both sides of an activation that stays in 8 bits."""
+        flow, survey, call = self._flow, self._survey, onward[0].maker
+        if call.site.op not in LINEAR_FROM or flow.is_wide(call) or flow.is_chosen(call):
+            return
+        is_taken_up = all(x.keeps_channels and flow.takes_factors(x.reader) for x in onward)
+        if (
+            not is_taken_up
+            or not flow.gives_factors(into.maker)
+            or flow.reaches_loss(call.outputs[0])
+        ):
+            return
+        inputs, results = (survey.channels[x.outputs[0]] for x in (into.maker, call))
+        before = best_equalization([into], inputs, survey, self._kernels, flow, into.maker)
+        after = best_equalization(onward, results, survey, self._kernels, flow, None)
+        if before is None or after is None or inputs.extremes.size != results.extremes.size:
+            return
+        name = ("split", call)
+        self._program.add(name)
+        for excluded in (("wide", call), ("wide", into.maker)):
+            self._program.at_most({name: 1, excluded: 1}, 1)
+        self._splits[call] = before.factors, after.factors
+        self._noise[name] = before.weight_noise + after.weight_noise
+        self._time[name] = burden.SPLIT_TIME * self._size(into.key)
+        self._bytes[name] = (
+            3 * burden.BYTES_A_CHANNEL * inputs.extremes.size + 8 * burden.OPERATOR_BYTES
+        )
+        # The bend's input spans both sides of zero, and its result one. The sum is rounded twice.
+        fine = (LINEAR_FROM[call.site.op] / (2**NARROW - 1)) ** 2 / 12
+        self._remedies[into][name] = before.noise[into] + 4 * fine * survey.link_weights[into].sum()
+        for link, noise in after.noise.items():
+            self._remedies[link][name] = 2 * noise + fine * survey.link_weights[link].sum()
+
     def _add_link(self, link: Link) -> None:
         program, maker = self._program, ("wide", link.maker)
         reader: Hashable = ("wide", link.reader)
         if link.reader is None:
-            # It changes what the file's user must handle, so it has a price of its own.
             reader = ("output", link.key)
             program.add(reader, fixed=None if self._flow.may_widen_output(link) else False)
             program.at_most({reader: 1, maker: -1}, 0)
@@ -229,10 +274,9 @@ class _Planner:
         for end in {maker, reader}:
             program.at_most({exact: 1, end: -1}, 0)
         states: list[Hashable] = [exact]
-        for name in (("fold", link.maker), ("scale", link.key)):
-            if name in self._options and link in self._options[name].noise:
-                states.append((name[0] + "ed", link))
-                program.add(states[-1])
-                program.at_most({states[-1]: 1, name: -1}, 0)
-                self._noise[states[-1]] = min(self._options[name].noise[link] - plain, 0)
+        for name, noise in self._remedies[link].items():
+            states.append((name, link))
+            program.add(states[-1])
+            program.at_most({states[-1]: 1, name: -1}, 0)
+            self._noise[states[-1]] = min(noise - plain, 0)
         program.at_most(dict.fromkeys(states, 1), 1)
