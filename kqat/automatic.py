@@ -2,13 +2,13 @@
 
 import glob
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kqat import compat
 from kqat.annotate import Rule
-from kqat.convert.choices import Annotator
+from kqat.convert.choices import Annotator, check_rules
 from kqat.convert.conversion import Conversion, convert
 from kqat.convert.original import Original, check_is_float_model
 from kqat.convert.own_steps.model import carry_over
@@ -46,6 +46,7 @@ class _Attempt:
     conversion: Conversion
     probe: Probe
     answers: Answers
+    floats: Sequence[str]  # the layers that had to stay in float
 
 
 def auto_quantize(
@@ -77,7 +78,8 @@ def auto_quantize(
     Warns:
         AccuracyWarning: If the answers are lost all the same.
     """
-    Annotator(Scheme().updated(scheme), rules)
+    options = Scheme().updated(scheme)
+    check_rules(rules)
     check_is_float_model(model)
     steps, stages = OwnSteps(model), Stages(model, verbose)
     with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
@@ -86,32 +88,42 @@ def auto_quantize(
     for batch in feeding.batches(original.data, feeding.ports(original.inputs), "The data"):
         sample.add(batch)
 
-    best, floats, best_floats = None, list[str](), list[str]()
-    for _ in range(1 + _MOST_FLOAT_ROUNDS):
+    def converted(floats: Sequence[str]) -> Conversion:
         skips = [Rule(glob.escape(name), skip=True) for name in floats]
-        annotator = Annotator(Scheme().updated(scheme), [*rules, *skips], "bits" in scheme)
+        annotator = Annotator(options, [*rules, *skips], has_bits="bits" in scheme)
         with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
-            conversion = convert(original, steps.called_layers(), annotator)
-        _mark_float_ports(conversion, floats)
-        for attempt in _attempts(conversion, sample, stages):
-            if best is None or attempt.answers.worst.margin > best.answers.worst.margin + 1:
-                best, best_floats = attempt, list(floats)
-            if attempt.answers.ok:
-                best, best_floats = attempt, list(floats)
-                break
-        assert best is not None
-        if best.answers.ok:
-            break
-        more = layers_to_keep_in_float(attempt.probe, attempt.answers)
-        if not more or any(annotator.has_request_for(name) for name in more):
-            break
-        floats += more
+            return convert(original, steps.called_layers(), annotator)
 
-    assert best is not None
-    _report(best, best_floats, stages)
+    best = _first_that_keeps_answers(_all_attempts(converted, sample, stages))
+    _report(best, stages)
     if steps.names:
         carry_over(model, best.conversion.q, best.conversion.variables)
     return best.conversion.q
+
+
+def _first_that_keeps_answers(attempts: Iterator[_Attempt]) -> _Attempt:
+    """If none does, the lightest that no other clearly beats."""
+    best = next(attempts)
+    while not best.answers.ok and (attempt := next(attempts, None)):
+        if attempt.answers.ok or attempt.answers.worst.margin > best.answers.worst.margin + 1:
+            best = attempt
+    return best
+
+
+def _all_attempts(
+    converted: Callable[[Sequence[str]], Conversion], sample: Sample, stages: Stages
+) -> Iterator[_Attempt]:
+    """The integer-only models first, and then those with more and more layers in float."""
+    floats: tuple[str, ...] = ()
+    for _ in range(1 + _MOST_FLOAT_ROUNDS):
+        conversion = converted(floats)
+        _mark_float_ports(conversion, floats)
+        for attempt in _attempts(conversion, floats, sample, stages):
+            yield attempt
+        more = layers_to_keep_in_float(attempt.probe, attempt.answers)
+        if not more or any(map(conversion.annotator.has_request_for, more)):
+            return
+        floats += tuple(more)
 
 
 def _mark_float_ports(conversion: Conversion, floats: Sequence[str]) -> None:
@@ -122,21 +134,14 @@ def _mark_float_ports(conversion: Conversion, floats: Sequence[str]) -> None:
             node.notes += ("kept in float",)
 
 
-def _attempts(conversion: Conversion, sample: Sample, stages: Stages) -> Iterator[_Attempt]:
+def _attempts(
+    conversion: Conversion, floats: Sequence[str], sample: Sample, stages: Stages
+) -> Iterator[_Attempt]:
     """Finished models from one survey, the lightest first."""
     flow, model = Flow(conversion), conversion.original.model
-    measured = survey(flow, Probe(flow.replay, sample), stages)
-    for plan in plans_to_try(flow, Probe(flow.replay, sample), measured):
-        print(
-            "PLAN",
-            len(plan.widened),
-            len(plan.folded),
-            len(plan.scaled),
-            len(plan.split),
-            plan.decibels,
-            plan.time,
-            plan.burden,
-        )
+    unrounded = Probe(flow.replay, sample)
+    measured = survey(flow, unrounded, stages)
+    for plan in plans_to_try(flow, unrounded, measured):
         with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
             built = apply_plan(conversion, flow, plan)
         probe = Probe(Replay(built.q), sample)
@@ -145,7 +150,7 @@ def _attempts(conversion: Conversion, sample: Sample, stages: Stages) -> Iterato
         set_ranges(probe.replay, batches, verbose=False, only_unseen=True, steepnesses=slopes)
         inputs = next(sample.batches(max(_ROUNDED_VALUES // probe.largest_tensor, 1)))
         round_for_inputs(probe.replay, inputs, lambda x: stages(x, "Rounding the weights"), True)
-        yield _Attempt(built, probe, _judged(built, probe, stages))
+        yield _Attempt(built, probe, _judged(built, probe, stages), floats)
 
 
 def _judged(conversion: Conversion, probe: Probe, stages: Stages) -> Answers:
@@ -158,8 +163,8 @@ def _judged(conversion: Conversion, probe: Probe, stages: Stages) -> Answers:
     return answers
 
 
-def _report(attempt: _Attempt, floats: Sequence[str], stages: Stages) -> None:
-    answers, name = attempt.answers, attempt.conversion.q.name
+def _report(attempt: _Attempt, stages: Stages) -> None:
+    answers, floats, name = attempt.answers, attempt.floats, attempt.conversion.q.name
     stages.say(f"On {answers.examples} examples, {answers.worst}.")
     if floats:
         warnings.warn(

@@ -103,9 +103,9 @@ def _matched(
     return list(range(len(ports)))
 
 
-def warn_if_lost(replay: Replay, sample: Sample) -> None:
+def warn_if_lost(probe: Probe) -> None:
     """Give an `AccuracyWarning` if rounding destroys the answers on the calibration data."""
-    probe = Probe(replay, sample)
+    replay, sample = probe.replay, probe.sample
     cheap = probe.examples_within(_CHEAP_VALUES)
     answers = probe.answers(max(int(sample.seen * _CHECKED_SHARE), cheap, _FEWEST))
     if abs(answers.worst.margin) < _DOUBTFUL:

@@ -13,6 +13,7 @@ from kqat.convert.own_steps.model import carry_over
 from kqat.convert.own_steps.reading import OwnSteps
 from kqat.model.replay import Replay
 from kqat.model.sampling import Sample
+from kqat.model.sensitivity import Probe
 from kqat.scheme import Scheme
 from kqat.tuning.calibration import set_ranges
 
@@ -56,9 +57,9 @@ def quantize_model(
         conversion = convert(original, steps.called_layers(), annotator)
     q = conversion.q
     if calibration_data is not None:
-        replay, sample = Replay(q), Sample(SAMPLE_SIZE)
-        set_ranges(replay, original.data, only_unseen=True, sample=sample)
-        warn_if_lost(replay, sample)
+        probe = Probe(Replay(q), Sample(SAMPLE_SIZE))
+        set_ranges(probe.replay, original.data, only_unseen=True, probe=probe)
+        warn_if_lost(probe)
     if steps.names:
         carry_over(model, q, conversion.variables)
     return q

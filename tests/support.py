@@ -1,5 +1,6 @@
 """Small models, data and measures that many tests need."""
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -107,3 +108,50 @@ def output_grid(q, name):
 def shapes_of(model, data):
     arrays = feeding.in_order(data, feeding.model_ports(model)[0], "data")
     return [array.shape[1:] for array in arrays]
+
+
+def noise(*shape):
+    return np.float32(np.random.default_rng(len(shape)).normal(size=shape))
+
+
+def variation_kept(reference, other):
+    """In decibels: what varies between the examples, over the error."""
+    reference, other = np.array(reference), np.array(other)
+    return 10 * np.log10(reference.var(0).mean() / np.mean((reference - other) ** 2))
+
+
+def function_model(function, *examples):
+    class Function(keras.layers.Layer):
+        def call(self, *inputs):
+            return function(*inputs)
+
+    return graph(keras, Function(), *(x.shape[1:] for x in examples))
+
+
+def assert_file_keeps(model, x, least, folder, **options):
+    q, path = kqat.quantize_model(model, calibration_data=x, **options), folder / "q.tflite"
+    kqat.export(q, path, io_dtype="float32")
+    report = kqat.verify(q, path, x)
+    assert report.ok, str(report)
+    assert variation_kept(model(x), kqat.TFLiteModel(path).predict(x)) > least
+    return q
+
+
+def sensor():
+    """A model on features of very unlike scales, and its data."""
+    keras.utils.set_random_seed(0)
+    x, L = np.float32(noise(256, 3) * [2, 0.01, 900] + [15, 0.3, 98_000]), keras.layers
+    norm = L.Normalization(mean=x.mean(0), variance=x.var(0), name="norm")
+    return chain(keras, norm, L.Dense(8, "relu"), L.Dense(1, name="head"), shape=(3,)), x
+
+
+def boxes_and_scores():
+    """A model whose one output joins values in pixels and probabilities, and its data."""
+    keras.utils.set_random_seed(0)
+    L = keras.layers
+
+    def body(x):
+        boxes = L.Rescaling(500.0, name="boxes")(L.Dense(4, "sigmoid")(x))
+        return L.Concatenate(name="both")([boxes, L.Dense(2, "sigmoid", name="scores")(x)])
+
+    return graph(keras, body, (5,)), noise(64, 5)

@@ -27,7 +27,9 @@ def rows(section):
     return {kind: re.findall(r"`(\w+)`", names) for kind, names in cells}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/your-model.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/your-model.md", "docs/answers.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = chain(keras, classifier(keras), keras.layers.Softmax())
@@ -133,13 +135,15 @@ def signature(name):
 
 
 def test_the_reference_has_every_signature():
-    modules = {"applications", "callbacks", "layers", "KqatError"}
+    modules = {"applications", "callbacks", "layers", "KqatError", "AccuracyWarning"}
     names = [*set(kqat.__all__) - modules, *(f"callbacks.{n}" for n in kqat.callbacks.__all__)]
     assert [s for s in map(signature, names) if f"`{s}`" not in text("docs/api.md")] == []
 
 
 PUBLIC = [
-    *sorted(set(kqat.__all__) - {"applications", "callbacks", "layers", "KqatError"}),
+    *sorted(
+        set(kqat.__all__) - {"applications", "callbacks", "layers", "KqatError", "AccuracyWarning"}
+    ),
     *(f"callbacks.{name}" for name in kqat.callbacks.__all__),
     *(f"applications.{name}" for name in kqat.applications.__all__),
     *("layers.ConvBnAct", "layers.DenseBnAct", "scheme.Scheme", "training.fit"),

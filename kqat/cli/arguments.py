@@ -74,8 +74,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--io-dtype",
         choices=("int8", "uint8", "float32"),
-        default="int8",
-        help="type of the inputs and outputs (int8)",
+        help="type of the inputs and outputs (int8, unless the model needs floats there)",
     )
     parser.add_argument(
         "--target", choices=("micro", "ethos-u", "edgetpu"), help="check that it runs there"

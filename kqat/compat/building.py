@@ -106,6 +106,16 @@ def in_float32(layer: Layer) -> Iterator[None]:
             set_dtype_policy(part, name)
 
 
+class _AsConstraint(keras.constraints.Constraint):
+    """Keras 3.12 takes no plain function as a variable's constraint."""
+
+    def __init__(self, function: Callable[[Any], tf.Tensor]) -> None:
+        self._function = function
+
+    def __call__(self, weights: Any) -> tf.Tensor:
+        return self._function(weights)
+
+
 def add_constraint(variable: Variable, constraint: Callable[[Any], tf.Tensor]) -> None:
     """Have optimizers apply `constraint` after the one that the variable may already have."""
     first = variable.constraint or (lambda weights: weights)
@@ -114,7 +124,7 @@ def add_constraint(variable: Variable, constraint: Callable[[Any], tf.Tensor]) -
         return constraint(first(weights))
 
     if isinstance(variable, keras.Variable):
-        variable.constraint = both
+        variable.constraint = _AsConstraint(both)
         return
     inner = variable._variable if isinstance(variable, AutoCastVariable) else variable
     for copy in replica_copies(inner):

@@ -64,8 +64,7 @@ class Annotator:
     """
 
     def __init__(self, scheme: Scheme, rules: Sequence[Rule], has_bits: bool = False) -> None:
-        if not isinstance(rules, (list, tuple)) or not all(isinstance(r, Rule) for r in rules):
-            raise KqatError(f"rules={rules!r} is not valid. Give a list of kqat.Rule.")
+        check_rules(rules)
         self.scheme = scheme
         self._has_bits = has_bits  # whether the user gave the scheme's widths
         # By layer, the functions that `traced_quantizer` made part of the model.
@@ -202,6 +201,12 @@ class Annotator:
                 for depth, call in enumerate(scope):
                     if rule.matches(_path(scope[: depth + 1])):
                         yield Request(call, call.layer, rule.config, index, rule.title)
+
+
+def check_rules(rules: Any) -> None:
+    """Refuse anything but a list of rules."""
+    if not isinstance(rules, (list, tuple)) or not all(isinstance(r, Rule) for r in rules):
+        raise KqatError(f"rules={rules!r} is not valid. Give a list of kqat.Rule.")
 
 
 def _path(scope: Scope) -> tuple[str, ...]:

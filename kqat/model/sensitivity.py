@@ -5,6 +5,8 @@ sum is then a vector g at every tensor, for which the mean of (g . e)^2 is the s
 that a small error e there destroys. One backward pass thus weighs all the layers at once.
 """
 
+import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +21,8 @@ from kqat.model.output_parts import Layout, layouts
 from kqat.model.replay import Key, LayerCall, Replay
 from kqat.model.sampling import Batch, Sample
 from kqat.numerics.grid import no_grid
+
+Visit = tuple[LayerCall, list[Signal], list[Signal]]
 
 _VALUES_AT_ONCE = 2**25
 _MOST_AT_ONCE = 128
@@ -79,32 +83,44 @@ class Probe:
 
     def __init__(self, replay: Replay, sample: Sample) -> None:
         self.replay, self.sample = replay, sample
+        # Each tensor's shape in a run on one batch, and the size of that batch.
+        self._shapes: dict[Key, tf.TensorSpec] = {}
+        self._batch_size = 0
+
+    def watching(self, batch: Batch, walk: Iterable[Visit]) -> Iterator[Visit]:
+        """A walk that the caller needs anyway, from which it takes examples and shapes."""
+        self.sample.add(batch)
+        return iter(walk) if self._batch_size else self._noting_shapes(batch, walk)
+
+    def _noting_shapes(self, batch: Batch, walk: Iterable[Visit]) -> Iterator[Visit]:
+        self._batch_size = len(batch[0])
+        for key, array in zip(self.replay.inputs, batch, strict=True):
+            self._shapes[key] = tf.TensorSpec(array.shape, array.dtype)
+        for call, signals, results in walk:
+            specs = (tf.TensorSpec(x.values.shape, x.values.dtype) for x in results)
+            self._shapes.update(zip(call.outputs, specs, strict=True))
+            yield call, signals, results
 
     @cached_property
-    def shapes(self) -> dict[Key, tf.TensorSpec]:
-        """Of each tensor, for one example."""
-        example = next(self.sample.batches(1, stop=1))
-        found = {
-            k: tf.TensorSpec(x.shape, x.dtype)
-            for k, x in zip(self.replay.inputs, example, strict=True)
-        }
-        for call, _, results in self.replay.walk(example, Mode.FLOAT):
-            specs = (tf.TensorSpec.from_tensor(result.values) for result in results)
-            found.update(zip(call.outputs, specs, strict=True))
-        return found
+    def sizes(self) -> dict[Key, float]:
+        """How many values each tensor has for one example."""
+        if not self._batch_size:
+            example = next(self.sample.batches(1, stop=1))
+            deque(self._noting_shapes(example, self.replay.walk(example, Mode.FLOAT)), maxlen=0)
+        return {k: x.shape.num_elements() / self._batch_size for k, x in self._shapes.items()}
 
     @cached_property
     def layouts(self) -> list[Layout]:
-        return layouts(self.replay, self.shapes)
+        return layouts(self.replay, {key: self._shapes[key] for key in self.sizes})
 
     @property
     def largest_tensor(self) -> int:
         """How many values it has for one example."""
-        return max(spec.shape.num_elements() for spec in self.shapes.values())
+        return math.ceil(max(self.sizes.values()))
 
     def examples_within(self, values: float) -> int:
         """For how many examples all the model's tensors together have this many values."""
-        return int(values // sum(spec.shape.num_elements() for spec in self.shapes.values()))
+        return int(values // sum(self.sizes.values()))
 
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
         """These examples, in batches for which a backward pass fits in memory."""

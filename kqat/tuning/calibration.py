@@ -14,7 +14,7 @@ from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.model import feeding
 from kqat.model.replay import Key, LayerCall, Replay
-from kqat.model.sampling import Sample
+from kqat.model.sensitivity import Probe
 from kqat.numerics.histogram import Histogram, Steepness, widest
 from kqat.tuning.progress import with_progress
 
@@ -63,12 +63,12 @@ def set_ranges(
     verbose: bool | None = None,
     *,
     only_unseen: bool = False,
-    sample: Sample | None = None,
+    probe: Probe | None = None,
     steepnesses: Mapping[Any, Steepness] | None = None,
 ) -> None:
     """`calibrate`, on checked arguments.
 
-    `only_unseen` spares the ranges that have seen data. `sample` takes its share of the data.
+    `only_unseen` spares the ranges that have seen data. `probe` takes its share of the data.
     A grid that has one of `steepnesses` gets the range that costs the outputs least.
     """
     q = replay.model
@@ -82,9 +82,9 @@ def set_ranges(
     totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
     count = 0
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data")
-    batches = batches if sample is None else sample.watching(batches)
     for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
         walk = replay.walk(batch, Mode.CALIBRATING, None if count else check_norm)
+        walk = walk if probe is None else probe.watching(batch, walk)
         for grid, extremes in _observe(walk, histograms).items():
             totals[grid] += extremes * len(batch[0])
         count += len(batch[0])

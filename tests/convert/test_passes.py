@@ -137,13 +137,13 @@ def test_a_very_negative_filler_is_a_mask(x):
     assert layers(simplify(graph_of(op("SelectV2", keep, x, -5.0)))) == ["SelectV2"]
 
 
-def test_a_variance_is_held_in_more_bits(x):
+def test_a_normalization_s_factor_is_one_wide_operator(x):
     narrow = (None, 6, 6, 1)
     square = op("Square", x)
     mean = op("Mean", square, np.int32([3]), shape=narrow, keep_dims=True)
     y = op("Mul", x, op("Rsqrt", op("AddV2", mean, 1e-3, shape=narrow), shape=narrow))
     widths = [(n.op, n.bits) for n in simplify(graph_of(y)).nodes() if not n.inline]
-    assert widths[1:] == [("Mul", 16), ("Mean", 16), ("AddV2", 13), ("Rsqrt", 16), ("Mul", 16)]
+    assert widths[1:] == [("InverseDeviation", 16), ("Mul", 16)]
 
 
 # Fuse
@@ -192,7 +192,7 @@ def test_each_kind_of_objection(x):
     sizes = Node("Input", [], (4,), "int32")
     for node, reason in [
         (op("Cumsum", x), "uses the operator Cumsum"),
-        (op("Greater", x, 0.5, dtype="bool"), "Greater on real values"),
+        (op("Equal", x, 0.5, dtype="bool"), "Equal on real values"),
         (op("MaxPool", x, **window), "pools over channels"),
         (op("DepthToSpace", x, data_format="NCHW"), "channels_first"),
         (op("Tile", x, sizes), "sizes that depend on the data"),

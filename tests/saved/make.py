@@ -24,6 +24,7 @@ def build(K):
     x = L.ReLU(6.0)(L.BatchNormalization()(L.Conv2D(3, 3, name="conv")(pixels)))
     x = L.Flatten()(L.Dropout(0.1)(L.MaxPool2D()(x)))
     words = L.Flatten()(L.Dense(2, name="kept")(L.Embedding(5, 2, name="words")(tokens)))
+    words = L.LayerNormalization()(words)
     head = L.Dense(4, "softplus", kernel_regularizer="l2", name="head")
     x = L.Lambda(halved_gradient, lambda shape: shape)(head(L.Concatenate()([x, words])))
     head.kernel.assign(head.kernel * (np.arange(head.kernel.shape[0]) % 2)[:, None].astype("f"))

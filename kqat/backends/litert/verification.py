@@ -35,6 +35,7 @@ from kqat.numerics.histogram import Histogram
 
 _VALUES_AT_ONCE = 2**25
 _SAMPLE_SIZE = 64
+_BLAME_VALUES = 2**26
 _FLOAT_TOLERANCE = 1e-3
 _BEYOND_ANY_TOLERANCE = 2**16
 
@@ -168,14 +169,14 @@ class _Verifier:
                 yield [array[start : start + size] for array in batch]
 
     def add(self, batch: list[np.ndarray]) -> None:
-        self._data.sample.add(batch)
         count, size = len(batch[0]), self.file.main.inputs[0].shape[0]
         rows = np.minimum(np.arange(-(-count // size) * size), count - 1)
         batch = [array[rows] for array in batch]
         codes = list(map(Tensor.codes, self.file.main.inputs, batch))
         seen = {name: self._probe(runner, codes) for name, runner in self.probed.items()}
         outputs, unrounded = {}, {}
-        walks = (self.replay.walk(batch, mode) for mode in (Mode.DEPLOYED, Mode.FLOAT))
+        deployed = self._data.watching(batch, self.replay.walk(batch, Mode.DEPLOYED))
+        walks = deployed, self.replay.walk(batch, Mode.FLOAT)
         for (call, signals, results), (_, _, exact) in zip(*walks, strict=True):
             if call.outputs[0] in self.replay.outputs:
                 outputs[call.outputs[0]] = np.asarray(results[0].values)
@@ -195,11 +196,9 @@ class _Verifier:
 
     def finished(self) -> Report:
         """The report, with what the file keeps of the answers."""
-        answers, reference = self._answers, self._reference
-        has_drifted = (
-            not answers.ok and reference is not None and reference.differs_from(self._data)
-        )
-        self.report.answers = explained("the file", answers, self._data, has_drifted)
+        answers, reference, data = self._answers, self._reference, self._data
+        has_drifted = not answers.ok and reference is not None and reference.differs_from(data)
+        self.report.answers = explained("the file", answers, data, has_drifted, _BLAME_VALUES)
         self.report.has_reference = reference is not None
         return self.report
 

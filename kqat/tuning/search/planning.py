@@ -166,8 +166,8 @@ class _Planner:
     def _can_be_wide(self, call: LayerCall) -> bool:
         return self._flow.is_wide(call) or self._flow.may_widen(call)
 
-    def _size(self, key: Key) -> int:
-        return self._probe.shapes[key].shape.num_elements()
+    def _size(self, key: Key) -> float:
+        return self._probe.sizes[key]
 
     def _charge_for_equalizer(self, name: Hashable, key: Key) -> None:
         self._time[name] += burden.EQUALIZER_TIME * self._size(key)
