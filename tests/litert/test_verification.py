@@ -89,7 +89,7 @@ def test_the_page_keeps_names_as_text(trained, tmp_path):
     ]
     report.to_html(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page and "kqat.Rule(" in page
+    assert "<script" not in page and "&lt;script&gt;" in page and "cost the outputs most" in page
     assert page.index("OK:") < page.index("<img") and page.count("src=") == page.count('src="data:')
 
 
