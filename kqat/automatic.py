@@ -35,7 +35,8 @@ from kqat.tuning.search.survey import survey
 
 _SAMPLE_SIZE = 512
 _ROUNDED_VALUES = 2**27  # of the largest tensor, for all the examples that rounding holds at once
-_JUDGED_VALUES = 2**30
+_ONE_HELD_OUT_IN, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 5, 4, 64
+_WIDE_ROOM = 2.0  # one bit of sixteen is a small price for never clipping new data
 _MOST_FLOAT_ROUNDS = 3
 
 
@@ -95,7 +96,7 @@ def auto_quantize(
             return convert(original, steps.called_layers(), annotator)
 
     best = _first_that_keeps_answers(_all_attempts(converted, sample, stages))
-    _report(best, stages)
+    _warn_of_shortfalls(best)
     if steps.names:
         carry_over(model, best.conversion.q, best.conversion.variables)
     return best.conversion.q
@@ -147,25 +148,47 @@ def _attempts(
         probe = Probe(Replay(built.q), sample)
         slopes = steepnesses(probe, measured.answers, stages)
         batches = ((batch,) for batch in stages(probe.large_batches(), "Setting the ranges"))
-        set_ranges(probe.replay, batches, verbose=False, only_unseen=True, steepnesses=slopes)
-        inputs = next(sample.batches(max(_ROUNDED_VALUES // probe.largest_tensor, 1)))
-        round_for_inputs(probe.replay, inputs, lambda x: stages(x, "Rounding the weights"), True)
-        yield _Attempt(built, probe, _judged(built, probe, stages), floats)
+        set_ranges(
+            probe.replay,
+            batches,
+            verbose=False,
+            only_unseen=True,
+            steepnesses=slopes,
+            wide_room=_WIDE_ROOM,
+        )
+        yield _Attempt(built, probe, _round_if_it_helps(built, probe, stages), floats)
 
 
-def _judged(conversion: Conversion, probe: Probe, stages: Stages) -> Answers:
+def _round_if_it_helps(conversion: Conversion, probe: Probe, stages: Stages) -> Answers:
+    """Optimize the rounding, and undo that if it only suits the examples that it was fitted to."""
+    sample, q = probe.sample, conversion.q
+    held_out = min(len(sample) // _ONE_HELD_OUT_IN, _MOST_HELD_OUT)
+    can_tell = held_out >= _FEWEST_HELD_OUT
+    judged = held_out if can_tell else len(sample)
+    nearest, weights = _judged(conversion, probe, judged, stages), q.get_weights()
+    size = max(_ROUNDED_VALUES // probe.largest_tensor, 1)
+    inputs = next(sample.batches(size, start=held_out if can_tell else 0))
+    round_for_inputs(probe.replay, inputs, lambda x: stages(x, "Rounding the weights"), True)
+    optimized = _judged(conversion, probe, judged, stages)
+    if optimized.worst.margin >= nearest.worst.margin:
+        return optimized
+    stages.say("Nearest rounding does better, and stays.")
+    q.set_weights(weights)
+    return nearest
+
+
+def _judged(conversion: Conversion, probe: Probe, examples: int, stages: Stages) -> Answers:
     original, answers = conversion.original, Answers()
     reference = Reference(original.model, original.inputs, len(probe.replay.outputs))
-    batches = probe.large_batches(stop=max(probe.examples_within(_JUDGED_VALUES), 8))
-    for batch in stages(batches, "Checking the answers"):
+    for batch in stages(probe.large_batches(stop=examples), "Checking the answers"):
         found = probe.replay.run(batch, Mode.DEPLOYED)
         answers.add(probe.layouts, reference(batch), found, len(batch[0]))
+    stages.say(f"On {answers.examples} examples, {answers.worst}.")
     return answers
 
 
-def _report(attempt: _Attempt, stages: Stages) -> None:
+def _warn_of_shortfalls(attempt: _Attempt) -> None:
     answers, floats, name = attempt.answers, attempt.floats, attempt.conversion.q.name
-    stages.say(f"On {answers.examples} examples, {answers.worst}.")
     if floats:
         warnings.warn(
             f"No integer form keeps the answers of model '{name}', so these layers stay in float: "

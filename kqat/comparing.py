@@ -26,10 +26,10 @@ _DATA = "The data"
 _SUBJECT = "the quantized model"
 # The check after calibration runs this share of the examples, or all that cost next to nothing.
 _CHECKED_SHARE = 1 / 12
-_CHEAP_VALUES = 2**23
+_CHEAP_VALUES = 2**20
 _FEWEST = 4
-# Within this many decibels of passing, a few examples cannot decide, and it runs more.
-_DOUBTFUL = 4.0
+# Between these margins, in decibels, a few examples cannot decide, and it runs more.
+_DOUBTFUL = (-6.0, 2.0)
 _ENOUGH = 32
 
 
@@ -108,7 +108,7 @@ def warn_if_lost(probe: Probe) -> None:
     replay, sample = probe.replay, probe.sample
     cheap = probe.examples_within(_CHEAP_VALUES)
     answers = probe.answers(max(int(sample.seen * _CHECKED_SHARE), cheap, _FEWEST))
-    if abs(answers.worst.margin) < _DOUBTFUL:
+    if _DOUBTFUL[0] < answers.worst.margin < _DOUBTFUL[1]:
         answers = probe.answers(_ENOUGH, answers)
     if not answers.ok:
         result = explained(_SUBJECT, answers, probe, values=BLAME_VALUES // 8)

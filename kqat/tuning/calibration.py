@@ -15,6 +15,7 @@ from kqat.layers.linear import QuantizedLinear
 from kqat.model import feeding
 from kqat.model.replay import Key, LayerCall, Replay
 from kqat.model.sensitivity import Probe
+from kqat.numerics.grid import WIDE
 from kqat.numerics.histogram import Histogram, Steepness, widest
 from kqat.tuning.progress import with_progress
 
@@ -65,11 +66,13 @@ def set_ranges(
     only_unseen: bool = False,
     probe: Probe | None = None,
     steepnesses: Mapping[Any, Steepness] | None = None,
+    wide_room: float = 1.0,
 ) -> None:
     """`calibrate`, on checked arguments.
 
     `only_unseen` spares the ranges that have seen data. `probe` takes its share of the data.
     A grid that has one of `steepnesses` gets the range that costs the outputs least.
+    16-bit ranges are multiplied by `wide_room`, for data that goes beyond this.
     """
     q = replay.model
     histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
@@ -108,6 +111,7 @@ def set_ranges(
         ranges[grid] = np.maximum(ranges[grid], [-histograms[partner].limits[1], 0])
     provisional = _grids_after(stale_norms, replay)
     for grid, limits in ranges.items():
+        limits = limits * (wide_room if grid.codes.bits == WIDE else 1)
         if not (only_unseen and grid.has_seen_data()):
             typical = totals[grid] / count
             kept = np.divide(limits, typical, out=np.ones(2), where=typical != 0)
