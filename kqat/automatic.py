@@ -162,14 +162,14 @@ def _attempts(
 def _round_if_it_helps(conversion: Conversion, probe: Probe, stages: Stages) -> Answers:
     """Optimize the rounding, and undo that if it only suits the examples that it was fitted to."""
     sample, q = probe.sample, conversion.q
-    held_out = min(len(sample) // _ONE_HELD_OUT_IN, _MOST_HELD_OUT)
-    can_tell = held_out >= _FEWEST_HELD_OUT
-    judged = held_out if can_tell else len(sample)
-    nearest, weights = _judged(conversion, probe, judged, stages), q.get_weights()
+    held_out = min(max(len(sample) // _ONE_HELD_OUT_IN, _FEWEST_HELD_OUT), _MOST_HELD_OUT)
+    if len(sample) < 2 * held_out:
+        return _judged(conversion, probe, len(sample), stages)
+    nearest, weights = _judged(conversion, probe, held_out, stages), q.get_weights()
     size = max(_ROUNDED_VALUES // probe.largest_tensor, 1)
-    inputs = next(sample.batches(size, start=held_out if can_tell else 0))
+    inputs = next(sample.batches(size, start=held_out))
     round_for_inputs(probe.replay, inputs, lambda x: stages(x, "Rounding the weights"), True)
-    optimized = _judged(conversion, probe, judged, stages)
+    optimized = _judged(conversion, probe, held_out, stages)
     if optimized.worst.margin >= nearest.worst.margin:
         return optimized
     stages.say("Nearest rounding does better, and stays.")

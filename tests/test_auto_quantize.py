@@ -4,9 +4,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from model_table import MODELS
 from support import (
     boxes_and_scores,
     chain,
+    data_for,
     decibels,
     disturbed,
     graph,
@@ -142,3 +144,10 @@ def test_a_sample_is_bounded_and_fair():
         sample.add([np.arange(start, start + 100)])
     ((kept,),) = sample.batches(1000)
     assert len(set(kept)) == 100 and 4000 < kept.mean() < 6000
+
+
+@pytest.mark.parametrize("name", ["byte_pixels", "masked_tokens", "shared_tower", "dictionaries"])
+def test_other_kinds_of_model(name):
+    model = disturbed(MODELS[name][0](keras))
+    x = data_for(model, 24)
+    assert kqat.compare(model, kqat.auto_quantize(model, x), x).ok

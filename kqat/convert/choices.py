@@ -129,7 +129,7 @@ class Annotator:
         paths |= {(layer.name,) for layer in layers if id(layer) not in done}
         for rule in self.rules:
             if not any(map(rule.matches, paths)):
-                text = getattr(rule.pattern, "pattern", rule.pattern)
+                text = str(getattr(rule.pattern, "pattern", rule.pattern))
                 close = difflib.get_close_matches(text, {path[-1] for path in paths}, n=3)
                 hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
                 floats = " that is still in float" if done else ""

@@ -108,7 +108,7 @@ def _errors(at: Slopes, input_grids: Sequence[tf.Tensor], packed: tf.Tensor) -> 
 
 
 def remedy(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
-    """Rules under which the answers should survive, as code. None if it would take many."""
+    """Rules under which the answers should survive, as code. Empty if it would take many."""
     faults = sorted((f for layer in layers for f in layer.faults), key=lambda f: -f.cost)
     left = np.cumsum([fault.cost for fault in faults][::-1])[::-1]
     inputs = {port.layer_name for port in feeding.model_ports(replay.model)[0]}

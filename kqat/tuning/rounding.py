@@ -22,6 +22,8 @@ _OFF_CENTRE = 1e-3
 # A grid follows its channel's extreme weight. Just outside the range that weight gets no gradient,
 # so training does not shift the grid from under codes that were chosen to cancel each other.
 _WIDEST_RANGE = 0.99
+# The moments are summed in float32, so a variance far below its squared mean may come out negative.
+_ROUND_OFF = 1e-5
 
 
 def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None) -> None:
@@ -109,9 +111,14 @@ def _move_kernel(
     groups = len(m.x)
     # With a bias to take up the mean, only the rest counts.
     mean = m.x if layer.can_shift else np.zeros_like(m.x)
-    gram = damped(m.xx - mean.mT @ mean, m.positions)
-    # First make up for what the earlier layers' rounding did to the inputs.
-    wanted = kernel + np.linalg.solve(gram, m.x_miss - mean.mT @ m.miss)
+    round_off = _ROUND_OFF * m.xx * np.eye(m.xx.shape[-1])
+    gram = damped(m.xx - mean.mT @ mean + round_off, m.positions)
+    # First make up for what the earlier layers' rounding did to the inputs. Attention makes the
+    # errors of one sequence's tokens alike, so there that fit would only learn the examples.
+    is_on_tokens = layer.linear.kind == "dense" and signals[0].values.shape.rank > 2
+    wanted = kernel
+    if not is_on_tokens:
+        wanted = kernel + np.linalg.solve(gram, m.x_miss - mean.mT @ m.miss)
 
     def assign(folded: np.ndarray) -> None:
         old = layer.stored_matrix()

@@ -68,7 +68,7 @@ def call_times(call: LayerCall, signals: list[Signal], result: Signal) -> Times:
         rates = _BROADCAST_SUM
     if op == "Mean" and sizes[0] == size * operands[0].shape[-1]:
         rates = _MEAN_OF_ROWS
-    return rates.times(size if op == "GatherV2" else max(size, *sizes))
+    return rates.times(size if op == "GatherV2" else max([size, *sizes]))
 
 
 def _linear_times(layer: QuantizedLinear, signals: list[Signal], read: int, made: int) -> Times:
