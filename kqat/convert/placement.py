@@ -239,14 +239,20 @@ class _Placer:
         roomy = replace(quantizer, margin=_MASK_MARGIN)
         if group and _is_free(group) and group.quantizer == roomy:
             return  # they have passed another mask
-        others = [
-            x for x in self._readers.get(scores, [None]) if x is not mask and not (x and x.inline)
-        ]
-        is_own = group and group.producers == [scores] and not others
+        is_own = group and group.producers == [self._made_only_for(mask)]
         if group and is_own and group.quantizer == quantizer:
             group.quantizer = roomy
         else:
             mask.inputs[0] = self._requantized(scores, roomy, mask)
+
+    def _made_only_for(self, reader: Node) -> Node | None:
+        """The node that rounds the reader's first operand, if nothing else reads its values."""
+        source = reader.inputs[0]
+        others = (x for x in self._readers.get(source, [None]) if x is not reader)
+        if not all(x and x.inline for x in others):
+            return None
+        only_moves = source.record.only_reshapes or source.op == "Transpose"
+        return self._made_only_for(source) if only_moves else source
 
     def _share(self, node: Node, data: range, quantizer: ActivationQuantizer) -> None:
         self.placements[node] = Placement.SHARED

@@ -72,7 +72,7 @@ def set_ranges(
 
     `only_unseen` spares the ranges that have seen data. `probe` takes its share of the data.
     A grid that has one of `steepnesses` gets the range that costs the outputs least.
-    16-bit ranges are multiplied by `wide_room`, for data that goes beyond this.
+    Inner 16-bit ranges are multiplied by `wide_room`, for data that goes beyond this.
     """
     q = replay.model
     histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
@@ -111,7 +111,7 @@ def set_ranges(
         ranges[grid] = np.maximum(ranges[grid], [-histograms[partner].limits[1], 0])
     provisional = _grids_after(stale_norms, replay)
     for grid, limits in ranges.items():
-        limits = limits * (wide_room if grid.codes.bits == WIDE else 1)
+        limits = limits * (wide_room if grid.codes.bits == WIDE and grid not in unclipped else 1)
         if not (only_unseen and grid.has_seen_data()):
             typical = totals[grid] / count
             kept = np.divide(limits, typical, out=np.ones(2), where=typical != 0)
