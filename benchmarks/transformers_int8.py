@@ -4,7 +4,7 @@
 
 For minilm and distilbert, DATA holds SST-2's train.tsv and dev.tsv, with a sentence and a label a
 line. For vit, it holds one 224x224 image for each ImageNet class, in a folder a class. Files and
-predictions are kept in DIR, so a second run only times them. It needs the package `tokenizers`.
+predictions are kept in DIR, so a second run only times them. It needs `tokenizers<1`.
 """
 
 import argparse
