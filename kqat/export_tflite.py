@@ -6,35 +6,51 @@ from collections.abc import Sequence
 import numpy as np
 
 from kqat.backends.litert import flatbuffer
+from kqat.backends.litert.compression import with_decoders
 from kqat.backends.litert.content import File
 from kqat.backends.litert.interpreter import KERNELS, Runner
 from kqat.backends.litert.lowering import lower
 from kqat.backends.litert.targets import check_target
+from kqat.devices import LITERT, MICRO_COMPRESSED
 from kqat.errors import KqatError
 from kqat.model.replay import Replay
 
 _LARGEST_FILE = 2**31 - 2**20
 
 
-def tflite_bytes(
+def checked_file(
     replay: Replay,
     shapes: Sequence[Sequence[int]],
     batch_size: int | None,
     io_dtype: str,
-    target: str | None,
-) -> bytes:
-    """The file's content. `shapes` are those of the inputs, without the batch axis."""
-    file = lower(replay, shapes, batch_size, io_dtype).file
+    target: str,
+    *,
+    checks_target: bool = True,
+) -> tuple[File, bytes]:
+    """As `written`, once LiteRT has loaded and run it."""
+    file, content = written(replay, shapes, batch_size, io_dtype, target, checks_target)
+    _check_runs(file, flatbuffer.encode(file) if target == MICRO_COMPRESSED else content)
+    return file, content
+
+
+def written(
+    replay: Replay,
+    shapes: Sequence[Sequence[int]],
+    batch_size: int | None,
+    io_dtype: str,
+    target: str,
+    checks_target: bool = True,
+) -> tuple[File, bytes]:
+    """The file's content and its bytes. `shapes` are the inputs', without the batch axis."""
+    file = lower(replay, shapes, batch_size, io_dtype, target).file
     check_integer_only(file)
-    if target is not None:
+    if checks_target and target != LITERT:
         check_target(file, target)
     if sum(len(tensor.data or b"") for tensor in file.main.tensors()) > _LARGEST_FILE:
         raise KqatError(
             "The weights exceed the 2 GiB of a .tflite file. Use fewer bits or weights."
         )
-    content = flatbuffer.encode(file)
-    _check_runs(file, content)
-    return content
+    return file, flatbuffer.encode(with_decoders(file))
 
 
 def check_integer_only(file: File) -> None:

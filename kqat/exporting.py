@@ -10,14 +10,16 @@ import numpy as np
 from kqat import compat
 from kqat.backends.graphdef import pb_bytes
 from kqat.backends.litert.c_array import c_source
-from kqat.backends.litert.targets import TARGETS
+from kqat.backends.litert.self_test import input_codes
+from kqat.devices import LITERT, MICRO, check_target_name
 from kqat.errors import KqatError
-from kqat.export_tflite import tflite_bytes
+from kqat.export_tflite import checked_file
 from kqat.files import PathLike, atomic_path
 from kqat.model import feeding
 from kqat.model.replay import Replay
 
-SUFFIXES = (".tflite", ".pb", ".h", ".cc")
+C_SUFFIXES = (".h", ".cc")
+SUFFIXES = (".tflite", ".pb", *C_SUFFIXES)
 IO_DTYPES = ("int8", "uint8", "float32")
 
 
@@ -29,6 +31,7 @@ def export(
     batch_size: int | None = 1,
     io_dtype: Any = None,
     target: str | None = None,
+    example: Any = None,
 ) -> None:
     """Write a quantized model in the format that the suffix names. It needs no data.
 
@@ -40,7 +43,11 @@ def export(
         batch_size: None leaves the batch free.
         io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs of a
             TFLite model. The default is "int8", unless `auto_quantize` had to keep those in float.
-        target: "micro", "ethos-u" or "edgetpu": refuse what will not run there.
+        target: "litert", "micro", "micro-compressed", "ethos-u" or "edgetpu": store the weights in
+            forms that run there, and refuse what will not. The default is the target that `q` was
+            made for, or else "litert".
+        example: For a C file, the input of its self-test: whatever `model.predict` takes, of which
+            it uses the first. The default is noise.
     """
     replay, suffix = Replay(q), Path(path).suffix.lower()
     if io_dtype is None:
@@ -57,8 +64,9 @@ def export(
         )
     if io_dtype not in IO_DTYPES:
         raise KqatError(f"io_dtype={io_dtype!r} is not valid. Choose from {', '.join(IO_DTYPES)}.")
-    if target is not None and target not in TARGETS:
-        raise KqatError(f"target={target!r} is not valid. Choose from {', '.join(TARGETS)}.")
+    check_target_name(target)
+    if example is not None and suffix not in C_SUFFIXES:
+        raise KqatError("Only a .h or .cc file has a self-test. Leave out example.")
     if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size > 0):
         raise KqatError(f"batch_size={batch_size!r} is not valid. Give 1 or more, or None.")
     if suffix == ".pb" and (target is not None or io_dtype == "uint8"):
@@ -75,13 +83,21 @@ def export(
                 "Pass input_shape, without the batch axis."
             )
     replay.check_deployable()
+    target = target or replay.target
 
     with atomic_path(path) as temporary:
         if suffix == ".pb":
             content = pb_bytes(replay, shapes, batch_size)
+        elif suffix == ".tflite":
+            _, content = checked_file(replay, shapes, batch_size, io_dtype, target or LITERT)
         else:
-            content = tflite_bytes(replay, shapes, batch_size, io_dtype, target)
-        temporary.write_bytes(c_source(content, Path(path)) if suffix in (".h", ".cc") else content)
+            # Firmware is most likely for TFLite Micro, which cannot read LiteRT's 2-bit kernels.
+            options = (io_dtype, target or MICRO)
+            file, model = checked_file(
+                replay, shapes, batch_size, *options, checks_target=bool(target)
+            )
+            content = c_source(file, model, Path(path), input_codes(file, example))
+        temporary.write_bytes(content)
 
 
 def _default_io_dtype(replay: Replay) -> str:

@@ -1,7 +1,7 @@
 """Choosing how each node is quantized, from annotations, rules and the scheme."""
 
 import difflib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -27,6 +27,9 @@ class Choice:
     output_quantizer: Any
     is_explicit: bool = False  # the user chose this very output's range or quantizer
     has_chosen_bits: bool = False  # the user gave `bits`, for all layers or for this one
+    has_chosen_granularity: bool = False  # likewise `per_channel`
+    has_own_kernel_quantizer: bool = False
+    target: str | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Wishes:
     weights: dict[int, Any] = field(default_factory=dict)  # quantizers by the variable's id
     activation: Any = None
     output: Any = None
-    has_bits: bool = False
+    given: frozenset[str] = frozenset()  # the scheme's options that it names
 
 
 class Request(NamedTuple):
@@ -63,10 +66,17 @@ class Annotator:
         decided: The requests that came first for one of them.
     """
 
-    def __init__(self, scheme: Scheme, rules: Sequence[Rule], has_bits: bool = False) -> None:
+    def __init__(
+        self,
+        scheme: Scheme,
+        rules: Sequence[Rule],
+        given: Collection[str] = (),
+        target: str | None = None,
+    ) -> None:
         check_rules(rules)
         self.scheme = scheme
-        self._has_bits = has_bits  # whether the user gave the scheme's widths
+        self._given = frozenset(given)  # the scheme's options that the user named
+        self._target = target
         # By layer, the functions that `traced_quantizer` made part of the model.
         self.appended: dict[compat.Layer, Callable[[tf.Tensor], tf.Tensor]] = {}
         # By layer, the quantized model that stands for it.
@@ -146,7 +156,10 @@ class Annotator:
     def _choose(self, node: Node, readers: list[Node | None]) -> Choice:
         call, wishes = self._decide(node.scopes)
         scheme = wishes.scheme
-        kernel = WeightQuantizer.of(scheme)
+        kernel = default = WeightQuantizer.of(scheme)
+        if node.weight_format is not None:
+            bits, per_channel = node.weight_format
+            kernel = default = replace(kernel, bits=bits, per_channel=per_channel)
         if node.op == "Linear":
             if node.attrs["kind"] == "scale":
                 # One factor a channel is exact at any width, and takes no room worth saving.
@@ -167,10 +180,17 @@ class Annotator:
         for fused, theirs in (self._decide([scope]) for scope in node.absorbed):
             if not all(stays_inside(reader, fused) for reader in readers):
                 output = theirs.output or output
-        has_bits = self._has_bits or wishes.has_bits
-        if output is None or lacks_grid(output):
-            return Choice(scheme, kernel, ActivationQuantizer.of(scheme), False, has_bits)
-        return Choice(scheme, kernel, output, True, has_bits)
+        given, is_explicit = self._given | wishes.given, not (output is None or lacks_grid(output))
+        return Choice(
+            scheme,
+            kernel,
+            output if is_explicit else ActivationQuantizer.of(scheme),
+            is_explicit,
+            has_chosen_bits="bits" in given,
+            has_chosen_granularity="per_channel" in given,
+            has_own_kernel_quantizer=kernel is not default,
+            target=self._target,
+        )
 
     def request_for(self, *scopes: Scope) -> Request | None:
         """The annotation or rule that decides for a node with these scopes."""
@@ -238,7 +258,7 @@ def _read_config(config: Any, layer: compat.Layer, scheme: Scheme) -> Wishes:
     if isinstance(config, QuantizeConfig):
         scheme = scheme.updated(config.options)
         pinned = config.range and ActivationQuantizer.of(scheme, config.range)
-        wishes = Wishes(scheme, config.skip, output=pinned, has_bits="bits" in config.options)
+        wishes = Wishes(scheme, config.skip, output=pinned, given=frozenset(config.options))
     if overrides("get_weights_and_quantizers"):
         wishes = replace(wishes, weights={id(variable): q for variable, q in weights})
     activations = [quantizer for _, quantizer in config.get_activations_and_quantizers(view)]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from kqat import compat
 from kqat.convert.choices import Annotator, Choice, Request, Wishes, lacks_grid
-from kqat.convert.placement import Placed
+from kqat.convert.placement import Placed, is_embedding
 from kqat.errors import KqatError
 from kqat.ir.inlining import reach
 from kqat.ir.node import Node
@@ -96,11 +96,15 @@ def _fulfilled(wishes: Wishes, base: Scheme, node: Node, placed: Placed) -> Iter
 
 def _has_options(wanted: Scheme, base: Scheme, node: Node, choice: Choice, placed: Placed) -> bool:
     """Whether the node differs from the base scheme in any of the ways that `wanted` does."""
-    group, is_table = placed.groups[node], placed.placements[node] is Placement.DERIVED
+    group, is_table = (
+        placed.groups[node],
+        placed.placements[node] is Placement.DERIVED or is_embedding(node),
+    )
     activations, weights = ActivationQuantizer.of(wanted), WeightQuantizer.of(wanted)
     if activations != ActivationQuantizer.of(base):
         is_own = placed.placements[node] is not Placement.SHARED and choice.scheme == wanted
         return is_own or group.codes.bits == activations.bits or node.op == "Linear"
     if weights != WeightQuantizer.of(base):
-        return node.op == "Linear" and WeightQuantizer.of(choice.scheme) == weights
+        has_weights = node.op == "Linear" or is_embedding(node)
+        return has_weights and WeightQuantizer.of(choice.scheme) == weights
     return (node.op == "Linear" or is_table) and choice.scheme == wanted

@@ -13,6 +13,7 @@ from kqat.quantizers import ActivationQuantizer, CustomQuantizer
 
 # A masked logit takes the lowest code, which must then vanish in the softmax: exp(-12) does.
 _MASK_MARGIN = 12.0
+_NARROWEST_TABLE = 4  # a row's range is not clipped, so fewer bits would round most weights to 0
 _SIGNED = ("Linear", "AddV2", "Sub", "Mul", "Quantize")  # as a rule, unless a ReLU follows
 
 
@@ -59,6 +60,27 @@ def place_grids(graph: Graph, choices: dict[Node, Choice]) -> Placed:
         if node.op == "BatchMatMulV2" and node.inputs[1] in groups:
             _centre(groups[node.inputs[1]], placer.choices)
     return Placed(graph, placer.choices, placer.placements, groups)
+
+
+def is_embedding(node: Node) -> bool:
+    """Whether the node looks up whole rows of a matrix of weights."""
+    if node.op != "GatherV2" or not node.is_float or not node.inputs[0].inline:
+        return False
+    picks_rows = node.inputs[2].scalar == 0 and not node.attrs.get("batch_dims")
+    return picks_rows and len(node.inputs[0].shape) == 2 and _is_learned(node)
+
+
+def _is_learned(lookup: Node) -> bool:
+    return any(source.op == "Variable" for source in reach(lookup.inputs[:1]))
+
+
+def table_bits(node: Node, choice: Choice) -> int | None:
+    """The width of an embedding that is narrower than its result, and so has a scale a row."""
+    weights = choice.kernel_quantizer
+    if not is_embedding(node) or not weights.per_channel or weights.bits > NARROW:
+        return None
+    bits = _NARROWEST_TABLE if weights.bits <= _NARROWEST_TABLE else NARROW
+    return bits if bits < choice.scheme.bits[1] else None
 
 
 def _centre(group: GridGroup, choices: dict[Node, Choice]) -> None:
@@ -121,9 +143,14 @@ class _Placer:
 
         quantizer = self._quantizer(node, choice)
         data = node.data_positions
-        if node.op == "GatherV2" and node.inputs[0].inline:
+        if table_bits(node, choice):
+            self._produce(node, quantizer)
+            self.placements[node] = Placement.FREE
+        elif node.op == "GatherV2" and node.inputs[0].inline:
+            codes = ActivationQuantizer.of(choice.scheme).codes
+            is_narrower = _is_learned(node) and choice.scheme.bits[0] <= NARROW < codes.bits
             self.placements[node] = Placement.DERIVED
-            self.groups[node] = GridGroup(None, ActivationQuantizer.of(choice.scheme).codes)
+            self.groups[node] = GridGroup(None, Codes(NARROW) if is_narrower else codes)
         elif node.record.placement is Placement.SHARED:
             self._share(node, data, self._widened(node, ActivationQuantizer.of(choice.scheme)))
         else:

@@ -9,7 +9,7 @@ from kqat import compat
 from kqat.convert.fuse import kernel_identity
 from kqat.convert.kept_structures import find_structures
 from kqat.convert.naming import name_nodes, origins, owner_name
-from kqat.convert.placement import GridGroup, Placed
+from kqat.convert.placement import GridGroup, Placed, table_bits
 from kqat.errors import KqatError
 from kqat.ir.inlining import compile_program, reach
 from kqat.ir.names import Names
@@ -287,6 +287,8 @@ class _Builder:
             follows_training=node.follows_training,
             origins=origins(node),
             notes=node.notes,
+            target=self.placed.choices[node].target,
+            table_bits=table_bits(node, self.placed.choices[node]),
             unrounded=unrounded,
         )
 

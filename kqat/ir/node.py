@@ -52,6 +52,7 @@ class Node:
     absorbed: tuple[Scope, ...] = ()  # the scopes of the nodes that were fused into this one
     clamp: Clamp = NO_CLAMP  # a ReLU or the like that was fused into it
     bits: int | None = None  # a width that overrides the scheme's
+    weight_format: tuple[int, bool] | None = None  # likewise its weights' width and `per_channel`
     stays_wide: bool = False  # for an output: it has 16 bits, whatever the scheme gives outputs
     role: str = ""  # for a node that `auto_quantize` added: what its layer's name ends in
     notes: tuple[str, ...] = ()  # what `auto_quantize` chose for it

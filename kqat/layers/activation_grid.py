@@ -117,6 +117,9 @@ class ActivationGrid(VersionedLayer):
         if mode is Mode.DEPLOYED:
             values = fake_quant(_plain(z, bias, clamp), Grid.unpack(grid), quantizer.codes)
             return Signal(values, grid), None
+        if mode is Mode.TUNING:
+            grid = tf.stop_gradient(grid)
+            return Signal(activate(z, grid, clamp, bias).values, grid), None
         self._refuse_frozen_guess()
         result = activate(
             z, grid, clamp, bias, norm, observe=quantizer.follows_data, learn=quantizer.learned
@@ -156,7 +159,7 @@ def finish(
     norm: LiveNorm | None = None,
 ) -> tuple[Signal, tf.Tensor | None]:
     """Apply bias or live BN, the clamp and the grid, if any. Also returns live BN's moments."""
-    if grid is not None and mode in (Mode.TRAINING, Mode.DEPLOYED):
+    if grid is not None and (mode.learns or mode is Mode.DEPLOYED):
         return grid.apply(z, mode, floor, clamp, bias, norm)
     # An idle grid, whose scale tells a shared grid how fine it may be.
     request = Grid(tf.maximum(floor, MIN_ACTIVATION_SCALE), 0.0, 0.0, 0.0).packed()

@@ -21,16 +21,22 @@ from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
 from kqat.numerics.structure import Structure
 from kqat.numerics.xla import with_gradient
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Mode(Enum):
     """How much of the rounding a layer applies."""
 
     TRAINING = auto()  # fused arithmetic; ranges and BN move
+    TUNING = auto()  # the same arithmetic on the deployed model: no dropout, and nothing moves
     DEPLOYED = auto()  # what the file computes, in standard operators
     CALIBRATING = auto()  # as deployed, but activations are not rounded
     FLOAT = auto()  # nothing is rounded
+
+    @property
+    def learns(self) -> bool:
+        """Whether a backward pass follows."""
+        return self in (Mode.TRAINING, Mode.TUNING)
 
 
 class Signal(NamedTuple):
@@ -57,6 +63,8 @@ class Site:
     follows_training: bool = True  # False if the model calls it with training=False
     origins: Sequence[str] = ()  # the names of the float model's layers that it stands for
     notes: Sequence[str] = ()  # what `auto_quantize` chose for it
+    target: str | None = None  # the device that the model was quantized for
+    table_bits: int | None = None  # for an embedding with a scale a row: the width of its codes
     unrounded: Program | None = None  # for a head's output: gives the values that a loss needs
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kqat import compat
+from kqat.devices import Kernel
 from kqat.layers.activation_grid import finish
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 from kqat.numerics.activations import LiveNorm, normalize_across_replicas
@@ -50,7 +51,7 @@ class IntegerWeights(NamedTuple):
 
     Attributes:
         kernel: The codes, in Keras's layout.
-        scale: One for each output channel, or one for all.
+        scale: One for each output channel, a column with one for each row of a table, or just one.
         zero_point: Likewise.
         bits: The width that the codes fit in.
         bias: Its codes. Their zero point is 0.
@@ -134,7 +135,7 @@ class QuantizedLinear(QuantizedLayer):
         return self._stored_operand(1, self.kernel_shape.num_elements())
 
     @property
-    def _stored_bias(self) -> compat.Variable | None:
+    def stored_bias(self) -> compat.Variable | None:
         return self._stored_operand(2, self.sites[0].shape[-1])
 
     def _stored_operand(self, index: int, size: int | None) -> compat.Variable | None:
@@ -143,15 +144,21 @@ class QuantizedLinear(QuantizedLayer):
         variable = None if source is None else self.own.entries[source][1]
         return variable if variable is not None and np.prod(variable.shape) == size else None
 
+    def as_matrix(self, stored: Any) -> tf.Tensor:
+        """Values in the shape of `stored_kernel`, with one column for each output channel."""
+        return self.linear.as_matrix(tf.reshape(tf.convert_to_tensor(stored), self.kernel_shape))
+
+    def as_stored(self, matrix: Any) -> tf.Tensor:
+        """The reverse."""
+        assert self.stored_kernel is not None
+        return tf.reshape(self._as_kernel(matrix), self.stored_kernel.shape)
+
     def stored_matrix(self) -> np.ndarray:
-        """The values of `stored_kernel`, with one column for each output channel."""
-        kernel = tf.reshape(tf.convert_to_tensor(self.stored_kernel), self.kernel_shape)
-        return self.linear.as_matrix(kernel).numpy()
+        return self.as_matrix(self.stored_kernel).numpy()
 
     def store_matrix(self, matrix: np.ndarray) -> None:
-        variable = self.stored_kernel
-        assert variable is not None
-        variable.assign(tf.reshape(self._as_kernel(np.float32(matrix)), variable.shape))
+        assert self.stored_kernel is not None
+        self.stored_kernel.assign(self.as_stored(np.float32(matrix)))
 
     @property
     def can_scale_inputs(self) -> bool:
@@ -168,7 +175,7 @@ class QuantizedLinear(QuantizedLayer):
             is_free = not (self.norm.gamma_constraint or self.norm.beta_constraint)
             return self.can_scale_inputs and self.norm.scale and is_free
         has_bias = len(self.sites[0].program.results) > 2
-        return self.can_scale_inputs and (not has_bias or self._stored_bias is not None)
+        return self.can_scale_inputs and (not has_bias or self.stored_bias is not None)
 
     def scale_inputs(self, factors: np.ndarray) -> None:
         """Act as if each input channel were multiplied by its factor first."""
@@ -180,7 +187,7 @@ class QuantizedLinear(QuantizedLayer):
         """Multiply each output channel by its factor, before the clamp."""
         if self.norm is None:
             self.store_matrix(self.stored_matrix() * factors)
-            vectors = [self._stored_bias]
+            vectors = [self.stored_bias]
         else:
             vectors = [self.norm.gamma, self.norm.beta]
         for vector in vectors:
@@ -227,6 +234,12 @@ class QuantizedLinear(QuantizedLayer):
         p, input_grid = self._parameters(*weights), signals[0].grid
         if mode is Mode.TRAINING:
             return self._train(x, p, input_grid, site)
+        if mode is Mode.TUNING and not self.custom:
+            form, ending = self.rounder.format, self.sites[site].clamp
+            matrix, bias, scale = training_weights(p, input_grid, form, self._epsilon, False, True)
+            z = convolve(self.linear, x, self._as_kernel(matrix))
+            floor = _output_floor(input_grid, scale)
+            return finish(self.grid_at(site), z, mode, floor, ending, bias)[0]
         if mode is Mode.FLOAT:
             gain, bias = fold(p, self._epsilon)
             kernel, floor = self._as_kernel(p.matrix * gain), 0.0
@@ -242,15 +255,34 @@ class QuantizedLinear(QuantizedLayer):
         gain = fold(p, self._epsilon)[0]
         return (p.matrix * gain).numpy(), gain.numpy()
 
+    def kernel_facts(
+        self, channels: int | None, bits: int, per_channel: bool, is_wide: bool
+    ) -> Kernel:
+        """What a target must know of the kernel in this format. `channels` are its input's."""
+        linear, shape = self.linear, self.kernel_shape
+        kind: Any = "depthwise" if linear.kind == "scale" else linear.kind
+        is_single = shape[:-2].num_elements() == 1 and set(linear.strides) == {1}
+        if linear.kind == "conv" and is_single and channels == shape[-2]:
+            kind = "pointwise"
+        has_several = per_channel and self.sites[0].shape[-1] != 1
+        return Kernel(kind, shape.num_elements(), bits, has_several, is_wide)
+
+    def kernel_steps(self, signals: Sequence[Signal]) -> tf.Tensor:
+        """For each column of `stored_matrix`, the change that moves a weight by one code."""
+        p = self._parameters(*self.operands(signals, 0)[1:])
+        gain, bias = fold(p, self._epsilon)
+        grid = weight_grid(p, gain, bias, Grid.unpack(signals[0].grid), self.rounder.format)
+        return tf.math.divide_no_nan(grid.scale, tf.abs(gain))
+
     @property
     def can_shift(self) -> bool:
         """Whether there is a variable that `shift_by` may change."""
-        return self._stored_bias is not None or (self.norm is not None and self.norm.trainable)
+        return self.stored_bias is not None or (self.norm is not None and self.norm.trainable)
 
     def shift_by(self, offsets: np.ndarray, gain: np.ndarray) -> None:
         """Add to the folded bias, if there is a variable to hold it."""
         raw = np.divide(offsets, gain, out=np.zeros_like(gain), where=gain != 0)
-        if (bias := self._stored_bias) is not None:
+        if (bias := self.stored_bias) is not None:
             bias.assign_add(raw.reshape(bias.shape))
         elif self.can_shift:
             self.norm.moving_mean.assign_sub(raw)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from kqat import compat
-from kqat.ir.ops import Op, Placement
+from kqat.ir.ops import Placement
 from kqat.ir.program import apply
 from kqat.layers.activation_grid import finish
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Site
@@ -23,6 +23,7 @@ from kqat.numerics.grid import (
     snap,
     straight_through,
 )
+from kqat.numerics.row_scales import RowScaled, round_rows
 
 
 class QuantizedOperator(QuantizedLayer):
@@ -32,7 +33,7 @@ class QuantizedOperator(QuantizedLayer):
         spec, op = self.sites[site], self.sites[site].record
         if spec.placement is Placement.NONE:
             return Signal(apply(spec.op, self.operands(signals, site), spec.attrs), no_grid())
-        may_hit_poles = op.has_poles and mode is Mode.TRAINING
+        may_hit_poles = op.has_poles and mode.learns
         if may_hit_poles:
             signals = [s._replace(values=_finite_gradient(s.values)) for s in signals]
         operands = self.rounded_operands(signals, site, mode)
@@ -41,18 +42,18 @@ class QuantizedOperator(QuantizedLayer):
         data = [operands[position] for position in op.data.among(operands)]
         if op.bounded and mode is not Mode.FLOAT:
             grid = Grid.unpack(data[0].grid)
-            step, sets_range = grid.scale * grid.active, mode is not Mode.DEPLOYED
+            step, sets_range = grid.scale * grid.active, mode in (Mode.TRAINING, Mode.CALIBRATING)
             z = op.bounded(z, tf.cast(data[0].values, z.dtype), step, sets_range, **spec.attrs)
         if spec.only_observes and mode is not Mode.FLOAT:
             observed = Grid.unpack(finish(self.grid_at(site), z, mode)[0].grid)
             return Signal(z, observed._replace(active=0.0).packed())
         if spec.placement in (Placement.FREE, Placement.FIXED):
-            result = finish(self.grid_at(site), z, mode, _floor(op, data), spec.clamp)[0]
+            result = finish(self.grid_at(site), z, mode, _floor(spec, data), spec.clamp)[0]
             if op.notes_logits:
                 compat.with_logits(result.values, tf.cast(data[0].values, tf.float32))
             return result
         grid = data[0].grid
-        if op.rounds and mode is Mode.TRAINING:
+        if op.rounds and mode.learns:
             z = activate(z, grid).values
         elif op.rounds and mode is Mode.DEPLOYED:
             z = fake_quant(z, Grid.unpack(grid), _codes(spec))
@@ -68,12 +69,18 @@ class QuantizedOperator(QuantizedLayer):
         rounding = (mode is not Mode.FLOAT) if step is None else (step >= spec.delay)
         result = []
         for index, values in enumerate(operands):
-            if index in spec.constants and index in data:
+            if index == 0 and spec.table_bits:
+                result.append(_round_table(values, spec.table_bits, rounding, mode))
+            elif index in spec.constants and index in data:
                 result.append(_round_constant(values, constant_codes(spec), rounding, mode))
             else:
                 source = spec.program.source(index)
                 result.append(Signal(values, no_grid() if source is None else signals[source].grid))
         return result
+
+    def table(self, signals: Sequence[Signal], site: int) -> RowScaled:
+        """The codes and the scales of an embedding that has `table_bits`."""
+        return round_rows(self.operands(signals, site)[0], constant_codes(self.sites[site]).bits)
 
     def compute(self, operands: Sequence[Signal], site: int, mode: Mode) -> tf.Tensor:
         """The operator's result, before its clamp and its grid."""
@@ -88,7 +95,7 @@ class QuantizedOperator(QuantizedLayer):
         def evaluate(*tensors: tf.Tensor) -> tf.Tensor:
             return apply(spec.op, tensors, spec.attrs)
 
-        respelled = spec.record.in_training if mode is Mode.TRAINING else None
+        respelled = spec.record.in_training if mode.learns else None
         return tf.cast(respelled(evaluate, *values) if respelled else evaluate(*values), dtype)
 
 
@@ -114,6 +121,8 @@ def _codes(spec: Site) -> Codes:
 
 def constant_codes(spec: Site) -> Codes:
     """A constant is stored in the type of the activations that it meets."""
+    if spec.table_bits:
+        return Codes(spec.table_bits, symmetric=True, narrow=True)
     if spec.placement is Placement.DERIVED:
         return _codes(spec)
     return Codes(16, symmetric=True) if _codes(spec).bits > 8 else Codes(8)
@@ -126,17 +135,27 @@ def _round_constant(x: tf.Tensor, codes: Codes, rounding: tf.Tensor | bool, mode
     if mode is Mode.DEPLOYED:
         return Signal(fake_quant(x, grid, codes), grid.packed())
     values = choose(rounding, straight_through(snap(fixed, grid), x), x)
-    is_active = tf.cast(rounding, tf.float32) if mode is Mode.TRAINING else 0.0
+    is_active = tf.cast(rounding, tf.float32) if mode.learns else 0.0
     return Signal(values, grid._replace(active=is_active).packed())
 
 
-def _floor(op: Op, data: Sequence[Signal]) -> tf.Tensor | float:
+def _round_table(table: tf.Tensor, bits: int, rounding: tf.Tensor | bool, mode: Mode) -> Signal:
+    """Its grid is that of the products of a code and a row's scale."""
+    if mode is Mode.FLOAT:
+        return Signal(table, no_grid())
+    rows = round_rows(table, bits)
+    values = choose(rounding, straight_through(rows.values, table), table)
+    return Signal(values, Grid(rows.unit, 0.0, 0.0).packed())
+
+
+def _floor(spec: Site, data: Sequence[Signal]) -> tf.Tensor | float:
     """The least scale to which the integer kernel can rescale these operands."""
-    if op.multiplier is None:
+    multiplier = "first" if spec.table_bits else spec.record.multiplier
+    if multiplier is None:
         return 0.0
     grids = [Grid.unpack(operand.grid) for operand in data]
     scales = [grid.scale * grid.active for grid in grids]
-    if op.multiplier == "first":
+    if multiplier == "first":
         return scales[0] / MAX_MULTIPLIER
-    combine = tf.multiply if op.multiplier == "product" else tf.maximum
+    combine = tf.multiply if multiplier == "product" else tf.maximum
     return functools.reduce(combine, scales) / MAX_MULTIPLIER

@@ -75,10 +75,10 @@ def raw_batches(
     batches = _slices(data, labels, size, what) if stream is None else map(_split, stream)
     is_empty = True
     for x, y in batches:
-        x = _arrays(x, what)
+        x = as_arrays(x, what)
         if all(array.size for array in tf.nest.flatten(x)):
             is_empty = False
-            yield x, None if y is None else _arrays(y, "The labels")
+            yield x, None if y is None else as_arrays(y, "The labels")
     if is_empty:
         raise KqatError(f"{what} is empty. Give at least one example.")
 
@@ -134,6 +134,11 @@ def fits(shape: Sequence[int | None], pattern: Sequence[int | None]) -> bool:
     )
 
 
+def is_stream(data: Any) -> bool:
+    """Whether the data comes in batches, and not as arrays."""
+    return _stream(data) is not None
+
+
 def _stream(data: Any) -> Iterable[Any] | None:
     if isinstance(data, (tf.data.Dataset, Iterator)):
         return data
@@ -148,7 +153,7 @@ def _split(batch: Any) -> tuple[Any, Any]:
 
 
 def _slices(data: Any, labels: Any, size: int, what: str) -> Iterator[tuple[Any, Any]]:
-    both = (_arrays(data, what), () if labels is None else _arrays(labels, "The labels"))
+    both = (as_arrays(data, what), () if labels is None else as_arrays(labels, "The labels"))
     lengths = {len(array) for array in tf.nest.flatten(both)}
     if len(lengths) > 1:
         raise KqatError(f"{what} has arrays of different lengths: {sorted(lengths)}.")
@@ -157,11 +162,12 @@ def _slices(data: Any, labels: Any, size: int, what: str) -> Iterator[tuple[Any,
         yield x, None if labels is None else y
 
 
-def _arrays(value: Any, what: str) -> Any:
+def as_arrays(value: Any, what: str) -> Any:
+    """The same nesting, with a NumPy array of numbers at each leaf."""
     if isinstance(value, Mapping):
-        return {key: _arrays(item, what) for key, item in value.items()}
+        return {key: as_arrays(item, what) for key, item in value.items()}
     if isinstance(value, (list, tuple)) and not all(map(np.isscalar, tf.nest.flatten(value))):
-        items = [_arrays(item, what) for item in value]
+        items = [as_arrays(item, what) for item in value]
         return items if isinstance(value, list) else tuple(items)
     array = np.asarray(value)
     if array.dtype.name == "bfloat16":

@@ -59,7 +59,8 @@ def _operator(call: LayerCall) -> str:
 
 def _weights(call: LayerCall) -> str:
     if not isinstance(call.layer, QuantizedLinear):
-        return f"int{constant_codes(call.site).bits} per tensor" if call.site.constants else ""
+        unit = "row" if call.site.table_bits else "tensor"
+        return f"int{constant_codes(call.site).bits} per {unit}" if call.site.constants else ""
     if call.layer.custom:
         return type(call.layer.quantizer).__name__
     quantizer = call.layer.quantizer
@@ -101,14 +102,19 @@ def integer_weights(q: compat.Model) -> dict[str, IntegerWeights]:
         if isinstance(call.layer, QuantizedLinear):
             found[call.name] = call.layer.integers(signals, call.site_index)
         elif isinstance(call.layer, QuantizedOperator) and call.layer.own and call.site.constants:
-            operands = call.layer.rounded_operands(signals, call.site_index, Mode.DEPLOYED)
-            values, packed = operands[call.site.constants[0]]
-            grid, codes = Grid.unpack(packed), constant_codes(call.site)
-            scale, zero = (np.atleast_1d(x) for x in (grid.scale, zero_point(grid, codes)))
-            integers = to_codes(values, scale, zero).astype(
-                np.int8 if codes.bits <= 8 else np.int16
-            )
-            found[call.name] = IntegerWeights(
-                integers, scale, zero, codes.bits, np.array([], np.int32), np.array([], np.float32)
-            )
+            found[call.name] = _constant_integers(call, signals)
     return found
+
+
+def _constant_integers(call: LayerCall, signals: list[Signal]) -> IntegerWeights:
+    operands = call.layer.rounded_operands(signals, call.site_index, Mode.DEPLOYED)
+    values, packed = operands[call.site.constants[0]]
+    grid, codes = Grid.unpack(packed), constant_codes(call.site)
+    if call.site.table_bits:
+        scale = call.layer.table(signals, call.site_index).scales.numpy()
+        zero = np.zeros(scale.shape, np.int32)
+    else:
+        scale, zero = (np.atleast_1d(x) for x in (grid.scale, zero_point(grid, codes)))
+    integers = to_codes(values, scale, zero).astype(np.int8 if codes.bits <= 8 else np.int16)
+    no_bias = np.array([], np.int32), np.array([], np.float32)
+    return IntegerWeights(integers, scale, zero, codes.bits, *no_bias)

@@ -160,8 +160,12 @@ class Replay:
         inputs: Sequence[Any],
         mode: Mode,
         before: Callable[[LayerCall, list[Signal]], None] | None = None,
+        exact_kernels: bool = False,
     ) -> Iterator[tuple[LayerCall, list[Signal], list[Signal]]]:
-        """Each call with what it read and what it gave. A value is dropped after its last use."""
+        """Each call with what it read and what it gave. A value is dropped after its last use.
+
+        With `exact_kernels`, the layers that have one round nothing, whatever the mode.
+        """
         values = {
             key: Signal(tf.convert_to_tensor(x), no_grid())
             for key, x in zip(self.inputs, inputs, strict=True)
@@ -171,7 +175,8 @@ class Replay:
             signals = [values[key] for key in call.inputs]
             if before is not None:
                 before(call, signals)
-            results = call.run(signals, mode)
+            is_exact = exact_kernels and call.site.op == "Linear"
+            results = call.run(signals, Mode.FLOAT if is_exact else mode)
             yield call, signals, results
             values.update(zip(call.outputs, results, strict=True))
             uses.subtract(call.inputs)
@@ -222,6 +227,11 @@ class Replay:
     def needs_float_ports(self) -> bool:
         """Whether `auto_quantize` found that no integer input or output keeps the answers."""
         return any(call.site.attrs.get("needs_floats") for call in self.calls)
+
+    @property
+    def target(self) -> str | None:
+        """The device that the model was quantized for."""
+        return next((call.site.target for call in self.calls if call.site.target), None)
 
     @property
     def float_layers(self) -> list[str]:

@@ -1,4 +1,3 @@
-import importlib.metadata
 import subprocess
 import sys
 
@@ -6,21 +5,13 @@ import keras
 import numpy as np
 import pytest
 from model_table import MODELS
+from runtimes import installed, on_micro
 from support import calibrated, chain, classifier, data_for, disturbed, read
 
 import kqat
 from kqat.backends.litert.interpreter import Runner
 
 L = keras.layers
-
-
-def installed(package, module):
-    """The module. Only a missing package is a reason to skip: a broken one fails."""
-    try:
-        importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip(f"{package} is not installed. The extra `runtimes` has it.")
-    return importlib.import_module(module)
 
 
 @pytest.mark.parametrize(
@@ -49,16 +40,12 @@ def test_the_edge_tpu_needs_a_per_tensor_dense(tmp_path):
 
 @pytest.mark.parametrize("bits", [(8, 8), (4, 8), (8, 16)], ids=str)
 def test_tflite_micro_computes_what_litert_does(bits, tmp_path):
-    runtime = installed("tflite-micro", "tflite_micro.python.tflite_micro.runtime")
     rules = [kqat.Rule("head", per_channel=(bits[0] == 8, False))]
     q, path = calibrated(classifier(keras), bits=bits, rules=rules), tmp_path / "q.tflite"
     kqat.export(q, path, target="micro")
     codes = read(path).main.inputs[0].codes(data_for(q, 1))
-    micro = runtime.Interpreter.from_file(str(path))
-    micro.set_input(codes, 0)
-    micro.invoke()
     (expected,) = Runner(path.read_bytes(), "reference")([codes])
-    assert np.abs(np.int32(micro.get_output(0)) - expected).max() <= 1
+    assert np.abs(np.int32(on_micro(path, [codes])[0]) - expected).max() <= 1
 
 
 def test_vela_places_every_operator_on_the_npu(tmp_path):

@@ -38,7 +38,11 @@ for K in compat.KERASES:
         continue
     random = np.random.default_rng(0)
     x = [np.float32(random.normal(size=(8, 6, 6, 2))), np.int32(random.integers(0, 5, (8, 3)))]
-    rules = [kqat.Rule("kept", skip=True), kqat.Rule("head", bits=(4, 8), learned_ranges=True)]
+    rules = [
+        kqat.Rule("words", bits=(4, 8)),
+        kqat.Rule("kept", skip=True),
+        kqat.Rule("head", bits=(4, 8), learned_ranges=True),
+    ]
     q = kqat.quantize_model(build(K), calibration_data=x, rules=rules, freeze_bn=5)
     q.compile("adam", "mse")
     q.fit(x, np.ones((8, 4)), epochs=2, verbose=0)

@@ -8,6 +8,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.content import FREE, File, Operator, Subgraph, Tensor, packed
+from kqat.devices import Device
 from kqat.errors import KqatError
 from kqat.ir.names import Names
 
@@ -41,12 +42,14 @@ class Builder:
     Attributes:
         file: Its content so far.
         names: The tensors' names that are taken.
+        device: The target whose forms it stores the kernels in.
         layer: The layer being lowered. New tensors, operators and errors carry its name.
     """
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, device: Device) -> None:
         self.file = File([Subgraph()])
         self.names = names
+        self.device = device
         self.layer = ""
         self._batch: Tensor | None = None
 

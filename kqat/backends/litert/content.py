@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 FREE = -1  # a size that follows the batch
+PACKED_BITS = {"int4": 4, "int2": 2}  # the types that NumPy lacks
 
 
 @dataclass(eq=False)
@@ -15,13 +16,14 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
-    dtype: str  # NumPy's name, or "int4"
+    dtype: str  # NumPy's name, or one of PACKED_BITS
     signature: tuple[int, ...] | None = None  # the shape with FREE sizes, if it has any
     scale: Any = None  # arrays, with one entry or one for each channel; None without a grid
     zero_point: Any = None
     axis: int = 0
     data: bytes | None = None
     is_variable: bool = False
+    decoded_bits: int | None = None  # the width in which it is stored, if an operator unpacks it
 
     @property
     def open_shape(self) -> tuple[int, ...]:
@@ -31,13 +33,15 @@ class Tensor:
     def is_float(self) -> bool:
         return "float" in self.dtype
 
+    @property
+    def size_in_bytes(self) -> int:
+        """The memory that its values take."""
+        digits = "".join(filter(str.isdigit, self.dtype))
+        return -(-int(np.prod(self.shape)) * int(digits or 8) // 8)
+
     def array(self) -> np.ndarray:
         assert self.data is not None
-        if self.dtype != "int4":
-            return np.frombuffer(self.data, self.dtype).reshape(self.shape)
-        pairs = np.frombuffer(self.data, np.int8)
-        nibbles = np.stack([(pairs << 4) >> 4, pairs >> 4], -1).ravel()
-        return nibbles[: int(np.prod(self.shape))].reshape(self.shape)
+        return unpacked(self.data, self.dtype)[: int(np.prod(self.shape))].reshape(self.shape)
 
     def real(self, codes: np.ndarray) -> np.ndarray:
         """The values that this activation's codes stand for."""
@@ -55,11 +59,23 @@ class Tensor:
 
 
 def packed(values: np.ndarray, dtype: str) -> bytes:
-    """A constant's bytes. Two int4 values share one, the first in its lower half."""
-    if dtype != "int4":
+    """A constant's bytes. Narrow values share one, the first in its lowest bits."""
+    if dtype not in PACKED_BITS:
         return np.ascontiguousarray(values, dtype).tobytes()
-    nibbles = np.pad(values.astype(np.uint8).ravel() & 0xF, (0, values.size % 2))
-    return (nibbles[::2] | (nibbles[1::2] << 4)).tobytes()
+    bits = PACKED_BITS[dtype]
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    fields = values.astype(np.int8).view(np.uint8).ravel() & (2**bits - 1)
+    by_byte = np.pad(fields, (0, -values.size % len(shifts))).reshape(-1, len(shifts))
+    return np.bitwise_or.reduce(by_byte << shifts, 1).tobytes()
+
+
+def unpacked(data: bytes, dtype: str) -> np.ndarray:
+    """The reverse, as a flat array that includes any padding."""
+    if dtype not in PACKED_BITS:
+        return np.frombuffer(data, dtype)
+    bits = PACKED_BITS[dtype]
+    to_the_top = np.arange(8 - bits, -1, -bits, dtype=np.int8)
+    return ((np.frombuffer(data, np.int8)[:, None] << to_the_top) >> (8 - bits)).ravel()
 
 
 @dataclass(eq=False)
@@ -73,6 +89,7 @@ class Operator:
     version: int | None = None  # until the file is whole, for an operator that kqat writes
     layer: str = ""
     in_island: bool = False
+    custom: str | None = None  # its name, if its kind is "CUSTOM"
     source: Any = None  # the schema's object for an operator that was read from a file
 
     @property
@@ -122,6 +139,7 @@ class File:
     subgraphs: list[Subgraph]
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
+    producer: str = "kqat"
 
     @property
     def main(self) -> Subgraph:

@@ -9,6 +9,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from kqat.backends.litert.compression import without_decoders
 from kqat.backends.litert.content import File, Operator, Subgraph, Tensor
 from kqat.backends.litert.interpreter import load
 from kqat.errors import KqatError
@@ -40,15 +41,32 @@ class _AlignedBuffer(schema.BufferT):
         return super().Pack(builder)
 
 
+class _SharingBuilder(flatbuffers.Builder):
+    """Writes equal shapes, and equal lists of zero points, once. Tables may point to one vector."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._written: dict[tuple[str, bytes], int] = {}
+
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        # A lone zero point is its own, so that the file's size does not depend on the ranges.
+        if x.dtype != np.int32 and not (x.dtype == np.int64 and x.size > 1):
+            return super().CreateNumpyVector(x)
+        key = (x.dtype.name, x.tobytes())
+        if key not in self._written:
+            self._written[key] = super().CreateNumpyVector(x)
+        return self._written[key]
+
+
 def encode(file: File) -> bytes:
     """The bytes of a `.tflite` file."""
-    buffers: dict[bytes | None, int] = {None: 0}
+    buffers: dict[tuple[bytes, bytes], int] = {(b"", b""): 0}
     codes: dict[tuple[str, int, Any], int] = {}
-    model = schema.ModelT(version=3, description="kqat")
+    model = schema.ModelT(version=3, description=file.producer)
     model.subgraphs = [_encode_subgraph(subgraph, buffers, codes) for subgraph in file.subgraphs]
     model.subgraphs[0].name = "main"
     model.buffers = [
-        _AlignedBuffer(np.frombuffer(data, np.uint8) if data else None) for data in buffers
+        _AlignedBuffer(np.frombuffer(data, np.uint8) if data else None) for data, _ in buffers
     ]
     model.operatorCodes = []
     for kind, version, custom in codes:
@@ -62,7 +80,7 @@ def encode(file: File) -> bytes:
         for names, indices in ((file.input_names, main.inputs), (file.output_names, main.outputs))
     )
     model.signatureDefs = [schema.SignatureDefT(inputs, outputs, "serving_default", 0)]
-    builder = flatbuffers.Builder(sum(len(data or b"") for data in buffers) + 2**16)
+    builder = _SharingBuilder(sum(len(data) for data, _ in buffers) + 2**16)
     builder.Finish(model.Pack(builder), file_identifier=_IDENTIFIER)
     return bytes(builder.Output())
 
@@ -74,7 +92,7 @@ def _encode_subgraph(subgraph: Subgraph, buffers: dict, codes: dict) -> Any:
     operators = []
     for operator in subgraph.operators:
         encoded = copy.copy(operator.source) or schema.OperatorT()
-        key = (operator.kind, operator.version, getattr(encoded, "custom_code", None))
+        key = (operator.kind, operator.version, operator.custom)
         encoded.opcodeIndex = codes.setdefault(key, len(codes))
         encoded.inputs = [positions[tensor] for tensor in operator.inputs]
         encoded.outputs = [positions[tensor] for tensor in operator.outputs]
@@ -89,10 +107,12 @@ def _encode_subgraph(subgraph: Subgraph, buffers: dict, codes: dict) -> Any:
 
 
 def _encode_tensor(tensor: Tensor, buffers: dict) -> Any:
+    # XNNPACK's cache knows a kernel by its buffer, so only those with equal scales may share one.
+    scales = np.float32(tensor.scale).tobytes() if tensor.data and tensor.scale is not None else b""
     encoded = schema.TensorT(
-        shape=list(tensor.shape),
+        shape=np.array(tensor.shape, np.int32),
         type=type_code(tensor.dtype),
-        buffer=buffers.setdefault(tensor.data or None, len(buffers)),
+        buffer=buffers.setdefault((tensor.data or b"", scales), len(buffers)),
         name=tensor.name,
         isVariable=tensor.is_variable,
         shapeSignature=tensor.signature and list(tensor.signature),
@@ -108,7 +128,7 @@ def _encode_tensor(tensor: Tensor, buffers: dict) -> Any:
 
 
 def read(path: PathLike) -> tuple[File, bytes]:
-    """A file's content and its bytes."""
+    """A file's content and its bytes, with any kernels unpacked that LiteRT could not read."""
     try:
         content = Path(path).read_bytes()
     except OSError as error:
@@ -118,7 +138,9 @@ def read(path: PathLike) -> tuple[File, bytes]:
             raise ValueError("no identifier")
         # The interpreter's verifier bounds every offset and length before Python follows them.
         load(content, "reference", allocate=False)
-        return decode(content), content
+        stored = decode(content)
+        file = without_decoders(stored)
+        return file, content if file is stored else encode(file)
     except (ValueError, RuntimeError, IndexError, TypeError, KeyError, struct.error) as error:
         raise KqatError(
             f"'{path}' is not a whole .tflite file. Write one with kqat.export(q, 'NAME.tflite')."
@@ -129,6 +151,7 @@ def decode(content: bytes) -> File:
     """The content of a `.tflite` file's bytes."""
     model = schema.ModelT.InitFromPackedBuf(content, 0)
     file = File([_decode_subgraph(subgraph, model, content) for subgraph in model.subgraphs])
+    file.producer = (model.description or b"").decode(errors="replace")
     signature = next((s for s in model.signatureDefs or () if s.subgraphIndex == 0), None)
     for end in ("input", "output"):
         keys = {m.tensorIndex: m.name.decode() for m in getattr(signature, f"{end}s", None) or ()}
@@ -149,9 +172,10 @@ def _decode_subgraph(subgraph: Any, model: Any, content: bytes) -> Subgraph:
     for source in subgraph.operators or ():
         code = model.operatorCodes[source.opcodeIndex]
         kind = _OPERATORS[max(code.builtinCode, code.deprecatedBuiltinCode)]
-        source.custom_code = code.customCode
+        custom = code.customCode and code.customCode.decode(errors="replace")
         ends = picked(source.inputs), picked(source.outputs)
-        operators.append(Operator(kind, *ends, source.builtinOptions, code.version, source=source))
+        options, version = source.builtinOptions, code.version
+        operators.append(Operator(kind, *ends, options, version, custom=custom, source=source))
     return Subgraph(picked(subgraph.inputs), picked(subgraph.outputs), operators)
 
 

@@ -1,6 +1,7 @@
 """`inspect`: what a `.tflite` file holds, and how fast it runs here."""
 
 import dataclasses
+import os
 import statistics
 import time
 from collections import Counter
@@ -10,8 +11,12 @@ from typing import Any
 import numpy as np
 
 from kqat.backends.litert import flatbuffer
+from kqat.backends.litert.arena import arena_bytes
+from kqat.backends.litert.compression import with_decoders
 from kqat.backends.litert.content import File, Tensor
+from kqat.backends.litert.footprint import layer_footprints
 from kqat.backends.litert.interpreter import Runner
+from kqat.backends.litert.targets import missing_on_micro
 from kqat.files import PathLike
 from kqat.tables import table
 
@@ -29,6 +34,11 @@ class Inspection:
         inputs: For each, its `name`, `dtype`, `shape`, `scale` and `zero_point`.
         outputs: Likewise.
         latency_ms: The median of a run on one XNNPACK thread. None if LiteRT cannot run it.
+        macs: The multiply-accumulates of a run, in convolutions and matrix products.
+        arena_bytes: The memory that TFLite Micro's reference kernels need. None if it lacks one of
+            the operators, or the file has loops.
+        layers: For each, its `name`, `operators`, the type of its `weights`, the `bytes` of its
+            constants and their scales, and its `macs`.
     """
 
     bytes: int
@@ -37,11 +47,25 @@ class Inspection:
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
     latency_ms: float | None
+    macs: int = 0
+    arena_bytes: int | None = None
+    layers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     @property
     def integer_only(self) -> bool:
         """Whether no tensor is a float."""
         return not any("float" in dtype for dtype in self.types)
+
+    @property
+    def headline(self) -> str:
+        """Its size, its work and its memory, in one line."""
+        kind = "integer only" if self.integer_only else "holds floats"
+        arena = (
+            f", an arena of {self.arena_bytes / 1000:,.1f} kB on TFLite Micro"
+            if self.arena_bytes
+            else ""
+        )
+        return f"{self.bytes / 1000:,.1f} kB, {kind}, {self.macs:,} multiply-accumulates{arena}"
 
     def to_dict(self) -> dict[str, Any]:
         """All of it, as data that JSON can hold."""
@@ -64,11 +88,23 @@ class Inspection:
             if self.latency_ms is None
             else f"{self.latency_ms:.3g} ms a run on one thread"
         )
-        kind = "integer only" if self.integer_only else "holds floats"
+        layers = [
+            [
+                x["name"],
+                " ".join(dict.fromkeys(x["operators"])),
+                x["weights"] or "",
+                f"{x['bytes']:,}",
+                f"{x['macs']:,}",
+            ]
+            for x in self.layers
+        ]
+        rest = self.bytes - sum(x["bytes"] for x in self.layers)
+        layers.append(["(the graph and its names)", "", "", f"{rest:,}", ""])
         return "\n\n".join(
             [
-                f"{self.bytes / 1000:,.1f} kB, {kind}, {speed}",
+                f"{self.headline}\n{speed}",
                 table(["", "Name", "Type", "Shape", "Scale", "Zero point"], ends),
+                table(["Layer", "Operators", "Weights", "Bytes", "MACs"], layers),
                 table(["Operator", "Count"], [[k, str(n)] for k, n in self.operators.items()]),
                 table(["Tensor type", "Count"], [[k, str(n)] for k, n in self.types.items()]),
             ]
@@ -83,17 +119,22 @@ def inspect(path: PathLike) -> Inspection:
 
     Returns:
         An `Inspection`, which prints as tables: the file's size, operators, tensor types, inputs,
-        outputs and latency.
+        outputs and latency, each layer's bytes and work, and TFLite Micro's arena.
     """
     file, content = flatbuffer.read(path)
     tensors = [tensor for subgraph in file.subgraphs for tensor in subgraph.tensors()]
+    stored, layers = with_decoders(file), layer_footprints(file)
+    has_arena = len(file.subgraphs) == 1 and not missing_on_micro(file)
     return Inspection(
-        len(content),
-        dict(Counter(operator.kind for operator in file.operators()).most_common()),
+        os.path.getsize(path),
+        dict(Counter(op.custom or op.kind for op in stored.operators()).most_common()),
         dict(Counter(tensor.dtype for tensor in tensors).most_common()),
         list(map(_describe, file.input_names, file.main.inputs)),
         list(map(_describe, file.output_names, file.main.outputs)),
         _latency(file, content),
+        sum(layer["macs"] for layer in layers),
+        arena_bytes(stored.main) if has_arena else None,
+        layers,
     )
 
 

@@ -1,5 +1,7 @@
 """How the layers with a kernel are spelled in LiteRT's operators."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from kqat.backends.litert.builder import Builder, Fixed
 from kqat.backends.litert.content import FREE, Tensor
 from kqat.backends.litert.layer_view import LayerView
+from kqat.devices import Storage
 from kqat.layers.linear import IntegerWeights
 from kqat.numerics.linear import Linear
 from kqat.numerics.weights import has_short_sums
@@ -35,16 +38,22 @@ def lower_linear(view: LayerView) -> Tensor:
     ):
         weights = weights._replace(bias=weights.bias.astype(np.int32))
 
+    facts = layer.kernel_facts(
+        x.shape[-1], weights.bits, len(weights.scale) > 1, x.dtype == "int16"
+    )
+    storage = b.device.storage(facts)
+    stored = functools.partial(_weights, b, weights, storage)
+
     def emit(output: Tensor, fused: int) -> None:
-        if linear.kind == "dense":
-            operands = [x, *_weights(b, weights, weights.kernel.T, 0)]
+        if linear.kind == "dense" or storage == Storage(2):
+            operands = [x, *stored(weights.kernel.reshape(weights.kernel.shape[-2:]).T, 0)]
             options = {"fusedActivationFunction": fused, "keepNumDims": len(x.shape) != 2}
             b.add("FULLY_CONNECTED", operands, output, "FullyConnected", **options)
         elif len(x.shape) == 4:
-            _convolve(view, linear, weights, x, output, fused)
+            _convolve(view, weights.kernel, stored, x, output, fused)
         else:
             image = b.like(output, "image", open_shape=_as_image(output))
-            _convolve(view, linear, weights, b.reshaped(x, _as_image(x)), image, fused)
+            _convolve(view, weights.kernel, stored, b.reshaped(x, _as_image(x)), image, fused)
             b.reshape(image, output)
 
     return view.clamped(emit, view.call.site.clamp)
@@ -55,12 +64,14 @@ def _as_image(x: Tensor) -> tuple[int, ...]:
 
 
 def _weights(
-    b: Builder, weights: IntegerWeights, kernel: np.ndarray, axis: int, may_pack: bool = True
+    b: Builder, weights: IntegerWeights, storage: Storage, kernel: np.ndarray, axis: int
 ) -> list[Tensor]:
-    dtype = "int4" if weights.bits <= 4 and may_pack else "int8"
+    dtype = "int8" if storage.is_decoded else f"int{storage.bits}"
     zeros, axis = np.zeros(len(weights.scale), np.int64), axis if len(weights.scale) > 1 else 0
+    stored = b.constant("kernel", kernel, dtype, scale=weights.scale, zero_point=zeros, axis=axis)
+    stored.decoded_bits = storage.bits if storage.is_decoded else None
     return [
-        b.constant("kernel", kernel, dtype, scale=weights.scale, zero_point=zeros, axis=axis),
+        stored,
         b.constant(
             "bias",
             weights.bias,
@@ -72,9 +83,14 @@ def _weights(
 
 
 def _convolve(
-    view: LayerView, linear: Linear, weights: IntegerWeights, x: Tensor, output: Tensor, fused: int
+    view: LayerView,
+    kernel: np.ndarray,
+    stored: Callable[[np.ndarray, int], list[Tensor]],
+    x: Tensor,
+    output: Tensor,
+    fused: int,
 ) -> None:
-    b, kernel = view.builder, weights.kernel
+    b, linear = view.builder, view.call.layer.linear
     if linear.kind == "scale":
         linear, kernel = Linear("depthwise", (1, 1), (1, 1)), kernel.reshape(1, 1, -1, 1)
     elif len(linear.strides) == 1:
@@ -86,16 +102,16 @@ def _convolve(
         "fusedActivationFunction": fused,
     }
     if linear.kind == "transposed":
-        stored, bias = _weights(b, weights, kernel.transpose(2, 0, 1, 3), 0, may_pack=False)
+        codes, bias = stored(kernel.transpose(2, 0, 1, 3), 0)
         shapes = [np.array([r[0].values.shape[0], *output.shape[1:]]) for r in view.results]
-        operands = [b.sizes("shape", Fixed(shapes)), stored, x, bias]
+        operands = [b.sizes("shape", Fixed(shapes)), codes, x, bias]
         b.add("TRANSPOSE_CONV", operands, output, "TransposeConv", **options)
         return
     options.update(dilationHFactor=linear.dilations[0], dilationWFactor=linear.dilations[1])
     if linear.kind == "conv":
-        operands = [x, *_weights(b, weights, kernel.transpose(3, 0, 1, 2), 0)]
+        operands = [x, *stored(kernel.transpose(3, 0, 1, 2), 0)]
         b.add("CONV_2D", operands, output, "Conv2D", **options)
     else:
-        operands = [x, *_weights(b, weights, kernel.reshape(1, *kernel.shape[:2], -1), 3)]
+        operands = [x, *stored(kernel.reshape(1, *kernel.shape[:2], -1), 3)]
         options.update(depthMultiplier=kernel.shape[3])
         b.add("DEPTHWISE_CONV_2D", operands, output, "DepthwiseConv2D", **options)

@@ -14,6 +14,7 @@ from kqat.backends.litert.islands import lower_island
 from kqat.backends.litert.kernel_spellings import PB_ONLY
 from kqat.backends.litert.layer_view import LayerView
 from kqat.backends.litert.operators import UNWRITTEN, row_for, version_of
+from kqat.devices import DEVICES, LITERT, MICRO, MICRO_COMPRESSED
 from kqat.errors import KqatError
 from kqat.ir.names import Names
 from kqat.layers.base import Mode
@@ -34,12 +35,19 @@ class Lowered:
 
 
 def lower(
-    replay: Replay, shapes: Sequence[Sequence[int]], batch_size: int | None, io_dtype: str
+    replay: Replay,
+    shapes: Sequence[Sequence[int]],
+    batch_size: int | None,
+    io_dtype: str,
+    target: str,
 ) -> Lowered:
-    """Lower each deployed call in turn, while the model runs on made-up inputs for its grids."""
+    """Lower each deployed call in turn, while the model runs on made-up inputs for its grids.
+
+    `target` only decides how the kernels are stored.
+    """
     inputs, outputs = feeding.model_ports(replay.model)
     names = Names()
-    builder = Builder(names)
+    builder = Builder(names, DEVICES[target])
     file = builder.file
     file.input_names = [names.claim(port.name) for port in inputs]
     file.output_names = [names.claim(port.name) for port in outputs]
@@ -174,3 +182,11 @@ def io_dtype_of(file: File) -> str:
         return "float32"
     is_shifted = (t.dtype == "uint8" and t.scale is not None for t in file.main.outputs)
     return "uint8" if any(is_shifted) else "int8"
+
+
+def target_of(file: File) -> str:
+    """A target whose files store their kernels as this one does."""
+    tensors = file.main.tensors()
+    if any(tensor.decoded_bits for tensor in tensors):
+        return MICRO_COMPRESSED
+    return LITERT if any(tensor.dtype == "int2" for tensor in tensors) else MICRO

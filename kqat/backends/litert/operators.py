@@ -32,6 +32,7 @@ class Versions:
         int8: On int8 data.
         int16: On int16 data.
         int4: With 4-bit weights, if it can have them.
+        int2: Likewise with 2 bits.
         other: On any other type.
         options: From the operator, the least version that its options or shapes need.
     """
@@ -39,14 +40,15 @@ class Versions:
     int8: int
     int16: int
     int4: int | None = None
+    int2: int | None = None
     other: int = 1
     options: Callable[[Operator], int] | None = None
 
     def of(self, operator: Operator) -> int:
         types = {tensor.dtype for tensor in operator.tensors}
-        by_type = {"int4": self.int4, "int16": self.int16, "int8": self.int8}
+        by_type = {"int2": self.int2, "int4": self.int4, "int16": self.int16, "int8": self.int8}
         version = next((by_type[dtype] for dtype in by_type if dtype in types), self.other)
-        assert version is not None, f"The row of {operator.kind} has no version for 4-bit weights."
+        assert version is not None, f"The row of {operator.kind} has no version for such weights."
         return max(version, self.options(operator)) if self.options else version
 
 
@@ -126,7 +128,7 @@ _ROWS = [
     Builtin("CONV_2D", ALL, Versions(3, 4, int4=7, options=_with_groups), {"Linear": lower_linear}),
     Builtin("DEPTHWISE_CONV_2D", ALL, Versions(3, 5, int4=7)),
     Builtin("TRANSPOSE_CONV", ALL, Versions(3, 3, options=_with_activation)),
-    Builtin("FULLY_CONNECTED", ALL, Versions(4, 7, int4=10, options=_with_kept_axes)),
+    Builtin("FULLY_CONNECTED", ALL, Versions(4, 7, int4=10, int2=14, options=_with_kept_axes)),
 
     # Arithmetic
     Builtin("ADD", ALL, Versions(2, 3), {"AddV2": spell.arithmetic("Add", potScaleInt16=False)}),

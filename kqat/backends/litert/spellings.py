@@ -12,6 +12,7 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.content import FREE, Tensor
+from kqat.backends.litert.embeddings import scaled_rows
 from kqat.backends.litert.flatbuffer import type_code
 from kqat.backends.litert.layer_view import LayerView
 from kqat.layers.base import Mode, Signal
@@ -214,6 +215,8 @@ def select(view: LayerView) -> Tensor:
 
 
 def gather(view: LayerView) -> Tensor:
+    if view.call.site.table_bits:
+        return scaled_rows(view)
     x = view.tensor(0)
     options = {"axis": view.value(2) % len(x.shape), "batchDims": view.attrs.get("batch_dims", 0)}
     return view.builder.add("GATHER", [x, view.tensor(1)], view.output, "Gather", **options)

@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.content import File, Operator
 from kqat.backends.litert.operators import BUILTINS
+from kqat.devices import DEVICES, MICRO, MICRO_COMPRESSED
 from kqat.errors import KqatError
 
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
@@ -28,6 +29,8 @@ def _micro(op: Operator) -> Iterator[str]:
             yield "has 4-bit weights with 16-bit activations"
         if op.kind == "FULLY_CONNECTED" and op.tensors[1].scale.size > 1:
             yield "is a per-channel 4-bit Dense: give it a Rule with per_channel=(False, False)"
+    if x.dtype == "int16" and op.kind in ("REDUCE_MAX", "RESIZE_BILINEAR", "MIRROR_PAD"):
+        yield f"needs {op.kind} at 16 bits"
     if op.kind == "STRIDED_SLICE" and len(x.shape) > 4:
         yield "slices more than four axes"
 
@@ -103,16 +106,27 @@ def _edge_tpu(op: Operator) -> Iterator[str]:
 class Target:
     """A runtime's limits, beyond which operators it has: their rows in `operators.py` say that."""
 
-    title: str
+    runtime: str  # its name in those rows
     refused_types: tuple[str, ...]
     objections: Callable[[Operator], Iterator[str]]
 
 
 TARGETS = {
-    "micro": Target("TFLite Micro", (), _micro),
-    "ethos-u": Target("Ethos-U55 and U65", ("int4", "float32"), _ethos_u),
-    "edgetpu": Target("the Edge TPU", ("int4", "int16", "float32"), _edge_tpu),
+    MICRO: Target("micro", ("int2",), _micro),
+    MICRO_COMPRESSED: Target("micro", ("int2",), _micro),
+    "ethos-u": Target("ethos-u", ("int4", "float32"), _ethos_u),
+    "edgetpu": Target("edgetpu", ("int4", "int16", "float32"), _edge_tpu),
 }
+
+
+def missing_on_micro(file: File) -> list[str]:
+    """The operators and the types of weights that the file has, and TFLite Micro has not."""
+    kinds = {op.custom or op.kind for op in file.operators()}
+    types = {tensor.dtype for tensor in file.main.tensors()}
+    missing = [
+        kind for kind in kinds if kind not in BUILTINS or MICRO not in BUILTINS[kind].targets
+    ]
+    return sorted([*missing, *types.intersection(TARGETS[MICRO].refused_types)])
 
 
 def check_target(file: File, name: str) -> None:
@@ -120,7 +134,7 @@ def check_target(file: File, name: str) -> None:
     target = TARGETS[name]
     if any(tensor.signature for tensor in file.main.inputs):
         raise KqatError(f"target='{name}' needs static shapes. Export with batch_size=1.")
-    supported = {kind for kind, row in BUILTINS.items() if name in row.targets}
+    supported = {kind for kind, row in BUILTINS.items() if target.runtime in row.targets}
     problems = {}
     for op in file.operators():
         foreign = sorted({tensor.dtype for tensor in op.tensors}.intersection(target.refused_types))
@@ -133,6 +147,6 @@ def check_target(file: File, name: str) -> None:
     if problems:
         lines = "".join(f"\n  '{layer}' {reason}" for layer, reason in problems.items())
         raise KqatError(
-            f"These layers will not run on {target.title}:{lines}\nChange them, or export without "
-            "target= and let the device's CPU run them."
+            f"These layers will not run on {DEVICES[name].title}:{lines}\nChange them, or use "
+            "target='litert' and let the device's CPU run them."
         )

@@ -14,7 +14,7 @@ from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.content import FREE, File, Operator, Tensor
 from kqat.backends.litert.differences import compare
 from kqat.backends.litert.interpreter import KERNELS, Runner, runner_for
-from kqat.backends.litert.lowering import io_dtype_of, lower
+from kqat.backends.litert.lowering import io_dtype_of, lower, target_of
 from kqat.backends.litert.operators import tolerance_of
 from kqat.backends.litert.report import LayerFindings, Report
 from kqat.backends.litert.runtime import run_in_batches
@@ -104,7 +104,8 @@ class _Verifier:
         self.ports = self._input_ports(path)
         size = self.file.main.inputs[0].open_shape[0]
         shapes: list[Any] = [port.shape[1:] for port in self.ports]
-        lowered = lower(replay, shapes, None if size == FREE else size, io_dtype_of(self.file))
+        batch_size = None if size == FREE else size
+        lowered = lower(replay, shapes, batch_size, io_dtype_of(self.file), target_of(self.file))
         self.tensors = lowered.tensors
         kept = set(lowered.file.main.tensors())
         self.merged = {y: x for y, x in lowered.origins.items() if y not in kept}

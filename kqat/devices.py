@@ -1,0 +1,117 @@
+"""The targets that a file can be meant for, and the forms in which each holds a kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from kqat.errors import KqatError
+
+LITERT, MICRO, MICRO_COMPRESSED = "litert", "micro", "micro-compressed"
+DECODER_BYTES = 280  # what a decoding operator adds to a file, besides its table
+
+
+class Kernel(NamedTuple):
+    """What decides how a kernel is stored.
+
+    Attributes:
+        kind: "pointwise" is a convolution that is just a Dense at each position.
+        size: How many weights it has.
+        bits: The width of its codes.
+        per_channel: Whether it has more than one scale.
+        is_wide: Whether its activations have 16 bits.
+    """
+
+    kind: Literal["dense", "pointwise", "conv", "depthwise", "transposed"]
+    size: int
+    bits: int
+    per_channel: bool
+    is_wide: bool
+
+
+class Storage(NamedTuple):
+    """The bits that a weight takes in the file. `is_decoded` if an operator must unpack them."""
+
+    bits: int
+    is_decoded: bool = False
+
+    def bytes_for(self, size: int) -> int:
+        return -(-size * self.bits // 8) + (DECODER_BYTES + 2**self.bits if self.is_decoded else 0)
+
+
+def _as_int4_or_int8(kernel: Kernel) -> Storage:
+    # LiteRT's 16-bit depthwise kernel takes an int4 tensor, and reads it as if it were int8.
+    is_read = kernel.kind != "transposed" and not (kernel.kind == "depthwise" and kernel.is_wide)
+    return Storage(4 if kernel.bits <= 4 and is_read else 8)
+
+
+def _with_int2(kernel: Kernel) -> Storage:
+    # Of LiteRT's integer kernels, only FULLY_CONNECTED reads two bits.
+    is_int2 = kernel.bits == 2 and kernel.kind in ("dense", "pointwise")
+    return Storage(2) if is_int2 else _as_int4_or_int8(kernel)
+
+
+def _runs_on_micro(kernel: Kernel) -> bool:
+    is_per_channel_dense = kernel.kind == "dense" and kernel.per_channel
+    return _as_int4_or_int8(kernel).bits == 8 or not (kernel.is_wide or is_per_channel_dense)
+
+
+def _with_decoders(kernel: Kernel) -> Storage:
+    forms = [_as_int4_or_int8(kernel) if _runs_on_micro(kernel) else Storage(8)]
+    forms += [Storage(kernel.bits, is_decoded=True)] if kernel.bits < 8 else []
+    return min(forms, key=lambda form: form.bytes_for(kernel.size))
+
+
+def _runs_on_ethos_u(kernel: Kernel) -> bool:
+    return _as_int4_or_int8(kernel).bits == 8
+
+
+def _runs_on_edge_tpu(kernel: Kernel) -> bool:
+    return _runs_on_ethos_u(kernel) and not (kernel.kind == "dense" and kernel.per_channel)
+
+
+@dataclass(frozen=True)
+class Device:
+    """What kqat must know of a target before there is a file.
+
+    Attributes:
+        title: Its name in a message.
+        storage: How a file for it holds a kernel.
+        runs: Whether it runs a kernel.
+        widths: Those of a kernel that can each save bytes over the next, the widest first.
+        has_floats: Whether it runs layers that are kept in float.
+        has_16_bits: Whether it has 16-bit activations at all.
+        only_8_bits: kqat's operators that it runs at 8 bits, but not at 16.
+    """
+
+    title: str
+    storage: Callable[[Kernel], Storage] = _as_int4_or_int8
+    runs: Callable[[Kernel], bool] = lambda _: True
+    widths: tuple[int, ...] = (8,)
+    has_floats: bool = True
+    has_16_bits: bool = True
+    only_8_bits: tuple[str, ...] = ()
+
+
+_LOOKED_UP = ("Table", "Rsqrt", "Gelu", "Elu", "HardSwish")  # at 16 bits, each is an int16 GATHER
+
+DEVICES = {
+    LITERT: Device("LiteRT", _with_int2, widths=(8, 4, 2)),
+    MICRO: Device("TFLite Micro", runs=_runs_on_micro, widths=(8, 4), only_8_bits=_LOOKED_UP),
+    MICRO_COMPRESSED: Device(
+        "TFLite Micro", _with_decoders, widths=(8, 7, 6, 5, 4, 3, 2), only_8_bits=_LOOKED_UP
+    ),
+    "ethos-u": Device(
+        "Ethos-U55 and U65",
+        runs=_runs_on_ethos_u,
+        has_floats=False,
+        only_8_bits=(*_LOOKED_UP, "BatchMatMulV2"),
+    ),
+    "edgetpu": Device("the Edge TPU", runs=_runs_on_edge_tpu, has_floats=False, has_16_bits=False),
+}
+
+
+def check_target_name(target: Any) -> None:
+    """Refuse anything but None or the name of a target."""
+    if target is not None and not (isinstance(target, str) and target in DEVICES):
+        names = ", ".join(sorted(DEVICES, key=lambda name: name == LITERT))
+        raise KqatError(f"target={target!r} is not valid. Choose from {names}.")

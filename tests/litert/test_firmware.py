@@ -1,0 +1,108 @@
+"""What `inspect` and the C export tell firmware."""
+
+import re
+import subprocess
+
+import keras
+import numpy as np
+import pytest
+from model_table import MODELS
+from runtimes import micro_runtime, on_micro
+from support import calibrated, chain, classifier, data_for, disturbed, images
+
+import kqat
+
+L = keras.layers
+
+
+def test_work_and_bytes_are_counted_by_layer(tmp_path):
+    layers = [
+        L.Conv2D(6, 3, name="conv"),
+        L.DepthwiseConv2D(3, name="depthwise"),
+        L.Conv2DTranspose(2, 2, 2, name="up"),
+        L.Flatten(),
+        L.Dense(5, name="head"),
+    ]
+    q = calibrated(disturbed(chain(keras, *layers)), rules=[kqat.Rule("head", bits=(4, 8))])
+    kqat.export(q, tmp_path / "q.tflite")
+    facts = kqat.inspect(tmp_path / "q.tflite")
+    found = {x["name"]: (x["weights"], x["bytes"], x["macs"]) for x in facts.layers if x["macs"]}
+    assert found == {
+        "conv": ("int8", 162 + 6 * 12, 6 * 6 * 162),
+        "depthwise": ("int8", 54 + 6 * 12, 4 * 4 * 54),
+        "up": ("int8", 48 + 2 * 12 + 16, 4 * 4 * 48),
+        "head": ("int4", 640 // 2 + 5 * 12, 640),
+    }
+    assert facts.macs == 5832 + 864 + 768 + 640 and "8,104 multiply-accumulates" in str(facts)
+
+
+def loads_on_micro(path, arena):
+    try:
+        micro_runtime().Interpreter.from_file(str(path), arena_size=arena)
+    except RuntimeError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "target"),
+    [
+        ("separable_and_transposed", (8, 8), "micro"),
+        ("separable_and_transposed", (8, 16), "micro"),
+        ("separable_and_transposed", (3, 8), "micro-compressed"),
+        ("split_and_join", (8, 8), "micro"),
+        ("attention", (8, 8), "micro"),
+        ("embedding", (8, 8), "micro"),
+    ],
+    ids=str,
+)
+def test_the_arena_is_enough_and_not_much_more(name, bits, target, tmp_path):
+    path = tmp_path / "q.tflite"
+    kqat.export(calibrated(disturbed(MODELS[name][0](keras)), bits=bits), path, target=target)
+    arena = kqat.inspect(path).arena_bytes
+    assert loads_on_micro(path, arena) and not loads_on_micro(path, int(arena / 1.15))
+
+
+def test_what_micro_lacks_is_said_and_has_no_arena(tmp_path):
+    q = calibrated(chain(keras, L.Dense(3, "gelu")))
+    for suffix in (".tflite", ".h"):
+        kqat.export(q, tmp_path / f"q{suffix}")
+    assert kqat.inspect(tmp_path / "q.tflite").arena_bytes is None
+    source = (tmp_path / "q.h").read_text()
+    assert "it lacks GELU" in source and "resolver" not in source
+
+
+@pytest.mark.parametrize(("compiler", "suffix"), [("gcc", ".h"), ("g++", ".h"), ("g++", ".cc")])
+def test_the_source_holds_the_grids_and_a_true_example(compiler, suffix, tmp_path):
+    model, x, path = classifier(keras), images(3, seed=4), tmp_path / "q.tflite"
+    q = calibrated(keras.Model({"a\\\n#error": model.inputs[0]}, model.outputs[0]))
+    kqat.export(q, path)
+    kqat.export(q, tmp_path / f"net{suffix}", example=x)
+    (tmp_path / "main.c").write_text(
+        f'#include "net{suffix}"\n#include <stdio.h>\nint main(void) {{\n'
+        'printf("%d %.9g %d", g_net_arena_size, g_net_input_0_scale, g_net_input_0_zero_point);\n'
+        'for (int i = 0; i < 5; ++i) printf(" %d", g_net_test_output_0[i]);\n'
+        'for (int i = 0; i < 192; ++i) printf(" %d", g_net_test_input_0[i]);\n}\n'
+    )
+    subprocess.run([compiler, "-Wall", "-Werror", "main.c", "-o", "main"], cwd=tmp_path, check=True)
+    arena, scale, zero, *codes = np.float32(subprocess.check_output(tmp_path / "main").split())
+    facts = kqat.inspect(path)
+    assert (arena, scale, zero) == (
+        facts.arena_bytes,
+        facts.inputs[0]["scale"],
+        facts.inputs[0]["zero_point"],
+    )
+    assert np.abs((np.array(codes[5:]) - zero) * scale - x[0].ravel()).max() < scale
+    (on_board,) = on_micro(path, [np.int8(codes[5:]).reshape(1, 8, 8, 3)], arena=int(arena))
+    assert np.abs(on_board[0] - codes[:5]).max() <= 1
+    adders = re.findall(r"resolver\.(\w+)\(\);", (tmp_path / f"net{suffix}").read_text())
+    assert adders == ["AddConv2D", "AddFullyConnected", "AddReshape"]
+
+
+def test_an_example_needs_a_c_file_and_the_model_s_shape(tmp_path):
+    q = calibrated(classifier(keras))
+    with pytest.raises(kqat.KqatError, match="Leave out example"):
+        kqat.export(q, tmp_path / "q.tflite", example=data_for(q))
+    with pytest.raises(kqat.KqatError, match="The example has batches of shape"):
+        kqat.export(q, tmp_path / "q.h", example=images(2, (4, 4, 3)))
+    assert not list(tmp_path.iterdir())
