@@ -17,11 +17,17 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 CONTENDERS = ["float", "post-training", "kqat", "kqat 4-bit", "kqat mixed"]
 
 
+def all_images(folder):
+    pixels = np.float32(
+        [Image.open(file).convert("RGB") for file in sorted(folder.glob("*/*.jpg"))]
+    )
+    return (pixels / 255 - MEAN) / DEVIATION
+
+
 def load_images(folder):
     """Calibration images, test images and test labels."""
-    files = sorted(folder.glob("*/*.jpg"))
-    pixels = np.float32([Image.open(file).convert("RGB") for file in files])
-    images, is_test = (pixels / 255 - MEAN) / DEVIATION, np.arange(len(files)) % 10 > 0
+    images = all_images(folder)
+    is_test = np.arange(len(images)) % 10 > 0
     return images[~is_test], images[is_test], np.flatnonzero(is_test)
 
 

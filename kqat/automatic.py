@@ -4,6 +4,7 @@ import glob
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from kqat import compat
@@ -13,30 +14,21 @@ from kqat.convert.conversion import Conversion, convert
 from kqat.convert.original import Original, check_is_float_model
 from kqat.convert.own_steps.model import carry_over
 from kqat.convert.own_steps.reading import OwnSteps
-from kqat.errors import AccuracyWarning
-from kqat.layers.base import Mode
+from kqat.devices import check_target_name
+from kqat.errors import AccuracyWarning, KqatError
+from kqat.fitting import DoesNotFit, Fitter, Limits
 from kqat.model import feeding
 from kqat.model.answers import Answers
 from kqat.model.blame import layers_to_keep_in_float
 from kqat.model.comparison import explained
-from kqat.model.reference import Reference
 from kqat.model.replay import Replay
-from kqat.model.sampling import Sample
 from kqat.model.sensitivity import Probe
 from kqat.scheme import Scheme
-from kqat.tuning.calibration import set_ranges
 from kqat.tuning.progress import Stages
-from kqat.tuning.rounding import round_for_inputs
-from kqat.tuning.search.applying import apply_plan
-from kqat.tuning.search.effect_ranges import steepnesses
-from kqat.tuning.search.flow import Flow
-from kqat.tuning.search.planning import plans_to_try
+from kqat.tuning.search.examples import Examples
+from kqat.tuning.search.finishing import Finisher
 from kqat.tuning.search.survey import survey
 
-_SAMPLE_SIZE = 512
-_ROUNDED_VALUES = 2**27  # of the largest tensor, for all the examples that rounding holds at once
-_ONE_HELD_OUT_IN, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 5, 4, 64
-_WIDE_ROOM = 2.0  # one bit of sixteen is a small price for never clipping new data
 _MOST_FLOAT_ROUNDS = 3
 
 
@@ -54,11 +46,14 @@ def auto_quantize(
     model: compat.Model,
     data: Any,
     *,
+    target: str | None = None,
+    max_bytes: int | None = None,
+    steps: int = 0,
     rules: Sequence[Rule] = (),
     verbose: bool | None = None,
     **scheme: Any,
 ) -> compat.Model:
-    """Quantize a trained model so that it keeps its answers, with no labels and no training.
+    """Quantize a trained model so that it keeps its answers. It needs no labels.
 
     It evens out channels wherever that leaves the function unchanged, gives 16 bits to the few
     tensors that need them, chooses each range by its effect on the outputs, and optimizes the
@@ -67,7 +62,13 @@ def auto_quantize(
 
     Args:
         model: A Keras 3 or `tf_keras` model of any kind. It is not changed.
-        data: Whatever `model.predict` takes. A random sample of at most 512 examples is used.
+        data: Whatever `model.predict` takes. A random sample of at most 512 examples is used,
+            and training uses all of it.
+        target: As for `export`. Only forms that run there are chosen, and `export` defaults to it.
+        max_bytes: The most that the `.tflite` file may take. Each layer's weights then get the
+            width and the granularity that keep most of the answers within it.
+        steps: How many training steps to take toward `model`, at a batch of 32 unless the data
+            comes in batches. The result is never worse on held-out examples than it was before.
         rules: As for `quantize_model`. A rule's widths, range or quantizers are kept.
         verbose: Show progress. By default, only on a terminal.
         **scheme: The options of `kqat.scheme.Scheme`. With `bits`, no tensor gets another width.
@@ -76,30 +77,43 @@ def auto_quantize(
         A calibrated model, as `quantize_model` gives, to train, save or export. `summary` shows
         what was chosen.
 
+    Raises:
+        KqatError: If no file fits in `max_bytes`. The message gives the smallest that does.
+
     Warns:
         AccuracyWarning: If the answers are lost all the same.
     """
     options = Scheme().updated(scheme)
     check_rules(rules)
+    check_target_name(target)
+    steps = _whole_number("steps", steps, 0)
+    max_bytes = None if max_bytes is None else _whole_number("max_bytes", max_bytes, 1)
     check_is_float_model(model)
-    steps, stages = OwnSteps(model), Stages(model, verbose)
+    own_steps, stages = OwnSteps(model), Stages(model, verbose)
     with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
         original = Original(model, data, None)
-    sample = Sample(_SAMPLE_SIZE)
-    for batch in feeding.batches(original.data, feeding.ports(original.inputs), "The data"):
-        sample.add(batch)
+    examples = Examples(original.data, feeding.ports(original.inputs), steps)
+    limits = Limits(target, max_bytes, examples.shapes)
 
     def converted(floats: Sequence[str]) -> Conversion:
         skips = [Rule(glob.escape(name), skip=True) for name in floats]
-        annotator = Annotator(options, [*rules, *skips], has_bits="bits" in scheme)
+        annotator = Annotator(options, [*rules, *skips], scheme, target)
         with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
-            return convert(original, steps.called_layers(), annotator)
+            return convert(original, own_steps.called_layers(), annotator)
 
-    best = _first_that_keeps_answers(_all_attempts(converted, sample, stages))
-    _warn_of_shortfalls(best)
-    if steps.names:
+    attempts = _all_attempts(converted, examples, limits, steps, stages)
+    best = _first_that_keeps_answers(attempts)
+    _warn_of_shortfalls(best, has_budget=max_bytes is not None)
+    if own_steps.names:
         carry_over(model, best.conversion.q, best.conversion.variables)
     return best.conversion.q
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and float(value).is_integer() and int(value) >= least):
+        raise KqatError(f"{name}={value!r} is not valid. Give a whole number of {least} or more.")
+    return int(value)
 
 
 def _first_that_keeps_answers(attempts: Iterator[_Attempt]) -> _Attempt:
@@ -112,15 +126,26 @@ def _first_that_keeps_answers(attempts: Iterator[_Attempt]) -> _Attempt:
 
 
 def _all_attempts(
-    converted: Callable[[Sequence[str]], Conversion], sample: Sample, stages: Stages
+    converted: Callable[[Sequence[str]], Conversion],
+    examples: Examples,
+    limits: Limits,
+    steps: int,
+    stages: Stages,
 ) -> Iterator[_Attempt]:
     """The integer-only models first, and then those with more and more layers in float."""
     floats: tuple[str, ...] = ()
     for _ in range(1 + _MOST_FLOAT_ROUNDS):
         conversion = converted(floats)
         _mark_float_ports(conversion, floats)
-        for attempt in _attempts(conversion, floats, sample, stages):
-            yield attempt
+        try:
+            for attempt in _attempts(conversion, floats, examples, limits, steps, stages):
+                yield attempt
+        except DoesNotFit:
+            if not floats:
+                raise
+            return
+        if not limits.device.has_floats:
+            return
         more = layers_to_keep_in_float(attempt.probe, attempt.answers)
         if not more or any(map(conversion.annotator.has_request_for, more)):
             return
@@ -136,58 +161,24 @@ def _mark_float_ports(conversion: Conversion, floats: Sequence[str]) -> None:
 
 
 def _attempts(
-    conversion: Conversion, floats: Sequence[str], sample: Sample, stages: Stages
+    conversion: Conversion,
+    floats: Sequence[str],
+    examples: Examples,
+    limits: Limits,
+    steps: int,
+    stages: Stages,
 ) -> Iterator[_Attempt]:
     """Finished models from one survey, the lightest first."""
-    flow, model = Flow(conversion), conversion.original.model
-    unrounded = Probe(flow.replay, sample)
-    measured = survey(flow, unrounded, stages)
-    for plan in plans_to_try(flow, unrounded, measured):
-        with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
-            built = apply_plan(conversion, flow, plan)
-        probe = Probe(Replay(built.q), sample)
-        slopes = steepnesses(probe, measured.answers, stages)
-        batches = ((batch,) for batch in stages(probe.large_batches(), "Setting the ranges"))
-        set_ranges(
-            probe.replay,
-            batches,
-            verbose=False,
-            only_unseen=True,
-            steepnesses=slopes,
-            wide_room=_WIDE_ROOM,
-        )
-        yield _Attempt(built, probe, _round_if_it_helps(built, probe, stages), floats)
+    fitter = Fitter(conversion, limits)
+    unrounded = Probe(fitter.flow.replay, examples.sample)
+    measured = survey(fitter.flow, unrounded, stages)
+    plans = fitter.plans(unrounded, measured, examples.for_rounding(unrounded), stages)
+    finisher = Finisher(unrounded, measured.answers, examples, steps, stages)
+    for built, answers in fitter.models(plans, finisher.finish):
+        yield _Attempt(built, Probe(Replay(built.q), examples.sample), answers, floats)
 
 
-def _round_if_it_helps(conversion: Conversion, probe: Probe, stages: Stages) -> Answers:
-    """Optimize the rounding, and undo that if it only suits the examples that it was fitted to."""
-    sample, q = probe.sample, conversion.q
-    held_out = min(max(len(sample) // _ONE_HELD_OUT_IN, _FEWEST_HELD_OUT), _MOST_HELD_OUT)
-    if len(sample) < 2 * held_out:
-        return _judged(conversion, probe, len(sample), stages)
-    nearest, weights = _judged(conversion, probe, held_out, stages), q.get_weights()
-    size = max(_ROUNDED_VALUES // probe.largest_tensor, 1)
-    inputs = next(sample.batches(size, start=held_out))
-    round_for_inputs(probe.replay, inputs, lambda x: stages(x, "Rounding the weights"), True)
-    optimized = _judged(conversion, probe, held_out, stages)
-    if optimized.worst.margin >= nearest.worst.margin:
-        return optimized
-    stages.say("Nearest rounding does better, and stays.")
-    q.set_weights(weights)
-    return nearest
-
-
-def _judged(conversion: Conversion, probe: Probe, examples: int, stages: Stages) -> Answers:
-    original, answers = conversion.original, Answers()
-    reference = Reference(original.model, original.inputs, len(probe.replay.outputs))
-    for batch in stages(probe.large_batches(stop=examples), "Checking the answers"):
-        found = probe.replay.run(batch, Mode.DEPLOYED)
-        answers.add(probe.layouts, reference(batch), found, len(batch[0]))
-    stages.say(f"On {answers.examples} examples, {answers.worst}.")
-    return answers
-
-
-def _warn_of_shortfalls(attempt: _Attempt) -> None:
+def _warn_of_shortfalls(attempt: _Attempt, has_budget: bool) -> None:
     answers, floats, name = attempt.answers, attempt.floats, attempt.conversion.q.name
     if floats:
         warnings.warn(
@@ -201,10 +192,12 @@ def _warn_of_shortfalls(attempt: _Attempt) -> None:
         blamed = (
             f" Layer '{layers[0].name}' costs most, by its {layers[0].cause}." if layers else ""
         )
+        remedy = (
+            "Raise max_bytes" if has_budget else "Give it more bits or skip it with a kqat.Rule"
+        )
         warnings.warn(
             f"Rounding loses the answers of model '{name}': on {answers.examples} examples, "
-            f"{answers.worst}.{blamed} Give it more bits or skip it with a kqat.Rule, or train the "
-            "model with kqat.distill.",
+            f"{answers.worst}.{blamed} {remedy}, or train for more steps.",
             AccuracyWarning,
             stacklevel=3,
         )

@@ -55,10 +55,9 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
     replay = Replay(other)
     replay.check_deployable()
     reference = Reference(model, compat.ends(other).inputs, len(replay.outputs))  # type: ignore[union-attr]
-    answers, probe = Answers(), Probe(replay, Sample(SAMPLE_SIZE))
-    for batch in probe.sample.watching(feeding.batches(data, feeding.model_ports(other)[0], _DATA)):
-        found = replay.run(batch, Mode.DEPLOYED)
-        answers.add(probe.layouts, reference(batch), found, len(batch[0]))
+    probe = Probe(replay, Sample(SAMPLE_SIZE))
+    batches = probe.sample.watching(feeding.batches(data, feeding.model_ports(other)[0], _DATA))
+    answers = reference.answers(probe, batches, Mode.DEPLOYED)
     return explained(_SUBJECT, answers, probe, not answers.ok and reference.differs_from(probe))
 
 

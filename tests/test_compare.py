@@ -9,6 +9,8 @@ import pytest
 from support import boxes_and_scores, calibrated, chain, classifier, images, noise, sensor
 
 import kqat
+from kqat.model.answers import Answers
+from kqat.model.output_parts import Layout
 
 L = keras.layers
 
@@ -73,3 +75,16 @@ def test_swapped_arguments_are_refused():
     model = classifier(keras)
     with pytest.raises(kqat.KqatError, match="stands where the float model belongs"):
         kqat.compare(calibrated(model), model, images())
+
+
+@pytest.mark.parametrize(
+    ("lead", "winners", "noise_level", "ok"),
+    [(15, 40, 0.4, True), (15, 40, 3.0, False), (0, 40, 0.4, False), (15, 1, 0.4, False)],
+    ids=["clear choices", "lost choices", "an embedding", "always one class"],
+)
+def test_many_classes_are_judged_by_the_leading_scores(lead, winners, noise_level, ok):
+    random, answers = np.random.default_rng(0), Answers()
+    scores = random.normal(size=(40, 1000)) + lead * np.eye(1000)[np.arange(40) % winners]
+    rounded = scores + noise_level * random.normal(size=scores.shape)
+    answers.add([Layout("scores", {}, has_classes=True)], [scores], [rounded], 40)
+    assert answers.ok == ok

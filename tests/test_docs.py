@@ -28,7 +28,8 @@ def rows(section):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/your-model.md", "docs/answers.md"]
+    "page",
+    ["README.md", "docs/guide.md", "docs/your-model.md", "docs/answers.md", "docs/devices.md"],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -2,14 +2,17 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
+from kqat.devices import DEVICES
 from kqat.training.recipes import RECIPES
 from kqat.training.settings import Settings, flag
 
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "kib": 2**10, "mib": 2**20}
 _IMAGE_SETTINGS = ("dataset", "data_dir", "split", "image_size", "white", "mean", "std")
 
 
@@ -25,6 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"kqat {version('kqat')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_arguments in (
+        ("quantize", "turn a float model into the best integer file that fits", _quantize),
         ("train", "train an image classifier with quantization, and export it", _train),
         ("evaluate", "measure the accuracy of a .keras or .tflite file", _evaluate),
         ("export", "write a quantized .keras model as .tflite, .pb, .h or .cc", _export),
@@ -43,6 +47,35 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given as flags."""
     names = (field.name for field in dataclasses.fields(Settings))
     return {name: getattr(args, name) for name in names if hasattr(args, name)}
+
+
+def _quantize(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "kqat quantize MODEL DATA --out FILE [options]"
+    add = parser.add_argument
+    add("source", type=Path, metavar="MODEL", help="a .keras or .h5 file, or a Keras SavedModel")
+    add("data", type=Path, metavar="DATA", help="an .npy or .npz file, or a folder of images")
+    add("--out", required=True, type=Path, metavar="FILE", help="a .tflite, .h or .cc file")
+    add("--target", dest="device", choices=DEVICES, help="choose only what runs there")
+    add("--max-bytes", type=size, metavar="SIZE", help="the model's limit, such as 65000 or 65kB")
+    add(
+        "--steps",
+        dest="training_steps",
+        type=count,
+        default=0,
+        metavar="N",
+        help="steps of training toward the float model (0)",
+    )
+    add(
+        "--bits",
+        dest="bit_widths",
+        type=int,
+        nargs=2,
+        metavar=("WEIGHTS", "ACTIVATIONS"),
+        help="fix the widths",
+    )
+    add("--html", type=Path, metavar="FILE", help="also write a report page")
+    add("--save", type=Path, metavar="FILE", help="also save the quantized model as .keras")
+    _add_settings(parser, ("image_size", "white", "mean", "std"))
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
@@ -76,9 +109,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
         choices=("int8", "uint8", "float32"),
         help="type of the inputs and outputs (int8, unless the model needs floats there)",
     )
-    parser.add_argument(
-        "--target", choices=("micro", "ethos-u", "edgetpu"), help="check that it runs there"
-    )
+    parser.add_argument("--target", choices=DEVICES, help="check that it runs there")
 
 
 def _verify(parser: argparse.ArgumentParser) -> None:
@@ -146,6 +177,18 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def count(text: str) -> int:
+    return 0 if int(text) == 0 else positive(text)
+
+
+def size(text: str) -> int:
+    """A number of bytes, with or without a unit."""
+    match = re.fullmatch(r"([\d_.]+) ?([a-z]*)", text.lower())
+    if match is None or match[2] not in _UNITS:
+        raise ValueError(text)
+    return positive(str(round(float(match[1]) * _UNITS[match[2]])))
 
 
 def batch_size(text: str) -> int | None:

@@ -2,15 +2,15 @@
 
 import re
 from argparse import Namespace
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 import kqat
 from kqat.cli.examples import labelled_images, ready_inputs, settings_from_flags
+from kqat.cli.outcome import Outcome
 from kqat.cli.process import stop_at_once_on_signals
+from kqat.cli.quantizing import quantize
 from kqat.errors import KqatError
 from kqat.training import run as training_run
 from kqat.training import run_folder
@@ -24,17 +24,11 @@ from kqat.training.settings import Settings
 _ROW_TITLES = {"float": "float", "qat": "QAT", "tflite": "interpreter"}
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What a command prints: `text`, or `data` under --json. It exits with 1 unless `ok`."""
-
-    text: str
-    data: dict[str, Any]
-    ok: bool = True
-
-
 def run(args: Namespace) -> Outcome | None:
-    commands = {command.__name__: command for command in (train, evaluate, export, verify, inspect)}
+    commands = {
+        command.__name__: command
+        for command in (quantize, train, evaluate, export, verify, inspect)
+    }
     try:
         return commands[args.command](args)
     except tf.errors.OpError as error:

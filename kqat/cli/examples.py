@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from kqat.cli.arguments import given_settings
+from kqat.cli.inputs import arrays_for, nested_for
 from kqat.errors import KqatError
-from kqat.training.data.numpy_files import read_arrays
 from kqat.training.networks import preprocessing_for
 from kqat.training.pipeline import plain_batches
 from kqat.training.record import find_record, open_data_like, read_record
@@ -80,15 +79,5 @@ def labelled_images(
 
 
 def ready_inputs(path: Path, model: Any, limit: int) -> Any:
-    """Arrays for the model's inputs, by name or else in `np.savez`'s order, nested as it wants."""
-    arrays = read_arrays(path)
-    names = [tensor.name for tensor in model.inputs]
-    by_position = [f"arr_{index}" for index in range(len(names))]
-    for keys in (names, by_position, list(arrays)[:1] if len(arrays) == len(names) == 1 else None):
-        if keys and all(key in arrays for key in keys):
-            values = [np.atleast_1d(arrays[key])[:limit] for key in keys]
-            return tf.nest.pack_sequence_as(model.input, values)
-    raise KqatError(
-        f"'{path}' holds {list(arrays)}, but the model's inputs are {names}. Save the arrays "
-        "under those names, or without names in that order."
-    )
+    """The first examples in a NumPy file, nested as the model wants them."""
+    return nested_for(model, [array[:limit] for array in arrays_for(path, model).values()])

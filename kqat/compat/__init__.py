@@ -47,6 +47,7 @@ from kqat.compat.kerases import (
     reason_of,
     tfmot,
 )
+from kqat.compat.old_formats import load_h5, load_saved_model, saved_model_config
 from kqat.compat.portable import (
     DeclaredLayer,
     PortableLayer,
@@ -138,7 +139,9 @@ __all__ = [
     "keras_of",
     "last_axis_copy",
     "layer_calls",
+    "load_h5",
     "load_model",
+    "load_saved_model",
     "logits_of",
     "new_graph",
     "objectives",
@@ -149,6 +152,7 @@ __all__ = [
     "reason_of",
     "register",
     "resource_value",
+    "saved_model_config",
     "serialize",
     "set_attribute",
     "set_dtype_policy",

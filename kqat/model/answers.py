@@ -20,6 +20,9 @@ LEAST_DECIBELS = 17.0
 LEAST_EQUAL = 0.9
 _MASKED = 1e8  # a logit of this size stands for "never", and a file holds its lowest code there
 _CONSTANT = 1e-12  # a variation with this share of the energy is float32's round-off
+# Of many classes' scores, most are far from ever being chosen, and their errors change no answer.
+_MANY_CLASSES, _LEADERS, _MANY_WINNERS = 50, 5, 20
+_CLEAR_LEAD = 5.0  # in deviations. The greatest of a thousand normal values has about 3.2
 
 
 @dataclass
@@ -44,6 +47,46 @@ class _Spread:
 
 
 @dataclass
+class _Leaders:
+    """The few greatest of a classifier's many scores, each taken from its example's mean."""
+
+    signal: float = 0.0
+    error: float = 0.0
+    leads: float = 0.0
+    rows: int = 0
+    winners: set[int] = field(default_factory=set)
+
+    def add(self, expected: np.ndarray, actual: np.ndarray) -> None:
+        a, b = (x.reshape(-1, x.shape[-1]) for x in (expected, actual))
+        a, b = (x - x.mean(1, keepdims=True) for x in (a, b))
+        self.leads += float(np.sum(a.max(1) / (a.std(1) + 1e-30)))
+        self.rows += len(a)
+        self.winners.update(a.argmax(1).tolist())
+        places = np.hstack([np.argpartition(-x, _LEADERS, 1)[:, :_LEADERS] for x in (a, b)])
+        a, b = (np.take_along_axis(x, places, 1) for x in (a, b))
+        self.signal += float(np.square(a).sum())
+        self.error += float(np.square(a - b).sum())
+
+    @property
+    def apply(self) -> bool:
+        """Whether one class stands out in each example, and not always the same one."""
+        varies = len(self.winners) >= max(min(self.rows, _MANY_WINNERS) / 2, 2)
+        return varies and self.leads > _CLEAR_LEAD * self.rows
+
+    @property
+    def ratio(self) -> float:
+        return self.signal / max(self.error, 1e-300) if self.apply else 0.0
+
+    def emphasis(self, scores: np.ndarray) -> np.ndarray | None:
+        if not self.apply:
+            return None
+        least = np.partition(scores, -_LEADERS, -1)[..., -_LEADERS, None]
+        # `signal` counts each leader twice: once for each model that names it.
+        factor = (2 * self.rows / self.signal / np.prod(scores.shape[1:-1])) ** 0.5
+        return np.where(scores >= least, factor, 0).astype(np.float32)
+
+
+@dataclass
 class Figures:
     """What is kept of one output, or of one part of a concatenated output.
 
@@ -51,6 +94,7 @@ class Figures:
         output: The output's name.
         part: The layer that made this part, or None for a whole output.
         is_real: False for integers and booleans, which are either equal or not.
+        leaders: The figures of its greatest scores, if it has many classes.
     """
 
     output: str
@@ -61,6 +105,7 @@ class Figures:
     _choices: int = 0
     _agreed: int = 0
     _spreads: dict[tuple[int, ...], _Spread] = field(default_factory=dict)
+    leaders: _Leaders = field(default_factory=_Leaders)
 
     def add(self, expected: np.ndarray, actual: np.ndarray, has_classes: bool) -> None:
         """Both have the examples on their first axis."""
@@ -72,6 +117,8 @@ class Figures:
         expected, actual = expected.astype(np.float64), actual.astype(np.float64)
         counts = np.abs(expected) < _MASKED if np.any(expected <= -_MASKED) else True
         expected, actual = np.where(counts, expected, 0), np.where(counts, actual, 0)
+        if has_classes and self.is_real and expected.shape[-1] >= _MANY_CLASSES and counts is True:
+            self.leaders.add(expected, actual)
         self._error += float(np.square(expected - actual).sum())
         self._energy += float(np.square(expected).sum())
         self._spreads.setdefault(expected.shape[1:], _Spread(expected[0])).add(expected)
@@ -89,7 +136,7 @@ class Figures:
             return None
         if self._error == 0:
             return math.inf
-        ratio = self.signal / self._error
+        ratio = max(self.signal / self._error, self.leaders.ratio)
         return 10 * math.log10(ratio) if ratio > 0 else -math.inf  # NaN ends here too
 
     @property
@@ -177,6 +224,11 @@ class Answers:
             signal = figures.signal / self.examples if figures else 0
             factors[where] = signal**-0.5 if signal else 0
         return factors
+
+    def emphasis_on_leaders(self, index: int, values: Any) -> np.ndarray | None:
+        """The same for each example, if the output is judged by its leading scores."""
+        figures = self._figures.get((index, None))
+        return None if figures is None else figures.leaders.emphasis(np.asarray(values))
 
     @property
     def figures(self) -> list[Figures]:

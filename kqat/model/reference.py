@@ -1,5 +1,6 @@
 """Running the user's float model as the measure of a quantized one."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -45,13 +46,16 @@ class Reference:
             )
         return [np.asarray(tf.cast(y, tf.float32) if y.dtype.is_floating else y) for y in outputs]
 
+    def answers(self, probe: Probe, batches: Iterable[Batch], mode: Mode) -> Answers:
+        """What the probe's model keeps of the answers on these batches."""
+        answers = Answers()
+        for batch in batches:
+            answers.add(probe.layouts, self(batch), probe.replay.run(batch, mode), len(batch[0]))
+        return answers
+
     def differs_from(self, probe: Probe) -> bool:
         """Whether a quantized model gives other answers even with nothing rounded."""
-        answers = Answers()
-        for batch in probe.large_batches(stop=_ENOUGH):
-            unrounded = probe.replay.run(batch, Mode.FLOAT)
-            answers.add(probe.layouts, self(batch), unrounded, len(batch[0]))
-        return not answers.ok
+        return not self.answers(probe, probe.large_batches(stop=_ENOUGH), Mode.FLOAT).ok
 
 
 def check_is_reference(model: Any) -> None:

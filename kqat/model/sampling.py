@@ -45,6 +45,19 @@ class Sample:
             self.add(batch)
             yield batch
 
+    def part(self, start: int, stop: int) -> "Sample":
+        """A sample of these of its examples."""
+        part = Sample(stop - start)
+        part._examples = self._examples[start:stop]
+        part.seen = len(part)
+        return part
+
+    def shuffled(self, random: np.random.Generator) -> "Sample":
+        """The same examples in another order."""
+        copy = self.part(0, len(self))
+        random.shuffle(copy._examples)  # type: ignore[arg-type]
+        return copy
+
     def batches(self, size: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
         """These of its examples, at most `size` at a time. The most common shape comes first."""
         by_shape: dict[tuple, list[Batch]] = defaultdict(list)

@@ -195,6 +195,13 @@ class Probe:
         found: list[tuple[tf.Tensor, Any]]
         for index, (key, layout) in enumerate(zip(self.replay.outputs, self.layouts, strict=True)):
             if values[key].dtype.is_floating:
+                leading = answers.emphasis_on_leaders(index, values[key])
+                if leading is not None:
+                    # Those are taken from their mean, so a shift of all the scores costs nothing.
+                    sign = random.choice([-1, 1], leading.shape) * leading
+                    ends.append(values[key])
+                    signs.append(tf.constant(sign - sign.mean(-1, keepdims=True), tf.float32))
+                    continue
                 found = [(values[key], answers.emphasis(index, layout, values[key]))]
             else:  # a choice has no slope, so the values that it is made from stand for it
                 scores = self._reals_behind(key, operands)

@@ -7,6 +7,7 @@ is [groups, inputs, outputs], and the Gram matrix of its inputs is [groups, inpu
 from collections.abc import Callable
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 _BLOCK = 128
 _SWEEPS = 4
@@ -23,19 +24,32 @@ def damped(gram: np.ndarray, examples: int) -> np.ndarray:
     return gram + extra[:, :, None] * np.eye(size)
 
 
-def round_with_feedback(
-    kernel: np.ndarray, gram: np.ndarray, round_row: Callable[[np.ndarray, np.ndarray], np.ndarray]
-) -> np.ndarray:
-    """`round_row(values, rows)` rounds one row of each group."""
-    groups, size = np.arange(len(kernel))[:, None], kernel.shape[1]
+def _feedback(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order of the rows, and the share of each earlier row's error that each one takes up."""
+    groups = np.arange(len(gram))[:, None]
     # The strongest inputs go first, while there are still many rows to absorb their errors.
     order = np.argsort(-np.diagonal(gram, axis1=1, axis2=2), -1)
     gram = gram[groups[:, :, None], order[:, :, None], order[:, None, :]]
     # With gram = U U' and U upper triangular, the error is a sum of squares, one for each row.
     upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
     carry = (upper / np.diagonal(upper, axis1=1, axis2=2)[:, None]).astype(np.float32)
-    carry = np.ascontiguousarray(carry.transpose(0, 2, 1))
+    return order, np.ascontiguousarray(carry.transpose(0, 2, 1))
 
+
+def error_after_feedback(own_errors: np.ndarray, gram: np.ndarray) -> np.ndarray:
+    """The kernel's error that `round_with_feedback` leaves, from that of each single rounding."""
+    result = np.empty_like(own_errors)
+    for group, (order, carry) in enumerate(zip(*_feedback(gram), strict=True)):
+        result[group, order] = solve_triangular(carry, own_errors[group, order], lower=True)
+    return result
+
+
+def round_with_feedback(
+    kernel: np.ndarray, gram: np.ndarray, round_row: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """`round_row(values, rows)` rounds one row of each group."""
+    groups, size = np.arange(len(kernel))[:, None], kernel.shape[1]
+    order, carry = _feedback(gram)
     exact = kernel[groups, order].astype(np.float32)
     errors, rounded = np.zeros_like(exact), np.empty_like(exact)
     for start in range(0, size, _BLOCK):
@@ -60,14 +74,18 @@ def improve_by_descent(
     The error never rises. It polishes the result of feedback, and replaces it for a pruned kernel,
     which has too few free weights to absorb the errors.
     """
-    rounded, size = start.astype(np.float64), kernel.shape[1]
+    rounded, kernel, gram = (x.astype(np.float32) for x in (start, kernel, gram))
+    size = kernel.shape[1]
     for _ in range(_SWEEPS):
+        errors = kernel - rounded
         for first in range(0, size, _BLOCK):
-            block = slice(first, first + _BLOCK)
-            slopes = gram[:, block] @ (kernel - rounded)
-            for row in range(first, min(first + _BLOCK, size)):
-                best = rounded[:, row] + slopes[:, row - first] / gram[:, row, row, None]
-                change = round_row(best, np.full(len(kernel), row)) - rounded[:, row]
-                rounded[:, row] += change
-                slopes -= gram[:, block, row, None] * change[:, None]
+            slopes = gram[:, first : first + _BLOCK] @ errors
+            changes = np.zeros_like(slopes)
+            for done, row in enumerate(range(first, min(first + _BLOCK, size))):
+                recent = gram[:, row : row + 1, first:row] @ changes[:, :done]
+                best = rounded[:, row] + (slopes[:, done] - recent[:, 0]) / gram[:, row, row, None]
+                result = round_row(best, np.full(len(kernel), row))
+                changes[:, done] = result - rounded[:, row]
+                rounded[:, row] = result
+            errors[:, first : first + _BLOCK] -= changes
     return rounded

@@ -1,6 +1,6 @@
 """Linear programs over named variables that are 0 or 1, solved by SciPy's HiGHS."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 from scipy import optimize, sparse
@@ -16,7 +16,7 @@ class IntegerProgram:
     def __init__(self) -> None:
         self.variables: dict[Hashable, int] = {}
         self._bounds: list[tuple[int, int]] = []
-        self._rows: list[tuple[Mapping[Hashable, float], float]] = []
+        self._rows: list[tuple[Mapping[Hashable, float], float, float]] = []
 
     def add(self, name: Hashable, fixed: bool | None = None) -> None:
         """A variable, unless there is one of that name."""
@@ -26,22 +26,25 @@ class IntegerProgram:
 
     def at_most(self, terms: Mapping[Hashable, float], limit: float) -> None:
         """Bound a sum of variables, each times its coefficient."""
-        self._rows.append((terms, limit))
+        self._rows.append((terms, -np.inf, limit))
+
+    def exactly_one(self, names: Iterable[Hashable]) -> None:
+        self._rows.append((dict.fromkeys(names, 1), 1, 1))
 
     def solve(self, costs: Mapping[Hashable, float]) -> set[Hashable]:
         """The variables that are 1 where the sum of their costs is least."""
         if not self.variables:
             return set()
         matrix = sparse.lil_array((len(self._rows), len(self.variables)))
-        for row, (terms, _) in enumerate(self._rows):
+        for row, (terms, *_) in enumerate(self._rows):
             for name, coefficient in terms.items():
                 matrix[row, self.variables[name]] = coefficient
-        limits = [limit for _, limit in self._rows]
+        limits = np.transpose([row[1:] for row in self._rows])
         result = optimize.milp(
             [costs.get(name, 0.0) for name in self.variables],
             integrality=np.ones(len(self.variables)),
             bounds=optimize.Bounds(*np.transpose(self._bounds)),
-            constraints=[optimize.LinearConstraint(matrix, ub=limits)] if limits else [],
+            constraints=[optimize.LinearConstraint(matrix, *limits)] if self._rows else [],
             options={"mip_rel_gap": 0.0},
         )
         if result.x is None:

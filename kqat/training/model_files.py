@@ -1,19 +1,21 @@
-"""Opening a `.keras` file that may come from anyone."""
+"""Opening a model's file that may come from anyone."""
 
 import functools
 import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import h5py
 import tensorflow as tf
 
 from kqat import compat
 from kqat.errors import KqatError
-from kqat.training.data.limits import open_archive
+from kqat.ir.ops import OPS
+from kqat.training.data.limits import check_size, open_archive
 
 _REMEDY = (
     "The command runs no code from a file: load a model with Lambda or custom layers in Python, "
@@ -26,7 +28,6 @@ _CODE_CLASSES = (
     "__lambda__",
     "__typespec__",
     "ClassMethod",
-    "TensorFlowOpLayer",
     "TFSMLayer",
 )
 # Where a class is expected, tf_keras also takes a function, such as one that downloads a file.
@@ -43,12 +44,78 @@ def load_model(path: str | Path) -> Any:
     """Open a `.keras` file of either Keras, within the size limit and in safe mode."""
     if Path(path).suffix != ".keras":
         raise KqatError(f"'{path}' is not a .keras file. Write one with model.save('NAME.keras').")
+    return _load_if_harmless(Path(path), _read_config(Path(path)), lambda: compat.load_model(path))
+
+
+def load_any_model(path: Path) -> Any:
+    """The same for a `.keras` or `.h5` file, or a Keras SavedModel's folder."""
+    if not path.exists():
+        raise KqatError(f"There is no '{path}'. Check the path.")
+    if path.name == "saved_model.pb" or (path / "saved_model.pb").is_file():
+        return _load_saved_model(path if path.is_dir() else path.parent)
+    if path.suffix != ".keras" and not (path.is_file() and h5py.is_hdf5(path)):
+        raise KqatError(
+            f"'{path}' is not a .keras or .h5 file, nor a SavedModel's folder. Write one with "
+            "model.save('NAME.keras')."
+        )
+    if not h5py.is_hdf5(path):
+        return load_model(path)
+    config, version = _read_h5(path)
+    return _load_if_harmless(path, config, lambda: compat.load_h5(path, version))
+
+
+def _load_saved_model(folder: Path) -> Any:
+    config = compat.saved_model_config(folder)
+    if config is None:
+        raise KqatError(
+            f"'{folder}' holds TensorFlow's graphs, but no layers that Keras can build again. "
+            "Save the Keras model itself, with model.save('NAME.keras')."
+        )
+    check_size(folder, sum(file.stat().st_size for file in folder.glob("variables/*")))
+    return _load_if_harmless(folder, config, lambda: compat.load_saved_model(folder, config))
+
+
+def _read_h5(path: Path) -> tuple[Any, str]:
+    """The model's configuration, and the version of the Keras that wrote it."""
+    try:
+        with h5py.File(path, "r") as file:
+            check_size(path, _own_bytes(file, path, set()))
+            config, version = file.attrs.get("model_config"), file.attrs.get("keras_version", "")
+        parsed = None if config is None else json.loads(config)
+    except KqatError:
+        raise
+    except (OSError, *_DAMAGE) as error:
+        raise KqatError(f"'{path}' is not a whole .h5 file. Save or copy it again.") from error
+    if parsed is None:
+        raise KqatError(
+            f"'{path}' holds only weights, and no model. Build the model in Python, load them, "
+            "and write it whole with model.save('NAME.keras')."
+        )
+    return parsed, version.decode() if isinstance(version, bytes) else str(version)
+
+
+def _own_bytes(group: h5py.Group, path: Path, seen: set[Any]) -> int:
+    """The size of a group's arrays. HDF5 lets them lie in any other file, which is refused."""
+    size = 0
+    for name in group:
+        item = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+        if item is None or (isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)):
+            raise KqatError(f"'{path}' takes '{name}' from elsewhere. Save the model whole.")
+        if isinstance(item, h5py.Dataset):
+            size += item.nbytes
+        elif isinstance(item, h5py.Group) and item.id not in seen:
+            seen.add(item.id)
+            size += _own_bytes(item, path, seen)
+    return size
+
+
+def _load_if_harmless(path: Path, config: Any, load: Callable[[], Any]) -> Any:
     # tf_keras's safe mode refuses only bytecode: it imports and calls whatever a file names.
-    for entry in _dictionaries(_read_config(Path(path))):
+    for entry in _dictionaries(config):
         if code := _code_named_by(entry):
             raise KqatError(f"Cannot load '{path}', which uses '{code}'. {_REMEDY}")
     try:
-        return compat.load_model(path)
+        return load()
     except KqatError:
         raise
     except Exception as error:  # Keras and HDF5 raise many types for a file that they refuse
@@ -92,6 +159,9 @@ def _code_named_by(entry: dict[str, Any]) -> str | None:
     kind, config, module = str(entry["class_name"]), entry.get("config"), entry.get("module")
     if kind in _CODE_CLASSES:
         return kind
+    if kind == "TensorFlowOpLayer":
+        op = str((config.get("node_def") or {}).get("op") if isinstance(config, dict) else config)
+        return None if op in OPS else f"{kind} {op}"
     if kind == "function":
         is_stock = str(module).partition(".")[0] in ("keras", "tf_keras", "builtins")
         return None if is_stock and _is_formula(str(config)) else f"{module}.{config}"

@@ -67,12 +67,15 @@ def set_ranges(
     probe: Probe | None = None,
     steepnesses: Mapping[Any, Steepness] | None = None,
     wide_room: float = 1.0,
+    exact_kernels: bool = False,
 ) -> None:
     """`calibrate`, on checked arguments.
 
     `only_unseen` spares the ranges that have seen data. `probe` takes its share of the data.
     A grid that has one of `steepnesses` gets the range that costs the outputs least.
     Inner 16-bit ranges are multiplied by `wide_room`, for data that goes beyond this.
+    `exact_kernels` suits a model whose rounding is yet to be optimized: it will then give values
+    like the float model's, and not like those of its nearest codes.
     """
     q = replay.model
     histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
@@ -86,7 +89,7 @@ def set_ranges(
     count = 0
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data")
     for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
-        walk = replay.walk(batch, Mode.CALIBRATING, None if count else check_norm)
+        walk = replay.walk(batch, Mode.CALIBRATING, None if count else check_norm, exact_kernels)
         walk = walk if probe is None else probe.watching(batch, walk)
         for grid, extremes in _observe(walk, histograms).items():
             totals[grid] += extremes * len(batch[0])

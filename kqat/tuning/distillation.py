@@ -67,9 +67,13 @@ def _mismatch(
     ours, theirs = tf.cast(ours, tf.float32), tf.stop_gradient(tf.cast(theirs, tf.float32))
     if temperature is None:
         return weight * tf.reduce_mean(tf.square(ours - theirs))
+    return weight * softened_divergence(ours, theirs, temperature)
+
+
+def softened_divergence(ours: tf.Tensor, theirs: tf.Tensor, temperature: float) -> tf.Tensor:
+    """Kullback-Leibler's, of two softmaxes of logits. Its size hardly depends on `temperature`."""
     ours, theirs = (tf.nn.log_softmax(logits / temperature) for logits in (ours, theirs))
-    divergence = tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1)
-    return weight * temperature**2 * tf.reduce_mean(divergence)
+    return temperature**2 * tf.reduce_mean(tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1))
 
 
 def _logits(probabilities: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,7 @@
 """A progress bar around a loop."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
 from kqat import compat
@@ -41,7 +41,8 @@ class Stages:
 
     def __call__(self, items: Iterable[T], title: str) -> Iterator[T]:
         self.say(title)
-        return with_progress(items, self._model, None, self._verbose, "step")
+        total = len(items) if isinstance(items, Sized) else None
+        return with_progress(items, self._model, total, self._verbose, "step")
 
     def say(self, text: str) -> None:
         if self._verbose:

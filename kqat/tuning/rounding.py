@@ -16,6 +16,7 @@ from kqat.numerics.gptq import damped, improve_by_descent, round_with_feedback
 from kqat.tuning.progress import with_progress
 
 _VALUES_AT_ONCE = 2**21
+_POSITIONS_AN_INPUT, _FEWEST_EXAMPLES = 16, 8  # enough for an estimate of a Gram matrix
 # Training gains most from weights that lie on their codes. Exactly there, though, they would
 # look pruned and clustered to a later `quantize_model`, so they keep this share of their distance.
 _OFF_CENTRE = 1e-3
@@ -81,6 +82,19 @@ def _can_refit(layer: Any, frozen_too: bool) -> bool:
     return is_plain and kernel is not None and may_move
 
 
+def can_move_weights(layer: QuantizedLinear) -> bool:
+    """Whether `round_for_inputs` lets the kernel's weights make up for each other's errors."""
+    return _can_refit(layer, True) and len(layer.sites) == 1 and layer.structure is None
+
+
+def input_statistics(layer: QuantizedLinear, x: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the Gram matrix that rounding would use, estimated from a part of `x`."""
+    _, positions, size = layer.linear.patches(x[:1], layer.kernel_shape).shape
+    part = x[: max(_POSITIONS_AN_INPUT * size // positions, _FEWEST_EXAMPLES)]
+    m = _measure(layer, part, part, layer.stored_matrix())
+    return _centred(layer, m._replace(positions=positions * len(x)))
+
+
 class _Moments(NamedTuple):
     """Means of the input x, of the output's `miss` that x's error causes, and of products."""
 
@@ -109,10 +123,7 @@ def _move_kernel(
 ) -> np.ndarray:
     """Give the layer a kernel with better codes, and return that folded and rounded."""
     groups = len(m.x)
-    # With a bias to take up the mean, only the rest counts.
-    mean = m.x if layer.can_shift else np.zeros_like(m.x)
-    round_off = _ROUND_OFF * m.xx * np.eye(m.xx.shape[-1])
-    gram = damped(m.xx - mean.mT @ mean + round_off, m.positions)
+    mean, gram = _centred(layer, m)
     # First make up for what the earlier layers' rounding did to the inputs. Attention makes the
     # errors of one sequence's tokens alike, so there that fit would only learn the examples.
     is_on_tokens = layer.linear.kind == "dense" and signals[0].values.shape.rank > 2
@@ -157,6 +168,13 @@ def _move_kernel(
     leaning = rounded + _OFF_CENTRE * np.clip(wanted - rounded, -scale / 2, scale / 2)
     assign(np.where(stays, start, np.clip(leaning, least, greatest)))
     return rounded
+
+
+def _centred(layer: QuantizedLinear, m: _Moments) -> tuple[np.ndarray, np.ndarray]:
+    """The mean that a bias takes up, and the Gram matrix of the rest."""
+    mean = m.x if layer.can_shift else np.zeros_like(m.x)
+    round_off = _ROUND_OFF * m.xx * np.eye(m.xx.shape[-1])
+    return mean, damped(m.xx - mean.mT @ mean + round_off, m.positions)
 
 
 def _grouped(matrix: np.ndarray, groups: int) -> np.ndarray:

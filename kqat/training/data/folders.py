@@ -81,7 +81,7 @@ def _images_by_class(folder: Path, skipped: list[Path]) -> dict[str, list[Path]]
         if not entry.is_dir():
             skipped.append(entry)
             continue
-        images = _images_under(entry, skipped)
+        images = images_under(entry, skipped)
         if not images:
             raise KqatError(
                 f"The class folder '{entry}' has no images ({', '.join(sorted(SUFFIXES))}). "
@@ -97,13 +97,14 @@ def _images_by_class(folder: Path, skipped: list[Path]) -> dict[str, list[Path]]
     return by_class
 
 
-def _images_under(folder: Path, skipped: list[Path]) -> list[Path]:
+def images_under(folder: Path, skipped: list[Path]) -> list[Path]:
+    """The image files at any depth. Other files are added to `skipped`."""
     images = []
     for entry in visible_entries(folder):
         if entry.is_dir():
             if any(entry.samefile(above) for above in entry.parents):
                 raise KqatError(f"'{entry}' is a link to a folder above it. Remove the link.")
-            images += _images_under(entry, skipped)
+            images += images_under(entry, skipped)
         else:
             (images if entry.suffix.lower() in SUFFIXES else skipped).append(entry)
     return images

@@ -9,13 +9,19 @@ from kqat.model.replay import Key
 from kqat.numerics.grid import WIDE
 from kqat.tuning.search.equalization import repeated
 from kqat.tuning.search.flow import Flow, Link
+from kqat.tuning.search.formats import Formats
 from kqat.tuning.search.planning import Plan
 
 
-def apply_plan(conversion: Conversion, flow: Flow, plan: Plan) -> Conversion:
-    """A new conversion with the plan's widths and factors, and the same function."""
+def apply_plan(conversion: Conversion, flow: Flow, plan: Plan, formats: Formats) -> Conversion:
+    """A new conversion with the plan's widths and factors, these formats, and the same function."""
     graph, copies = conversion.graph.copy()
     nodes = {call: copies[node] for call, node in flow.nodes.items()}
+    for call, node in nodes.items():
+        form, own = formats.get(call.layer), flow.choices[flow.nodes[call]].kernel_quantizer
+        if form is not None and form != (own.bits, own.per_channel):
+            node.weight_format = form
+            node.notes += (str(form),)
     for call in plan.widened:
         nodes[call].bits = WIDE
         nodes[call].notes += ("16 bits",)

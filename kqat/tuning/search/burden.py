@@ -49,7 +49,7 @@ _ANY_OTHER = Times(0.2, 0.2, 4.3)
 CONVERSION_TIME, EQUALIZER_TIME, SPLIT_TIME = 4.5, _ANY_OTHER.wide, 1.2
 
 OPERATOR_BYTES = 250
-BYTES_A_CHANNEL = 30  # of a kernel: its bias, and the scales and zero points of both
+BYTES_A_CHANNEL = 12  # of a kernel: its bias, and the scales of both
 _TABLE_BYTES = 2 * 2**16
 _TABLES = ("Gelu", "Elu", "HardSwish", "Table", "Rsqrt")
 

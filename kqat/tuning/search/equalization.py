@@ -14,7 +14,9 @@ import tensorflow as tf
 from kqat.layers.base import Mode
 from kqat.layers.linear import QuantizedLinear
 from kqat.model.replay import LayerCall
+from kqat.numerics.grid import Codes
 from kqat.tuning.search.flow import Flow, Link
+from kqat.tuning.search.formats import Formats
 from kqat.tuning.search.survey import Channels, Survey
 
 _STRENGTHS = (0.5, 0.7, 0.9)
@@ -43,8 +45,8 @@ class Equalization:
 class Kernels:
     """What rounding each kernel costs the outputs."""
 
-    def __init__(self, flow: Flow, survey: Survey) -> None:
-        self._survey = survey
+    def __init__(self, flow: Flow, survey: Survey, formats: Formats) -> None:
+        self._survey, self._formats = survey, formats
         self._inputs = {link.reader: link.key for link in flow.links}
         self._magnitudes: dict[LayerCall, np.ndarray] = {}
         for call, signals, _ in flow.replay.sample_walk(Mode.FLOAT):
@@ -64,9 +66,12 @@ class Kernels:
     ) -> float:
         """With the call's input channels, or its output channels, divided by these factors."""
         layer = call.layer
-        if call not in self._magnitudes or (
-            layer.linear.kind == "scale" and layer.rounder.per_channel
-        ):
+        if call not in self._magnitudes:
+            return 0.0
+        bits, per_channel = self._formats.get(
+            layer, (layer.rounder.bits, layer.rounder.per_channel)
+        )
+        if layer.linear.kind == "scale" and per_channel:
             return 0.0
         magnitudes, weights = self._magnitudes[call], self._survey.result_weights[call]
         squares = self._survey.channels[self._inputs[call]].mean_squares
@@ -77,9 +82,7 @@ class Kernels:
             return layer.linear.by_input_channel(np.float32(by_channel), layer.kernel_shape)
 
         extremes = tf.reduce_max(magnitudes * spread(rows), 0).numpy() / columns
-        steps = (
-            extremes if layer.rounder.per_channel else extremes.max()
-        ) / layer.rounder.codes.highest
+        steps = (extremes if per_channel else extremes.max()) / Codes(bits).highest
         energies = spread(squares / rows**2).sum(0)
         return _LEFT_BY_ROUNDING * float(np.sum(weights * (columns * steps) ** 2 * energies)) / 12
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from kqat.convert.conversion import Conversion
+from kqat.devices import Device
 from kqat.ir.node import Node
 from kqat.ir.ops import Placement
 from kqat.layers.linear import QuantizedLinear
@@ -40,12 +41,13 @@ class Flow:
         calls: The deployed calls that make a grid of their own.
         links: All of them.
         nodes: For each call, the node of the conversion's graph that decides its width.
+        choices: What the user asked for each node.
     """
 
-    def __init__(self, conversion: Conversion) -> None:
+    def __init__(self, conversion: Conversion, device: Device) -> None:
         self.replay = Replay(conversion.q)
-        self._conversion = conversion
-        self._choices = conversion.annotator.choices(conversion.graph)
+        self._conversion, self._device = conversion, device
+        self.choices = conversion.annotator.choices(conversion.graph)
         deployed = self.replay.deployed_calls()
         self._makers = {key: call for call in deployed for key in call.outputs}
         by_site = {site: node for node, site in conversion.sites.items()}
@@ -111,16 +113,15 @@ class Flow:
         node = self.nodes.get(call)
         if node is None or call.site.codes is None or call.site.codes.bits != NARROW:
             return False
-        choice = self._choices[node]
+        choice = self.choices[node]
         from_integers = node.op == "Quantize" and not node.inputs[0].is_float
         is_stuck = call.site.placement is Placement.DERIVED or not call.op.has_16_bits
+        is_stuck |= not self._device.has_16_bits or node.op in self._device.only_8_bits
         return not (choice.is_explicit or choice.has_chosen_bits or from_integers or is_stuck)
 
     def may_widen_output(self, link: Link) -> bool:
         """Whether the user has left the width of this output open."""
-        return (
-            link.maker in self.nodes and not self._choices[self.nodes[link.maker]].has_chosen_bits
-        )
+        return link.maker in self.nodes and not self.choices[self.nodes[link.maker]].has_chosen_bits
 
     def takes_factors(self, call: LayerCall | None) -> bool:
         """Whether a factor on each channel of its input can go into its kernel."""
@@ -142,7 +143,7 @@ class Flow:
 
     def is_chosen(self, call: LayerCall) -> bool:
         """Whether the user gave its output a range or a quantizer."""
-        return call in self.nodes and self._choices[self.nodes[call]].is_explicit
+        return call in self.nodes and self.choices[self.nodes[call]].is_explicit
 
     def reaches_loss(self, key: Key) -> bool:
         """Whether anything reads it but as the plain operand of a deployed call."""

@@ -7,8 +7,9 @@ noise at the outputs, plus a price on time and bytes. A few prices give a few pl
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from kqat.numerics.integer_program import IntegerProgram
 from kqat.tuning.search import burden
 from kqat.tuning.search.equalization import Equalization, Kernels, best_equalization
 from kqat.tuning.search.flow import Flow, Link
+from kqat.tuning.search.formats import Formats
 from kqat.tuning.search.survey import Survey
 
 # The noise that is worth doubling the burden for, from nearly none to any.
@@ -29,8 +31,8 @@ _PRICES = (*np.geomspace(1e-6, 10, 36), math.inf)
 _MOST_TIME = 1.45  # of the float file's, unless the answers need more
 _WORTH_A_DOUBLING = 12.0  # decibels
 _PLENTY = 35.0  # no burden is taken on for more signal than this
-# A 16-bit output changes what the file's user must handle, which counts as this much burden.
-_WIDE_OUTPUT_BURDEN = 0.03
+# A 16-bit input or output changes what the file's user must handle. It counts as this burden.
+_WIDE_PORT_BURDEN = 0.03
 _WORTH_A_FOLD = 0.15
 _FINER_AT_16_BITS = 2.0**16
 _NOISIEST = 100.0
@@ -49,6 +51,7 @@ class Plan:
         decibels: The signal that the outputs are estimated to keep.
         time: The file's estimated time, over the float file's.
         burden: The time and the bytes that the choices add, as shares of the whole.
+        bytes: Those bytes.
     """
 
     widened: frozenset[LayerCall]
@@ -59,11 +62,24 @@ class Plan:
     decibels: float
     time: float
     burden: float
+    bytes: float
 
 
-def plans_to_try(flow: Flow, probe: Probe, survey: Survey) -> list[Plan]:
+NO_CHANGE = Plan(frozenset(), frozenset(), {}, {}, {}, 0.0, 1.0, 0.0, 0.0)
+
+
+class Allowance(NamedTuple):
+    """Under a budget: the bytes that a plan may add, and what each one costs the weights."""
+
+    most_bytes: float
+    noise_a_byte: float
+
+
+def plans_to_try(
+    flow: Flow, probe: Probe, survey: Survey, formats: Formats, allowance: Allowance | None = None
+) -> list[Plan]:
     """The plan that is best for its burden, and then, for if that fails, more costly ones."""
-    planner = _Planner(flow, probe, survey)
+    planner = _Planner(flow, probe, survey, formats, allowance)
     plans = [planner.plan(price) for price in _PRICES]
     finest = max(plans, key=lambda plan: plan.decibels)
 
@@ -89,15 +105,23 @@ def plans_to_try(flow: Flow, probe: Probe, survey: Survey) -> list[Plan]:
 class _Planner:
     """Writes the integer program. Its variables are named by a word and what they are about."""
 
-    def __init__(self, flow: Flow, probe: Probe, survey: Survey) -> None:
+    def __init__(
+        self,
+        flow: Flow,
+        probe: Probe,
+        survey: Survey,
+        formats: Formats,
+        allowance: Allowance | None,
+    ) -> None:
         self._flow, self._probe, self._survey = flow, probe, survey
         self._program = IntegerProgram()
         # What each variable adds when it is 1. The key None holds what is there in any case.
         self._noise: dict[Hashable, float] = defaultdict(float)
         self._time: dict[Hashable, float] = defaultdict(float)
         self._bytes: dict[Hashable, float] = defaultdict(float)
+        self._nuisance: dict[Hashable, float] = defaultdict(float)
         self._float_time = 0.0
-        self._kernels = Kernels(flow, survey)
+        self._kernels = Kernels(flow, survey, formats)
         self._noise[None] = self._kernels.total
         self._options: dict[tuple[str, Hashable], Equalization] = {}
         self._splits: dict[LayerCall, tuple[np.ndarray, np.ndarray]] = {}
@@ -115,11 +139,22 @@ class _Planner:
                 self._offer_split(links[0], by_maker[links[0].reader])
         for link in flow.links:
             self._add_link(link)
+        if allowance is not None:
+            sizes = self._added_bytes(self._program.variables)
+            self._program.at_most(sizes, allowance.most_bytes)
+            for name, size in sizes.items():
+                self._noise[name] += allowance.noise_a_byte * size
+
+    def _added_bytes(self, names: Iterable[Any]) -> dict[Hashable, float]:
+        """Without the conversions, some of which the model has in any case."""
+        return {name: self._bytes[name] for name in names if name[0] != "convert"}
 
     def plan(self, price: float) -> Plan:
         """The best plan, if a burden of 1 is as bad as this much noise."""
         burdens = {
-            name: self._time[name] / self._float_time + self._bytes[name] / self._bytes[None]
+            name: self._time[name] / self._float_time
+            + self._bytes[name] / self._bytes[None]
+            + self._nuisance[name]
             for name in self._program.variables
         }
         # The solver's tolerances are absolute, so the costs are brought near 1.
@@ -142,6 +177,7 @@ class _Planner:
             -10 * math.log10(max(noise, 1e-12)),
             time / self._float_time,
             sum(burdens[name] for name in ones),
+            sum(self._added_bytes(ones).values()),
         )
 
     def _add_calls(self) -> None:
@@ -158,6 +194,8 @@ class _Planner:
                 self._time[None] += times.narrow
                 self._time[wide] = times.wide - times.narrow
                 self._bytes[wide] = burden.widening_bytes(call)
+                if call.site.op == "Quantize" and call.inputs[0] in flow.replay.inputs:
+                    self._nuisance[wide] = _WIDE_PORT_BURDEN
             else:
                 self._program.add(wide, fixed=flow.is_wide(call))
                 self._time[None] += times.wide if flow.is_wide(call) else times.narrow
@@ -254,7 +292,7 @@ class _Planner:
             reader = ("output", link.key)
             program.add(reader, fixed=None if self._flow.may_widen_output(link) else False)
             program.at_most({reader: 1, maker: -1}, 0)
-            self._bytes[reader] = _WIDE_OUTPUT_BURDEN * self._bytes[None]
+            self._nuisance[reader] = _WIDE_PORT_BURDEN
         elif link.reader.site.codes is None:  # a float layer or an argmax takes either width
             reader = maker
         else:

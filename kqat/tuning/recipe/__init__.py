@@ -1,0 +1,1 @@
+"""How `auto_quantize` trains a model toward its float original."""
