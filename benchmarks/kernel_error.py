@@ -26,6 +26,7 @@ LAYERS = {
     },
     "PReLU": (lambda: L.PReLU("random_normal", shared_axes=[1, 2]), 8),
     "L2 normalization": (lambda: L.UnitNormalization(), 8),
+    "layer normalization": (lambda: L.LayerNormalization(), 8),
     "bilinear resize": (lambda: L.Resizing(27, 21), 8),
     "average pool": (lambda: L.AveragePooling2D(3, 1, "same"), 8),
     "mean": (lambda: L.GlobalAvgPool2D(), 8),

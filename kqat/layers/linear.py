@@ -216,16 +216,19 @@ class QuantizedLinear(QuantizedLayer):
             variance=read(self.norm.moving_variance),
         )
 
-    def fit_weight_range(self, signals: Sequence[Signal], widest: float = 1.0) -> None:
+    def fit_weight_range(
+        self, signals: Sequence[Signal], widest: float = 1.0, may_clip: bool = True
+    ) -> None:
         """Set the kernel's range from its values, where it does not simply follow them.
 
-        The range then spans at most the share `widest` of the kernel's extremes.
+        The range then spans at most the share `widest` of the kernel's extremes, and just that
+        unless it `may_clip`.
         """
         p = self._parameters(*self.operands(signals, 0)[1:])
         if self.custom:
             self.custom(self._as_kernel(p.matrix * fold(p, self._epsilon)[0]), True)
         elif self.rounder.bits < 8:
-            stretch = least_error_stretch(p, self.rounder.format, self._epsilon)
+            stretch = least_error_stretch(p, self.rounder.format, self._epsilon) * may_clip
             self._range.value["log_stretch"].assign(np.minimum(stretch, np.float32(np.log(widest))))
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:

@@ -42,7 +42,9 @@ class Stages:
     def __call__(self, items: Iterable[T], title: str) -> Iterator[T]:
         self.say(title)
         total = len(items) if isinstance(items, Sized) else None
-        return with_progress(items, self._model, total, self._verbose, "step")
+        # In a log, a bar would take a line for each step.
+        can_redraw = sys.stdout.isatty() or "ipykernel" in sys.modules
+        return with_progress(items, self._model, total, self._verbose and can_redraw, "step")
 
     def say(self, text: str) -> None:
         if self._verbose:

@@ -87,6 +87,16 @@ def can_move_weights(layer: QuantizedLinear) -> bool:
     return _can_refit(layer, True) and len(layer.sites) == 1 and layer.structure is None
 
 
+def clips_weights(layer: QuantizedLinear, bits: int, positions: int) -> bool:
+    """Whether a kernel's range may leave out its greatest weights.
+
+    Those of a classifier's head make its winning score. With fewer examples than inputs, the
+    other weights cannot make up for them.
+    """
+    is_head = layer.linear.kind == "dense" and len(layer.sites[0].shape) == 2
+    return bits < 4 or not is_head or positions >= layer.kernel_shape[0]
+
+
 def input_statistics(layer: QuantizedLinear, x: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the Gram matrix that rounding would use, estimated from a part of `x`."""
     _, positions, size = layer.linear.patches(x[:1], layer.kernel_shape).shape
@@ -138,7 +148,8 @@ def _move_kernel(
     is_pruned = layer.structure is not None
     start = kernel if is_pruned else wanted
     assign(start)
-    layer.fit_weight_range(signals, _WIDEST_RANGE)
+    may_clip = clips_weights(layer, layer.rounder.bits, m.positions)
+    layer.fit_weight_range(signals, _WIDEST_RANGE, may_clip)
     scale, low, high = (
         _grouped(np.broadcast_to(field, (1, len(gain))), groups)
         for field in layer.deployed(signals).grid[:3]

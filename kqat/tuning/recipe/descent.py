@@ -5,8 +5,8 @@ So a weight moves by a share of its quantization step, and everything else by a 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,9 +17,9 @@ from kqat.layers.linear import QuantizedLinear
 from kqat.model.replay import LayerCall, Replay
 from kqat.numerics.grid import Grid
 
-_KERNEL_RATE = 0.011  # in quantization steps
+_KERNEL_RATE = 0.008  # in quantization steps
 _GREATEST_FACTOR = 20.0  # on that, for a kernel whose codes matter less than the others'
-_OTHER_RATE = 0.012  # in units of a variable's size, times the relative error of the outputs
+_OTHER_RATE = 0.005  # in units of a variable's size, times the relative error of the outputs
 _WARM_UP = 0.02  # of the steps
 _MOMENTUM, _MEMORY = 0.9, 0.995
 # A weight whose best value lies between two codes flips to and fro, and would end on either by
@@ -54,6 +54,13 @@ class _Plain:
         return tf.convert_to_tensor(self.variable) - change
 
 
+class _Move(NamedTuple):
+    """A kernel's step, before its rate is known."""
+
+    effect: tf.Tensor  # what a change by one code typically does to the loss
+    result: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]  # from rate, share and pull
+
+
 class _Kernel:
     """A kernel on one of kqat's grids. Its weights move in quantization steps.
 
@@ -72,27 +79,26 @@ class _Kernel:
         has_gain = self._layer.norm is not None and self._layer.norm.scale and self._axis == 0
         self._gain_adam = None if has_gain else _Adam(matrix.max(self._axis).shape)
 
-    def measure(self, gradient: tf.Tensor, signals: list[Signal], step: tf.Tensor) -> tf.Tensor:
-        """Take the gradient. Returns what a change by one code typically does to the loss."""
+    def move(self, gradient: tf.Tensor, signals: list[Signal], step: tf.Tensor) -> _Move:
         layer, highest = self._layer, self._layer.rounder.codes.highest
-        self._steps = layer.kernel_steps(signals)
-        self._weights, gradient = map(layer.as_matrix, (self.variable, gradient))
-        self._units = tf.math.divide_no_nan(self._weights, self._steps)
-        self._codes = tf.clip_by_value(tf.round(self._units), -highest, highest)
-        self._ascent, size = self._adam(gradient * self._steps, step)
-        self._gain_ascent = 0.0
+        steps = layer.kernel_steps(signals)
+        weights, gradient = map(layer.as_matrix, (self.variable, gradient))
+        units = tf.math.divide_no_nan(weights, steps)
+        codes = tf.clip_by_value(tf.round(units), -highest, highest)
+        ascent, size = self._adam(gradient * steps, step)
+        gain_ascent = 0.0
         if self._gain_adam is not None:
-            slope = tf.reduce_sum(gradient * self._codes * self._steps, self._axis)
-            self._gain_ascent = self._gain_adam(slope, step)[0]
-        return tf.reduce_mean(size)
+            slope = tf.reduce_sum(gradient * codes * steps, self._axis)
+            gain_ascent = self._gain_adam(slope, step)[0]
 
-    def moved(self, rate: tf.Tensor, share: tf.Tensor, pull: tf.Tensor) -> tf.Tensor:
-        units = self._units - share * rate * (self._ascent + pull * (self._units - self._codes))
-        # Beyond the range a weight would get no gradient, and could never come back.
-        limit = _INSIDE * self._layer.rounder.codes.highest
-        weights = tf.clip_by_value(units, -limit, limit) * self._steps
-        weights = tf.where(self._is_anchor | (self._steps == 0), self._weights, weights)
-        return self._layer.as_stored(weights * (1 - share * self._gain_rate * self._gain_ascent))
+        def result(rate: tf.Tensor, share: tf.Tensor, pull: tf.Tensor) -> tf.Tensor:
+            moved = units - share * rate * (ascent + pull * (units - codes))
+            # Beyond the range a weight would get no gradient, and could never come back.
+            moved = tf.clip_by_value(moved, -_INSIDE * highest, _INSIDE * highest) * steps
+            moved = tf.where(self._is_anchor | (steps == 0), weights, moved)
+            return layer.as_stored(moved * (1 - share * self._gain_rate * gain_ascent))
+
+        return _Move(tf.reduce_mean(size), result)
 
 
 class Descent:
@@ -124,20 +130,20 @@ class Descent:
         done = (step - 1) / steps
         share = tf.minimum(step / (_WARM_UP * steps), 1.0) * (1 + tf.cos(math.pi * done)) / 2
         moved: dict[_Plain | _Kernel, tf.Tensor] = {}
-        effects: dict[_Kernel, tf.Tensor] = {}
+        moves: dict[_Kernel, _Move] = {}
         for learner, gradient in zip(self._learners, gradients, strict=True):
             if gradient is None:
                 continue
             if isinstance(learner, _Kernel):
-                effects[learner] = learner.measure(gradient, reads[learner.call], step)
+                moves[learner] = learner.move(gradient, reads[learner.call], step)
             else:
                 moved[learner] = learner.moved(tf.convert_to_tensor(gradient), step, share)
-        sizes = [math.prod(kernel.variable.shape) for kernel in effects]
-        usual = sum(x * size / sum(sizes) for x, size in zip(effects.values(), sizes, strict=True))
-        for kernel, effect in effects.items():
+        sizes = {kernel: math.prod(kernel.variable.shape) for kernel in moves}
+        usual = sum(moves[x].effect * size / sum(sizes.values()) for x, size in sizes.items())
+        for kernel, move in moves.items():
             # Where one code matters more than elsewhere, a chance change does more harm.
-            factor = tf.minimum(tf.math.divide_no_nan(usual, effect), _GREATEST_FACTOR)
-            moved[kernel] = kernel.moved(_KERNEL_RATE * factor, share, _PULL * done**_PULL_LATENESS)
+            factor = tf.minimum(tf.math.divide_no_nan(usual, move.effect), _GREATEST_FACTOR)
+            moved[kernel] = move.result(_KERNEL_RATE * factor, share, _PULL * done**_PULL_LATENESS)
         # Each new value is computed from the old ones of all.
         with tf.control_dependencies(list(moved.values())):
             for learner, values in moved.items():

@@ -10,6 +10,7 @@ from kqat.model.sensitivity import Probe
 from kqat.tuning.recipe.lessons import lessons
 
 _SAMPLE_SIZE = 512
+_MOST_ROUNDED_ON = 2048  # with the data for training at hand
 _ROUNDED_VALUES = 2**27  # of the largest tensor, for all the examples that rounding holds at once
 _ONE_HELD_OUT_IN, _FEWEST_HELD_OUT = 5, 4
 _MOST_HELD_OUT, _MOST_HELD_OUT_OF_TRAINING = 64, 512
@@ -42,6 +43,7 @@ class Examples:
         self.checks = min(count, _MOST_HELD_OUT)
         self.sample = kept.part(count - self.checks, count - self.checks + _SAMPLE_SIZE)
         self.held_out = kept.part(0, count)
+        self._for_rounding = kept.part(count, count + _MOST_ROUNDED_ON if steps else _SAMPLE_SIZE)
         self._data, self._ports = kept if is_read_once and steps else data, ports
 
     @property
@@ -51,7 +53,7 @@ class Examples:
 
     def for_rounding(self, probe: Probe) -> Batch:
         size = max(_ROUNDED_VALUES // probe.largest_tensor, 1)
-        return next(self.sample.batches(size, start=self.checks))
+        return next(self._for_rounding.batches(size))
 
     def for_training(self) -> Iterator[Batch]:
         return lessons(self._data, self._ports, self.held_out)

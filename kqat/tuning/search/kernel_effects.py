@@ -21,7 +21,7 @@ from kqat.model.sensitivity import Damage, Probe, Slopes
 from kqat.numerics.gptq import error_after_feedback
 from kqat.numerics.grid import NARROW
 from kqat.numerics.row_scales import round_rows
-from kqat.tuning.rounding import can_move_weights, input_statistics
+from kqat.tuning.rounding import can_move_weights, clips_weights, input_statistics
 from kqat.tuning.search.formats import NARROW_TABLE, Format, Menu
 from kqat.tuning.search.survey import Progress, slope_examples
 
@@ -57,7 +57,8 @@ def format_costs(
     costs = {(layer, NARROW_TABLE): damage.share for layer, damage in tables.items()}
     for layer, effects in by_channel.items():
         for form in menu.formats(layer):
-            costs[layer, form] = float(effects @ _mean_squared_errors(matrices[layer], form))
+            clips = form.bits < NARROW and clips_weights(layer, form.bits, len(fitted[0]))
+            costs[layer, form] = float(effects @ _mean_squared_errors(matrices[layer], form, clips))
     return costs
 
 
@@ -93,13 +94,13 @@ def _table_error(at: Slopes) -> tf.Tensor:
     return apply(at.call.site.op, [error, *rest], at.call.site.attrs)
 
 
-def _mean_squared_errors(matrix: np.ndarray, form: Format) -> np.ndarray:
+def _mean_squared_errors(matrix: np.ndarray, form: Format, clips: bool) -> np.ndarray:
     """Those of each column, on the range that `fit_weight_range` will choose."""
     highest = 2 ** (form.bits - 1) - 1
     extremes = np.abs(matrix).max(0 if form.per_channel else None) + np.float32(1e-30)
     rows = np.random.default_rng(0).permutation(len(matrix))[:_ROWS_FOR_AN_ERROR]
     units, errors = matrix[rows] / extremes * highest, []
-    for stretch in _STRETCHES if form.bits < NARROW else _STRETCHES[:1]:
+    for stretch in _STRETCHES if clips else _STRETCHES[:1]:
         rounded = np.clip(np.round(units / stretch), -highest, highest) * stretch
         errors.append(np.square(rounded - units).mean(0) * (extremes / highest) ** 2)
     return np.min(errors, 0) if form.per_channel else min(errors, key=np.sum)
