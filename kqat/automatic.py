@@ -14,7 +14,7 @@ from kqat.convert.conversion import Conversion, convert
 from kqat.convert.original import Original, check_is_float_model
 from kqat.convert.own_steps.model import carry_over
 from kqat.convert.own_steps.reading import OwnSteps
-from kqat.devices import check_target_name
+from kqat.devices import LITERT, check_target_name
 from kqat.errors import AccuracyWarning, KqatError
 from kqat.fitting import DoesNotFit, Fitter, Limits
 from kqat.model import feeding
@@ -23,6 +23,7 @@ from kqat.model.blame import layers_to_keep_in_float
 from kqat.model.comparison import explained
 from kqat.model.replay import Replay
 from kqat.model.sensitivity import Probe
+from kqat.numerics.grid import NARROW
 from kqat.scheme import Scheme
 from kqat.tuning.progress import Stages
 from kqat.tuning.search.examples import Examples
@@ -93,7 +94,9 @@ def auto_quantize(
     with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
         original = Original(model, data, None)
     examples = Examples(original.data, feeding.ports(original.inputs), steps)
-    limits = Limits(target, max_bytes, examples.shapes)
+    if max_bytes is not None:
+        target = target or LITERT  # so that a C file holds the same bytes
+    limits = Limits(target, max_bytes, next(examples.sample.batches(2)))
 
     def converted(floats: Sequence[str]) -> Conversion:
         skips = [Rule(glob.escape(name), skip=True) for name in floats]
@@ -175,7 +178,11 @@ def _attempts(
     plans = fitter.plans(unrounded, measured, examples.for_rounding(unrounded), stages)
     finisher = Finisher(unrounded, measured.answers, examples, steps, stages)
     for built, answers in fitter.models(plans, finisher.finish):
-        yield _Attempt(built, Probe(Replay(built.q), examples.sample), answers, floats)
+        replay = Replay(built.q)
+        yield _Attempt(built, Probe(replay, examples.sample), answers, floats)
+        kernels = (call.layer.rounder for call in replay.calls if call.site.op == "Linear")
+        if any(kernel.bits < NARROW for kernel in kernels):
+            return  # the later plans only spend more on the activations
 
 
 def _warn_of_shortfalls(attempt: _Attempt, has_budget: bool) -> None:

@@ -1,6 +1,7 @@
 """Holding `auto_quantize`'s search to a target and a size, by the real file of each model."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from kqat.model.answers import Answers
 from kqat.model.replay import Replay
 from kqat.model.sampling import Batch
 from kqat.model.sensitivity import Probe
+from kqat.tuning.calibration import set_ranges
 from kqat.tuning.progress import Stages
 from kqat.tuning.search.applying import apply_plan
 from kqat.tuning.search.flow import Flow
@@ -31,11 +33,11 @@ class DoesNotFit(KqatError):
 
 @dataclass(frozen=True)
 class Limits:
-    """What the default export must meet. `shapes` are the inputs', without the batch axis."""
+    """What the default export must meet. `batch` has a few examples of the usual shapes."""
 
     target: str | None
     max_bytes: int | None
-    shapes: Sequence[Sequence[int]]
+    batch: Batch
 
     @property
     def device(self) -> Device:
@@ -47,15 +49,21 @@ class Limits:
             return 0
         replay = Replay(q)
         io_dtype = "float32" if replay.needs_float_ports else "int8"
+        shapes, weights = [array.shape[1:] for array in self.batch], q.get_weights()
+        # Which constants a file holds depends on the ranges, so a new model borrows rough ones.
+        with warnings.catch_warnings(action="ignore"):
+            set_ranges(replay, iter([(self.batch,)]), "minmax", verbose=False, only_unseen=True)
         try:
-            _, content = written(replay, self.shapes, 1, io_dtype, self.target or LITERT)
+            _, content = written(replay, shapes, 1, io_dtype, self.target or LITERT)
         except KqatError as error:
             raise DoesNotFit(str(error)) from error
+        finally:
+            q.set_weights(weights)
         return 0 if self.max_bytes is None else len(content) - self.max_bytes
 
 
 class Fitter:
-    """Builds the models that meet the limits. If none can, it says so before anything is measured.
+    """Builds the models that meet the limits. If none can, it says so as early as it can.
 
     Attributes:
         flow: The conversion that they are built from.
@@ -69,7 +77,8 @@ class Fitter:
         self._room = math.inf  # for what `Menu.bytes_of` counts
         if limits.max_bytes is not None:
             excess = limits.excess(self._build(NO_CHANGE, self._menu.smallest).q)
-            if excess > 0:
+            # A normalization's operators grow with its range, which only calibration can tell.
+            if excess > 0 and not any(x.site.op == "InverseDeviation" for x in self.flow.calls):
                 raise self._too_small(limits.max_bytes + excess)
             self._room = self._menu.bytes_of(self._menu.smallest) - excess
         elif limits.target is not None:
@@ -79,7 +88,7 @@ class Fitter:
         limits = self._limits
         hint = (
             f" On TFLite Micro, target='{MICRO_COMPRESSED}' also packs convolutions in 2 or 3 bits."
-            if limits.target in (None, MICRO)
+            if limits.target in (LITERT, MICRO)
             else ""
         )
         return DoesNotFit(
@@ -101,7 +110,7 @@ class Fitter:
         costs = [sum(self._costs.get(pair, 0.0) for pair in x.items()) for x in (formats, fewer)]
         saved = menu.bytes_of(formats) - menu.bytes_of(fewer)
         allowance = Allowance(
-            most_bytes=room - menu.bytes_of(menu.smallest),
+            most_bytes=max(room - menu.bytes_of(menu.smallest), 0),
             noise_a_byte=(costs[1] - costs[0]) / saved if saved > 0 else 0.0,
         )
         return plans_to_try(self.flow, probe, survey, formats, allowance)
@@ -129,7 +138,7 @@ class Fitter:
             formats = menu.best_within(room, self._costs)
             built = self._build(plan, formats)
             excess = self._limits.excess(built.q)
-            if excess <= 0:
+            if excess <= 0 or (plan is NO_CHANGE and formats == menu.smallest):
                 answers = finish(built)
                 # A clamp or a bias may need another form once the ranges are known.
                 excess = self._limits.excess(built.q)

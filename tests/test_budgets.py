@@ -6,8 +6,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from model_table import MODELS
 from runtimes import on_micro
-from support import chain, disturbed, graph, noise, read, same, state, variation_kept
+from support import chain, data_for, disturbed, graph, noise, read, same, state, variation_kept
 
 import kqat
 from kqat.model import feeding
@@ -182,3 +183,22 @@ def test_training_sees_all_the_data_but_the_held_out(wrap, size):
     assert seen.shape == (10, size) and set(seen.ravel()) == set(range(100)) - set(
         range(0, 100, 10)
     )
+
+
+@pytest.mark.parametrize("name", ["attention", "shared_tower"])
+def test_the_smallest_size_holds_where_the_file_depends_on_the_ranges(name, tmp_path):
+    model = disturbed(MODELS[name][0](keras))
+    x = data_for(model, 24)
+    with pytest.raises(kqat.KqatError, match="does not fit") as caught:
+        kqat.auto_quantize(model, x, max_bytes=10)
+    least = int(re.search(r"has (\d+) bytes", str(caught.value))[1])
+    assert size_of(kqat.auto_quantize(model, x, max_bytes=least), tmp_path) <= least
+
+
+def test_a_head_with_few_examples_keeps_its_greatest_weights():
+    model = chain(keras, L.Dense(4, use_bias=False, name="head"), shape=(64,))
+    kernel = np.float32(np.random.default_rng(0).standard_t(3, (64, 4)))
+    model.set_weights([kernel])
+    q = kqat.quantize_model(model, calibration_data=X[:20], bits=(4, 8))
+    kqat.optimize_rounding(q, X[:20])
+    assert np.all(7 * kqat.integer_weights(q)["head"].scale > 0.9 * np.abs(kernel).max(0))

@@ -17,6 +17,7 @@ from kqat.backends.litert.report import Report
 from kqat.cli.arguments import given_settings
 from kqat.cli.inputs import open_inputs
 from kqat.cli.outcome import Outcome
+from kqat.devices import MICRO
 from kqat.errors import KqatError
 from kqat.exporting import C_SUFFIXES
 from kqat.files import atomic_path
@@ -46,7 +47,7 @@ def quantize(args: Namespace) -> Outcome:
         q = kqat.auto_quantize(
             model,
             inputs.data(order[held_out:]),
-            target=args.device,
+            target=args.device or (MICRO if args.out.suffix.lower() in C_SUFFIXES else None),
             max_bytes=args.max_bytes,
             steps=args.training_steps,
             verbose=True,

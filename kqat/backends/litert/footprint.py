@@ -10,7 +10,7 @@ from kqat.backends.litert.content import File, Operator, Tensor
 def layer_footprints(file: File) -> list[dict[str, Any]]:
     """For each layer of the main graph, its `name`, `operators`, `weights`, `bytes` and `macs`."""
     layers: dict[str, list[Operator]] = defaultdict(list)
-    for operator in file.main.operators:
+    for operator in (x for x in file.main.operators if x.outputs):
         layers[_layer_of(operator, file.producer == "kqat")].append(operator)
     counted: set[bytes] = set()
 

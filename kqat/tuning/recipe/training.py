@@ -42,10 +42,12 @@ def train(
             loss, reads = objective(batch, targets)
         descent.apply(tape.gradient(loss, descent.variables), reads, step, steps)
 
-    traced, step = tf.function(learn, autograph=False), 0
+    # Concrete, or TensorFlow would take the runs of one process for a function that retraces.
+    traced, step = tf.function(learn, autograph=False).get_concrete_function, 0
     for stop in sorted({max(round(share * steps), 1) for share in _CHECKS}):
         for step in stages(range(step + 1, stop + 1), f"Training, to step {stop} of {steps}"):  # noqa: B020
-            traced(list(map(tf.constant, next(batches))), tf.constant(np.float32(step)))
+            arguments = list(map(tf.constant, next(batches))), tf.constant(np.float32(step))
+            traced(*arguments)(*arguments)
         answers = judge()
         if answers.worst.margin > best.worst.margin:
             best, weights, best_step = answers, q.get_weights(), step

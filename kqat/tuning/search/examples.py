@@ -46,11 +46,6 @@ class Examples:
         self._for_rounding = kept.part(count, count + _MOST_ROUNDED_ON if steps else _SAMPLE_SIZE)
         self._data, self._ports = kept if is_read_once and steps else data, ports
 
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        """The most common ones of the inputs, without the batch axis."""
-        return [array.shape[1:] for array in next(self.sample.batches(1))]
-
     def for_rounding(self, probe: Probe) -> Batch:
         size = max(_ROUNDED_VALUES // probe.largest_tensor, 1)
         return next(self._for_rounding.batches(size))
