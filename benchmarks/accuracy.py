@@ -2,7 +2,6 @@
 
     python benchmarks/accuracy.py cifar10 DATA --cache DIR [CONTENDER ...] [--split validation]
     python benchmarks/accuracy.py resnet50 DATA --cache DIR
-    python benchmarks/accuracy.py plot accuracy.png --cache DIR
 
 Each result is kept in DIR with its file, and is not measured again.
 """
@@ -133,29 +132,9 @@ def measure(arguments):
     print(table([task.name, "Top-1, % (over seeds)", "KL from float", "Bytes"], rows))
 
 
-def plot(cache, path):
-    from matplotlib.figure import Figure
-
-    results = [json.loads(file.read_text()) for file in sorted(cache.glob("*.test.json"))]
-    tasks = list(dict.fromkeys(result["task"] for result in results))
-    styles = dict(zip(CONTENDERS, ["kx", "k+", "C1s", "C3^", "C0o", "C9D", "C2v"], strict=True))
-    styles["kqat mixed"] = "C4p"
-    figure, legend = Figure((3 * len(tasks), 3.4), layout="constrained"), {}
-    for axes, task in zip(figure.subplots(1, len(tasks), squeeze=False)[0], tasks, strict=True):
-        for contender, style in styles.items():
-            found = [r for r in results if (r["task"], r["contender"]) == (task, contender)]
-            points = [r["bytes"] / 1e6 for r in found], [r["top1"] for r in found]
-            if found:
-                (legend[contender],) = axes.plot(*points, style, fillstyle="none")
-        axes.set(title=task, xlabel="File size, MB", xlim=0)
-    figure.supylabel("Top-1, %")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend))
-    figure.savefig(path, dpi=90)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("task", choices=[*STEPS, "resnet50", "plot"])
+    parser.add_argument("task", choices=[*STEPS, "resnet50"])
     parser.add_argument("data", type=Path)
     parser.add_argument("contenders", nargs="*")
     parser.add_argument("--cache", type=Path, required=True)
@@ -165,9 +144,7 @@ if __name__ == "__main__":
     if unknown := set(arguments.contenders) - {*CONTENDERS, *TRIALS}:
         parser.error(f"Unknown: {unknown}. Choose from {[*CONTENDERS, *TRIALS]}.")
     tf.get_logger().setLevel("ERROR")
-    if arguments.task == "plot":
-        plot(arguments.cache, arguments.data)
-    elif arguments.task == "resnet50":
+    if arguments.task == "resnet50":
         pretrained_resnet.measure(arguments.data, arguments.cache, arguments.contenders)
     else:
         measure(arguments)

@@ -15,6 +15,8 @@ from kqat.tuning.distillation import softened_divergence
 _TEMPERATURE = 4.0
 _SQUASHING = ("Softmax", "Sigmoid")
 
+End = tuple[Key, str]  # a real-valued tensor, and the operator that makes an output of it, if any
+
 
 class Objective:
     """The loss for one batch.
@@ -63,16 +65,12 @@ class Objective:
             ours, theirs = (tf.stack([x, tf.zeros_like(x)], -1) for x in (ours, theirs))
             return softened_divergence(ours, theirs, _TEMPERATURE)
         if end[1]:
-            return tf.reduce_mean(tf.square(ours - theirs)) / (
-                tf.math.reduce_variance(theirs) + 1e-12
-            )
+            variance = tf.math.reduce_variance(theirs) + 1e-12
+            return tf.reduce_mean(tf.square(ours - theirs)) / variance
         emphasis = self._answers.emphasis(index, self._teacher.layouts[index], theirs)
         # A masked logit stands for "never", and no grid reaches it.
         errors = tf.where(tf.abs(theirs) < 1e8, ours - theirs, 0.0) * np.float32(emphasis)
         return tf.reduce_sum(tf.square(errors)) / (theirs.shape[:1].num_elements() or 1)
-
-
-End = tuple[Key, str]  # a real-valued tensor, and the operator that makes an output of it, if any
 
 
 def _ends(replay: Replay) -> list[End | None]:
