@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -64,3 +65,15 @@ def test_training_leaves_the_grids_that_rounding_chose(K):
     q.fit(x, images(64, (32,)), verbose=0)
     assert np.mean(q.get_layer("dense").kernel.numpy() != kernel) > 0.5
     np.testing.assert_array_equal(kqat.integer_weights(q)["dense"].scale, before)
+
+
+def test_inputs_that_hardly_vary_about_a_large_mean():
+    """Summed in float32 as they are, their covariance would be round-off, and not positive."""
+    random = np.random.default_rng(0)
+    x = np.float32(random.uniform(50, 100, 512) + random.normal(0, 1e-3, (40, 50, 512)))
+    model = chain(keras, keras.layers.Dense(4), shape=(50, 512))
+    q = kqat.quantize_model(model, calibration_data=x, bits=(4, 16))
+    before = decibels(model(x), q(x))
+    kqat.optimize_rounding(q, x)
+    kqat.calibrate(q, x)
+    assert decibels(model(x), q(x)) > before + 10

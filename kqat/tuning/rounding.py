@@ -23,7 +23,7 @@ _OFF_CENTRE = 1e-3
 # A grid follows its channel's extreme weight. Just outside the range that weight gets no gradient,
 # so training does not shift the grid from under codes that were chosen to cancel each other.
 _WIDEST_RANGE = 0.99
-# The moments are summed in float32, so a variance far below its squared mean may come out negative.
+# An input that varies by less than this share of its energy cannot be trusted with a correction.
 _ROUND_OFF = 1e-5
 
 
@@ -196,9 +196,11 @@ def _measure(layer: QuantizedLinear, x: tf.Tensor, exact: tf.Tensor, matrix: Any
     linear, shape = layer.linear, layer.kernel_shape
     size = max(_VALUES_AT_ONCE // x.shape[1:].num_elements(), 1)
     count, sums = 0, [np.zeros(())] * 4
+    # The sums are in float32. About zero, a small variance would be lost in its squared mean.
+    centre = tf.reduce_mean(linear.patches(x[:size], shape), 1, keepdims=True)
     for start in range(0, len(x), size):
         part = slice(start, start + size)
-        rows = linear.patches(x[part], shape)
+        rows = linear.patches(x[part], shape) - centre
         miss = linear(exact[part] - x[part], linear.as_kernel(matrix, shape))
         miss = tf.transpose(tf.reshape(miss, [rows.shape[1], len(rows), -1]), [1, 0, 2])
         terms = (
@@ -209,4 +211,7 @@ def _measure(layer: QuantizedLinear, x: tf.Tensor, exact: tf.Tensor, matrix: Any
         )
         count += rows.shape[1]
         sums = [total + np.asarray(t, np.float64) for total, t in zip(sums, terms, strict=True)]
-    return _Moments(count, *(total / count for total in sums))
+    offset, spread, mean_miss, cross = (total / count for total in sums)
+    mean = offset + centre.numpy()
+    squares = spread - offset.mT @ offset + mean.mT @ mean
+    return _Moments(count, mean, squares, mean_miss, cross + (mean - offset).mT @ mean_miss)
