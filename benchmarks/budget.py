@@ -20,7 +20,7 @@ from kqat.tables import table
 STEPS, UNTRAINED_IMAGES = 2000, 512
 WIDTHS = {"litert": (4, 8), "micro-compressed": (2, 3, 4, 6)}
 RUNS = [f"{t}:{way}{bits}:0" for t in WIDTHS for bits in WIDTHS[t] for way in ("", "=")]
-RUNS += [f"micro-compressed:{width}:{STEPS}" for width in ("=2", "=3", "=4")]
+RUNS += [f"micro-compressed:{width}:{STEPS}" for width in ("=2", "=3")]
 
 
 def result_of(run, model, task, cache):

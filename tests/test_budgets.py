@@ -11,11 +11,18 @@ from runtimes import on_micro
 from support import chain, data_for, disturbed, graph, noise, read, same, state, variation_kept
 
 import kqat
+from kqat.convert.choices import Annotator
+from kqat.convert.conversion import convert
+from kqat.convert.original import Original
+from kqat.devices import DEVICES
 from kqat.model import feeding
 from kqat.model.sampling import Sample
 from kqat.numerics.gptq import error_after_feedback, round_with_feedback
+from kqat.scheme import Scheme
 from kqat.tuning.recipe import descent
 from kqat.tuning.recipe.lessons import lessons
+from kqat.tuning.search.flow import Flow
+from kqat.tuning.search.formats import Menu
 
 L = keras.layers
 X, UNSEEN = np.split(noise(600, 64), [400])
@@ -202,3 +209,14 @@ def test_a_head_with_few_examples_keeps_its_greatest_weights():
     q = kqat.quantize_model(model, calibration_data=X[:20], bits=(4, 8))
     kqat.optimize_rounding(q, X[:20])
     assert np.all(7 * kqat.integer_weights(q)["head"].scale > 0.9 * np.abs(kernel).max(0))
+
+
+def test_a_format_that_only_16_bit_activations_need_has_a_cost():
+    """Micro reads int4 only at 8 bits, so a widened layer's choice has formats of its own."""
+    model = chain(keras, L.Dense(10, name="head"), shape=(64,))
+    conversion = convert(Original(model, X, None), [], Annotator(Scheme(), []))
+    device = DEVICES["micro-compressed"]
+    flow = Flow(conversion, device)
+    narrow, wide = Menu(flow, device), Menu(flow, device, flow.calls)
+    ((layer, form),) = wide.smallest.items()
+    assert form != narrow.smallest[layer] and form in narrow.formats(layer)

@@ -92,9 +92,10 @@ class Menu:
         is_open = own.per_channel and not choice.has_chosen_bits and width % 2 == 0
         return found | ({NARROW_TABLE: narrow} if is_open and narrow < rows * width else {})
 
-    def formats(self, layer: Any) -> list[Format]:
-        """Those that the layer may have, the most accurate first."""
-        return list(self._bytes[layer])
+    def formats(self, layer: Any) -> set[Format]:
+        """Those that a kernel may have, at either width of its activations."""
+        open_to_any = (Format(bits, x) for bits in self._device.widths for x in (True, False))
+        return {*self._bytes[layer], *open_to_any}
 
     @property
     def undecided(self) -> set[Any]:
