@@ -97,13 +97,13 @@ def test_other_widths_with_a_free_batch(name, options, path):
     exported_and_verified(calibrated(model, **options), path, batch_size=None)
 
 
-@pytest.mark.parametrize(("bits", "dtype"), [(2, "int4"), (4, "int4"), (6, "int8")])
+@pytest.mark.parametrize(("bits", "dtype"), [(2, "int2"), (4, "int4"), (6, "int8")])
 def test_narrow_weights_keep_their_grid(K, path, bits, dtype):
     q = calibrated(classifier(K), rules=[kqat.Rule("head", bits=(bits, 8))])
     kernels = {t.name: t for t in exported_and_verified(q, path).tensors() if "kernel" in t.name}
     assert (kernels["conv/kernel"].dtype, kernels["head/kernel"].dtype) == ("int8", dtype)
     assert np.abs(kernels["head/kernel"].array()).max() == 2 ** (bits - 1) - 1
-    assert len(kernels["head/kernel"].data) == 144 * 5 // (2 if dtype == "int4" else 1)
+    assert len(kernels["head/kernel"].data) == 144 * 5 * int(dtype[3:]) // 8
 
 
 def test_16_bit_activations(K, path):

@@ -14,11 +14,11 @@ _FEWEST = 8
 class Sample:
     """At most `size` of the examples that it is given, each as likely as any other."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, examples: Iterable[Batch] = ()) -> None:
         self._size = size
-        self._examples: list[Batch] = []
+        self._examples: list[Batch] = list(examples)
         self._random = np.random.default_rng(0)
-        self.seen = 0
+        self.seen = len(self._examples)
 
     def __len__(self) -> int:
         return len(self._examples)
@@ -47,16 +47,11 @@ class Sample:
 
     def part(self, start: int, stop: int) -> "Sample":
         """A sample of these of its examples."""
-        part = Sample(stop - start)
-        part._examples = self._examples[start:stop]
-        part.seen = len(part)
-        return part
+        return Sample(stop - start, self._examples[start:stop])
 
     def shuffled(self, random: np.random.Generator) -> "Sample":
         """The same examples in another order."""
-        copy = self.part(0, len(self))
-        random.shuffle(copy._examples)  # type: ignore[arg-type]
-        return copy
+        return Sample(len(self), [self._examples[i] for i in random.permutation(len(self))])
 
     def batches(self, size: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
         """These of its examples, at most `size` at a time. The most common shape comes first."""

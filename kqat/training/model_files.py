@@ -161,7 +161,7 @@ def _code_named_by(entry: dict[str, Any]) -> str | None:
         return kind
     if kind == "TensorFlowOpLayer":
         op = str((config.get("node_def") or {}).get("op") if isinstance(config, dict) else config)
-        return None if op in OPS else f"{kind} {op}"
+        return None if op in OPS else kind
     if kind == "function":
         is_stock = str(module).partition(".")[0] in ("keras", "tf_keras", "builtins")
         return None if is_stock and _is_formula(str(config)) else f"{module}.{config}"

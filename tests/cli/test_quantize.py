@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 from PIL import Image
 from support import chain, classifier, graph, images, noise
-from training.launch import as_json, command, refusal, sample
+from training.launch import command, refusal, sample
 
 import kqat
 
@@ -70,7 +70,7 @@ def test_images_get_the_scale_that_the_model_was_trained_on(white, flags, tmp_pa
     (tmp_path / "images").mkdir()
     for index, image in enumerate(pixels):
         Image.fromarray(image[..., 0]).save(tmp_path / "images" / f"{index}.png")
-    found = as_json(
+    finished = command(
         "quantize",
         tmp_path / "m.keras",
         tmp_path / "images",
