@@ -77,7 +77,9 @@ def test_images_get_the_scale_that_the_model_was_trained_on(white, flags, tmp_pa
         "--out",
         tmp_path / "m.tflite",
         *flags,
+        "--json",
     )
+    found = json.loads(finished.out)
     assert found["inspect"]["inputs"][0]["scale"] == pytest.approx(white / 255, rel=0.05)
 
 
