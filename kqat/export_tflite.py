@@ -11,26 +11,11 @@ from kqat.backends.litert.content import File
 from kqat.backends.litert.interpreter import KERNELS, Runner
 from kqat.backends.litert.lowering import lower
 from kqat.backends.litert.targets import check_target
-from kqat.devices import LITERT, MICRO_COMPRESSED
+from kqat.devices import LITERT
 from kqat.errors import KqatError
 from kqat.model.replay import Replay
 
 _LARGEST_FILE = 2**31 - 2**20
-
-
-def checked_file(
-    replay: Replay,
-    shapes: Sequence[Sequence[int]],
-    batch_size: int | None,
-    io_dtype: str,
-    target: str,
-    *,
-    checks_target: bool = True,
-) -> tuple[File, bytes]:
-    """As `written`, once LiteRT has loaded and run it."""
-    file, content = written(replay, shapes, batch_size, io_dtype, target, checks_target)
-    _check_runs(file, flatbuffer.encode(file) if target == MICRO_COMPRESSED else content)
-    return file, content
 
 
 def written(
@@ -64,7 +49,10 @@ def check_integer_only(file: File) -> None:
             )
 
 
-def _check_runs(file: File, content: bytes) -> None:
+def check_runs(file: File, content: bytes) -> None:
+    """Refuse a file that LiteRT cannot load and run, once any packed kernels are unpacked."""
+    if any(tensor.decoded_bits for tensor in file.main.tensors()):
+        content = flatbuffer.encode(file)
     zeros = [tensor.codes(np.zeros(tensor.shape, np.float32)) for tensor in file.main.inputs]
     for kernels in KERNELS:
         try:

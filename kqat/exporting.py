@@ -13,7 +13,7 @@ from kqat.backends.litert.c_array import c_source
 from kqat.backends.litert.self_test import input_codes
 from kqat.devices import LITERT, MICRO, check_target_name
 from kqat.errors import KqatError
-from kqat.export_tflite import checked_file
+from kqat.export_tflite import check_runs, written
 from kqat.files import PathLike, atomic_path
 from kqat.model import feeding
 from kqat.model.replay import Replay
@@ -88,15 +88,15 @@ def export(
     with atomic_path(path) as temporary:
         if suffix == ".pb":
             content = pb_bytes(replay, shapes, batch_size)
-        elif suffix == ".tflite":
-            _, content = checked_file(replay, shapes, batch_size, io_dtype, target or LITERT)
         else:
             # Firmware is most likely for TFLite Micro, which cannot read LiteRT's 2-bit kernels.
-            options = (io_dtype, target or MICRO)
-            file, model = checked_file(
-                replay, shapes, batch_size, *options, checks_target=bool(target)
+            stored_for = target or (MICRO if suffix in C_SUFFIXES else LITERT)
+            file, content = written(
+                replay, shapes, batch_size, io_dtype, stored_for, checks_target=bool(target)
             )
-            content = c_source(file, model, Path(path), input_codes(file, example))
+            check_runs(file, content)
+            if suffix in C_SUFFIXES:
+                content = c_source(file, content, Path(path), input_codes(file, example))
         temporary.write_bytes(content)
 
 
