@@ -25,6 +25,7 @@ from kqat.model.replay import Replay
 from kqat.model.sensitivity import Probe
 from kqat.numerics.grid import NARROW
 from kqat.scheme import Scheme
+from kqat.trials import check_exportable, converted
 from kqat.tuning.progress import Stages
 from kqat.tuning.search.examples import Examples
 from kqat.tuning.search.finishing import Finisher
@@ -98,13 +99,20 @@ def auto_quantize(
         target = target or LITERT  # so that a C file holds the same bytes
     limits = Limits(target, max_bytes, next(examples.sample.batches(2)))
 
-    def converted(floats: Sequence[str]) -> Conversion:
+    def with_floats(floats: Sequence[str]) -> Conversion:
         skips = [Rule(glob.escape(name), skip=True) for name in floats]
-        annotator = Annotator(options, [*rules, *skips], scheme, target)
-        with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
+
+        def convert_with(first: Sequence[Rule]) -> Conversion:
+            annotator = Annotator(options, [*first, *rules, *skips], scheme, target)
             return convert(original, own_steps.called_layers(), annotator)
 
-    attempts = _all_attempts(converted, examples, limits, steps, stages)
+        with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
+            conversion = converted(convert_with, target)
+        if target is None and not floats:  # with a target, the search writes each model's file
+            check_exportable(conversion, None)
+        return conversion
+
+    attempts = _all_attempts(with_floats, examples, limits, steps, stages)
     best = _first_that_keeps_answers(attempts)
     _warn_of_shortfalls(best, has_budget=max_bytes is not None)
     if own_steps.names:
@@ -129,7 +137,7 @@ def _first_that_keeps_answers(attempts: Iterator[_Attempt]) -> _Attempt:
 
 
 def _all_attempts(
-    converted: Callable[[Sequence[str]], Conversion],
+    with_floats: Callable[[Sequence[str]], Conversion],
     examples: Examples,
     limits: Limits,
     steps: int,
@@ -138,7 +146,7 @@ def _all_attempts(
     """The integer-only models first, and then those with more and more layers in float."""
     floats: tuple[str, ...] = ()
     for _ in range(1 + _MOST_FLOAT_ROUNDS):
-        conversion = converted(floats)
+        conversion = with_floats(floats)
         _mark_float_ports(conversion, floats)
         try:
             for attempt in _attempts(conversion, floats, examples, limits, steps, stages):

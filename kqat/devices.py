@@ -1,7 +1,7 @@
 """The targets that a file can be meant for, and the forms in which each holds a kernel."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from kqat.errors import KqatError
@@ -50,23 +50,18 @@ def _with_int2(kernel: Kernel) -> Storage:
     return Storage(2) if is_int2 else _as_int4_or_int8(kernel)
 
 
-def _runs_on_micro(kernel: Kernel) -> bool:
-    is_per_channel_dense = kernel.kind == "dense" and kernel.per_channel
-    return _as_int4_or_int8(kernel).bits == 8 or not (kernel.is_wide or is_per_channel_dense)
+def _for_micro(kernel: Kernel) -> Storage:
+    return Storage(8) if kernel.is_wide else _as_int4_or_int8(kernel)
 
 
 def _with_decoders(kernel: Kernel) -> Storage:
-    forms = [_as_int4_or_int8(kernel) if _runs_on_micro(kernel) else Storage(8)]
+    forms = [_for_micro(kernel)]
     forms += [Storage(kernel.bits, is_decoded=True)] if kernel.bits < 8 else []
     return min(forms, key=lambda form: form.bytes_for(kernel.size))
 
 
-def _runs_on_ethos_u(kernel: Kernel) -> bool:
-    return _as_int4_or_int8(kernel).bits == 8
-
-
-def _runs_on_edge_tpu(kernel: Kernel) -> bool:
-    return _runs_on_ethos_u(kernel) and not (kernel.kind == "dense" and kernel.per_channel)
+def _as_int8(_: Kernel) -> Storage:
+    return Storage(8)
 
 
 @dataclass(frozen=True)
@@ -76,37 +71,56 @@ class Device:
     Attributes:
         title: Its name in a message.
         storage: How a file for it holds a kernel.
-        runs: Whether it runs a kernel.
         widths: Those of a kernel that can each save bytes over the next, the widest first.
         has_floats: Whether it runs layers that are kept in float.
         has_16_bits: Whether it has 16-bit activations at all.
+        has_int64: If not, its files hold such ids and indices as int32.
+        has_per_channel_dense: Whether a Dense may have a scale for each channel.
+        has_many_runtimes: Whether its files also go to older releases and other runtimes.
         only_8_bits: kqat's operators that it runs at 8 bits, but not at 16.
+        looked_up: The activations that it has no kernel for, and which become tables.
     """
 
     title: str
-    storage: Callable[[Kernel], Storage] = _as_int4_or_int8
-    runs: Callable[[Kernel], bool] = lambda _: True
+    storage: Callable[[Kernel], Storage] = _as_int8
     widths: tuple[int, ...] = (8,)
     has_floats: bool = True
     has_16_bits: bool = True
+    has_int64: bool = True
+    has_per_channel_dense: bool = True
+    has_many_runtimes: bool = False
     only_8_bits: tuple[str, ...] = ()
+    looked_up: tuple[str, ...] = ()
+
+    def runs(self, kernel: Kernel) -> bool:
+        return self.has_per_channel_dense or not (kernel.kind == "dense" and kernel.per_channel)
 
 
 _LOOKED_UP = ("Table", "Rsqrt", "Gelu", "Elu", "HardSwish")  # at 16 bits, each is an int16 GATHER
+_MICRO = Device(
+    "TFLite Micro",
+    _for_micro,
+    widths=(8, 4),
+    has_int64=False,
+    only_8_bits=(
+        *_LOOKED_UP,
+        *("GatherV2", "Max", "Min", "ResizeBilinear", "MirrorPad", "ArgMax", "ArgMin"),
+    ),
+    looked_up=("Gelu",),
+)
 
 DEVICES = {
-    LITERT: Device("LiteRT", _with_int2, widths=(8, 4, 2)),
-    MICRO: Device("TFLite Micro", runs=_runs_on_micro, widths=(8, 4), only_8_bits=_LOOKED_UP),
-    MICRO_COMPRESSED: Device(
-        "TFLite Micro", _with_decoders, widths=(8, 7, 6, 5, 4, 3, 2), only_8_bits=_LOOKED_UP
-    ),
+    LITERT: Device("LiteRT", _with_int2, widths=(8, 4, 2), has_many_runtimes=True),
+    MICRO: _MICRO,
+    MICRO_COMPRESSED: replace(_MICRO, storage=_with_decoders, widths=(8, 7, 6, 5, 4, 3, 2)),
     "ethos-u": Device(
         "Ethos-U55 and U65",
-        runs=_runs_on_ethos_u,
         has_floats=False,
-        only_8_bits=(*_LOOKED_UP, "BatchMatMulV2"),
+        only_8_bits=(*_LOOKED_UP, "BatchMatMulV2", "ArgMax"),
     ),
-    "edgetpu": Device("the Edge TPU", runs=_runs_on_edge_tpu, has_floats=False, has_16_bits=False),
+    "edgetpu": Device(
+        "the Edge TPU", has_floats=False, has_16_bits=False, has_per_channel_dense=False
+    ),
 }
 
 

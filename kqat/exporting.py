@@ -11,9 +11,10 @@ from kqat import compat
 from kqat.backends.graphdef import pb_bytes
 from kqat.backends.litert.c_array import c_source
 from kqat.backends.litert.self_test import input_codes
+from kqat.backends.litert.trial_runs import check_runs
 from kqat.devices import LITERT, MICRO, check_target_name
 from kqat.errors import KqatError
-from kqat.export_tflite import check_runs, written
+from kqat.export_tflite import written
 from kqat.files import PathLike, atomic_path
 from kqat.model import feeding
 from kqat.model.replay import Replay
@@ -91,10 +92,10 @@ def export(
         else:
             # Firmware is most likely for TFLite Micro, which cannot read LiteRT's 2-bit kernels.
             stored_for = target or (MICRO if suffix in C_SUFFIXES else LITERT)
-            file, content = written(
+            file, content, trials = written(
                 replay, shapes, batch_size, io_dtype, stored_for, checks_target=bool(target)
             )
-            check_runs(file, content)
+            check_runs(file, content, trials)
             if suffix in C_SUFFIXES:
                 content = c_source(file, content, Path(path), input_codes(file, example))
         temporary.write_bytes(content)

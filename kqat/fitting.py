@@ -1,7 +1,6 @@
 """Holding `auto_quantize`'s search to a target and a size, by the real file of each model."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +9,10 @@ from kqat import compat
 from kqat.convert.conversion import Conversion
 from kqat.devices import DEVICES, LITERT, MICRO, MICRO_COMPRESSED, Device
 from kqat.errors import KqatError
-from kqat.export_tflite import written
 from kqat.model.answers import Answers
-from kqat.model.replay import Replay
 from kqat.model.sampling import Batch
 from kqat.model.sensitivity import Probe
-from kqat.tuning.calibration import set_ranges
+from kqat.trials import trial_file
 from kqat.tuning.progress import Stages
 from kqat.tuning.search.applying import apply_plan
 from kqat.tuning.search.flow import Flow
@@ -47,18 +44,10 @@ class Limits:
         """By how many bytes its file is too large. It raises if the target refuses the file."""
         if self.max_bytes is None and self.target is None:
             return 0
-        replay = Replay(q)
-        io_dtype = "float32" if replay.needs_float_ports else "int8"
-        shapes, weights = [array.shape[1:] for array in self.batch], q.get_weights()
-        # Which constants a file holds depends on the ranges, so a new model borrows rough ones.
-        with warnings.catch_warnings(action="ignore"):
-            set_ranges(replay, iter([(self.batch,)]), "minmax", verbose=False, only_unseen=True)
         try:
-            _, content = written(replay, shapes, 1, io_dtype, self.target or LITERT)
+            content = trial_file(q, self.batch, self.target).content
         except KqatError as error:
             raise DoesNotFit(str(error)) from error
-        finally:
-            q.set_weights(weights)
         return 0 if self.max_bytes is None else len(content) - self.max_bytes
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from kqat import compat
+from kqat.errors import KqatError
 from kqat.ir.names import Names
 from kqat.ir.node import post_order
 from kqat.model import feeding
@@ -28,13 +29,26 @@ def pb_bytes(replay: Replay, shapes: Sequence[compat.Shape], batch_size: int | N
         tf.TensorSpec([batch_size, *shape], port.dtype)
         for port, shape in zip(inputs, shapes, strict=True)
     ]
-    frozen = compat.frozen_function(deployed, specs)
+    try:
+        frozen = compat.frozen_function(deployed, specs)
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        raise _not_frozen(replay, compat.reason_of(error)) from error
+    for op in frozen.graph.get_operations():
+        if "PyFunc" in op.type or any(x.dtype == tf.resource for x in op.inputs):
+            raise _not_frozen(replay, f"Its {op.type} needs more than a graph holds.")
     ends = [tensor.op.name for tensor in (*frozen.inputs, *frozen.outputs)]
     graph = _folded(frozen.graph, ends)
     names = Names()
     wanted = [names.claim(_node_name(port.name)) for port in (*inputs, *outputs)]
     _rename(graph, dict(zip(ends, wanted, strict=True)), names)
     return graph.SerializeToString(deterministic=True)
+
+
+def _not_frozen(replay: Replay, reason: str) -> KqatError:
+    return KqatError(
+        f"Model '{replay.model.name}' cannot be frozen into a .pb file. {reason} One of its float "
+        f"layers ({', '.join(replay.float_layers)}) keeps state or calls Python. Replace it."
+    )
 
 
 def _node_name(name: str) -> str:

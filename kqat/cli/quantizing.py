@@ -108,7 +108,7 @@ def _export_and_check(
         kqat.export(q, path, **options)
         facts = kqat.inspect(path)
         is_small = facts.macs * len(tf.nest.flatten(checked)[0]) <= _MOST_REFERENCE_MACS
-        kernels = ("xnnpack", "reference") if is_small else ("xnnpack",)
+        kernels = None if is_small else ("xnnpack",)
         report = kqat.verify(q, path, checked, kernels=kernels, reference=model)
     if is_c:
         kqat.export(q, args.out, example=checked, **options)

@@ -19,6 +19,7 @@ from kqat.compat.kerases import (
 )
 from kqat.compat.reading import ends, parts, producer, replica_copies, untracked
 from kqat.compat.tracing import recursion_room
+from kqat.errors import KqatError
 
 
 def functional_like(model: Model, inputs: Any, outputs: Any) -> Model:
@@ -59,7 +60,14 @@ def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
     module = keras_of(layer)
     classes = {type(part).__name__: type(part) for part in parts(layer) if not is_stock(part)}
     with module.saving.custom_object_scope(classes):
-        return type(layer).from_config({**layer.get_config(), "name": name or layer.name})
+        try:
+            return type(layer).from_config({**layer.get_config(), "name": name or layer.name})
+        except (TypeError, NotImplementedError) as error:
+            raise KqatError(
+                f"Layer '{layer.name}' ({type(layer).__name__}) cannot be built again from its "
+                "get_config(), so kqat cannot copy it. Let that return the arguments of __init__, "
+                "and let __init__ pass **kwargs on."
+            ) from error
 
 
 def built_copy(layer: Layer) -> Layer:

@@ -152,7 +152,7 @@ class TfmotView:
         make = (
             tf_keras.initializers.get(initializer) if isinstance(initializer, str) else initializer
         )
-        value = make(tuple(shape or ()), dtype=tf.as_dtype(dtype).name)
+        value = make(tuple(tf.TensorShape(shape or ())), dtype=tf.as_dtype(dtype).name)
         return add_variable(self._layer, name, value, options.pop("trainable", True), **options)
 
 

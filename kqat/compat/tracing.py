@@ -57,6 +57,18 @@ def functions_inlined() -> Iterator[None]:
 
 
 @contextmanager
+def in_full_precision() -> Iterator[None]:
+    """Recent GPUs multiply in TF32 by default, whose 10 bits are too few for a 16-bit layer."""
+    with EXCLUSIVE:
+        before = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+@contextmanager
 def recursion_room() -> Iterator[None]:
     """Keras walks a graph by recursion, a frame or two for each layer."""
     with EXCLUSIVE:

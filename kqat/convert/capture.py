@@ -9,7 +9,7 @@ from kqat import compat
 from kqat.convert.custom_gradients import refusing_gradient, with_custom_gradient
 from kqat.convert.expansions import EXPANSIONS
 from kqat.convert.trace import Plan, Trace
-from kqat.errors import KqatError
+from kqat.errors import KqatError, NoIntegerForm
 from kqat.ir import program
 from kqat.ir.node import Call, Graph, Node, Scope, constant, post_order
 from kqat.ir.ops import op_named
@@ -303,18 +303,16 @@ def _same(node: Node, twin: Node, twins: dict[Node, Node]) -> bool:
 
 def _branch_error(model: compat.Model, node: Node, twin: Node) -> KqatError:
     composites = [c.layer for c in node.scope or twin.scope if not compat.is_stock(c.layer)]
-    if not composites or compat.is_model(composites[-1]):
-        culprit = composites[-1] if composites else model
-        where, remedy = f"Model '{culprit.name}'", ""
-    else:
-        name = composites[-1].name
-        where = f"Layer '{name}' ({type(composites[-1]).__name__})"
-        remedy = f', or keep it in float with rules=[kqat.Rule("{name}", skip=True)]'
-    return KqatError(
-        f"{where} computes something else in training than in inference: Python code branches "
-        "on `training`, or keeps state between calls. One graph cannot stand for both. Move the "
-        f"branch into a layer without weights, as Dropout does{remedy}."
+    fault = (
+        "computes something else in training than in inference: Python code branches on "
+        "`training`, or keeps state between calls. One graph cannot stand for both. "
     )
+    remedy = "Move the branch into a layer without weights, as Dropout does."
+    culprit = composites[-1] if composites else model
+    if compat.is_model(culprit):
+        return KqatError(f"Model '{culprit.name}' {fault}{remedy}")
+    where = f"Layer '{culprit.name}' ({type(culprit).__name__})"
+    return NoIntegerForm(f"{where} {fault}", [culprit.name], remedy)
 
 
 def _inline_losses(graph: Graph) -> None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from kqat import compat
 from kqat.annotate import Annotated, Rule
 from kqat.configs import QuantizeConfig
+from kqat.devices import DEVICES, LITERT, Device
 from kqat.errors import KqatError
 from kqat.ir.node import Call, Graph, Node, Scope, post_order
 from kqat.ir.ops import Placement
@@ -30,6 +31,14 @@ class Choice:
     has_chosen_granularity: bool = False  # likewise `per_channel`
     has_own_kernel_quantizer: bool = False
     target: str | None = None
+
+    @property
+    def device(self) -> Device:
+        return DEVICES[self.target or LITERT]
+
+    def allows_16_bits(self, node: Node) -> bool:
+        """Whether the node's operator has such a kernel on the target."""
+        return node.record.has_16_bits and node.op not in self.device.only_8_bits
 
 
 @dataclass(frozen=True)
@@ -160,7 +169,11 @@ class Annotator:
         if node.weight_format is not None:
             bits, per_channel = node.weight_format
             kernel = default = replace(kernel, bits=bits, per_channel=per_channel)
+        given = self._given | wishes.given
         if node.op == "Linear":
+            may_differ = DEVICES[self._target or LITERT].has_per_channel_dense
+            if node.attrs["kind"] == "dense" and not may_differ and "per_channel" not in given:
+                kernel = default = replace(kernel, per_channel=False)
             if node.attrs["kind"] == "scale":
                 # One factor a channel is exact at any width, and takes no room worth saving.
                 kernel = replace(kernel, bits=8, learned=False)
@@ -180,7 +193,7 @@ class Annotator:
         for fused, theirs in (self._decide([scope]) for scope in node.absorbed):
             if not all(stays_inside(reader, fused) for reader in readers):
                 output = theirs.output or output
-        given, is_explicit = self._given | wishes.given, not (output is None or lacks_grid(output))
+        is_explicit = not (output is None or lacks_grid(output))
         return Choice(
             scheme,
             kernel,

@@ -13,7 +13,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from kqat.convert.trace import Trace
+from kqat.convert.trace import Leaf, Trace
 from kqat.numerics.linear import Linear
 
 
@@ -160,11 +160,33 @@ def _bias_add(c: Context, op: tf.Operation) -> Result:
     return tf.raw_ops.AddV2(x=op.inputs[0], y=op.inputs[1]) if _is_channels_last(op) else None
 
 
+def _top_k(c: Context, op: tf.Operation) -> Result:
+    x, k, (_, indices) = op.inputs[0], c.value(op.inputs[1]), op.outputs
+    if k is None:
+        return None
+    found = c.trace.emit(Leaf("TopK", [x], {"k": int(k)}), indices.shape, tf.int32)
+    last = x.shape.rank - 1
+    values = tf.raw_ops.GatherV2(params=x, indices=found, axis=last, batch_dims=last)
+    return [values, tf.cast(found, indices.dtype)]
+
+
+def _one_hot(c: Context, op: tf.Operation) -> Result:
+    indices, (depth, on, off), result = op.inputs[0], map(c.value, op.inputs[1:]), op.outputs[0]
+    if depth is None or on != 1 or off != 0:
+        return None
+    axis = op.get_attr("axis") % result.shape.rank
+    classes = np.arange(int(depth)).reshape(-1, *[1] * (result.shape.rank - 1 - axis))
+    is_hot = tf.equal(tf.expand_dims(tf.cast(indices, tf.int32), axis), np.int32(classes))
+    return tf.cast(is_hot, result.dtype)
+
+
 EXPANSIONS: dict[str, Callable[[Context, tf.Operation], Result]] = {
     **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
     **dict.fromkeys(("Conv2D", "DepthwiseConv2dNative"), _convolution),
     "Conv2DBackpropInput": _transposed_convolution,
     "Einsum": _einsum,
+    "TopKV2": _top_k,
+    "OneHot": _one_hot,
     "Split": _split,
     "SplitV": _split,
     "Unpack": _unpack,

@@ -69,6 +69,11 @@ class Original:
                 stacklevel=3,
             )
 
+    @property
+    def sample(self) -> list[np.ndarray]:
+        """A batch that the model has run on, made up if there is no data."""
+        return self._sample
+
     def parts(self, layers: Sequence[compat.Layer]) -> dict[compat.Layer, "Original"]:
         """Those of `layers` that the model calls on plain tensors, each as a model of its own."""
         layers = [layer for layer in layers if not is_flat_quantized(layer)]
@@ -184,8 +189,8 @@ class Original:
         if not replay.float_layers or _agree(self._expected, self._predict(self._sample), 1e-6):
             raise Disagreement(
                 f"The graph captured from model '{self.model.name}' gives other outputs than the "
-                "model does, so its call() depends on Python state or on how it is run. Keep that "
-                "layer in float with kqat.Rule(name, skip=True), or make it a pure function."
+                "model does, so its call() depends on Python state or on how it is run. Make it a "
+                "pure function of its inputs and weights."
             )
 
 

@@ -95,6 +95,18 @@ def _centre(group: GridGroup, choices: dict[Node, Choice]) -> None:
         group.codes = group.quantizer.codes
 
 
+def _follow_operand(node: Node, before: Node) -> None:
+    """A table's function must read the operand in the table's width."""
+    for part in reach(node.inputs[1:]) if node.op == "Table" else ():
+        if part.inline:
+            part.inputs = [node.inputs[0] if x is before else x for x in part.inputs]
+
+
+def _needs_width(node: Node) -> bool:
+    """A variance is lost in 8 bits, so a target that has no more refuses it."""
+    return node.record.inverts_variance and node.bits is not None
+
+
 def _is_float_layer(node: Node | None) -> bool:
     return node is not None and node.op == "FloatLayer" and "is_part" not in node.attrs
 
@@ -136,6 +148,8 @@ class _Placer:
             return self._taken_in(node) if has_reals else node
         if _is_float_layer(node):
             node.inputs = [self._unrounded.get(source, source) for source in node.inputs]
+        if not node.is_float and not choice.allows_16_bits(node):
+            self._narrow_operand(node)
         if node.op == "FloatLayer" or not node.is_float:
             return node
         if node.op == "Item":
@@ -149,6 +163,7 @@ class _Placer:
         elif node.op == "GatherV2" and node.inputs[0].inline:
             codes = ActivationQuantizer.of(choice.scheme).codes
             is_narrower = _is_learned(node) and choice.scheme.bits[0] <= NARROW < codes.bits
+            is_narrower |= codes.bits > NARROW and not choice.allows_16_bits(node)
             self.placements[node] = Placement.DERIVED
             self.groups[node] = GridGroup(None, Codes(NARROW) if is_narrower else codes)
         elif node.record.placement is Placement.SHARED:
@@ -162,10 +177,7 @@ class _Placer:
                 node.inputs[index] = self._stored_as(
                     node.inputs[index], self.groups[node].is_wide, node
                 )
-            if node.op == "Table":  # its function must read the operand in the table's width
-                for part in reach(node.inputs[1:]):
-                    if part.inline:
-                        part.inputs = [node.inputs[0] if x is before else x for x in part.inputs]
+            _follow_operand(node, before)
         if choice.is_explicit and self.placements[node] is not Placement.FREE:
             return self._requantized(node, quantizer, node)
         return node
@@ -211,7 +223,7 @@ class _Placer:
         if node.op == "Quantize" and node.inputs[0].dtype in ("uint8", "int8", "bool"):
             limits = {"uint8": (0, 255), "int8": (-128, 127), "bool": (0, 1)}[node.inputs[0].dtype]
             return replace(quantizer, range=limits, learned=False)
-        if quantizer.bits > 8 and not node.record.has_16_bits:
+        if quantizer.bits > 8 and not choice.allows_16_bits(node) and not _needs_width(node):
             return _at_width(quantizer, 8)
         return self._widened(node, quantizer)
 
@@ -255,6 +267,11 @@ class _Placer:
             self._conversions[source, wide] = self._requantized(source, quantizer, reader)
         return self._conversions[source, wide]
 
+    def _narrow_operand(self, node: Node) -> None:
+        before = node.inputs[0]
+        node.inputs[0] = self._stored_as(before, False, node)
+        _follow_operand(node, before)
+
     def _make_room(self, mask: Node, quantizer: ActivationQuantizer) -> None:
         """Give the scores a grid whose lowest code is far below all of them."""
         scores = mask.inputs[0]
@@ -285,8 +302,8 @@ class _Placer:
         self.placements[node] = Placement.SHARED
         if node.op == "Mask":
             self._make_room(node, quantizer)
-        if not node.record.has_16_bits:
-            node.inputs[0] = self._stored_as(node.inputs[0], False, node)
+        if not self.choices[node].allows_16_bits(node):
+            self._narrow_operand(node)
         members = [self.groups.get(node.inputs[index]) for index in data]
         if members[0] and all(m and _same_grid(m.root, members[0].root) for m in members):
             self.groups[node] = members[0]

@@ -253,6 +253,7 @@ class _Builder:
             node.inputs[1].shape,
             norm=None if norm is None else compat.last_axis_copy(norm),
             freeze_bn=freeze_bn,
+            shows_matrix=bool(getattr(choice.kernel_quantizer, "per_axis", False)),
             counts_steps=bool(freeze_bn or getattr(choice.kernel_quantizer, "delay", 0)),
             **options,
         )

@@ -1,7 +1,7 @@
 """Finding everything in a graph that has no integer form, to report it all at once."""
 
 from kqat import compat
-from kqat.errors import KqatError
+from kqat.errors import KqatError, NoIntegerForm
 from kqat.ir.node import Graph, Node
 
 _ALWAYS_FINE = ("Input", "FloatLayer", "Item", "TrainingOnly")
@@ -43,11 +43,13 @@ def check_supported(graph: Graph, model: compat.Model) -> None:
     if not problems:
         return
     lines = [f"  {layer} {reason}" for layer, reason in problems.items()]
-    rules = ", ".join(f'kqat.Rule("{name}", skip=True)' for name in names)
-    remedy = f"Keep them in float with rules=[{rules}], or replace them." if names else ""
+    cause = "\n".join(["These layers have no int8 form in kqat:", *lines, ""])
     if len(names) < len(problems):
-        remedy += " Move what the model's own call() does into a layer, which a Rule can skip."
-    raise KqatError("\n".join(["These layers have no int8 form in kqat:", *lines, remedy.strip()]))
+        raise KqatError(
+            f"{cause}Replace those operators. A Rule can keep a layer in float, but not what the "
+            "model's own call() does: move that into a layer."
+        )
+    raise NoIntegerForm(cause, names, "Replace them, or move them out of the model.")
 
 
 def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None:
@@ -63,7 +65,7 @@ def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None
             return unsupported
         data = [x for x in node.inputs if not x.inline]
         reads_reals = any(x.is_float and not holds_ids(x, readers[x]) for x in data)
-        is_threshold = op.is_threshold and node.inputs[1].scalar is not None
+        is_threshold = op.is_threshold and node.inputs[1].inline
         may_read_reals = op.integers_from_reals or is_threshold
         return f"{unsupported} on real values" if reads_reals and not may_read_reals else None
     if op.placement is None:

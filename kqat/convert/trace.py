@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.convert import stock_layers
-from kqat.errors import KqatError
+from kqat.errors import KqatError, NoIntegerForm
 from kqat.ir.node import Call, Scope
 from kqat.ir.ops import op_named
 from kqat.layers.kept import TENSOR
@@ -237,10 +237,9 @@ class Trace:
                 "of its own."
             )
         layer = self._scope[-1].layer
-        return KqatError(
-            f"Layer '{layer.name}' ({type(layer).__name__}) cannot be captured as a graph: "
-            f'{reason} Keep it in float with rules=[kqat.Rule("{layer.name}", skip=True)].'
-        )
+        cause = f"Layer '{layer.name}' ({type(layer).__name__}) cannot be captured as a graph: "
+        remedy = "Write it in TensorFlow's operators, with no branch on a tensor's value."
+        return NoIntegerForm(f"{cause}{reason} ", [layer.name], remedy)
 
 
 def _is_among(result: Any, arguments: Any) -> bool:

@@ -84,7 +84,7 @@ class Op:
             "greatest" or their "product". That bounds how fine its own grid may be.
         on_integers: It also works on integers or booleans, such as token ids and masks.
         integers_from_reals: Its integer results may come from real values.
-        is_threshold: It may compare real values with one constant, its second operand.
+        is_threshold: It may compare real values with constants, its second operand.
         objection: From its attributes, why this use of it has no integer form, if so.
     """
 
@@ -198,7 +198,8 @@ _RECORDS = [
     Op("Rsqrt", pointwise=True, inverts_variance=True, placement=FREE),
     Op("InverseDeviation", inverse_deviation, bounded=within_reach, placement=FREE),
     # Any function of one value. The layer's program computes it, as the second operand.
-    Op("Table", lambda x, result: result, has_poles=True, placement=FREE),
+    Op("Table", lambda x, result: result, has_poles=True, placement=FREE,
+       on_integers=True, integers_from_reals=True),
 
     # With the range that the integer kernel dictates
     Op("Sigmoid", pointwise=True, gives_probabilities=True, notes_logits=True, placement=FIXED,
@@ -236,6 +237,8 @@ _RECORDS = [
 
     # With integer or boolean results only
     *_each("ArgMax ArgMin", on_integers=True, integers_from_reals=True),
+    Op("TopK", lambda x, k: tf.math.top_k(x, k).indices, on_integers=True,
+       integers_from_reals=True),
     *_each("All Any", on_integers=True),
     *_each("Less LessEqual Greater GreaterEqual", pointwise=True, on_integers=True,
            is_threshold=True),

@@ -21,7 +21,7 @@ from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
 from kqat.numerics.structure import Structure
 from kqat.numerics.xla import with_gradient
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 class Mode(Enum):

@@ -14,6 +14,7 @@ from kqat.numerics.activations import LiveNorm, normalize_across_replicas
 from kqat.numerics.convolution import convolve
 from kqat.numerics.grid import (
     MAX_MULTIPLIER,
+    NARROW,
     Codes,
     Grid,
     choose,
@@ -35,6 +36,8 @@ from kqat.numerics.weights import (
     weight_grid,
 )
 from kqat.quantizers import CustomQuantizer, WeightQuantizer, read
+
+_HIGHEST_CODE = Codes(NARROW).highest
 
 
 class Deployed(NamedTuple):
@@ -75,6 +78,8 @@ class QuantizedLinear(QuantizedLayer):
         freeze_bn: The training step from which that stands still, or None.
         quantizer: kqat's or tfmot's quantizer for the kernel.
         custom: The wrapper around that, if it is not kqat's own.
+        shows_matrix: Whether that gets the kernel with a column for each output channel. tfmot's
+            per-axis quantizers take the last axis for those, which in some kernels it is not.
         rounder: The `WeightQuantizer` that rounds the kernel, unless `custom` names a grid.
     """
 
@@ -85,12 +90,14 @@ class QuantizedLinear(QuantizedLayer):
         kernel_shape: Sequence[int],
         norm: Any = None,
         freeze_bn: int | None = None,
+        shows_matrix: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(sites, **kwargs)
         self.linear = Linear(**self.sites[0].attrs)
         self.kernel_shape = tf.TensorShape(kernel_shape)
         self.freeze_bn = freeze_bn
+        self.shows_matrix = shows_matrix
         channels = self.sites[0].shape[-1]
         self.norm = self.restored(norm)
         if self.norm is not None and not self.norm.built:
@@ -100,7 +107,9 @@ class QuantizedLinear(QuantizedLayer):
         self.custom = None
         view = compat.TfmotView(self)
         if not isinstance(self.quantizer, WeightQuantizer):
-            self.custom = CustomQuantizer(self.quantizer, tuple(kernel_shape), view)
+            matrix = (self.kernel_shape.num_elements() // (channels or 1), channels)
+            shape = matrix if shows_matrix else tuple(kernel_shape)
+            self.custom = CustomQuantizer(self.quantizer, shape, view)
         # A custom quantizer that names no grid only reshapes the kernel, and the default rounds it.
         self.rounder = WeightQuantizer() if self.custom else self.quantizer
         self._range = Untracked(self.rounder.build((channels,), "kernel", view))
@@ -112,6 +121,7 @@ class QuantizedLinear(QuantizedLayer):
             "kernel_shape": self.kernel_shape.as_list(),
             "norm": self.saved(self.norm),
             "freeze_bn": self.freeze_bn,
+            "shows_matrix": self.shows_matrix,
         }
 
     @property
@@ -226,7 +236,7 @@ class QuantizedLinear(QuantizedLayer):
         """
         p = self._parameters(*self.operands(signals, 0)[1:])
         if self.custom:
-            self.custom(self._as_kernel(p.matrix * fold(p, self._epsilon)[0]), True)
+            self.custom(self._as_shown(p.matrix * fold(p, self._epsilon)[0]), True)
         elif self.rounder.bits < 8:
             stretch = least_error_stretch(p, self.rounder.format, self._epsilon) * may_clip
             self._range.value["log_stretch"].assign(np.minimum(stretch, np.float32(np.log(widest))))
@@ -267,6 +277,8 @@ class QuantizedLinear(QuantizedLayer):
         is_single = shape[:-2].num_elements() == 1 and set(linear.strides) == {1}
         if linear.kind == "conv" and is_single and channels == shape[-2]:
             kind = "pointwise"
+        elif linear.kind == "conv" and shape[-2] == 1 != channels:
+            kind = "depthwise"
         has_several = per_channel and self.sites[0].shape[-1] != 1
         return Kernel(kind, shape.num_elements(), bits, has_several, is_wide)
 
@@ -301,12 +313,13 @@ class QuantizedLinear(QuantizedLayer):
         matrix = to_codes(self.linear.as_matrix(kernel), scale, zero)
         bias_scale = scale * Grid.unpack(signals[0].grid).scale.numpy()
         has_wide_input = (self.sites[site].codes or Codes()).bits > 8
+        stored = np.iinfo(np.int64 if has_wide_input else np.int32)
         return IntegerWeights(
             self._as_kernel(matrix).numpy().astype(np.int8 if codes.bits <= 8 else np.int16),
             scale,
             zero,
             codes.bits,
-            to_codes(bias, bias_scale, 0).astype(np.int64 if has_wide_input else np.int32),
+            np.clip(to_codes(bias, bias_scale, 0), stored.min, stored.max).astype(stored.dtype),
             bias_scale,
         )
 
@@ -324,6 +337,9 @@ class QuantizedLinear(QuantizedLayer):
 
     def _as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
         return self.linear.as_kernel(matrix, self.kernel_shape)
+
+    def _as_shown(self, matrix: tf.Tensor) -> tf.Tensor:
+        return matrix if self.shows_matrix else self._as_kernel(matrix)
 
     def _deployed(self, p: Parameters, packed: tf.Tensor) -> Deployed:
         input_grid = Grid.unpack(packed)
@@ -352,19 +368,26 @@ class QuantizedLinear(QuantizedLayer):
     def _round_custom(
         self, custom: CustomQuantizer, matrix: tf.Tensor, training: bool
     ) -> tuple[tf.Tensor, Grid, Codes]:
-        folded = self._as_kernel(matrix)
+        folded = self._as_shown(matrix)
         kernel = custom(folded, training)
+        kernel = self._as_kernel(kernel) if self.shows_matrix else kernel
         if custom.codes is None:
             p = Parameters(self.linear.as_matrix(kernel))
             grid = weight_grid(p, 1.0, 0.0, Grid.unpack(no_grid()), self.rounder.format)
             return self._mark(p.matrix, grid), grid, self.rounder.codes
         grid = custom.grid(folded)
-        if custom.per_channel:
+        if custom.per_channel and not self.shows_matrix:
             by_column = [
                 self.linear.as_matrix(tf.broadcast_to(limit, self.kernel_shape))[0]
                 for limit in grid[:3]
             ]
             grid = Grid(*by_column)
+        if custom.codes.lowest < -_HIGHEST_CODE and custom.codes.bits == NARROW:
+            # Arm's kernels would overflow on the code -128. Only a symmetric grid is exported.
+            is_centred = tf.equal(zero_point(grid, custom.codes), 0)
+            lowest = tf.where(is_centred, -_HIGHEST_CODE * grid.scale, grid.low)
+            rounded = self.linear.as_matrix(kernel)
+            kernel = self._as_kernel(straight_through(tf.maximum(rounded, lowest), rounded))
         return kernel, grid, custom.codes
 
     def _train(self, x: tf.Tensor, p: Parameters, input_grid: tf.Tensor, site: int) -> Signal:

@@ -32,6 +32,7 @@ class QuantizedOperator(QuantizedLayer):
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
         spec, op = self.sites[site], self.sites[site].record
         if spec.placement is Placement.NONE:
+            signals = [_exactly_on_grid(x) for x in signals] if mode is Mode.DEPLOYED else signals
             return Signal(apply(spec.op, self.operands(signals, site), spec.attrs), no_grid())
         may_hit_poles = op.has_poles and mode.learns
         if may_hit_poles:
@@ -97,6 +98,14 @@ class QuantizedOperator(QuantizedLayer):
 
         respelled = spec.record.in_training if mode.learns else None
         return tf.cast(respelled(evaluate, *values) if respelled else evaluate(*values), dtype)
+
+
+def _exactly_on_grid(signal: Signal) -> Signal:
+    """FakeQuant may be off in the last place, which a threshold or a cast would make a whole 1."""
+    if signal.values.dtype != tf.float32:
+        return signal
+    grid = Grid.unpack(signal.grid)
+    return signal._replace(values=choose(grid.active > 0, snap(signal.values, grid), signal.values))
 
 
 # Rounding puts values on exactly 0, where a root has no slope and a logarithm no value.

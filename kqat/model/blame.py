@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kqat.devices import LITERT
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode
 from kqat.layers.linear import QuantizedLinear
@@ -135,6 +136,10 @@ def remedy(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
             skipped += [other.origin for other in touched if other.origin not in inputs]
     rules = {name: f"bits={tuple(bits)}" for name, bits in widths.items()}
     rules |= dict.fromkeys(skipped, "skip=True")
+    # A device may lack a float or a 16-bit kernel for a layer. `auto_quantize` tries each out.
+    adds_types = skipped or any(bits[1] > NARROW for bits in widths.values())
+    if adds_types and replay.target not in (None, LITERT):
+        return []
     named = {origin for call in replay.calls for origin in call.site.origins}
     if len(rules) > _MOST_RULES or not named.issuperset(rules):
         return []

@@ -25,6 +25,8 @@ from kqat.numerics.xla import run_fused, shaped_like, with_gradient
 MIN_WEIGHT_SCALE = 1e-7
 # Leaves the int32 accumulator room for the products, and is exact in float32.
 MAX_BIAS_CODE = 2.0**23
+# Of the sizes of a channel's codes: the rest of that accumulator, at the greatest 8-bit input.
+_MOST_CODE_SUM = (2**31 - 2 * MAX_BIAS_CODE) / 255
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def fold(p: Parameters, epsilon: float) -> tuple[tf.Tensor, tf.Tensor]:
 def weight_grid(
     p: Parameters, gain: tf.Tensor, bias: tf.Tensor, input_grid: Grid, form: WeightFormat
 ) -> Grid:
-    """The grid of `p.matrix * gain`, coarse enough for `bias` to fit its accumulator."""
+    """The grid of `p.matrix * gain`, coarse enough that no sum can overflow its accumulator."""
     if form.codes.symmetric:
         high = tf.reduce_max(tf.abs(p.matrix), 0) * tf.abs(gain)
         low = -high
@@ -80,6 +82,10 @@ def weight_grid(
     input_scale = tf.maximum(input_grid.scale, (input_grid.high - input_grid.low) / 256)
     floor = tf.abs(bias) * input_grid.active / (input_scale * MAX_BIAS_CODE)
     floor = tf.maximum(floor, MIN_WEIGHT_SCALE)
+    if (p.matrix.shape[0] or 0) * form.codes.highest > _MOST_CODE_SUM and form.codes.bits <= 8:
+        # Rounding at most doubles a weight's size, and at most adds a half to it.
+        room = max(_MOST_CODE_SUM / 2, _MOST_CODE_SUM - p.matrix.shape[0] / 2)
+        floor = tf.maximum(floor, tf.reduce_sum(tf.abs(p.matrix), 0) * tf.abs(gain) / room)
     if not form.per_channel:
         low, high, floor = tf.reduce_min(low), tf.reduce_max(high), tf.reduce_max(floor)
     low, high, floor = map(tf.stop_gradient, (low, high, floor))

@@ -1,6 +1,7 @@
 """Adding tensors and operators to a file, for a fixed or a free batch size."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from kqat.ir.names import Names
 
 # A free batch is told from a constant by running the model at both of these sizes.
 PROBE_SIZES = (1, 3)
+# What those two suggest of sizes and slices is then checked at these, without any data.
+CHECKED_SIZES = (2, 4, 7, 1021)
 
 
 class Fixed(NamedTuple):
@@ -27,7 +30,29 @@ class Fixed(NamedTuple):
 
     @property
     def follows_batch(self) -> bool:
-        return not np.array_equal(self.samples[0], self.samples[-1])
+        small, large = self.samples[0], self.samples[-1]
+        return not np.array_equal(small, large, equal_nan=small.dtype.kind == "f")
+
+    def at(self, batch_size: int) -> np.ndarray:
+        """Its value at another size, if it grows evenly with the batch."""
+        if not self.follows_batch:
+            return self.value
+        small, large = np.float64(self.samples[0]), np.float64(self.samples[-1])
+        slope = (large - small) / np.ptp(PROBE_SIZES)
+        return np.asarray(small + slope * (batch_size - PROBE_SIZES[0])).astype(self.value.dtype)
+
+
+class Trial(NamedTuple):
+    """A layer as a file of its own, and what that must give for each list of inputs.
+
+    `expected` is None for a layer that draws random numbers.
+    """
+
+    layer: str
+    file: File
+    content: bytes
+    runs: Sequence[Sequence[np.ndarray]]
+    expected: Sequence[Sequence[np.ndarray]] | None
 
 
 def with_shapes(tensor: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
@@ -44,6 +69,7 @@ class Builder:
         names: The tensors' names that are taken.
         device: The target whose forms it stores the kernels in.
         layer: The layer being lowered. New tensors, operators and errors carry its name.
+        trials: A run for each float layer, by which to check what the converter made of it.
     """
 
     def __init__(self, names: Names, device: Device) -> None:
@@ -51,11 +77,20 @@ class Builder:
         self.names = names
         self.device = device
         self.layer = ""
+        self.trials: list[Trial] = []
         self._batch: Tensor | None = None
 
     def refusal(self, reason: str) -> KqatError:
         """The error for a layer that cannot be written."""
         return KqatError(f"Layer '{self.layer}' cannot be written to a .tflite file: {reason}")
+
+    def batch_refusal(self, reason: str = "it depends on the batch size") -> KqatError:
+        """The error for a layer that would not be right at every size of a free batch."""
+        return self.refusal(f"{reason}. Export with a fixed batch_size.")
+
+    def plain_type(self, dtype: str) -> str:
+        """The type in which the file holds integers that have this one in the model."""
+        return "int32" if dtype == "int64" and not self.device.has_int64 else dtype
 
     def name(self, role: str) -> str:
         return self.names.claim(f"{self.layer}/{role}")
@@ -69,6 +104,15 @@ class Builder:
             changes["shape"] = tuple(rest if size == FREE else size for size in sizes)
             changes["signature"] = sizes if FREE in sizes and tensor.signature else None
         return replace(tensor, name=self.name(role), data=None, **changes)
+
+    def resized(self, tensor: Tensor, role: str, sizes: Mapping[int, int]) -> Tensor:
+        """An intermediate tensor with other sizes on some axes."""
+
+        def changed(shape: Sequence[int]) -> tuple[int, ...]:
+            return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
+
+        signature = tensor.signature and changed(tensor.signature)
+        return self.like(tensor, role, shape=changed(tensor.shape), signature=signature)
 
     def constant(self, role: str, values: Any, dtype: str = "int32", **grid: Any) -> Tensor:
         array = np.asarray(values)
@@ -93,13 +137,35 @@ class Builder:
         self.file.main.operators.append(operator)
         return output
 
+    def add_like(
+        self, operator: Operator, inputs: Sequence[Tensor | None], output: Tensor, **options: Any
+    ) -> Tensor:
+        """Add an operator of the same kind, with the same options but for these."""
+        fields = copy.copy(operator.options)
+        for name, value in options.items():
+            setattr(fields, name, value)
+        changed = replace(operator, inputs=list(inputs), outputs=[output], options=fields)
+        self.file.main.operators.append(changed)
+        return output
+
+    def transposed(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        signature = x.signature and tuple(x.signature[axis] for axis in order)
+        moved = self.like(x, "moved", shape=tuple(x.shape[i] for i in order), signature=signature)
+        return self.add("TRANSPOSE", [x, self.constant("order", order)], moved)
+
+    def slice(self, x: Tensor, begin: Sequence[int], output: Tensor) -> Tensor:
+        limits = [self.constant("begin", begin), self.constant("size", output.open_shape)]
+        return self.add("SLICE", [x, *limits], output)
+
     def reshape(self, x: Tensor, output: Tensor) -> Tensor:
         if output.open_shape.count(FREE) > 1:
-            raise self.refusal("two of its sizes follow the batch. Export with a fixed batch_size.")
+            raise self.batch_refusal("two of its sizes follow the batch")
         target = self.constant("shape", np.array(output.open_shape, np.int32))
         return self.add("RESHAPE", [x, target], output)
 
     def reshaped(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        if x.data is not None:
+            return replace(self.like(x, "constant", open_shape=sizes), data=x.data)
         return self.reshape(x, self.like(x, "reshaped", open_shape=sizes))
 
     def sizes(self, role: str, operand: Fixed) -> Tensor:
@@ -108,7 +174,7 @@ class Builder:
             return self.constant(role, operand.value)
         small, large = operand.samples
         if small.shape != large.shape or np.any((large - small) % np.ptp(PROBE_SIZES)):
-            raise self.refusal("it depends on the batch size. Export with a fixed batch_size.")
+            raise self.batch_refusal()
         slope = (large - small) // np.ptp(PROBE_SIZES)
         scaled, result = (Tensor(self.name(role), small.shape, "int32") for _ in range(2))
         self.add("MUL", [self._batch_size(), self.constant("slope", slope)], scaled, "Mul")
@@ -121,7 +187,7 @@ class Builder:
             return row
         small, large = operand.samples
         if small.shape[:1] != (1,) or small.shape[1:] != large.shape[1:] or np.any(large != small):
-            raise self.refusal("it depends on the batch size. Export with a fixed batch_size.")
+            raise self.batch_refusal()
         shapes = [small.shape, large.shape]
         target = self.sizes("shape", Fixed([np.array(shape) for shape in shapes]))
         return self.add(

@@ -134,12 +134,18 @@ class Subgraph:
 
 @dataclass
 class File:
-    """The first subgraph is the model. Others are the loops of layers kept in float."""
+    """The first subgraph is the model. Others are the loops of layers kept in float.
+
+    `target` is the one that kqat wrote it for, and `least_release` the oldest LiteRT that runs it.
+    Both are None if the file does not say.
+    """
 
     subgraphs: list[Subgraph]
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
     producer: str = "kqat"
+    target: str | None = None
+    least_release: str | None = None
 
     @property
     def main(self) -> Subgraph:

@@ -1,6 +1,6 @@
 """Whether a file holds the numbers that a model would be exported with."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,13 +12,21 @@ _SCALE_TOLERANCE = 2.0**-22
 
 
 def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[str]]:
-    """The differences by layer, and those of the file as a whole. Tensors pair up by name."""
+    """The differences by layer, and those of the file as a whole. Tensors pair up by name.
+
+    A file that names no target is from a kqat that spelled some layers in other operators. Of
+    those layers, as of the float ones, only the results can be compared.
+    """
+    is_older = actual.target is None
+    counts = Counter(op.layer for op in expected.main.operators)
     by_output = {op.outputs[0].name: op for op in actual.main.operators}
     found: dict[str, list[str]] = defaultdict(list)
     for op in expected.main.operators:
         twin = by_output.get(op.outputs[0].name)
         if op.in_island:
             continue  # the converter's names are its own, so only the results are compared
+        if is_older and (counts[op.layer] > 1 or (twin and _form(twin) != _form(op))):
+            continue
         if twin is None or (twin.kind, len(twin.tensors)) != (op.kind, len(op.tensors)):
             found[op.layer].append(f"the file lacks its {op.kind}")
         else:
@@ -30,11 +38,15 @@ def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[st
     ]
     if [y.name for y in expected.main.outputs] != [y.name for y in actual.main.outputs]:
         whole.append("Its outputs have other names or another order than those of this model.")
-    if len(expected.main.operators) != len(actual.main.operators):
+    if len(expected.main.operators) != len(actual.main.operators) and not is_older:
         whole.append(
             f"It has {len(actual.main.operators)} operators, not {len(expected.main.operators)}."
         )
     return found, whole
+
+
+def _form(operator: Operator) -> list[str]:
+    return [operator.kind, *(tensor.dtype for tensor in operator.tensors)]
 
 
 def _operator_differences(ours: Operator, theirs: Operator) -> Iterator[str]:

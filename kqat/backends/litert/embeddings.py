@@ -7,6 +7,7 @@ scales are each looked up and then multiplied, and a second lookup turns a byte 
 import numpy as np
 
 from kqat.backends.litert.builder import with_shapes
+from kqat.backends.litert.codes import UNIT_GRID, requantized
 from kqat.backends.litert.content import Tensor, packed, unpacked
 from kqat.backends.litert.layer_view import LayerView
 
@@ -17,7 +18,6 @@ def scaled_rows(view: LayerView) -> Tensor:
     b, call, ids = view.builder, view.call, view.tensor(1)
     table = call.layer.table(view.signals[0], call.site_index)
     codes, width = table.codes.numpy(), table.codes.shape[1]
-    whole_numbers = {"scale": np.ones(1, np.float32), "zero_point": np.zeros(1, np.int64)}
 
     def result(role: str, like: Tensor, *last: int) -> Tensor:
         shapes = [(*results[0].values.shape[:-1], *last) for results in view.results]
@@ -34,11 +34,11 @@ def scaled_rows(view: LayerView) -> Tensor:
         index = b.add("ADD", [signed, offset], b.like(signed, "index"), "Add")
         every_byte = np.arange(_LOWEST, -_LOWEST, dtype=np.int8).tobytes()
         halves = unpacked(every_byte, "int4").reshape(-1, 2)
-        stored = b.constant("halves", halves, "int8", **whole_numbers)
+        stored = b.constant("halves", halves, "int8", **UNIT_GRID)
         split = b.add("GATHER", [stored, index], result("split", stored, width // 2, 2), "Gather")
         rows = b.reshape(split, result("rows", stored, width))
     else:
-        rows = rows_of("rows", b.constant("table", codes, "int8", **whole_numbers))
+        rows = rows_of("rows", b.constant("table", codes, "int8", **UNIT_GRID))
 
     grid = {
         "scale": np.array([table.unit], np.float32),
@@ -48,5 +48,5 @@ def scaled_rows(view: LayerView) -> Tensor:
     operands = [rows, rows_of("row_scales", stored)]
     if view.output.dtype == "int16":
         wide = {"dtype": "int16", "zero_point": np.zeros(1, np.int64)}
-        operands = [b.add("QUANTIZE", [x], b.like(x, "wide", **wide)) for x in operands]
+        operands = [requantized(b, x, b.like(x, "wide", **wide)) for x in operands]
     return b.add("MUL", operands, view.output, "Mul")

@@ -17,6 +17,9 @@ from kqat.files import PathLike
 
 _IDENTIFIER = b"TFL3"
 _ALIGNMENT = 16
+# The names of a `File`'s fields in the metadata. The first is the converter's too.
+_METADATA = {"least_release": "min_runtime_version", "target": "kqat_target"}
+_METADATA_BYTES = 16
 # The format's first field for an operator's code is one byte.
 _CODE_OVERFLOW = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
 
@@ -65,6 +68,11 @@ def encode(file: File) -> bytes:
     model = schema.ModelT(version=3, description=file.producer)
     model.subgraphs = [_encode_subgraph(subgraph, buffers, codes) for subgraph in file.subgraphs]
     model.subgraphs[0].name = "main"
+    model.metadata = []
+    for field, name in _METADATA.items():
+        if text := getattr(file, field):
+            key = (text.encode().ljust(_METADATA_BYTES, b"\0"), b"")
+            model.metadata.append(schema.MetadataT(name, buffers.setdefault(key, len(buffers))))
     model.buffers = [
         _AlignedBuffer(np.frombuffer(data, np.uint8) if data else None) for data, _ in buffers
     ]
@@ -152,6 +160,10 @@ def decode(content: bytes) -> File:
     model = schema.ModelT.InitFromPackedBuf(content, 0)
     file = File([_decode_subgraph(subgraph, model, content) for subgraph in model.subgraphs])
     file.producer = (model.description or b"").decode(errors="replace")
+    stored = {entry.name: model.buffers[entry.buffer].data for entry in model.metadata or ()}
+    for field, name in _METADATA.items():
+        if (data := stored.get(name.encode())) is not None:
+            setattr(file, field, data.tobytes().rstrip(b"\0").decode(errors="replace"))
     signature = next((s for s in model.signatureDefs or () if s.subgraphIndex == 0), None)
     for end in ("input", "output"):
         keys = {m.tensorIndex: m.name.decode() for m in getattr(signature, f"{end}s", None) or ()}
@@ -160,6 +172,13 @@ def decode(content: bytes) -> File:
         )
         setattr(file, f"{end}_names", [keys.get(index, tensor.name) for index, tensor in pairs])
     return file
+
+
+def output_positions(content: bytes) -> dict[str, int]:
+    """By its name in the signature, where each output stands. Two names may have one tensor."""
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    outputs = list(model.subgraphs[0].outputs)
+    return {m.name.decode(): outputs.index(m.tensorIndex) for m in model.signatureDefs[0].outputs}
 
 
 def _decode_subgraph(subgraph: Any, model: Any, content: bytes) -> Subgraph:

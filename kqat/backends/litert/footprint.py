@@ -30,7 +30,7 @@ def layer_footprints(file: File) -> list[dict[str, Any]]:
             "operators": [operator.kind for operator in operators],
             "weights": _weight_type(operators),
             "bytes": sum(stored_bytes(x) for operator in operators for x in operator.tensors),
-            "macs": sum(map(_multiply_accumulates, operators)),
+            "macs": sum(map(multiply_accumulates, operators)),
         }
         for name, operators in layers.items()
     ]
@@ -46,7 +46,7 @@ def _weight_type(operators: list[Operator]) -> str | None:
     weights = [
         x for op in operators for x in op.tensors if x.data and (x.is_float or x.scale is not None)
     ]
-    kernels = [op.tensors[1] for op in operators if _multiply_accumulates(op)]
+    kernels = [op.tensors[1] for op in operators if multiply_accumulates(op)]
     found = next(
         (x for x in kernels if x.data), max(weights, key=lambda x: x.size_in_bytes, default=None)
     )
@@ -55,7 +55,7 @@ def _weight_type(operators: list[Operator]) -> str | None:
     return f"int{found.decoded_bits}" if found.decoded_bits else found.dtype
 
 
-def _multiply_accumulates(operator: Operator) -> int:
+def multiply_accumulates(operator: Operator) -> int:
     kind, made = operator.kind, math.prod(operator.outputs[0].shape)
     if kind in ("CONV_2D", "FULLY_CONNECTED"):
         return made * math.prod(operator.tensors[1].shape[1:])

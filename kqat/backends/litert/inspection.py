@@ -16,6 +16,7 @@ from kqat.backends.litert.compression import with_decoders
 from kqat.backends.litert.content import File, Tensor
 from kqat.backends.litert.footprint import layer_footprints
 from kqat.backends.litert.interpreter import Runner
+from kqat.backends.litert.releases import least_release
 from kqat.backends.litert.targets import missing_on_micro
 from kqat.files import PathLike
 from kqat.tables import table
@@ -39,6 +40,9 @@ class Inspection:
             the operators, or the file has loops.
         layers: For each, its `name`, `operators`, the type of its `weights`, the `bytes` of its
             constants and their scales, and its `macs`.
+        target: The one that kqat wrote it for, if it says.
+        min_runtime_version: The oldest TensorFlow, from 2.14 on, whose interpreter runs it right.
+        runs_on: The same in words, with what in the file needs that release.
     """
 
     bytes: int
@@ -50,6 +54,9 @@ class Inspection:
     macs: int = 0
     arena_bytes: int | None = None
     layers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    target: str | None = None
+    min_runtime_version: str = ""
+    runs_on: str = ""
 
     @property
     def integer_only(self) -> bool:
@@ -102,7 +109,7 @@ class Inspection:
         layers.append(["(the graph and its names)", "", "", f"{rest:,}", ""])
         return "\n\n".join(
             [
-                f"{self.headline}\n{speed}",
+                f"{self.headline}\n{speed}\nNeeds {self.runs_on}",
                 table(["", "Name", "Type", "Shape", "Scale", "Zero point"], ends),
                 table(["Layer", "Operators", "Weights", "Bytes", "MACs"], layers),
                 table(["Operator", "Count"], [[k, str(n)] for k, n in self.operators.items()]),
@@ -125,6 +132,7 @@ def inspect(path: PathLike) -> Inspection:
     tensors = [tensor for subgraph in file.subgraphs for tensor in subgraph.tensors()]
     stored, layers = with_decoders(file), layer_footprints(file)
     has_arena = len(file.subgraphs) == 1 and not missing_on_micro(file)
+    release, is_compressed = least_release(file), any(x.decoded_bits for x in tensors)
     return Inspection(
         os.path.getsize(path),
         dict(Counter(op.custom or op.kind for op in stored.operators()).most_common()),
@@ -135,6 +143,9 @@ def inspect(path: PathLike) -> Inspection:
         sum(layer["macs"] for layer in layers),
         arena_bytes(stored.main) if has_arena else None,
         layers,
+        file.target,
+        release.version,
+        "TFLite Micro with TFLM_DECODE" if is_compressed else str(release),
     )
 
 

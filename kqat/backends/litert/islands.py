@@ -1,26 +1,45 @@
 """The layers kept in float: TensorFlow's converter writes each, and it is set into the file."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kqat import compat
 from kqat.backends.litert import flatbuffer
-from kqat.backends.litert.builder import with_shapes
+from kqat.backends.litert.builder import Trial, with_shapes
 from kqat.backends.litert.content import FREE, File, Tensor
 from kqat.backends.litert.layer_view import LayerView
+from kqat.errors import KqatError
 from kqat.layers.base import Mode, Signal
+from kqat.model.replay import LayerCall
 
 _SUBGRAPH_FIELDS = ("cond", "body", "then", "else", "init")
+
+
+class Unconvertible(KqatError):
+    """A float layer has no form in LiteRT's own operators. `reason` says why."""
+
+    def __init__(self, layer: str, reason: str, has_free_batch: bool = False) -> None:
+        remedy = "Try a fixed batch_size, export" if has_free_batch else "Export"
+        super().__init__(
+            f"Layer '{layer}' cannot be written to a .tflite file: it is kept in float, but "
+            f"{reason}. {remedy} to .pb, or replace the layer."
+        )
+        self.layer, self.reason = layer, reason
 
 
 def lower_island(view: LayerView) -> list[Tensor]:
     """Add a float layer's operators to the file, and return the tensors of its results."""
     b = view.builder
     inputs = [
-        x and _as_float(view, x, s) for x, s in zip(view.inputs, view.signals[0], strict=True)
+        x and _in_own_type(view, x, s) for x, s in zip(view.inputs, view.signals[0], strict=True)
     ]
-    island = _convert(view, inputs)
+    shapes = [x.open_shape if x else None for x in inputs]
+    b.trials.append(trial_of(view.call, view.signals, shapes))
+    island = flatbuffer.decode(b.trials[-1].content)
     known = dict(zip(island.main.inputs, filter(None, inputs), strict=True))
     for tensor in island.main.tensors():
         if tensor not in known:
@@ -41,39 +60,77 @@ def lower_island(view: LayerView) -> list[Tensor]:
     return outputs
 
 
-def _as_float(view: LayerView, x: Tensor, signal: Signal) -> Tensor:
-    if x.is_float or not signal.values.dtype.is_floating:
+def _in_own_type(view: LayerView, x: Tensor, signal: Signal) -> Tensor:
+    dtype = _type_of(signal)
+    if x.dtype == dtype:
         return x
-    real = view.builder.like(x, "input", dtype="float32", scale=None, zero_point=None)
-    view.builder.add("CAST" if x.scale is None else "DEQUANTIZE", [x], real)
+    own = view.builder.like(x, "input", dtype=dtype, scale=None, zero_point=None)
+    dequantizes = x.scale is not None and own.is_float
+    view.builder.add("DEQUANTIZE" if dequantizes else "CAST", [x], own)
     view.builder.file.main.operators[-1].in_island = True
-    return real
+    return own
 
 
-def _convert(view: LayerView, inputs: list[Tensor | None]) -> File:
-    call, examples = view.call, view.signals[0]
+def _type_of(signal: Signal) -> str:
+    return "float32" if signal.values.dtype.is_floating else signal.values.dtype.name
+
+
+def trial_of(
+    call: LayerCall, probes: Sequence[Sequence[Signal]], shapes: Sequence[Sequence[int] | None]
+) -> Trial:
+    """The layer as a file, with its inputs and outputs in the layer's order.
+
+    `probes` are the inputs of a few runs. Those that have no shape in `shapes` become constants.
+    """
+    fed = {position: shape for position, shape in enumerate(shapes) if shape is not None}
 
     def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        remaining = iter(tensors)
-        signals = [
-            s._replace(values=next(remaining)) if x else s
-            for x, s in zip(inputs, examples, strict=True)
-        ]
+        signals = list(probes[0])
+        for position, tensor in zip(fed, tensors, strict=True):
+            signals[position] = signals[position]._replace(values=tensor)
         return [result.values for result in call.run(signals, Mode.DEPLOYED)]
 
     specs = [
-        tf.TensorSpec([None if size == FREE else size for size in x.open_shape], x.dtype)
-        for x in filter(None, inputs)
+        tf.TensorSpec([None if n == FREE else n for n in shape], _type_of(probes[0][position]))
+        for position, shape in fed.items()
     ]
     try:
         function = compat.frozen_function(run, specs)
         converter: Any = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
-        island = flatbuffer.decode(converter.convert())
+        file = _in_order(converter.convert())
     except Exception as error:  # the converter's own error class is private
-        free = " Try a fixed batch_size." if any(x.signature for x in filter(None, inputs)) else ""
-        raise view.builder.refusal(
-            f"it is kept in float, but TensorFlow's converter cannot write it with LiteRT's own "
-            f"operators ({compat.reason_of(error)[-300:]}).{free} Export to .pb, or replace "
-            "the layer."
-        ) from error
-    return island
+        reason = (
+            f"TensorFlow's converter cannot write it with LiteRT's own operators ({_gist(error)})"
+        )
+        is_free = any(FREE in shape for shape in fed.values())
+        raise Unconvertible(call.name, reason, is_free) from error
+    if any(tensor.dtype == "resource" for tensor in file.main.tensors()):
+        raise Unconvertible(call.name, "it holds a lookup table or a variable that changes")
+
+    runs = [[np.asarray(signals[position].values) for position in fed] for signals in probes]
+    expected, again = (
+        [[np.asarray(y) for y in run(*map(tf.constant, arrays))] for arrays in runs]
+        for _ in range(2)
+    )
+    is_random = any(a.tobytes() != b.tobytes() for a, b in zip(expected[0], again[0], strict=True))
+    return Trial(call.name, file, flatbuffer.encode(file), runs, None if is_random else expected)
+
+
+def _in_order(content: bytes) -> File:
+    """The converter shuffles inputs and outputs, but their names end in their positions."""
+
+    def position(name: str) -> int:
+        digits = name.rpartition("_")[2]
+        return int(digits) if digits.isdigit() else 0
+
+    file, found = flatbuffer.decode(content), flatbuffer.output_positions(content)
+    inputs = dict(zip(file.input_names, file.main.inputs, strict=True))
+    file.input_names, file.output_names = (sorted(names, key=position) for names in (inputs, found))
+    file.main.inputs = [inputs[name] for name in file.input_names]
+    file.main.outputs = [file.main.outputs[found[name]] for name in file.output_names]
+    return file
+
+
+def _gist(error: Exception) -> str:
+    missing = dict.fromkeys(re.findall(r"'tf\.(\w+)' op is neither", str(error)))
+    return f"it lacks {', '.join(missing)}" if missing else compat.reason_of(error)[-300:]

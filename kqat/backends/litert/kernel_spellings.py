@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,21 +43,22 @@ def lower_linear(view: LayerView) -> Tensor:
         x.shape[-1], weights.bits, len(weights.scale) > 1, x.dtype == "int16"
     )
     storage = b.device.storage(facts)
-    stored = functools.partial(_weights, b, weights, storage)
+    kernel, stored = weights.kernel, functools.partial(_weights, b, weights, storage)
 
     def emit(output: Tensor, fused: int) -> None:
         if linear.kind == "dense" or storage == Storage(2):
-            operands = [x, *stored(weights.kernel.reshape(weights.kernel.shape[-2:]).T, 0)]
+            operands = [x, *stored(kernel.reshape(kernel.shape[-2:]).T, 0)]
             options = {"fusedActivationFunction": fused, "keepNumDims": len(x.shape) != 2}
             b.add("FULLY_CONNECTED", operands, output, "FullyConnected", **options)
         elif len(x.shape) == 4:
-            _convolve(view, weights.kernel, stored, x, output, fused)
+            _convolve(view, kernel, stored, x, output, fused)
         else:
             image = b.like(output, "image", open_shape=_as_image(output))
-            _convolve(view, weights.kernel, stored, b.reshaped(x, _as_image(x)), image, fused)
+            _convolve(view, kernel, stored, b.reshaped(x, _as_image(x)), image, fused)
             b.reshape(image, output)
 
-    return view.clamped(emit, view.call.site.clamp)
+    # CMSIS-NN and OpenVINO ignore a transposed convolution's fused activation.
+    return view.clamped(emit, view.call.site.clamp, can_fuse=linear.kind != "transposed")
 
 
 def _as_image(x: Tensor) -> tuple[int, ...]:
@@ -95,6 +97,9 @@ def _convolve(
         linear, kernel = Linear("depthwise", (1, 1), (1, 1)), kernel.reshape(1, 1, -1, 1)
     elif len(linear.strides) == 1:
         linear, kernel = linear.in_two_dimensions(), kernel[None]
+    if linear.kind == "conv" and kernel.shape[2] == 1 < x.shape[-1]:  # a group for each channel
+        linear = replace(linear, kind="depthwise")
+        kernel = kernel.reshape(*kernel.shape[:2], x.shape[-1], -1)
     options: dict[str, Any] = {
         "padding": getattr(schema.Padding, linear.padding),
         "strideH": linear.strides[0],

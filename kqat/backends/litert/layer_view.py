@@ -61,7 +61,7 @@ class LayerView:
         site, first = self.call.site, self.results[0][0]
         name = self.builder.names.claim(self.call.name)
         if site.codes is None:
-            tensor = Tensor(name, (), site.dtype)
+            tensor = Tensor(name, (), self.builder.plain_type(site.dtype))
         else:
             tensor = on_grid(name, (), first.grid, site.codes)
         return with_shapes(tensor, [results[0].values.shape for results in self.results])
@@ -93,6 +93,8 @@ class LayerView:
 
     def value(self, index: int) -> Any:
         """An operand that becomes one of the operator's options."""
+        if self.fixed(index).follows_batch:
+            raise self.builder.batch_refusal()
         return self.fixed(index).value.tolist()
 
     def sizes(self, index: int, role: str) -> Tensor:
@@ -109,7 +111,8 @@ class LayerView:
             row = self.builder.codes_like(grid, "constant", grid.codes(operand.value))
         else:
             values = np.floor(operand.value) if operand.value.dtype.kind == "f" else operand.value
-            row = self.builder.constant("constant", values, dtype or values.dtype.name)
+            dtype = dtype or self.builder.plain_type(values.dtype.name)
+            row = self.builder.constant("constant", values, dtype)
         return self.builder.repeated(row, operand)
 
     def clamped(

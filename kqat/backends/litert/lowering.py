@@ -8,13 +8,18 @@ import numpy as np
 import tensorflow as tf
 
 from kqat import compat
-from kqat.backends.litert.builder import PROBE_SIZES, Builder, with_shapes
+from kqat.backends.litert.arithmetic_limits import check_scales
+from kqat.backends.litert.builder import PROBE_SIZES, Builder, Trial, with_shapes
 from kqat.backends.litert.content import File, Tensor
+from kqat.backends.litert.free_batch import check_any_batch
 from kqat.backends.litert.islands import lower_island
 from kqat.backends.litert.kernel_spellings import PB_ONLY
 from kqat.backends.litert.layer_view import LayerView
 from kqat.backends.litert.operators import UNWRITTEN, row_for, version_of
-from kqat.devices import DEVICES, LITERT, MICRO, MICRO_COMPRESSED
+from kqat.backends.litert.releases import least_release
+from kqat.backends.litert.respellings import respell
+from kqat.backends.litert.targets import TARGETS
+from kqat.devices import DEVICES, LITERT, MICRO_COMPRESSED
 from kqat.errors import KqatError
 from kqat.ir.names import Names
 from kqat.layers.base import Mode
@@ -31,6 +36,7 @@ class Lowered:
 
     file: File
     tensors: dict[Key, Tensor]  # what stands for each of the model's tensors
+    trials: Sequence[Trial]  # one for each float layer
     origins: dict[Tensor, Tensor]  # for a reshaped tensor, which may be gone: one with its values
 
 
@@ -43,7 +49,7 @@ def lower(
 ) -> Lowered:
     """Lower each deployed call in turn, while the model runs on made-up inputs for its grids.
 
-    `target` only decides how the kernels are stored.
+    `target` decides how kernels are stored and operators spelled. Nothing is refused for it.
     """
     inputs, outputs = feeding.model_ports(replay.model)
     names = Names()
@@ -56,7 +62,7 @@ def lower(
     tensors: dict[Key, Tensor] = {}
     for key, port, name, shape in zip(replay.inputs, inputs, file.input_names, shapes, strict=True):
         # A float input that no grid reads holds ids.
-        blank = Tensor(name, (), "int32" if port.is_float else port.dtype)
+        blank = Tensor(name, (), "int32" if port.is_float else builder.plain_type(port.dtype))
         tensors[key] = with_shapes(blank, [(size, *shape) for size in sizes])
         file.main.inputs.append(tensors[key])
 
@@ -74,6 +80,10 @@ def lower(
             view = LayerView(
                 builder, call, [tensors.get(key) for key in call.inputs], signals, results
             )
+            if call in needed and call.site.codes is not None:
+                _check_grids(view)
+            if batch_size is None and call in needed:
+                check_any_batch(view)
             if _takes_in(view):
                 tensors[call.outputs[0]] = _real_input(view, tensors[call.inputs[0]], io_dtype)
             elif call in needed and call.site.only_observes:
@@ -96,12 +106,14 @@ def lower(
         if inner.is_float and io_dtype != "float32":
             inner = builder.add("QUANTIZE", [inner], builder.like(output_forms[inner], "rounded"))
         file.main.outputs.append(_output(builder, inner, name, io_dtype))
+    respell(builder, TARGETS[target].respellings)
     origins = file.main.merge_reshapes()
     file.main.prune()
     for operator in file.main.operators:
         if operator.version is None:
             operator.version = version_of(operator)
-    return Lowered(file, tensors, origins)
+    file.target, file.least_release = target, least_release(file).version
+    return Lowered(file, tensors, builder.trials, origins)
 
 
 def _lower_operator(view: LayerView) -> Tensor:
@@ -111,6 +123,14 @@ def _lower_operator(view: LayerView) -> Tensor:
     row = row_for(op)
     view.kind = row.kind
     return row.lowers[op](view)
+
+
+def _check_grids(view: LayerView) -> None:
+    call = view.call
+    if call.site.op == "Linear":
+        kernel = call.layer.deployed(view.signals[0], call.site_index)
+        check_scales(call.name, "weights", np.asarray(kernel.grid.scale))
+    check_scales(call.name, "output", np.asarray(Grid.unpack(view.results[0][0].grid).scale))
 
 
 def _takes_in(view: LayerView) -> bool:
@@ -185,8 +205,7 @@ def io_dtype_of(file: File) -> str:
 
 
 def target_of(file: File) -> str:
-    """A target whose files store their kernels as this one does."""
-    tensors = file.main.tensors()
-    if any(tensor.decoded_bits for tensor in tensors):
-        return MICRO_COMPRESSED
-    return LITERT if any(tensor.dtype == "int2" for tensor in tensors) else MICRO
+    """The target that a file names, or else one whose files store their kernels as it does."""
+    if file.target in TARGETS:
+        return file.target
+    return MICRO_COMPRESSED if any(x.decoded_bits for x in file.main.tensors()) else LITERT

@@ -1,38 +1,28 @@
 """How the statistics of a normalization are spelled in LiteRT's 16-bit operators."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
-from kqat.backends.litert import spellings
 from kqat.backends.litert.builder import Builder
+from kqat.backends.litert.codes import centred_grid
 from kqat.backends.litert.content import FREE, Tensor
 from kqat.backends.litert.layer_view import LayerView
+from kqat.backends.litert.reductions import with_axes_last
 from kqat.numerics.deviation import LEAST_ENERGY
 
 _HIGHEST = 2**15 - 1
-# RSQRT interpolates in a table, which is accurate on the upper fifteen sixteenths of its range.
+_RELU = schema.ActivationFunctionType.RELU
 _WINDOW = 16
+# Within a window, the inverse root is the greatest of its tangents with these slopes, in whole
+# units. It is then at most 0.07% low, and each slope is within an int8 weight of the next.
+_STEEPEST = 1024
+_SLOPES = np.rint(np.geomspace(_STEEPEST, _STEEPEST / _WINDOW**1.5, 33))
 # BATCH_MATMUL holds a rescaled sum in 32 bits before it saturates that to 16.
 _MOST_OVERSHOOT = 2**16
 # A factor this far below its range rounds to zero.
 _LAST_FACTOR = 2.0**-16
-
-
-def mean(view: LayerView) -> Tensor:
-    """In 16 bits, a product with ones is twenty times as fast as MEAN, and cannot overflow."""
-    b, x = view.builder, view.tensor(0)
-    axes = {int(axis) % len(x.shape) for axis in np.ravel(view.value(1))}
-    if x.dtype != "int16" or axes != {len(x.shape) - 1} or x.open_shape[-1] == FREE:
-        return spellings.reduction(view)
-    weight = _grid(1 / x.shape[-1])
-    ones = b.constant("ones", np.ones((1, x.shape[-1])), "int8", **weight)
-    bias = b.constant("bias", [0], "int64", **_grid(x.scale[0] * weight["scale"][0]))
-    keeps = view.attrs["keep_dims"]
-    y = view.output if keeps else b.like(view.output, "means", open_shape=(FREE, 1))
-    b.add("FULLY_CONNECTED", [x, ones, bias], y, "FullyConnected", keepNumDims=keeps)
-    return y if keeps else b.reshape(y, view.output)
 
 
 def inverse_deviation(view: LayerView) -> Tensor:
@@ -45,7 +35,8 @@ def inverse_deviation(view: LayerView) -> Tensor:
     b, x, output, attrs = view.builder, view.tensor(0), view.output, view.attrs
     if x.dtype != "int16":
         raise b.refusal("a normalization's factor needs 16 bits. Remove that layer's quantizer.")
-    rows = _as_rows(b, x, attrs["axes"])
+    count = math.prod(x.shape[axis] for axis in attrs["axes"])
+    rows = b.reshaped(with_axes_last(b, x, attrs["axes"]), (FREE, 1, count))
     gain, step = attrs["gain"], float(x.scale[0])
     offset = attrs["epsilon"] / gain
     greatest = rows.shape[-1] * (step * (_HIGHEST + 1)) ** 2 + offset
@@ -54,7 +45,7 @@ def inverse_deviation(view: LayerView) -> Tensor:
     span = min(greatest, unclipped / _LAST_FACTOR**2) / first
     lows = [first * _WINDOW**k for k in range(max(math.ceil(math.log(span, _WINDOW)), 1))]
 
-    unit = b.like(output, "factor", open_shape=(FREE, 1, 1), **_grid(1 / _HIGHEST))
+    unit = b.like(output, "factor", open_shape=(FREE, 1, 1), **centred_grid(1 / _HIGHEST))
     product = None
     for low in lows:
         share = _window_share(b, rows, unit, low, offset)
@@ -75,35 +66,41 @@ def _window_share(b: Builder, rows: Tensor, unit: Tensor, low: float, offset: fl
         for kind, code in (("MINIMUM", limit), ("MAXIMUM", -limit)):
             rows = b.add(kind, [rows, b.codes_like(rows, "limit", [code])], b.like(rows, "clamped"))
 
-    def energy() -> Tensor:
-        return b.like(unit, "energy", **_grid(scale))
-
-    y = b.add("BATCH_MATMUL", [rows, rows], energy(), "BatchMatMul", adjY=True)
-    if code := min(round(offset / scale), _HIGHEST):
-        operands = [y, b.codes_like(y, "epsilon", [code])]
-        y = b.add("ADD", operands, energy(), "Add", potScaleInt16=False)
-    y = b.add("MAXIMUM", [y, b.codes_like(y, "floor", [round(low / scale)])], energy())
-    root = b.add("RSQRT", [y], b.like(unit, "root", **_grid(low**-0.5 / _HIGHEST)))
-    return _times(b, root, _scalar(b, low**0.5), b.like(unit, "share"))
+    energy = b.like(unit, "energy", **centred_grid(scale))
+    b.add("BATCH_MATMUL", [rows, rows], energy, "BatchMatMul", adjY=True)
+    if (floor := round((low - offset) / scale)) > 0:
+        operands = [energy, b.codes_like(energy, "floor", [floor])]
+        energy = b.add("MAXIMUM", operands, b.like(energy, "energy"))
+    return _inverse_root(b, energy, b.like(unit, "share"), low, offset)
 
 
-def _as_rows(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """`x` with the shape [rows, 1, all the values on these axes]."""
-    order = [*(axis for axis in range(len(x.shape)) if axis not in axes), *axes]
-    count = math.prod(x.shape[axis] for axis in axes)
-    if order != sorted(order):
-        signature = x.signature and tuple(x.signature[axis] for axis in order)
-        moved = b.like(x, "moved", shape=tuple(x.shape[i] for i in order), signature=signature)
-        x = b.add("TRANSPOSE", [x, b.constant("order", order)], moved)
-    return b.reshaped(x, (FREE, 1, count))
+def _inverse_root(b: Builder, energy: Tensor, share: Tensor, low: float, offset: float) -> Tensor:
+    """sqrt(low / (energy + offset)) as a sum of ramps, since many runtimes lack an int16 RSQRT."""
+    scale, slope_unit = float(energy.scale[0]), 0.5 / low / _STEEPEST
+    slopes = _SLOPES * slope_unit
+    touches = low * (_STEEPEST / _SLOPES) ** (2 / 3)
+    heights = np.sqrt(low / touches) + slopes * touches
+    corners = np.append(np.diff(heights) / np.diff(slopes), low * _WINDOW)
+    bends = -np.diff(_SLOPES, append=0)
 
+    def dense(x: Tensor, y: Tensor, kernel: np.ndarray, unit: float, bias: np.ndarray) -> Tensor:
+        operands = [
+            x,
+            b.constant("kernel", kernel, "int8", **centred_grid(unit)),
+            b.constant(
+                "bias", np.rint(bias / (scale * unit)), "int64", **centred_grid(scale * unit)
+            ),
+        ]
+        options = {"keepNumDims": True, "fusedActivationFunction": _RELU}
+        return b.add("FULLY_CONNECTED", operands, y, "FullyConnected", **options)
 
-def _grid(scale: float) -> dict[str, np.ndarray]:
-    return {"scale": np.array([scale], np.float32), "zero_point": np.array([0], np.int64)}
+    ramps = b.resized(energy, "ramps", {2: len(corners)})
+    dense(energy, ramps, -np.ones((len(corners), 1)), 1.0, corners - offset)
+    return dense(ramps, share, bends[None], slope_unit, np.array([_WINDOW**-0.5]))
 
 
 def _scalar(b: Builder, value: float) -> Tensor:
-    return b.constant("constant", [2**14], "int16", **_grid(value / 2**14))
+    return b.constant("constant", [2**14], "int16", **centred_grid(value / 2**14))
 
 
 def _times(b: Builder, x: Tensor, y: Tensor, product: Tensor) -> Tensor:

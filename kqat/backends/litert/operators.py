@@ -1,16 +1,18 @@
 """LiteRT's builtin operators: a row for each, with its lowering, version, tolerance and targets."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from kqat.backends.litert import normalization
+from kqat.backends.litert import normalization, versions
 from kqat.backends.litert import spellings as spell
 from kqat.backends.litert.content import Operator
 from kqat.backends.litert.kernel_spellings import lower_linear
+from kqat.backends.litert.reductions import mean_or_sum
 from kqat.backends.litert.spellings import Lowering
+from kqat.backends.litert.versions import Versions
 
 # The targets that have a kernel.
 ALL = ("micro", "ethos-u", "edgetpu")
@@ -18,38 +20,8 @@ ARM = ("micro", "ethos-u")
 MICRO = ("micro",)
 NO_TARGET = ()
 
-_ROOT_TOLERANCE = 64  # 8 for each of at most 8 windows, as the int16 kernel interpolates
+_ROOT_TOLERANCE = 64  # a normalization's inverse root is made of straight pieces
 _COORDINATE_FRACTIONS = 1024  # the integer resize holds its scale factors in ten binary places
-
-
-@dataclass(frozen=True)
-class Versions:
-    """The version that an operator must state, so that a runtime too old for it says so.
-
-    The rules are those of `op_version.cc` in LiteRT's source.
-
-    Attributes:
-        int8: On int8 data.
-        int16: On int16 data.
-        int4: With 4-bit weights, if it can have them.
-        int2: Likewise with 2 bits.
-        other: On any other type.
-        options: From the operator, the least version that its options or shapes need.
-    """
-
-    int8: int
-    int16: int
-    int4: int | None = None
-    int2: int | None = None
-    other: int = 1
-    options: Callable[[Operator], int] | None = None
-
-    def of(self, operator: Operator) -> int:
-        types = {tensor.dtype for tensor in operator.tensors}
-        by_type = {"int2": self.int2, "int4": self.int4, "int16": self.int16, "int8": self.int8}
-        version = next((by_type[dtype] for dtype in by_type if dtype in types), self.other)
-        assert version is not None, f"The row of {operator.kind} has no version for such weights."
-        return max(version, self.options(operator)) if self.options else version
 
 
 @dataclass(frozen=True)
@@ -86,17 +58,13 @@ def tolerance_of(operator: Operator) -> int:
     return row.tolerance(operator) if row and row.tolerance else 1
 
 
-def _with_groups(operator: Operator) -> int:
-    x, kernel = operator.tensors[:2]
-    return 6 if x.shape[-1] != kernel.shape[-1] else 1
-
-
-def _with_kept_axes(operator: Operator) -> int:
-    return 5 if operator.options.keepNumDims else 1
-
-
-def _with_activation(operator: Operator) -> int:
-    return 4 if operator.options.fusedActivationFunction else 1
+def layer_tolerance(op: str, operators: Sequence[Operator]) -> int:
+    """The same for a whole layer, which computes kqat's operator `op` with these."""
+    return (
+        _ROOT_TOLERANCE
+        if op == "InverseDeviation"
+        else max(map(tolerance_of, operators), default=1)
+    )
 
 
 def _softmax_tolerance(operator: Operator) -> int:
@@ -121,74 +89,83 @@ def _only_in_float(kinds: str, targets: tuple[str, ...]) -> list[Builtin]:
 
 
 _FIRST = Versions(1, 1)
+_EXTREME = Versions(2, 4, special=versions.of_broadcast)
+_PADDING = Versions(2, 3, special=versions.beyond_rank(4, 4))
+_RESIZE = Versions(2, 4, special=versions.of_resize)
 
 # fmt: off
 _ROWS = [
     # With a kernel. "Linear" becomes whichever of the four fits.
-    Builtin("CONV_2D", ALL, Versions(3, 4, int4=7, options=_with_groups), {"Linear": lower_linear}),
-    Builtin("DEPTHWISE_CONV_2D", ALL, Versions(3, 5, int4=7)),
-    Builtin("TRANSPOSE_CONV", ALL, Versions(3, 3, options=_with_activation)),
-    Builtin("FULLY_CONNECTED", ALL, Versions(4, 7, int4=10, int2=14, options=_with_kept_axes)),
+    Builtin("CONV_2D", ALL, Versions(3, 1, special=versions.of_convolution),
+            {"Linear": lower_linear}),
+    Builtin("DEPTHWISE_CONV_2D", ALL, Versions(3, 1, special=versions.of_depthwise)),
+    Builtin("TRANSPOSE_CONV", ALL, Versions(3, 3, other=3)),
+    Builtin("FULLY_CONNECTED", ALL, Versions(4, 1, special=versions.of_dense)),
 
     # Arithmetic
-    Builtin("ADD", ALL, Versions(2, 3), {"AddV2": spell.arithmetic("Add", potScaleInt16=False)}),
-    Builtin("SUB", ALL, Versions(2, 5), {"Sub": spell.arithmetic("Sub", potScaleInt16=False)}),
-    Builtin("MUL", ALL, Versions(2, 4), {"Mul": spell.arithmetic("Mul")}),
-    Builtin("MAXIMUM", ALL, Versions(2, 4), {"Maximum": spell.on_all}),
-    Builtin("MINIMUM", ALL, Versions(2, 4), {"Minimum": spell.on_all}),
-    Builtin("BATCH_MATMUL", ARM, Versions(2, 3), {"BatchMatMulV2": spell.matmul}),
+    Builtin("ADD", ALL, Versions(2, 3, special=versions.of_addition),
+            {"AddV2": spell.arithmetic("Add", potScaleInt16=False)}),
+    Builtin("SUB", ALL, Versions(2, 5, special=versions.of_subtraction),
+            {"Sub": spell.arithmetic("Sub", potScaleInt16=False)}),
+    Builtin("MUL", ALL, Versions(2, 4, special=versions.of_product),
+            {"Mul": spell.arithmetic("Mul")}),
+    Builtin("MAXIMUM", ALL, _EXTREME, {"Maximum": spell.on_all}),
+    Builtin("MINIMUM", ALL, _EXTREME, {"Minimum": spell.on_all}),
+    Builtin("BATCH_MATMUL", ARM, Versions(2, 3),
+            {"BatchMatMulV2": spell.matmul, "InverseDeviation": normalization.inverse_deviation}),
 
     # Activations
     Builtin("RELU", ALL, Versions(2, 3), {"Clamp": spell.clamp}),
-    Builtin("RELU6", ALL, Versions(2, 3)),
     Builtin("PRELU", ALL, _FIRST, {"Prelu": spell.on_all}),
     Builtin("LEAKY_RELU", ARM, Versions(1, 2),
             {"LeakyRelu": spell.direct("LeakyRelu", alpha="alpha")}),
-    Builtin("HARD_SWISH", ARM, _FIRST, {"HardSwish": spell.table_at_16_bits(spell.direct())}),
-    Builtin("ELU", ARM, _FIRST, {"Elu": spell.table_at_16_bits(spell.direct())}),
+    Builtin("HARD_SWISH", ARM, _FIRST, {"HardSwish": spell.kernel_or_table(spell.direct())}),
+    Builtin("ELU", ARM, _FIRST, {"Elu": spell.kernel_or_table(spell.direct())}),
     Builtin("GELU", ("ethos-u",), Versions(2, 2),
-            {"Gelu": spell.table_at_16_bits(spell.direct("Gelu", approximate="approximate"))}),
+            {"Gelu": spell.kernel_or_table(spell.direct("Gelu", approximate="approximate"))}),
     Builtin("LOGISTIC", ALL, Versions(2, 3), {"Sigmoid": spell.direct()}),
     Builtin("TANH", ALL, Versions(2, 3), {"Tanh": spell.direct()}, _tanh_tolerance),
     Builtin("SOFTMAX", ALL, Versions(2, 3), {"Softmax": spell.softmax}, _softmax_tolerance),
-    Builtin("LOG_SOFTMAX", MICRO, Versions(2, 2), {"LogSoftmax": spell.direct()}),
+    Builtin("LOG_SOFTMAX", MICRO, Versions(2, 2), {"LogSoftmax": spell.softmax}),
     Builtin("L2_NORMALIZATION", ("micro", "edgetpu"), Versions(2, 2),
             {"L2Normalize": spell.direct("L2Norm")}),
 
     # Reductions and pools
-    Builtin("MEAN", ALL, Versions(2, 3), {"Mean": normalization.mean}),
-    Builtin("SUM", ALL, Versions(2, 2), {"Sum": spell.reduction}),
-    Builtin("RSQRT", ALL, Versions(2, 3), {"InverseDeviation": normalization.inverse_deviation},
-            lambda _: _ROOT_TOLERANCE),
+    Builtin("MEAN", ALL, Versions(2, 3), {"Mean": mean_or_sum}),
+    Builtin("SUM", ALL, Versions(2, 1), {"Sum": mean_or_sum}),
     Builtin("REDUCE_MAX", ALL, Versions(2, 3), {"Max": spell.reduction}),
     Builtin("REDUCE_MIN", ALL, Versions(2, 3), {"Min": spell.reduction}),
     Builtin("REDUCE_ALL", MICRO, _FIRST, {"All": spell.reduction}),
     Builtin("REDUCE_ANY", NO_TARGET, _FIRST, {"Any": spell.reduction}),
     Builtin("ARG_MAX", ARM, Versions(2, 3), {"ArgMax": spell.position("ArgMax")}),
     Builtin("ARG_MIN", MICRO, Versions(2, 3), {"ArgMin": spell.position("ArgMin")}),
+    Builtin("TOPK_V2", NO_TARGET, Versions(2, 3), {"TopK": spell.top_k}),
     Builtin("MAX_POOL_2D", ALL, Versions(2, 3), {"MaxPool": spell.pool}),
     Builtin("AVERAGE_POOL_2D", ALL, Versions(2, 3), {"AvgPool": spell.pool}),
 
     # Moving values about
     Builtin("RESHAPE", ALL, _FIRST,
             dict.fromkeys(("Reshape", "Squeeze", "ExpandDims"), spell.reshape)),
-    Builtin("TRANSPOSE", ALL, Versions(2, 5), {"Transpose": spell.direct(roles=("order",))}),
+    Builtin("TRANSPOSE", ALL, Versions(2, 5, boolean=3, special=versions.of_transpose),
+            {"Transpose": spell.direct(roles=("order",))}),
     Builtin("CONCATENATION", ALL, Versions(2, 3), {"ConcatV2": spell.concatenation}),
-    Builtin("PAD", ALL, Versions(2, 3), {"Pad": spell.direct(roles=("paddings",))}),
-    Builtin("PADV2", ARM, Versions(2, 3), {"PadV2": spell.pad_with_value}),
+    Builtin("PAD", ALL, _PADDING, {"Pad": spell.direct(roles=("paddings",))}),
+    Builtin("PADV2", ARM, _PADDING, {"PadV2": spell.pad_with_value}),
     Builtin("MIRROR_PAD", ARM, Versions(2, 3), {"MirrorPad": spell.mirror_pad}),
-    Builtin("SLICE", ALL, Versions(2, 4), {"Slice": spell.direct(roles=("begin", "size"))}),
-    Builtin("STRIDED_SLICE", ALL, Versions(2, 5), {"StridedSlice": spell.strided_slice}),
-    Builtin("GATHER", MICRO, Versions(2, 4),
+    Builtin("SLICE", ALL, Versions(2, 4, special=versions.beyond_rank(4, 5)),
+            {"Slice": spell.direct(roles=("begin", "size"))}),
+    Builtin("STRIDED_SLICE", ALL, Versions(2, 1, boolean=3, special=versions.beyond_rank(4, 4)),
+            {"StridedSlice": spell.strided_slice}),
+    Builtin("GATHER", MICRO, Versions(2, 4, boolean=3, special=versions.of_gather),
             {"GatherV2": spell.gather, "Table": spell.table, "Rsqrt": spell.table}),
     Builtin("SELECT_V2", MICRO, _FIRST, {"SelectV2": spell.select, "Mask": spell.mask}),
-    Builtin("TILE", ("ethos-u",), Versions(3, 3), {"Tile": spell.direct(roles=("repeats",))}),
+    Builtin("TILE", ("ethos-u",), Versions(3, 1), {"Tile": spell.direct(roles=("repeats",))}),
     Builtin("BROADCAST_TO", MICRO, Versions(3, 3, other=2),
             {"BroadcastTo": spell.direct(roles=("shape",))}),
-    Builtin("REVERSE_V2", ARM, Versions(3, 3), {"ReverseV2": spell.reverse}),
-    Builtin("RESIZE_BILINEAR", ALL, Versions(3, 4),
+    Builtin("REVERSE_V2", MICRO, Versions(3, 1, boolean=2), {"ReverseV2": spell.reverse}),
+    Builtin("RESIZE_BILINEAR", ALL, _RESIZE,
             {"ResizeBilinear": spell.resize("ResizeBilinear")}, _bilinear_tolerance),
-    Builtin("RESIZE_NEAREST_NEIGHBOR", ALL, Versions(3, 4),
+    Builtin("RESIZE_NEAREST_NEIGHBOR", ALL, _RESIZE,
             {"ResizeNearestNeighbor": spell.resize("ResizeNearestNeighbor")}),
     Builtin("DEPTH_TO_SPACE", MICRO, Versions(2, 2),
             {"DepthToSpace": spell.direct("DepthToSpace", blockSize="block_size")}),
@@ -196,14 +173,15 @@ _ROWS = [
             {"SpaceToDepth": spell.direct("SpaceToDepth", blockSize="block_size")}),
 
     # Conversions
-    Builtin("QUANTIZE", ALL, Versions(1, 2), {"Quantize": spell.quantize}),
-    Builtin("DEQUANTIZE", MICRO, Versions(2, 2)),
-    Builtin("CAST", MICRO, _FIRST, {"Cast": spell.cast}),
+    Builtin("QUANTIZE", ALL, Versions(1, 1, special=versions.of_quantize),
+            {"Quantize": spell.quantize}),
+    Builtin("DEQUANTIZE", MICRO, Versions(2, 3)),
+    Builtin("CAST", MICRO, Versions(1, 1, special=versions.of_cast), {"Cast": spell.cast}),
     Builtin("SHAPE", MICRO, _FIRST),
 
     # On integers and booleans
-    Builtin("EQUAL", MICRO, _FIRST, {"Equal": spell.on_all}),
-    Builtin("NOT_EQUAL", MICRO, _FIRST, {"NotEqual": spell.on_all}),
+    Builtin("EQUAL", MICRO, _FIRST, {"Equal": spell.integer_comparison}),
+    Builtin("NOT_EQUAL", MICRO, _FIRST, {"NotEqual": spell.integer_comparison}),
     Builtin("LESS", MICRO, _FIRST, {"Less": spell.comparison}),
     Builtin("LESS_EQUAL", MICRO, _FIRST, {"LessEqual": spell.comparison}),
     Builtin("GREATER", MICRO, _FIRST, {"Greater": spell.comparison}),
@@ -212,7 +190,7 @@ _ROWS = [
     Builtin("LOGICAL_OR", MICRO, _FIRST, {"LogicalOr": spell.on_all}),
     Builtin("LOGICAL_NOT", MICRO, _FIRST, {"LogicalNot": spell.on_all}),
 
-    *_only_in_float("EXPAND_DIMS PACK SPLIT SQUARED_DIFFERENCE SQUEEZE "
+    *_only_in_float("EXPAND_DIMS PACK RELU6 RSQRT SPLIT SQUARED_DIFFERENCE SQUEEZE "
                     "UNIDIRECTIONAL_SEQUENCE_LSTM", ALL),
     *_only_in_float("ABS EXP LOG NEG SPLIT_V UNPACK", ARM),
     *_only_in_float("ADD_N BATCH_TO_SPACE_ND BROADCAST_ARGS CEIL COS CUMSUM DIV "

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.content import FREE, File, Tensor
-from kqat.backends.litert.interpreter import Runner, runner_for
+from kqat.backends.litert.interpreter import runner_for
 from kqat.errors import KqatError
 from kqat.files import PathLike
 from kqat.model import feeding
@@ -22,14 +22,12 @@ def port_of(name: str, tensor: Tensor) -> feeding.Port:
     return feeding.Port(name, shape, tensor.dtype if tensor.scale is None else "float32")
 
 
-def run_in_batches(
-    runner: Runner, file: File, inputs: Sequence[np.ndarray]
-) -> list[list[np.ndarray]]:
-    """The outputs of each run of the file. The last example fills up a fixed batch."""
+def in_batches(file: File, inputs: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+    """The inputs of each run of the file. The last example fills up a fixed batch."""
     count, size = len(inputs[0]), file.main.inputs[0].open_shape[0]
     size = count if size == FREE else size
     picks = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-    return [runner([array[rows] for array in inputs]) for rows in picks]
+    return [[array[rows] for array in inputs] for rows in picks]
 
 
 class TFLiteModel:
@@ -109,9 +107,8 @@ class TFLiteModel:
             if needs_labels:
                 labels.append(feeding.in_order(targets, self.outputs, "The labels"))
             arrays = feeding.conformed(batch, self.inputs, _DATA)
-            runs = run_in_batches(
-                self._runner, self.file, list(map(Tensor.codes, main.inputs, arrays))
-            )
+            codes = list(map(Tensor.codes, main.inputs, arrays))
+            runs = list(map(self._runner, in_batches(self.file, codes)))
             joined = (
                 np.concatenate(list(map(np.atleast_1d, parts))) for parts in zip(*runs, strict=True)
             )

@@ -11,7 +11,9 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
-from kqat.backends.litert.content import FREE, Tensor
+from kqat.backends.litert.builder import CHECKED_SIZES, Fixed
+from kqat.backends.litert.codes import NO_GRID, UNIT_GRID, plain_codes, requantized
+from kqat.backends.litert.content import FREE, Operator, Tensor
 from kqat.backends.litert.embeddings import scaled_rows
 from kqat.backends.litert.flatbuffer import type_code
 from kqat.backends.litert.layer_view import LayerView
@@ -19,10 +21,10 @@ from kqat.layers.base import Mode, Signal
 from kqat.numerics.grid import NO_CLAMP
 
 Lowering = Callable[[LayerView], Tensor]
-UNIT_GRID: dict[str, Any] = {
-    "scale": np.array([1], np.float32),
-    "zero_point": np.array([0], np.int64),
-}
+_HUGE_BATCH = 2**20
+# The kernels abort on a scale near 2^-26. Logits so close together all give the same result.
+_LEAST_LOGIT_SCALE = 2.0**-20
+_INT16 = np.iinfo(np.int16)
 
 
 def direct(options_table: str = "", roles: tuple[str, ...] = (), **options: str) -> Lowering:
@@ -50,17 +52,29 @@ def on_all(view: LayerView) -> Tensor:
 
 
 def comparison(view: LayerView) -> Tensor:
-    """Real values are compared with a threshold by their codes, which are in the same order."""
+    """Real values are compared with thresholds by their codes, which are in the same order."""
     b, x = view.builder, view.computed(0)
     if x is None or x.scale is None:
-        return on_all(view)
+        return integer_comparison(view)
     stored = np.iinfo(x.dtype)
     values = x.real(np.arange(stored.min, stored.max + 1))
     side: Any = "right" if view.kind in ("GREATER", "LESS_EQUAL") else "left"
-    first_above = stored.min + np.searchsorted(values, view.fixed(1).value.item(), side)
+    first_above = stored.min + np.searchsorted(values, np.float32(view.value(1)), side)
     threshold = b.constant("threshold", first_above - 1 if side == "right" else first_above)
-    codes = b.add("CAST", [x], b.like(x, "codes", dtype="int32", scale=None, zero_point=None))
-    return b.add(view.kind, [codes, threshold], view.output)
+    return b.add(view.kind, [plain_codes(b, x), threshold], view.output)
+
+
+def integer_comparison(view: LayerView) -> Tensor:
+    """The kernels take integers of one or two bytes for codes, and would look for their grid."""
+    b, operands = view.builder, _alike(view, range(2))
+    if operands[0].dtype in ("int8", "uint8", "int16"):
+        operands = [
+            b.add("CAST", [x], b.like(x, "integers", dtype="int32", **NO_GRID))
+            if (x := view.computed(index))
+            else view.tensor(index, "int32")
+            for index in range(2)
+        ]
+    return b.add(view.kind, operands, view.output)
 
 
 def _alike(view: LayerView, indices: range) -> list[Tensor]:
@@ -100,20 +114,39 @@ def quantize(view: LayerView) -> Tensor:
     if x is None:
         rounded = view.fixed(0)._replace(samples=[output.codes(r[0].values) for r in view.results])
         return b.repeated(b.codes_like(output, "constant", rounded.value), rounded)
-    if x.scale is None and x.dtype in ("uint8", "int8") and output.dtype == "int8":
+    if x.scale is None and not x.is_float:
+        x = _as_codes(view, x)
+    return view.clamped(lambda y, _: requantized(b, x, y), NO_CLAMP)
+
+
+def _as_codes(view: LayerView, x: Tensor) -> Tensor:
+    """Plain integers on the unit grid, in a type that QUANTIZE reads."""
+    b, output = view.builder, view.output
+    if x.dtype == "bool":
+        return b.add("CAST", [x], b.like(x, "integers", dtype=output.dtype, **UNIT_GRID))
+    if x.dtype in ("uint8", "int8"):
         vars(x).update(UNIT_GRID)
-    elif x.scale is None and not x.is_float:
-        x = b.add("CAST", [x], b.like(x, "integers", dtype="int32", **UNIT_GRID))
-    return view.clamped(lambda y, _: b.add("QUANTIZE", [x], y), NO_CLAMP)
+        if (x.dtype, output.dtype) != ("uint8", "int16"):
+            return x
+        signed = b.like(x, "signed", dtype="int8", zero_point=np.array([-128], np.int64))
+        return b.add("QUANTIZE", [x], signed)
+    stored = np.iinfo(output.dtype)
+    low, high = output.real(np.array([stored.min, stored.max]))
+    if low < _INT16.min or high > _INT16.max:  # OpenVINO refuses a grid on int32
+        return b.add("CAST", [x], b.like(x, "integers", dtype="int32", **UNIT_GRID))
+    if x.dtype not in ("int32", "int64"):
+        x = b.add("CAST", [x], b.like(x, "integers", dtype="int32"))
+    for kind, limit in (("MAXIMUM", _INT16.min), ("MINIMUM", _INT16.max)):
+        x = b.add(kind, [x, b.constant("limit", [limit], x.dtype)], b.like(x, "clamped"))
+    return b.add("CAST", [x], b.like(x, "integers", dtype="int16", **UNIT_GRID))
 
 
 def clamp(view: LayerView) -> Tensor:
-    limits = (view.attrs["low"], view.attrs["high"])
-    kind = {(0, None): "RELU", (0, 6): "RELU6"}.get(limits)
+    """It never writes RELU6, whose kernel in TFLite Micro does not rescale."""
+    low, high = view.attrs["low"], view.attrs["high"]
+    kind, rest = ("RELU", (None, high)) if low == 0 else ("QUANTIZE", (low, high))
     return view.clamped(
-        lambda y, _: view.builder.add(kind or "QUANTIZE", [view.tensor(0)], y),
-        NO_CLAMP if kind else limits,
-        can_fuse=False,
+        lambda y, _: view.builder.add(kind, [view.tensor(0)], y), rest, can_fuse=False
     )
 
 
@@ -122,28 +155,38 @@ def table(view: LayerView) -> Tensor:
     b, x, call = view.builder, view.tensor(0), view.call
     grid = view.signals[0][0].grid
     lowest, highest = (int(code) for code in x.codes(np.asarray(grid)[1:3]))
-    index = b.like(x, "index", dtype="int32", scale=None, zero_point=None)
     if call.op.inverts_variance and x.dtype == "int16":
         # No variance is negative, which halves the table.
         floor = b.codes_like(x, "limit", [0])
-        b.add("CAST", [b.add("MAXIMUM", [x, floor], b.like(x, "positive"))], index)
-        lowest = 0
+        index, lowest = plain_codes(b, b.add("MAXIMUM", [x, floor], b.like(x, "positive"))), 0
     else:
-        wide = b.add("CAST", [x], b.like(index, "codes"))
-        b.add("ADD", [wide, b.constant("offset", [-lowest])], index, "Add")
+        codes, offset = plain_codes(b, x), b.constant("offset", [-lowest])
+        index = b.add("ADD", [codes, offset], b.like(codes, "index"), "Add")
     inputs = tf.constant(x.real(np.arange(lowest, highest + 1)))
     results = np.nan_to_num(call.run([Signal(inputs, grid)], Mode.DEPLOYED)[0].values)
     entries = b.codes_like(view.output, "table", view.output.codes(results))
     return b.add("GATHER", [entries, index], view.output, "Gather")
 
 
-def table_at_16_bits(lowering: Lowering) -> Lowering:
-    """For an activation whose kernel takes only int8."""
-    return lambda view: (lowering if view.tensor(0).dtype == "int8" else table)(view)
+def kernel_or_table(lowering: Lowering) -> Lowering:
+    """For an activation whose kernel takes only int8, and which the target may lack."""
+
+    def lower(view: LayerView) -> Tensor:
+        is_missing = view.call.site.op in view.builder.device.looked_up
+        return table(view) if is_missing or view.tensor(0).dtype != "int8" else lowering(view)
+
+    return lower
 
 
 def softmax(view: LayerView) -> Tensor:
-    return view.builder.add("SOFTMAX", [view.tensor(0)], view.output, "Softmax", beta=1.0)
+    """Or its logarithm."""
+    b, x = view.builder, view.tensor(0)
+    if x.dtype == "int8" and x.scale[0] < _LEAST_LOGIT_SCALE:
+        coarser = b.like(x, "logits", scale=np.array([_LEAST_LOGIT_SCALE], np.float32))
+        x = b.add("QUANTIZE", [x], coarser)
+    if view.kind == "LOG_SOFTMAX":
+        return b.add(view.kind, [x], view.output)
+    return b.add(view.kind, [x], view.output, "Softmax", beta=1.0)
 
 
 def matmul(view: LayerView) -> Tensor:
@@ -178,11 +221,20 @@ def position(options_table: str) -> Lowering:
     def lower(view: LayerView) -> Tensor:
         b, x = view.builder, view.tensor(0)
         if x.dtype == "int16":  # the kernel takes none, but codes are in the order of their values
-            x = b.add("CAST", [x], b.like(x, "codes", dtype="int32", scale=None, zero_point=None))
+            x = plain_codes(b, x)
         operands, dtype = [x, view.sizes(1, "axis")], type_code(view.output.dtype)
         return b.add(view.kind, operands, view.output, options_table, outputType=dtype)
 
     return lower
+
+
+def top_k(view: LayerView) -> Tensor:
+    """The indices. The operator's other result is left unread, as a GatherV2 gives the values."""
+    b, x, indices = view.builder, view.tensor(0), view.output
+    values = b.like(x, "greatest", shape=indices.shape, signature=indices.signature)
+    operands: list[Tensor | None] = [x, b.constant("count", view.attrs["k"])]
+    b.file.main.operators.append(Operator(view.kind, operands, [values, indices], layer=b.layer))
+    return indices
 
 
 def resize(options_table: str) -> Lowering:
@@ -233,14 +285,16 @@ def reverse(view: LayerView) -> Tensor:
 def strided_slice(view: LayerView) -> Tensor:
     """Spelled with one plain range an axis, which every runtime understands."""
     b, x, output = view.builder, view.tensor(0), view.output
-    shapes = [signals[0].values.shape for signals in view.signals]
-    limits = zip(*(view.fixed(index).samples for index in (1, 2, 3)), strict=True)
+    shape_of_x = Fixed([np.array(signals[0].values.shape) for signals in view.signals])
+    batches = (1, *CHECKED_SIZES, _HUGE_BATCH)
+    shapes = [shape_of_x.at(size) for size in batches]
+    limits = ([view.fixed(index).at(size) for index in (1, 2, 3)] for size in batches)
     probes = [_spans(*pair, view.attrs) for pair in zip(limits, shapes, strict=True)]
     spans, sizes, to_the_end = probes[0], [], 0
     for axis, span in enumerate(spans):
-        is_whole = all(probes[i][axis] == range(shapes[i][axis]) for i in (0, -1))
-        if not is_whole and span != probes[-1][axis]:
-            raise b.refusal("it slices the batch axis. Export with a fixed batch_size.")
+        is_whole = all(p[axis] == range(s[axis]) for p, s in zip(probes, shapes, strict=True))
+        if not is_whole and any(span != probe[axis] for probe in probes):
+            raise b.batch_refusal("it slices the batch axis")
         sizes.append(x.open_shape[axis] if is_whole else len(span))
         if is_whole or span.stop < 0:
             to_the_end |= 1 << axis

@@ -1,4 +1,4 @@
-"""What microcontrollers and accelerators run, as their makers document it."""
+"""What microcontrollers and accelerators run, as their makers document it and as runs show."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,12 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from kqat.backends.litert import respellings as respell
 from kqat.backends.litert.content import File, Operator
 from kqat.backends.litert.operators import BUILTINS
-from kqat.devices import DEVICES, MICRO, MICRO_COMPRESSED
+from kqat.backends.litert.ranks import FEW_AXES_KINDS, MOST_AXES, with_few_axes
+from kqat.backends.litert.respellings import Respelling
+from kqat.devices import DEVICES, LITERT, MICRO, MICRO_COMPRESSED
 from kqat.errors import KqatError
 
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
+_ETHOS_U_LONGEST_AXIS = 2**16
+_CAST_TYPES = ("int8", "int16", "int32", "float32")
+_ONLY_8_BITS_ON_MICRO = ("REDUCE_MAX", "REDUCE_MIN", "RESIZE_BILINEAR", "MIRROR_PAD")
 
 
 def _axes(op: Operator) -> set[int]:
@@ -19,20 +25,21 @@ def _axes(op: Operator) -> set[int]:
 
 
 def _micro(op: Operator) -> Iterator[str]:
-    x = op.tensors[0]
+    x, y = op.tensors[0], op.outputs[0]
+    if any(tensor.signature for tensor in op.tensors) or op.kind == "WHILE":
+        yield "has a loop, or sizes that depend on the data"
     if op.kind == "GATHER" and (
         x.dtype not in ("int8", "float32") or op.tensors[1].dtype != "int32"
     ):
         yield f"looks up {x.dtype} values by {op.tensors[1].dtype} indices"
-    if any(tensor.dtype == "int4" for tensor in op.tensors):
-        if x.dtype == "int16":
-            yield "has 4-bit weights with 16-bit activations"
-        if op.kind == "FULLY_CONNECTED" and op.tensors[1].scale.size > 1:
-            yield "is a per-channel 4-bit Dense: give it a Rule with per_channel=(False, False)"
-    if x.dtype == "int16" and op.kind in ("REDUCE_MAX", "RESIZE_BILINEAR", "MIRROR_PAD"):
+    if op.kind == "CAST" and (x.dtype not in (*_CAST_TYPES, "bool") or y.dtype not in _CAST_TYPES):
+        yield f"casts {x.dtype} to {y.dtype}"
+    if op.kind in ("ARG_MAX", "ARG_MIN") and (y.dtype != "int32" or x.dtype == "int32"):
+        yield f"needs {op.kind} from {x.dtype} to {y.dtype}"
+    if x.dtype == "int16" and op.kind in _ONLY_8_BITS_ON_MICRO:
         yield f"needs {op.kind} at 16 bits"
-    if op.kind == "STRIDED_SLICE" and len(x.shape) > 4:
-        yield "slices more than four axes"
+    if op.kind in FEW_AXES_KINDS and max(len(x.shape), len(y.shape)) > MOST_AXES:
+        yield f"needs {op.kind} on more than four axes"
 
 
 def _ethos_u(op: Operator) -> Iterator[str]:
@@ -54,8 +61,8 @@ def _ethos_u(op: Operator) -> Iterator[str]:
         and max(options.filterHeight, options.filterWidth) > 8
     ):
         yield "pads a window larger than 8"
-    if op.kind == "MEAN" and x.shape[0] != 1:
-        yield "takes a mean with a batch above 1"
+    if op.kind == "FULLY_CONNECTED" and op.tensors[1].shape[1] > _ETHOS_U_LONGEST_AXIS:
+        yield f"adds up more than {_ETHOS_U_LONGEST_AXIS:,} values"
     if (
         op.kind == "MEAN"
         and len(x.shape) - 1 in _axes(op)
@@ -104,18 +111,45 @@ def _edge_tpu(op: Operator) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Target:
-    """A runtime's limits, beyond which operators it has: their rows in `operators.py` say that."""
+    """A runtime's limits, beyond which operators it has: their rows in `operators.py` say that.
 
-    runtime: str  # its name in those rows
-    refused_types: tuple[str, ...]
-    objections: Callable[[Operator], Iterator[str]]
+    Attributes:
+        runtime: Its name in those rows. None if it has them all.
+        respellings: What gets round its limits and its faults, in the order in which they apply.
+        refused_types: The types that no tensor may have.
+        objections: Why it will not run an operator that it has.
+    """
 
+    runtime: str | None
+    respellings: tuple[Respelling, ...]
+    refused_types: tuple[str, ...] = ()
+    objections: Callable[[Operator], Iterator[str]] = lambda _: iter(())
+
+
+_EVERYWHERE = (with_few_axes, respell.short_concatenations)
+# A file for LiteRT also avoids the faults of older releases, and those of CMSIS-NN in int8.
+_FOR_LITERT = (
+    respell.transposed_then_cropped,
+    respell.wide_dense_on_a_matrix,
+    respell.wide_tile_as_concatenations,
+)
+_FOR_MICRO = (
+    respell.transposed_then_cropped,
+    respell.dense_as_convolution,
+    respell.lone_depthwise_as_convolution,
+    respell.groups_apart_unless_int8,
+    respell.tile_as_concatenations,
+    respell.any_as_not_all,
+)
+_MICRO = Target("micro", (*_FOR_MICRO, *_EVERYWHERE), ("int2",), _micro)
+_FOR_EDGE_TPU = (respell.groups_apart, respell.tile_as_concatenations, *_EVERYWHERE)
 
 TARGETS = {
-    MICRO: Target("micro", ("int2",), _micro),
-    MICRO_COMPRESSED: Target("micro", ("int2",), _micro),
-    "ethos-u": Target("ethos-u", ("int4", "float32"), _ethos_u),
-    "edgetpu": Target("edgetpu", ("int4", "int16", "float32"), _edge_tpu),
+    LITERT: Target(None, (*_FOR_LITERT, *_EVERYWHERE)),
+    MICRO: _MICRO,
+    MICRO_COMPRESSED: _MICRO,
+    "ethos-u": Target("ethos-u", _EVERYWHERE, ("float32",), _ethos_u),
+    "edgetpu": Target("edgetpu", _FOR_EDGE_TPU, ("int16", "float32"), _edge_tpu),
 }
 
 
@@ -132,6 +166,8 @@ def missing_on_micro(file: File) -> list[str]:
 def check_target(file: File, name: str) -> None:
     """Raise one error that names each layer which will not run on the target."""
     target = TARGETS[name]
+    if target.runtime is None:
+        return
     if any(tensor.signature for tensor in file.main.inputs):
         raise KqatError(f"target='{name}' needs static shapes. Export with batch_size=1.")
     supported = {kind for kind, row in BUILTINS.items() if target.runtime in row.targets}

@@ -13,11 +13,11 @@ from kqat import compat
 from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.content import FREE, File, Operator, Tensor
 from kqat.backends.litert.differences import compare
-from kqat.backends.litert.interpreter import KERNELS, Runner, runner_for
+from kqat.backends.litert.kernel_sets import Runs, chosen_kernels, runs_on
 from kqat.backends.litert.lowering import io_dtype_of, lower, target_of
-from kqat.backends.litert.operators import tolerance_of
+from kqat.backends.litert.operators import layer_tolerance
 from kqat.backends.litert.report import LayerFindings, Report
-from kqat.backends.litert.runtime import run_in_batches
+from kqat.backends.litert.runtime import in_batches
 from kqat.errors import KqatError
 from kqat.files import PathLike
 from kqat.ir.ops import Placement
@@ -47,7 +47,7 @@ def verify(
     path: PathLike,
     data: Any,
     *,
-    kernels: Sequence[str] = tuple(KERNELS),
+    kernels: Sequence[str] | None = None,
     reference: compat.Model | None = None,
 ) -> Report:
     """Check that a `.tflite` file is `q`, by running LiteRT beside it a layer at a time.
@@ -59,7 +59,9 @@ def verify(
         q: The quantized model.
         path: A file that `kqat.export` wrote.
         data: Whatever `model.predict` takes. A few dozen examples are enough.
-        kernels: Which of "xnnpack" and "reference" to run. The latter is slow on large models.
+        kernels: Which of "xnnpack", "reference" and "micro" to run. The last two are slow on large
+            models. The default is the first two, and TFLite Micro if the file was written for it
+            and the package `tflite-micro` is installed.
         reference: The float model. With it, `.ok` also needs the file to keep that model's answers,
             as `compare` judges them.
 
@@ -68,13 +70,11 @@ def verify(
     """
     replay = Replay(q)
     replay.check_deployable()
-    kernels = [kernels] if isinstance(kernels, str) else list(kernels)
-    if not kernels:
-        raise KqatError(f"kernels is empty. Choose from {', '.join(KERNELS)}.")
-    verifier = _Verifier(replay, path, kernels, reference)
-    for batch in verifier.chunks(data):
-        verifier.add(batch)
-    return verifier.finished()
+    with compat.in_full_precision():
+        verifier = _Verifier(replay, path, kernels, reference)
+        for batch in verifier.chunks(data):
+            verifier.add(batch)
+        return verifier.finished()
 
 
 class _Verifier:
@@ -92,7 +92,7 @@ class _Verifier:
     """
 
     def __init__(
-        self, replay: Replay, path: PathLike, kernels: Sequence[str], reference: Any
+        self, replay: Replay, path: PathLike, kernels: Sequence[str] | None, reference: Any
     ) -> None:
         self.replay = replay
         self._answers, self._data = Answers(), Probe(replay, Sample(_SAMPLE_SIZE))
@@ -101,6 +101,7 @@ class _Verifier:
             None if reference is None else Reference(reference, nesting, len(replay.outputs))
         )
         self.file, content = flatbuffer.read(path)
+        kernels = chosen_kernels(kernels, self.file)
         self.ports = self._input_ports(path)
         size = self.file.main.inputs[0].open_shape[0]
         shapes: list[Any] = [port.shape[1:] for port in self.ports]
@@ -120,9 +121,9 @@ class _Verifier:
         computed = (y for op in self.file.main.operators for y in op.outputs)
         self.probes = [y for y in computed if (y.name, y.shape, y.dtype) in wanted]
         opened = dataclasses.replace(self.file.main, outputs=self.probes or self.file.main.outputs)
-        probed = flatbuffer.encode(File([opened, *self.file.subgraphs[1:]]))
-        self.whole = runner_for(path, content, kernels[0])
-        self.probed = {name: runner_for(path, probed, name) for name in kernels}
+        probed = File([opened, *self.file.subgraphs[1:]])
+        self.whole = runs_on(kernels[0], path, self.file, content)
+        self.probed = {k: runs_on(k, path, probed, flatbuffer.encode(probed)) for k in kernels}
         self._agreed = self._choices = 0  # the counts behind the top-1 agreement
 
     def _input_ports(self, path: PathLike) -> list[feeding.Port]:
@@ -154,7 +155,7 @@ class _Verifier:
                     call.name,
                     [operator.kind for operator in operators],
                     weight_bits=call.layer.rounder.bits if is_linear else None,
-                    allowed_steps=max(map(tolerance_of, operators), default=1),
+                    allowed_steps=layer_tolerance(call.site.op, operators),
                     mismatches=mismatches.pop(call.name, []),
                     histogram=Histogram() if call.grid is not None else None,
                 )
@@ -174,7 +175,7 @@ class _Verifier:
         rows = np.minimum(np.arange(-(-count // size) * size), count - 1)
         batch = [array[rows] for array in batch]
         codes = list(map(Tensor.codes, self.file.main.inputs, batch))
-        seen = {name: self._probe(runner, codes) for name, runner in self.probed.items()}
+        seen = {name: self._probe(run, codes) for name, run in self.probed.items()}
         outputs, unrounded = {}, {}
         deployed = self._data.watching(batch, self.replay.walk(batch, Mode.DEPLOYED))
         walks = deployed, self.replay.walk(batch, Mode.FLOAT)
@@ -203,8 +204,8 @@ class _Verifier:
         self.report.has_reference = reference is not None
         return self.report
 
-    def _probe(self, runner: Runner, codes: list[np.ndarray]) -> Seen:
-        runs = run_in_batches(runner, self.file, codes)
+    def _probe(self, run: Runs, codes: list[np.ndarray]) -> Seen:
+        runs = run(in_batches(self.file, codes))
         by_tensor = zip(self.probes, zip(*runs, strict=True), strict=False)
         seen = {tensor.name: list(parts) for tensor, parts in by_tensor}
         for tensor, array in zip(self.file.main.inputs, codes, strict=True):
@@ -238,7 +239,7 @@ class _Verifier:
     ) -> list[np.ndarray]:
         """Set the file's outputs against the model's, and return them."""
         found = []
-        report, runs = self.report, run_in_batches(self.whole, self.file, codes)
+        report, runs = self.report, self.whole(in_batches(self.file, codes))
         report.examples += count
         outputs = zip(
             self.replay.outputs, self.file.main.outputs, ours, zip(*runs, strict=True), strict=True

@@ -81,12 +81,15 @@ class Flow:
         site, program = call.site, call.site.program
         sources = [program.source(index) for index in call.op.data.among(program.results)]
         converts = site.op == "Quantize" and call not in self.nodes and not call.grid.is_pinned
-        keeps = site.placement is Placement.SHARED and call.op.has_16_bits
+        keeps = site.placement is Placement.SHARED and self._has_16_bits(call)
         if len(sources) != 1 or sources[0] is None or not (converts or keeps or call.op.passes_on):
             return None
         key = call.inputs[sources[0]]
         maker = self._makers.get(key)
         return key if maker is not None and maker.site.codes else None
+
+    def _has_16_bits(self, call: LayerCall) -> bool:
+        return call.op.has_16_bits and call.site.op not in self._device.only_8_bits
 
     def _link(self, key: Key, reader: LayerCall | None) -> Link | None:
         source, keeps_channels = key, True
@@ -115,8 +118,8 @@ class Flow:
             return False
         choice = self.choices[node]
         from_integers = node.op == "Quantize" and not node.inputs[0].is_float
-        is_stuck = call.site.placement is Placement.DERIVED or not call.op.has_16_bits
-        is_stuck |= not self._device.has_16_bits or node.op in self._device.only_8_bits
+        is_stuck = call.site.placement is Placement.DERIVED or not self._has_16_bits(call)
+        is_stuck |= not self._device.has_16_bits
         return not (choice.is_explicit or choice.has_chosen_bits or from_integers or is_stuck)
 
     def may_widen_output(self, link: Link) -> bool:

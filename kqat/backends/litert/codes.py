@@ -1,0 +1,63 @@
+"""Reading a tensor's codes as numbers, in spellings on which all runtimes agree.
+
+LiteRT's CAST gives a tensor's codes, and OpenVINO's gives its real values. The two are the same on
+the unit grid, whose scale is 1 and whose zero point is 0.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from kqat.backends.litert.builder import Builder
+from kqat.backends.litert.content import FREE, Tensor
+
+# A factor is stored as this code, which keeps the kernels' own rescaling within their limits.
+_FACTOR_CODE = 64
+
+
+def centred_grid(scale: float) -> dict[str, Any]:
+    """A tensor's fields for a grid with the zero point 0."""
+    return {"scale": np.array([scale], np.float32), "zero_point": np.array([0], np.int64)}
+
+
+UNIT_GRID = centred_grid(1)
+NO_GRID: dict[str, Any] = {"scale": None, "zero_point": None}
+
+
+def plain_codes(b: Builder, x: Tensor) -> Tensor:
+    """The codes of `x`, as int32."""
+    x = _on_unit_grid(b, x) if b.device.has_many_runtimes else x
+    return b.add("CAST", [x], b.like(x, "codes", dtype="int32", **NO_GRID))
+
+
+def requantized(b: Builder, x: Tensor, output: Tensor) -> Tensor:
+    """The values of `x`, on the grid of `output`."""
+    if (x.dtype, output.dtype) != ("int8", "int16") or not b.device.has_many_runtimes:
+        return b.add("QUANTIZE", [x], output)
+    # Before LiteRT 2.1.3, QUANTIZE cannot widen. A Dense of one weight scales and shifts instead.
+    codes = _on_unit_grid(b, x)
+    if _is_on_unit_grid(output) and codes is x:
+        return b.add("CAST", [x], output)
+    column = b.reshaped(b.add("CAST", [codes], b.like(codes, "wide", dtype="int16")), (FREE, 1))
+    grid = centred_grid(x.scale[0] / _FACTOR_CODE)
+    weight = b.constant("factor", [[_FACTOR_CODE]], "int8", **grid)
+    bias = b.constant("offset", -_FACTOR_CODE * x.zero_point, "int64", **grid)
+    scaled = b.like(output, "scaled", open_shape=(FREE, 1))
+    b.add("FULLY_CONNECTED", [column, weight, bias], scaled, "FullyConnected")
+    return b.reshape(scaled, output)
+
+
+def _is_on_unit_grid(x: Tensor) -> bool:
+    return x.scale[0] == 1 and not x.zero_point[0]
+
+
+def _on_unit_grid(b: Builder, x: Tensor) -> Tensor:
+    """The same codes, by arithmetic that is exact."""
+    scale = float(x.scale[0])
+    if x.zero_point[0]:
+        offset = b.constant("offset", x.zero_point, x.dtype, **centred_grid(scale))
+        x = b.add("ADD", [x, offset], b.like(x, "centred", **centred_grid(scale)), "Add")
+    if scale == 1:
+        return x
+    factor = b.constant("factor", [_FACTOR_CODE], x.dtype, **centred_grid(1 / scale / _FACTOR_CODE))
+    return b.add("MUL", [x, factor], b.like(x, "units", **UNIT_GRID), "Mul")
