@@ -74,7 +74,7 @@ def _advice(convert: Converter, layers: Sequence[str], target: str | None) -> st
             return _advice(convert, [*layers, *more], target)
         return "Keeping that in float would not help."
     except KqatError as error:
-        return f"Keeping that in float would not help. {error}"
+        return f"Keeping that in float would not help.\n{error}"
     if fault is not None:
         return f"A Rule could keep that in float, but only for a .pb file: {fault.reason}."
     rules = ", ".join(f'kqat.Rule("{pattern}", skip=True)' for pattern in patterns)
@@ -97,7 +97,10 @@ def _export_fault(
     """Why only a .pb file can hold it, if so. It raises if none can, or if there is a target."""
     q, sample = conversion.q, conversion.original.sample
     if target is not None:
-        check_islands(trial_file(q, sample, target).trials)
+        try:
+            check_islands(trial_file(q, sample, target).trials)
+        except Unconvertible as fault:
+            raise _no_file(fault, ".tflite file") from fault
         return None
     replay = Replay(q)
     if not replay.float_layers:
@@ -114,12 +117,16 @@ def _export_fault(
         try:
             pb_bytes(replay, [array.shape[1:] for array in sample], size)
         except KqatError as error:
-            raise KqatError(
-                f"No file can hold layer '{fault.layer}', even in float: {fault.reason}. Replace "
-                "the layer, or move it out of the model."
-            ) from error
+            raise _no_file(fault, "file") from error
         return fault
     return None
+
+
+def _no_file(fault: Unconvertible, kind: str) -> KqatError:
+    return KqatError(
+        f"No {kind} can hold layer '{fault.layer}', even in float: {fault.reason}. Replace the "
+        "layer, or move it out of the model."
+    )
 
 
 def _is_unusual(call: LayerCall, signals: Sequence[Signal]) -> bool:

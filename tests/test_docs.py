@@ -95,7 +95,7 @@ def model_of(name):
 def test_the_table_of_layers_is_true(kind, name, tmp_path):
     model = model_of(name)
     if kind == "Refused":
-        with pytest.raises(kqat.KqatError, match="skip=True"):
+        with pytest.raises(kqat.KqatError, match=r"skip=True|only for a \.pb"):
             kqat.quantize_model(model)
         return
     x = data_for(model)

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
-from support import chain, decibels, images, operators, read
+from conformance.samples import IDS, ON_INTEGERS, ON_REALS, X, model_of
+from support import decibels, operators, read
 
 import kqat
 from kqat.backends.litert.operators import BUILTINS, UNWRITTEN
@@ -17,103 +17,8 @@ from kqat.backends.litert.targets import TARGETS
 from kqat.ir.ops import OPS, Placement
 from kqat.model.replay import Replay
 
-X = images(8, (4, 4, 4))
-IDS = np.int32(np.random.default_rng(0).integers(0, 4, (8, 4, 4)))
-PADDING = [[0, 0], [1, 0], [1, 2], [0, 0]]
-RAMP = np.float32(np.linspace(-1, 1, 64).reshape(4, 4, 4))
 L = keras.layers
-
-
-def other(x):
-    return tf.transpose(x, [0, 2, 1, 3])
-
-
-@tf.custom_gradient
-def steeper(x):
-    return tf.identity(x), lambda g: 2 * g
-
-
-# For each operator, a function of images or a layer that needs it.
-ON_REALS = {
-    "Linear": L.Conv2D(3, 2),
-    "AddV2": lambda x: x + other(x),
-    "Sub": lambda x: x - other(x),
-    "Mul": lambda x: x * other(x),
-    "BatchMatMulV2": lambda x: x @ other(x),
-    "Prelu": L.PReLU("random_normal"),
-    "Quantize": lambda x: tf.concat([tf.sigmoid(x), x], 1),
-    "Clamp": lambda x: tf.nn.relu(x),
-    "LeakyRelu": tf.nn.leaky_relu,
-    "HardSwish": lambda x: x * tf.nn.relu6(x + 3) / 6,
-    "Mean": lambda x: tf.reduce_mean(x, [1, 2]),
-    "Sum": lambda x: tf.reduce_sum(x, 1),
-    "Elu": tf.nn.elu,
-    "Gelu": tf.nn.gelu,
-    "Rsqrt": lambda x: tf.math.rsqrt(x + 2),
-    "InverseDeviation": L.LayerNormalization(),
-    "Table": tf.sin,
-    "Sigmoid": tf.sigmoid,
-    "Softmax": tf.nn.softmax,
-    "LogSoftmax": tf.nn.log_softmax,
-    "Tanh": tf.tanh,
-    "L2Normalize": lambda x: tf.math.l2_normalize(x, -1),
-    "ConcatV2": lambda x: tf.concat([x, other(x)], 2),
-    "Maximum": lambda x: tf.maximum(x, other(x)),
-    "Minimum": lambda x: tf.minimum(x, other(x)),
-    "PadV2": lambda x: tf.pad(x, PADDING, constant_values=0.5),
-    "SelectV2": lambda x: tf.where(RAMP > 0, x, other(x)),
-    "Mask": lambda x: tf.nn.softmax(tf.where(np.tri(4, dtype=bool), x, -1e9)),
-    "GatherV2": lambda x: tf.gather(x, [3, 0, 0], axis=2),
-    "MaxPool": L.MaxPool2D(3, 1, "same"),
-    "AvgPool": L.AveragePooling2D(2),
-    "ResizeNearestNeighbor": L.UpSampling2D(),
-    "ResizeBilinear": L.UpSampling2D(interpolation="bilinear"),
-    "DepthToSpace": lambda x: tf.nn.depth_to_space(x, 2),
-    "SpaceToDepth": lambda x: tf.nn.space_to_depth(x, 2),
-    "Max": lambda x: tf.reduce_max(x, 2),
-    "Min": lambda x: tf.reduce_min(x, 2),
-    "Pad": lambda x: tf.pad(x, PADDING),
-    "MirrorPad": lambda x: tf.pad(x, PADDING, "REFLECT"),
-    "ReverseV2": lambda x: tf.reverse(x, [1, 3]),
-    "Transpose": other,
-    "Slice": lambda x: tf.slice(x, [0, 1, 0, 1], [-1, 2, 3, -1]),
-    "StridedSlice": lambda x: x[:, ::-2, 1:],
-    "Tile": lambda x: tf.tile(x, [1, 2, 1, 1]),
-    "BroadcastTo": lambda x: tf.broadcast_to(x[:, :1], tf.shape(x)),
-    "Reshape": L.Flatten(),
-    "Squeeze": lambda x: tf.squeeze(x[:, :1], 1),
-    "ExpandDims": lambda x: tf.expand_dims(x[:, 0], 2),
-    "StopGradient": tf.stop_gradient,
-    "CustomGradient": steeper,
-    "TrainingOnly": L.Dropout(0.5),
-    "Passthrough": L.Identity(),
-    "ArgMax": lambda x: tf.argmax(x + RAMP * 200, -1),
-    "ArgMin": lambda x: tf.argmin(x + RAMP * 200, -1),
-}
-ON_INTEGERS = {
-    "Cast": lambda i: tf.cast(i, tf.int64),
-    "Equal": lambda i: tf.equal(i, 1),
-    "NotEqual": lambda i: tf.not_equal(i, 1),
-    "Less": lambda i: i < 2,
-    "LessEqual": lambda i: i <= 2,
-    "Greater": lambda i: i > 2,
-    "GreaterEqual": lambda i: i >= 2,
-    "LogicalAnd": lambda i: (i > 0) & (i < 3),
-    "LogicalOr": lambda i: (i < 1) | (i > 2),
-    "LogicalNot": lambda i: ~(i > 1),
-    "All": lambda i: tf.reduce_all(i > 0, 1),
-    "Any": lambda i: tf.reduce_any(i > 2, 1),
-}
 DEPLOYABLE = {name for name, op in OPS.items() if op.is_deployable}
-
-
-def model_of(function, x):
-    class Function(L.Layer):
-        def call(self, x):
-            return function(x)
-
-    layer = function if isinstance(function, L.Layer) else Function()
-    return chain(keras, layer, shape=x.shape[1:], dtype=x.dtype.name)
 
 
 def assert_runs(name, function, x, bits, path):

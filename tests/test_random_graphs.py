@@ -1,22 +1,24 @@
-"""Random graphs of supported layers export integer-only, pass `verify`, and learn as in float.
+"""Random graphs, with random schemes, targets and skipped layers, keep every link or are refused.
 
-For a longer search: KQAT_GRAPHS=300 pytest tests/test_random_graphs.py
+The links are the float model to `q`, `q` to the file, and the file to TFLite Micro. For a longer
+search: KQAT_GRAPHS=1000 pytest -n 2 tests/test_random_graphs.py
 """
 
 import os
 import random
 
 import numpy as np
+import pytest
 import tensorflow as tf
-from hypothesis import HealthCheck, Phase, given, note, settings
-from hypothesis import strategies as st
 from learning import assert_learns_alike, is_random, ranged_by
 from support import data_for, decibels, disturbed, read
 
 import kqat
 from kqat import compat
+from kqat.backends.litert.isolation import has_micro
 
-GRAPHS = int(os.environ.get("KQAT_GRAPHS", 10))
+GRAPHS = int(os.environ.get("KQAT_GRAPHS", 12))
+TARGETS = [None, None, "litert", *["micro"] * 4, "micro-compressed", "ethos-u", "edgetpu"]
 ACTIVATIONS = [None, "relu", "swish", "gelu", "tanh", "sigmoid", "elu", "hard_sigmoid", "softplus"]
 SCHEMES = [
     {},
@@ -24,7 +26,9 @@ SCHEMES = [
     {"per_channel": (False, False)},
     {"bn_fold": False},
     {"bits": (4, 8)},
+    {"bits": (2, 8)},
     {"bits": (8, 16)},
+    {"bits": (4, 16)},
     {"symmetric": (True, True)},
     {"learned_ranges": True},
 ]
@@ -32,13 +36,14 @@ SCHEMES = [
 
 def one_layer(K, pick, x):
     L, (_, height, width, channels) = K.layers, x.shape
-    size, stride, filters = pick([1, 2, 3]), pick([1, 1, 2]), pick([1, 3, 4, 8])
+    size, stride, filters = pick([1, 2, 3, 4]), pick([1, 1, 2]), pick([1, 3, 4, 8])
     window = {"padding": "same" if min(height, width) < 5 else pick(["same", "valid"])}
     window |= pick([{"strides": stride}, {"dilation_rate": 2}])
     kernel = {"use_bias": pick([True, False]), "activation": pick([None, pick(ACTIVATIONS)])}
     makers = [
         lambda: L.Conv2D(filters, size, **window, **kernel),
         lambda: L.Conv2D(4, size, groups=2 - channels % 2, **window, **kernel),
+        lambda: L.Conv2D(channels, size, groups=channels, **window, **kernel),
         lambda: L.DepthwiseConv2D(size, depth_multiplier=pick([1, 2]), **window, **kernel),
         lambda: L.SeparableConv2D(filters, size, **window, **kernel),
         lambda: L.Conv2DTranspose(filters, size, stride, window["padding"], **kernel),
@@ -79,30 +84,39 @@ def random_model(K, pick):
     return disturbed(K.Model(tensors[0], outputs))
 
 
-@settings(
-    max_examples=GRAPHS,
-    derandomize=True,
-    deadline=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
-@given(seed=st.integers(0, 15 * GRAPHS))
-def test_a_random_graph(tmp_path_factory, seed):
-    pick, path = random.Random(seed).choice, tmp_path_factory.mktemp("graph") / "q.tflite"
-    K, scheme = pick(compat.KERASES), pick([{}, pick(SCHEMES)])
+@pytest.mark.parametrize("seed", range(GRAPHS))
+def test_a_random_graph(seed, tmp_path, record_property):
+    pick, path = random.Random(seed).choice, tmp_path / "q.tflite"
+    K, scheme, target = (
+        pick(compat.KERASES),
+        pick([{}, pick(SCHEMES), pick(SCHEMES)]),
+        pick(TARGETS),
+    )
     K.utils.set_random_seed(seed)
     model = random_model(K, pick)
     x = data_for(model, 8)
-    q = kqat.quantize_model(model, calibration_data=x, **scheme)
-    note(f"{scheme}\n{kqat.summary(q)}")
+    skipped = {pick(model.layers[1:]).name for _ in range(pick([0, 0, 1, 2]))}
+    rules = [kqat.Rule(name, skip=True) for name in sorted(skipped)]
+    record_property("options", f"{target} {scheme} {len(skipped)}")
+    try:
+        q = kqat.quantize_model(model, calibration_data=x, rules=rules, target=target, **scheme)
+    except kqat.KqatError as error:
+        assert target not in (None, "litert") and "will not run on" in str(error), error
+        record_property("refused", str(error))
+        target, q = None, kqat.quantize_model(model, calibration_data=x, rules=rules, **scheme)
+    print(target, scheme, skipped, kqat.summary(q), sep="\n")
     # Far below what any one layer loses: it catches a wrong graph, not an unlucky one.
-    assert decibels(model(x, training=False), q(x, training=False)) > 6
+    if scheme.get("bits", (8, 8))[0] == 8:
+        assert decibels(model(x, training=False), q(x, training=False)) > 6
     if pick([True, False]):
         assert all(np.isfinite(y).all() for y in tf.nest.flatten(q(x, training=True)))
-    kqat.export(q, path, batch_size=pick([1, 2, None]))
-    assert not any(tensor.is_float for tensor in read(path).main.tensors())
+    batch_size = pick([1, 2, None]) if target in (None, "litert") else 1
+    kqat.export(q, path, batch_size=batch_size, io_dtype="int8")
+    assert skipped or not any(tensor.is_float for tensor in read(path).main.tensors())
     report = kqat.verify(q, path, x)
     assert report.ok, str(report)
+    if has_micro() and str(target).startswith("micro"):
+        assert any("micro" in layer.steps for layer in report.layers)
 
     # 16 bits, as the noise of 8 can grow without bound in such a graph.
     training = not is_random(model) and "freeze_bn" not in scheme

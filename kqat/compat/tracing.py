@@ -1,6 +1,7 @@
 """Tracing and freezing graphs, for which TensorFlow has only private means."""
 
 import functools
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,10 @@ EXCLUSIVE = threading.RLock()
 def new_graph(name: str) -> Any:
     """An empty graph that can capture eager tensors and variables."""
     return tf.__internal__.FuncGraph(name)
+
+
+def is_variable_handle(handle: tf.Tensor) -> bool:
+    return bool(getattr(handle._handle_data, "shape_and_type", None))
 
 
 def resource_value(handle: tf.Tensor) -> np.ndarray:
@@ -41,7 +46,15 @@ def _autograph_on() -> Any:
 def frozen_function(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
     """The function's trace, with each variable as a constant."""
     traced = tf.function(function).get_concrete_function(*specs)
-    return convert_variables_to_constants_v2(traced, lower_control_flow=False)
+
+    def matters(record: logging.LogRecord) -> bool:
+        return "CollectionDef" not in str(record.msg)  # on Keras 3's variables, which it drops
+
+    tf.get_logger().addFilter(matters)
+    try:
+        return convert_variables_to_constants_v2(traced, lower_control_flow=False)
+    finally:
+        tf.get_logger().removeFilter(matters)
 
 
 @contextmanager

@@ -216,6 +216,8 @@ class _Reader:
             outer = self._captured[tensor.name]
         if outer.dtype != tf.resource:
             return constant(outer.numpy())
+        if not compat.is_variable_handle(outer):
+            return constant(0)  # a lookup table's, whose reader has no integer form
         variable = self._variables.get(id(outer))
         if variable is None:
             # Keras does not track it, so the float model does not train it either.

@@ -74,6 +74,21 @@ def case_of(q, x, target, batch_size=1):
     return Case(file, refusal, job, expected, allowed_steps(replay, lowered, values, expected))
 
 
+def cases_for(samples, targets):
+    """By target, and then by a sample's name and widths."""
+    cases = {target: {} for target in targets}
+    for name, sample in samples.items():
+        for bits in widths_of(sample):
+            q = None
+            for target in targets:
+                if target == "micro-compressed" and not sample.has_kernel:
+                    continue
+                # Only at 16 bits does the target change the model. The rest is up to the export.
+                q = quantized(sample, bits, target) if q is None or bits[1] > 8 else q
+                cases[target][name, bits] = case_of(q, sample.x, target)
+    return cases
+
+
 def allowed_steps(replay, lowered, values, expected):
     """How far the outputs move if each layer in turn is as far off as `verify` allows, added up."""
     sinks, random = lowered.file.main.outputs, np.random.default_rng(0)

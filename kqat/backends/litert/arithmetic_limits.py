@@ -11,6 +11,7 @@ from kqat.numerics.grid import MAX_MULTIPLIER
 
 # Two such scales multiply to the end of float32. No model that still works comes near.
 _WILDEST_SCALE = 2.0**40
+_COARSEST_WIDE_LOGITS = 5.0  # the kernel multiplies 16-bit differences by 6,553.5 times this
 _KERNEL_CHANNELS = {"CONV_2D": 0, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0, "DEPTHWISE_CONV_2D": 3}
 
 
@@ -33,10 +34,10 @@ def check_rescaling(operators: Sequence[Operator]) -> None:
         read = math.prod(scales) if op.kind in ("MUL", "BATCH_MATMUL") else max(scales)
         if own and read > 1.1 * MAX_MULTIPLIER * own:
             raise KqatError(
-                f"Layer '{op.layer}' has a range {read / own:.3g} times as fine as its inputs, which "
-                "no integer kernel can rescale to. If you gave it that range, widen it. Otherwise "
-                "training has diverged: load a checkpoint from before that, and train with a lower "
-                "learning rate."
+                f"Layer '{op.layer}' has a range {read / own:.3g} times as fine as its inputs, "
+                "which no integer kernel can rescale to. If you gave it that range, widen it. "
+                "Otherwise training has diverged: load a checkpoint from before that, and train "
+                "with a lower learning rate."
             )
 
 
@@ -49,6 +50,13 @@ def check_sums(file: File) -> None:
             raise KqatError(
                 f"The sums of layer '{op.layer}' could overflow, as its kernel's quantizer is too "
                 "fine for its bias or its size. Use kqat's own quantizer there, or export to .pb."
+            )
+        x = op.tensors[0]
+        if op.kind == "SOFTMAX" and x.dtype == "int16" and x.scale[0] >= _COARSEST_WIDE_LOGITS:
+            raise KqatError(
+                f"The logits of layer '{op.layer}' reach {_reach(x) * x.scale[0]:.2g}, which "
+                "overflows a 16-bit softmax. Give it 8 bits with a Rule. If training has diverged, "
+                "load a checkpoint from before that."
             )
         if _greatest_sum(op) >= 2**31:
             raise KqatError(

@@ -42,9 +42,9 @@ def requantized(b: Builder, x: Tensor, output: Tensor) -> Tensor:
     grid = centred_grid(x.scale[0] / _FACTOR_CODE)
     weight = b.constant("factor", [[_FACTOR_CODE]], "int8", **grid)
     bias = b.constant("offset", -_FACTOR_CODE * x.zero_point, "int64", **grid)
-    scaled = b.like(output, "scaled", open_shape=(FREE, 1))
-    b.add("FULLY_CONNECTED", [column, weight, bias], scaled, "FullyConnected")
-    return b.reshape(scaled, output)
+    result = b.like(output, "scaled", open_shape=(FREE, 1))
+    b.add("FULLY_CONNECTED", [column, weight, bias], result, "FullyConnected")
+    return b.reshape(result, output)
 
 
 def _is_on_unit_grid(x: Tensor) -> bool:
@@ -59,5 +59,9 @@ def _on_unit_grid(b: Builder, x: Tensor) -> Tensor:
         x = b.add("ADD", [x, offset], b.like(x, "centred", **centred_grid(scale)), "Add")
     if scale == 1:
         return x
-    factor = b.constant("factor", [_FACTOR_CODE], x.dtype, **centred_grid(1 / scale / _FACTOR_CODE))
-    return b.add("MUL", [x, factor], b.like(x, "units", **UNIT_GRID), "Mul")
+    return scaled(b, x, 1 / scale, b.like(x, "units", **UNIT_GRID))
+
+
+def scaled(b: Builder, x: Tensor, factor: float, output: Tensor) -> Tensor:
+    constant = b.constant("factor", [_FACTOR_CODE], x.dtype, **centred_grid(factor / _FACTOR_CODE))
+    return b.add("MUL", [x, constant], output, "Mul")

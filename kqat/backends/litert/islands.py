@@ -103,9 +103,9 @@ def trial_of(
             f"TensorFlow's converter cannot write it with LiteRT's own operators ({_gist(error)})"
         )
         is_free = any(FREE in shape for shape in fed.values())
-        raise Unconvertible(call.name, reason, is_free) from error
+        raise Unconvertible(call.origin, reason, is_free) from error
     if any(tensor.dtype == "resource" for tensor in file.main.tensors()):
-        raise Unconvertible(call.name, "it holds a lookup table or a variable that changes")
+        raise Unconvertible(call.origin, "it holds a lookup table or a variable that changes")
 
     runs = [[np.asarray(signals[position].values) for position in fed] for signals in probes]
     expected, again = (
@@ -113,7 +113,7 @@ def trial_of(
         for _ in range(2)
     )
     is_random = any(a.tobytes() != b.tobytes() for a, b in zip(expected[0], again[0], strict=True))
-    return Trial(call.name, file, flatbuffer.encode(file), runs, None if is_random else expected)
+    return Trial(call.origin, file, flatbuffer.encode(file), runs, None if is_random else expected)
 
 
 def _in_order(content: bytes) -> File:

@@ -21,6 +21,7 @@ _STEEPEST = 1024
 _SLOPES = np.rint(np.geomspace(_STEEPEST, _STEEPEST / _WINDOW**1.5, 33))
 # BATCH_MATMUL holds a rescaled sum in 32 bits before it saturates that to 16.
 _MOST_OVERSHOOT = 2**16
+_LEAST_RESCALE = 2.0**-31
 # A factor this far below its range rounds to zero.
 _LAST_FACTOR = 2.0**-16
 
@@ -58,8 +59,10 @@ def inverse_deviation(view: LayerView) -> Tensor:
 def _window_share(b: Builder, rows: Tensor, unit: Tensor, low: float, offset: float) -> Tensor:
     """sqrt(low / energy), where each row's energy is clamped to the window that starts at `low`."""
     scale, step = low * _WINDOW / (_HIGHEST + 1), float(rows.scale[0])
-    if step**2 / scale < 2.0**-31:
-        raise b.refusal("it normalizes over too many values. Use more groups, or skip the layer.")
+    if step**2 / scale < _LEAST_RESCALE:
+        # The window is so high that coarser values are exact enough for it.
+        step = math.sqrt(2 * _LEAST_RESCALE * scale)
+        rows = b.add("QUANTIZE", [rows], b.like(rows, "coarser", **centred_grid(step)))
     if rows.shape[-1] * (step * (_HIGHEST + 1)) ** 2 >= _MOST_OVERSHOOT * scale * _HIGHEST:
         # A value beyond this fills the window alone, so clamping it changes no result.
         limit = min(math.ceil(math.sqrt(low * _WINDOW) / step), _HIGHEST)

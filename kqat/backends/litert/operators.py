@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kqat.backends.litert import activation_spellings as act
+from kqat.backends.litert import conversion_spellings as convert
 from kqat.backends.litert import normalization, versions
 from kqat.backends.litert import spellings as spell
 from kqat.backends.litert.content import Operator
@@ -115,18 +117,18 @@ _ROWS = [
             {"BatchMatMulV2": spell.matmul, "InverseDeviation": normalization.inverse_deviation}),
 
     # Activations
-    Builtin("RELU", ALL, Versions(2, 3), {"Clamp": spell.clamp}),
+    Builtin("RELU", ALL, Versions(2, 3), {"Clamp": act.clamp}),
     Builtin("PRELU", ALL, _FIRST, {"Prelu": spell.on_all}),
     Builtin("LEAKY_RELU", ARM, Versions(1, 2),
             {"LeakyRelu": spell.direct("LeakyRelu", alpha="alpha")}),
-    Builtin("HARD_SWISH", ARM, _FIRST, {"HardSwish": spell.kernel_or_table(spell.direct())}),
-    Builtin("ELU", ARM, _FIRST, {"Elu": spell.kernel_or_table(spell.direct())}),
+    Builtin("HARD_SWISH", ARM, _FIRST, {"HardSwish": act.kernel_or_table(spell.direct())}),
+    Builtin("ELU", ARM, _FIRST, {"Elu": act.kernel_or_table(spell.direct())}),
     Builtin("GELU", ("ethos-u",), Versions(2, 2),
-            {"Gelu": spell.kernel_or_table(spell.direct("Gelu", approximate="approximate"))}),
-    Builtin("LOGISTIC", ALL, Versions(2, 3), {"Sigmoid": spell.direct()}),
-    Builtin("TANH", ALL, Versions(2, 3), {"Tanh": spell.direct()}, _tanh_tolerance),
-    Builtin("SOFTMAX", ALL, Versions(2, 3), {"Softmax": spell.softmax}, _softmax_tolerance),
-    Builtin("LOG_SOFTMAX", MICRO, Versions(2, 2), {"LogSoftmax": spell.softmax}),
+            {"Gelu": act.kernel_or_table(spell.direct("Gelu", approximate="approximate"))}),
+    Builtin("LOGISTIC", ALL, Versions(2, 3), {"Sigmoid": act.saturating}),
+    Builtin("TANH", ALL, Versions(2, 3), {"Tanh": act.saturating}, _tanh_tolerance),
+    Builtin("SOFTMAX", ALL, Versions(2, 3), {"Softmax": act.softmax}, _softmax_tolerance),
+    Builtin("LOG_SOFTMAX", MICRO, Versions(2, 2), {"LogSoftmax": act.softmax}),
     Builtin("L2_NORMALIZATION", ("micro", "edgetpu"), Versions(2, 2),
             {"L2Normalize": spell.direct("L2Norm")}),
 
@@ -157,7 +159,7 @@ _ROWS = [
     Builtin("STRIDED_SLICE", ALL, Versions(2, 1, boolean=3, special=versions.beyond_rank(4, 4)),
             {"StridedSlice": spell.strided_slice}),
     Builtin("GATHER", MICRO, Versions(2, 4, boolean=3, special=versions.of_gather),
-            {"GatherV2": spell.gather, "Table": spell.table, "Rsqrt": spell.table}),
+            {"GatherV2": spell.gather, "Table": act.table, "Rsqrt": act.table}),
     Builtin("SELECT_V2", MICRO, _FIRST, {"SelectV2": spell.select, "Mask": spell.mask}),
     Builtin("TILE", ("ethos-u",), Versions(3, 1), {"Tile": spell.direct(roles=("repeats",))}),
     Builtin("BROADCAST_TO", MICRO, Versions(3, 3, other=2),
@@ -174,9 +176,9 @@ _ROWS = [
 
     # Conversions
     Builtin("QUANTIZE", ALL, Versions(1, 1, special=versions.of_quantize),
-            {"Quantize": spell.quantize}),
+            {"Quantize": convert.quantize}),
     Builtin("DEQUANTIZE", MICRO, Versions(2, 3)),
-    Builtin("CAST", MICRO, Versions(1, 1, special=versions.of_cast), {"Cast": spell.cast}),
+    Builtin("CAST", MICRO, Versions(1, 1, special=versions.of_cast), {"Cast": convert.cast}),
     Builtin("SHAPE", MICRO, _FIRST),
 
     # On integers and booleans

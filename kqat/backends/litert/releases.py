@@ -6,7 +6,7 @@ Releases have TensorFlow's numbers here, as they do in a file's metadata.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kqat.backends.litert.content import File, Operator
+from kqat.backends.litert.content import PACKED_BITS, File, Operator
 
 Number = tuple[int, int]
 OLDEST_TESTED = (2, 14)
@@ -72,6 +72,8 @@ def _needs(op: Operator) -> Iterator[Release]:
         yield Release((2, 18), "a per-channel Dense of 4 bits")
     if op.kind == "FULLY_CONNECTED" and types[1] == "int2":
         yield Release((2, 21), "2-bit weights")
+    if op.kind == "FULLY_CONNECTED" and types[1] in PACKED_BITS and op.tensors[1].shape[0] == 1:
+        yield Release((2, 22), "a Dense of one unit in fewer than 8 bits")
     if op.kind in _AT_MOST_FOUR_AXES and len(op.outputs[0].shape) > 4:
         yield Release((2, 22), f"{op.kind} on more than four axes")
     for kind, version, number in _FIRST_IN:

@@ -8,23 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.builder import CHECKED_SIZES, Fixed
-from kqat.backends.litert.codes import NO_GRID, UNIT_GRID, plain_codes, requantized
+from kqat.backends.litert.codes import (
+    NO_GRID,
+    plain_codes,
+)
 from kqat.backends.litert.content import FREE, Operator, Tensor
 from kqat.backends.litert.embeddings import scaled_rows
 from kqat.backends.litert.flatbuffer import type_code
 from kqat.backends.litert.layer_view import LayerView
-from kqat.layers.base import Mode, Signal
 from kqat.numerics.grid import NO_CLAMP
 
 Lowering = Callable[[LayerView], Tensor]
 _HUGE_BATCH = 2**20
-# The kernels abort on a scale near 2^-26. Logits so close together all give the same result.
-_LEAST_LOGIT_SCALE = 2.0**-20
-_INT16 = np.iinfo(np.int16)
 
 
 def direct(options_table: str = "", roles: tuple[str, ...] = (), **options: str) -> Lowering:
@@ -101,92 +99,6 @@ def arithmetic(options_table: str, **options: Any) -> Lowering:
 
 def reshape(view: LayerView) -> Tensor:
     return view.builder.reshape(view.tensor(0), view.output)
-
-
-def cast(view: LayerView) -> Tensor:
-    x = view.tensor(0)
-    return x if x.dtype == view.output.dtype else view.builder.add("CAST", [x], view.output)
-
-
-def quantize(view: LayerView) -> Tensor:
-    """Put a constant, plain integers or another grid's codes on the layer's grid."""
-    b, x, output = view.builder, view.computed(0), view.output
-    if x is None:
-        rounded = view.fixed(0)._replace(samples=[output.codes(r[0].values) for r in view.results])
-        return b.repeated(b.codes_like(output, "constant", rounded.value), rounded)
-    if x.scale is None and not x.is_float:
-        x = _as_codes(view, x)
-    return view.clamped(lambda y, _: requantized(b, x, y), NO_CLAMP)
-
-
-def _as_codes(view: LayerView, x: Tensor) -> Tensor:
-    """Plain integers on the unit grid, in a type that QUANTIZE reads."""
-    b, output = view.builder, view.output
-    if x.dtype == "bool":
-        return b.add("CAST", [x], b.like(x, "integers", dtype=output.dtype, **UNIT_GRID))
-    if x.dtype in ("uint8", "int8"):
-        vars(x).update(UNIT_GRID)
-        if (x.dtype, output.dtype) != ("uint8", "int16"):
-            return x
-        signed = b.like(x, "signed", dtype="int8", zero_point=np.array([-128], np.int64))
-        return b.add("QUANTIZE", [x], signed)
-    stored = np.iinfo(output.dtype)
-    low, high = output.real(np.array([stored.min, stored.max]))
-    if low < _INT16.min or high > _INT16.max:  # OpenVINO refuses a grid on int32
-        return b.add("CAST", [x], b.like(x, "integers", dtype="int32", **UNIT_GRID))
-    if x.dtype not in ("int32", "int64"):
-        x = b.add("CAST", [x], b.like(x, "integers", dtype="int32"))
-    for kind, limit in (("MAXIMUM", _INT16.min), ("MINIMUM", _INT16.max)):
-        x = b.add(kind, [x, b.constant("limit", [limit], x.dtype)], b.like(x, "clamped"))
-    return b.add("CAST", [x], b.like(x, "integers", dtype="int16", **UNIT_GRID))
-
-
-def clamp(view: LayerView) -> Tensor:
-    """It never writes RELU6, whose kernel in TFLite Micro does not rescale."""
-    low, high = view.attrs["low"], view.attrs["high"]
-    kind, rest = ("RELU", (None, high)) if low == 0 else ("QUANTIZE", (low, high))
-    return view.clamped(
-        lambda y, _: view.builder.add(kind, [view.tensor(0)], y), rest, can_fuse=False
-    )
-
-
-def table(view: LayerView) -> Tensor:
-    """Look the result up: the layer is run here on every code that its input can take."""
-    b, x, call = view.builder, view.tensor(0), view.call
-    grid = view.signals[0][0].grid
-    lowest, highest = (int(code) for code in x.codes(np.asarray(grid)[1:3]))
-    if call.op.inverts_variance and x.dtype == "int16":
-        # No variance is negative, which halves the table.
-        floor = b.codes_like(x, "limit", [0])
-        index, lowest = plain_codes(b, b.add("MAXIMUM", [x, floor], b.like(x, "positive"))), 0
-    else:
-        codes, offset = plain_codes(b, x), b.constant("offset", [-lowest])
-        index = b.add("ADD", [codes, offset], b.like(codes, "index"), "Add")
-    inputs = tf.constant(x.real(np.arange(lowest, highest + 1)))
-    results = np.nan_to_num(call.run([Signal(inputs, grid)], Mode.DEPLOYED)[0].values)
-    entries = b.codes_like(view.output, "table", view.output.codes(results))
-    return b.add("GATHER", [entries, index], view.output, "Gather")
-
-
-def kernel_or_table(lowering: Lowering) -> Lowering:
-    """For an activation whose kernel takes only int8, and which the target may lack."""
-
-    def lower(view: LayerView) -> Tensor:
-        is_missing = view.call.site.op in view.builder.device.looked_up
-        return table(view) if is_missing or view.tensor(0).dtype != "int8" else lowering(view)
-
-    return lower
-
-
-def softmax(view: LayerView) -> Tensor:
-    """Or its logarithm."""
-    b, x = view.builder, view.tensor(0)
-    if x.dtype == "int8" and x.scale[0] < _LEAST_LOGIT_SCALE:
-        coarser = b.like(x, "logits", scale=np.array([_LEAST_LOGIT_SCALE], np.float32))
-        x = b.add("QUANTIZE", [x], coarser)
-    if view.kind == "LOG_SOFTMAX":
-        return b.add(view.kind, [x], view.output)
-    return b.add(view.kind, [x], view.output, "Softmax", beta=1.0)
 
 
 def matmul(view: LayerView) -> Tensor:

@@ -26,8 +26,8 @@ def _axes(op: Operator) -> set[int]:
 
 def _micro(op: Operator) -> Iterator[str]:
     x, y = op.tensors[0], op.outputs[0]
-    if any(tensor.signature for tensor in op.tensors) or op.kind == "WHILE":
-        yield "has a loop, or sizes that depend on the data"
+    if any(tensor.signature for tensor in op.tensors):
+        yield "has sizes that change as it runs, as a recurrent layer's sequence does"
     if op.kind == "GATHER" and (
         x.dtype not in ("int8", "float32") or op.tensors[1].dtype != "int32"
     ):
