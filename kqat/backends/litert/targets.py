@@ -38,7 +38,8 @@ def _micro(op: Operator) -> Iterator[str]:
         yield f"needs {op.kind} from {x.dtype} to {y.dtype}"
     if x.dtype == "int16" and op.kind in _ONLY_8_BITS_ON_MICRO:
         yield f"needs {op.kind} at 16 bits"
-    if op.kind in FEW_AXES_KINDS and max(len(x.shape), len(y.shape)) > MOST_AXES:
+    is_deep = max(len(x.shape), len(y.shape)) > MOST_AXES
+    if is_deep and op.kind in FEW_AXES_KINDS and op.kind not in _REDUCTIONS:
         yield f"needs {op.kind} on more than four axes"
 
 
@@ -61,6 +62,9 @@ def _ethos_u(op: Operator) -> Iterator[str]:
         and max(options.filterHeight, options.filterWidth) > 8
     ):
         yield "pads a window larger than 8"
+    is_one_image_only = op.kind in ("MEAN", "ARG_MAX") or op.kind.startswith("RESIZE")
+    if is_one_image_only and len(x.shape) == 4 and x.shape[0] != 1:
+        yield f"needs {op.kind} with a batch above 1"
     if op.kind == "FULLY_CONNECTED" and op.tensors[1].shape[1] > _ETHOS_U_LONGEST_AXIS:
         yield f"adds up more than {_ETHOS_U_LONGEST_AXIS:,} values"
     if (
