@@ -29,7 +29,14 @@ def rows(section):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/guide.md", "docs/your-model.md", "docs/answers.md", "docs/devices.md"],
+    [
+        "README.md",
+        "docs/guide.md",
+        "docs/your-model.md",
+        "docs/answers.md",
+        "docs/devices.md",
+        "docs/targets.md",
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

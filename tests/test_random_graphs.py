@@ -6,6 +6,7 @@ search: KQAT_GRAPHS=1000 pytest -n 2 tests/test_random_graphs.py
 
 import os
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -37,7 +38,7 @@ SCHEMES = [
 def one_layer(K, pick, x):
     L, (_, height, width, channels) = K.layers, x.shape
     size, stride, filters = pick([1, 2, 3, 4]), pick([1, 1, 2]), pick([1, 3, 4, 8])
-    window = {"padding": "same" if min(height, width) < 5 else pick(["same", "valid"])}
+    window = {"padding": "same" if min(height, width) < 2 * size else pick(["same", "valid"])}
     window |= pick([{"strides": stride}, {"dilation_rate": 2}])
     kernel = {"use_bias": pick([True, False]), "activation": pick([None, pick(ACTIVATIONS)])}
     makers = [
@@ -98,16 +99,20 @@ def test_a_random_graph(seed, tmp_path, record_property):
     skipped = {pick(model.layers[1:]).name for _ in range(pick([0, 0, 1, 2]))}
     rules = [kqat.Rule(name, skip=True) for name in sorted(skipped)]
     record_property("options", f"{target} {scheme} {len(skipped)}")
-    try:
-        q = kqat.quantize_model(model, calibration_data=x, rules=rules, target=target, **scheme)
-    except kqat.KqatError as error:
-        assert target not in (None, "litert") and "will not run on" in str(error), error
-        record_property("refused", str(error))
-        target, q = None, kqat.quantize_model(model, calibration_data=x, rules=rules, **scheme)
+    options = {"calibration_data": x, "rules": rules, **scheme}
+    with warnings.catch_warnings(record=True, action="always") as said:
+        try:
+            q = kqat.quantize_model(model, target=target, **options)
+        except kqat.KqatError as error:
+            assert target not in (None, "litert") and "will not run on" in str(error), error
+            record_property("refused", str(error))
+            target, q = None, kqat.quantize_model(model, **options)
     print(target, scheme, skipped, kqat.summary(q), sep="\n")
-    # Far below what any one layer loses: it catches a wrong graph, not an unlucky one.
-    if scheme.get("bits", (8, 8))[0] == 8:
-        assert decibels(model(x, training=False), q(x, training=False)) > 6
+    # Rounding may cost such a graph anything, but not unsaid. At 16 bits it may cost little.
+    has_warned = any(warning.category is kqat.AccuracyWarning for warning in said)
+    assert has_warned or decibels(model(x, training=False), q(x, training=False)) > 10
+    fine = kqat.quantize_model(model, **{**options, "bits": (16, 16)})
+    assert decibels(model(x, training=False), fine(x, training=False)) > 25
     if pick([True, False]):
         assert all(np.isfinite(y).all() for y in tf.nest.flatten(q(x, training=True)))
     batch_size = pick([1, 2, None]) if target in (None, "litert") else 1
@@ -118,6 +123,14 @@ def test_a_random_graph(seed, tmp_path, record_property):
     if has_micro() and str(target).startswith("micro"):
         assert any("micro" in layer.steps for layer in report.layers)
 
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_graph_learns_as_in_float(seed):
+    pick = random.Random(seed).choice
+    K, scheme = pick(compat.KERASES), pick([{}, pick(SCHEMES)])
+    K.utils.set_random_seed(seed)
+    model = random_model(K, pick)
+    x = data_for(model, 8)
     # 16 bits, as the noise of 8 can grow without bound in such a graph.
     training = not is_random(model) and "freeze_bn" not in scheme
     fine = ranged_by(x, model, **{**scheme, "bits": (16, 16)})
