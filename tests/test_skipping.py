@@ -109,3 +109,11 @@ def test_no_skip_is_advised_for_a_target_without_floats():
     with pytest.raises(kqat.KqatError, match="would not help") as caught:
         kqat.quantize_model(model, target="ethos-u")
     assert "skip=True" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["Softmax", "Identity"])
+def test_a_layer_that_takes_a_mask_or_does_nothing(K, name, tmp_path):
+    layers = K.layers.Dense(4), getattr(K.layers, name)(name="odd"), K.layers.Dense(2)
+    model, x = chain(K, *layers, shape=(3,)), noise(8, 3)
+    kqat.export(kqat.quantize_model(model, calibration_data=x, rules=SKIP), tmp_path / "q.tflite")
+    assert decibels(model(x), kqat.TFLiteModel(tmp_path / "q.tflite").predict(x)) > 25

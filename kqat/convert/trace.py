@@ -300,7 +300,11 @@ def _template(layer: compat.Layer, bound: inspect.BoundArguments) -> tuple[dict,
 
     flag = bound.arguments.get("training", bound.kwargs.get("training"))
     others = bound.signature.bind_partial()
-    others.arguments.update({k: v for k, v in bound.arguments.items() if k != "training"})
+    for name, value in bound.arguments.items():
+        # Keras passes a mask of None again, by name.
+        is_default = value is None and bound.signature.parameters[name].default is None
+        if name != "training" and not is_default:
+            others.arguments[name] = value
     kwargs = {k: v for k, v in others.kwargs.items() if k != "training" and v is not None}
     attrs = {"args": slotted(others.args), "kwargs": slotted(kwargs)}
     attrs["takes_training"] = flag is not None or "training" in bound.signature.parameters

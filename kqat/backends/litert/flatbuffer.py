@@ -178,7 +178,8 @@ def output_positions(content: bytes) -> dict[str, int]:
     """By its name in the signature, where each output stands. Two names may have one tensor."""
     model = schema.ModelT.InitFromPackedBuf(content, 0)
     outputs = list(model.subgraphs[0].outputs)
-    return {m.name.decode(): outputs.index(m.tensorIndex) for m in model.signatureDefs[0].outputs}
+    named = model.signatureDefs[0].outputs if model.signatureDefs else ()
+    return {entry.name.decode(): outputs.index(entry.tensorIndex) for entry in named}
 
 
 def _decode_subgraph(subgraph: Any, model: Any, content: bytes) -> Subgraph:

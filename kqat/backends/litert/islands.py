@@ -124,6 +124,8 @@ def _in_order(content: bytes) -> File:
         return int(digits) if digits.isdigit() else 0
 
     file, found = flatbuffer.decode(content), flatbuffer.output_positions(content)
+    if not found:  # the converter has taken the graph as it is, with no signature
+        return file
     inputs = dict(zip(file.input_names, file.main.inputs, strict=True))
     file.input_names, file.output_names = (sorted(names, key=position) for names in (inputs, found))
     file.main.inputs = [inputs[name] for name in file.input_names]
