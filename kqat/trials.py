@@ -130,6 +130,9 @@ def _no_file(fault: Unconvertible, kind: str) -> KqatError:
 
 
 def _is_unusual(call: LayerCall, signals: Sequence[Signal]) -> bool:
-    traced = tf.function(lambda: call.run(signals, Mode.FLOAT)).get_concrete_function()
+    try:
+        traced = tf.function(lambda: call.run(signals, Mode.FLOAT)).get_concrete_function()
+    except Exception:  # the user's code may raise anything, and the trial explains it
+        return True
     kinds = {operation.type for operation in traced.graph.get_operations()}
     return not all(op_named(kind).is_deployable or kind in _ALWAYS_CONVERTED for kind in kinds)

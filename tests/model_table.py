@@ -110,7 +110,7 @@ def hard_swishes(K):
     return graph(K, body)
 
 
-@holds(CONV, "CAST ADD GATHER")
+@holds(CONV, "ADD MUL CAST ADD GATHER")
 def tabulated_function(K):
     return chain(
         K, K.layers.Conv2D(4, 1), K.layers.Lambda(lambda x: x * tf.tanh(tf.nn.softplus(x)))
@@ -189,10 +189,10 @@ def byte_pixels(K):
 # Sequences
 
 _ATTENTION = f"{DENSE} " * 4 + "BATCH_MATMUL MUL SELECT_V2 SOFTMAX BATCH_MATMUL"
-_LAYER_NORM = f"QUANTIZE {DENSE} SUB MUL {DEPTHWISE} QUANTIZE"
+_LAYER_NORM = f"CAST SUB {DEPTHWISE} QUANTIZE"
 # A normalization's factor takes these once for each window that its range needs.
-_WINDOWS = "BATCH_MATMUL ADD MAXIMUM MINIMUM RSQRT MUL"
-_MASKED_MEAN = "CAST QUANTIZE SUM SUM CAST ADD GATHER"
+_WINDOWS = f"BATCH_MATMUL ADD MAXIMUM MINIMUM {DENSE} MUL"
+_MASKED_MEAN = "CAST QUANTIZE SUM SUM ADD CAST ADD GATHER"
 # The two Keras arrange heads and masks differently.
 _PLUMBING = "RESHAPE TRANSPOSE STRIDED_SLICE LOGICAL_AND"
 

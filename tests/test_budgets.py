@@ -103,8 +103,9 @@ def test_a_target_is_met_remembered_and_checked_first(tmp_path):
         kqat.export(q, tmp_path / "q.tflite", batch_size=None)
     kqat.export(q, tmp_path / "q.tflite", batch_size=None, target="litert")
     kqat.export(q, tmp_path / "q.pb")
-    with pytest.raises(kqat.KqatError, match="needs the operator GELU"):
-        kqat.auto_quantize(chain(keras, L.Dense(8, "gelu"), shape=(64,)), X, target="micro")
+    model = chain(keras, L.Dense(8, "log_softmax"), shape=(64,))
+    with pytest.raises(kqat.KqatError, match="needs the operator LOG_SOFTMAX"):
+        kqat.auto_quantize(model, X, target="ethos-u")
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,7 @@ def test_the_stock_converter_and_savedmodel_work(K, path, tmp_path):
 @pytest.mark.parametrize("suffix", [".h", ".cc"])
 def test_a_c_array_compiles_to_the_same_bytes(suffix, path, tmp_path):
     q = calibrated(classifier(tf.keras))
-    kqat.export(q, path)
+    kqat.export(q, path, target="micro")
     kqat.export(q, tmp_path / f"my-model{suffix}")
     (tmp_path / "main.cc").write_text(
         f'#include "my-model{suffix}"\n#include <cstdio>\n'

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from support import chain, decibels, graph, noise
 
 import kqat
@@ -57,16 +58,28 @@ def test_export_checks_each_float_layer_against_the_model(monkeypatch, tmp_path)
         kqat.export(q, tmp_path / "q.tflite", io_dtype="float32")
 
 
-def test_the_advice_names_all_that_it_takes_and_works(tmp_path):
-    class ByValue(L.Layer):
+def branching(K):
+    class ByValue(K.layers.Layer):
         def call(self, x):
             return x if tf.reduce_sum(x) > 0 else -x
 
         def compute_output_shape(self, shape):
             return shape
 
-    layers = L.Dense(4), ByValue(), odd(lambda x: tf.cumsum(x, 1), "sums")
-    model, x = chain(keras, *layers, shape=(3,)), noise(8, 3)
+    sums = K.layers.Lambda(lambda x: tf.cumsum(x, 1))
+    return chain(K, K.layers.Dense(4), ByValue(name="odd"), sums, shape=(3,))
+
+
+def test_a_layer_that_runs_only_eagerly_is_refused_even_in_float():
+    model = branching(keras)  # Keras 3 does not turn Python's branches into a graph's
+    with pytest.raises(kqat.KqatError, match="in float would not help"):
+        kqat.quantize_model(model)
+    with pytest.raises(kqat.KqatError, match="No file can hold layer 'odd'"):
+        kqat.quantize_model(model, rules=[*SKIP, kqat.Rule("lambda*", skip=True)])
+
+
+def test_the_advice_names_all_that_it_takes_and_works(tmp_path):
+    model, x = branching(tf_keras), noise(8, 3)
     with pytest.raises(kqat.KqatError, match="skip=True") as caught:
         kqat.quantize_model(model)
     rules = eval(re.search(r"rules=(\[.*\])", str(caught.value))[1])

@@ -64,12 +64,12 @@ def test_the_arena_is_enough_and_not_much_more(name, bits, target, tmp_path):
 
 
 def test_what_micro_lacks_is_said_and_has_no_arena(tmp_path):
-    q = calibrated(chain(keras, L.Dense(3, "gelu")))
+    q = calibrated(chain(keras, L.Lambda(lambda x: keras.ops.top_k(x, 2).indices)))
     for suffix in (".tflite", ".h"):
         kqat.export(q, tmp_path / f"q{suffix}")
     assert kqat.inspect(tmp_path / "q.tflite").arena_bytes is None
     source = (tmp_path / "q.h").read_text()
-    assert "it lacks GELU" in source and "resolver" not in source
+    assert "it lacks TOPK_V2" in source and "resolver" not in source
 
 
 @pytest.mark.parametrize(("compiler", "suffix"), [("gcc", ".h"), ("g++", ".h"), ("g++", ".cc")])
