@@ -63,7 +63,7 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
 
 def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
     lite = TFLiteModel(path)
-    layouts, answers = file_layouts(lite.file), Answers()
+    layouts, answers = file_layouts(lite.file)[: len(lite.outputs)], Answers()
     ends = compat.ends(model)
     for x, _ in feeding.raw_batches(data, _DATA):
         ports = lite.inputs if ends is None else feeding.ports(ends.inputs)

@@ -27,21 +27,22 @@ class Written(NamedTuple):
 
 def written(
     replay: Replay,
-    shapes: Sequence[Sequence[int]],
+    shapes: Sequence[compat.Shape],
     batch_size: int | None,
     io_dtype: str,
     target: str,
     checks_target: bool = True,
+    streaming: bool = False,
 ) -> Written:
     """`shapes` are the inputs', without the batch axis."""
     with compat.in_full_precision():
-        lowered = lower(replay, shapes, batch_size, io_dtype, target)
+        lowered = lower(replay, shapes, batch_size, io_dtype, target, streaming)
     file = lowered.file
     check_integer_only(file)
     check_sums(file)
     if checks_target:
         check_target(file, target)
-    if sum(len(tensor.data or b"") for tensor in file.main.tensors()) > _LARGEST_FILE:
+    if sum(len(tensor.data or b"") for tensor in file.tensors()) > _LARGEST_FILE:
         raise KqatError(
             "The weights exceed the 2 GiB of a .tflite file. Use fewer bits or weights."
         )
@@ -50,7 +51,7 @@ def written(
 
 def check_integer_only(file: File) -> None:
     """Floats may appear only in skipped layers, in conversions, and where only a shape is read."""
-    for operator in file.main.operators:
+    for operator in file.operators():
         is_expected = operator.in_island or operator.kind in ("QUANTIZE", "DEQUANTIZE", "SHAPE")
         if not is_expected and any(tensor.is_float for tensor in operator.tensors):
             raise KqatError(

@@ -33,6 +33,7 @@ def export(
     io_dtype: Any = None,
     target: str | None = None,
     example: Any = None,
+    streaming: bool = False,
 ) -> None:
     """Write a quantized model in the format that the suffix names. It needs no data.
 
@@ -49,6 +50,8 @@ def export(
             made for, or else "litert".
         example: For a C file, the input of its self-test: whatever `model.predict` takes, of which
             it uses the first. The default is noise.
+        streaming: Write a file that takes one frame a call, and that takes and gives its states.
+            Axis 1 of the model's input is time.
     """
     replay, suffix = Replay(q), Path(path).suffix.lower()
     if io_dtype is None:
@@ -75,10 +78,11 @@ def export(
             "A .pb file takes and gives floats, and runs in TensorFlow. Leave out target and "
             "io_dtype, or export to .tflite."
         )
+    _check_streaming(replay, streaming, suffix, batch_size)
     inputs = feeding.model_ports(q)[0]
     shapes: list[Any] = feeding.shapes_for(input_shape, inputs)
     for port, shape in zip(inputs, shapes, strict=True):
-        if None in shape and suffix != ".pb":
+        if None in (shape[1:] if streaming else shape) and suffix != ".pb":
             raise KqatError(
                 f"Input '{port.name}' has the open shape {shape}, and a TFLite model needs sizes. "
                 "Pass input_shape, without the batch axis."
@@ -93,12 +97,27 @@ def export(
             # Firmware is most likely for TFLite Micro, which cannot read LiteRT's 2-bit kernels.
             stored_for = target or (MICRO if suffix in C_SUFFIXES else LITERT)
             file, content, trials = written(
-                replay, shapes, batch_size, io_dtype, stored_for, checks_target=bool(target)
+                replay, shapes, batch_size, io_dtype, stored_for, bool(target), streaming
             )
             check_runs(file, content, trials)
             if suffix in C_SUFFIXES:
                 content = c_source(file, content, Path(path), input_codes(file, example))
         temporary.write_bytes(content)
+
+
+def _check_streaming(replay: Replay, streaming: bool, suffix: str, batch_size: int | None) -> None:
+    if not isinstance(streaming, bool):
+        raise KqatError(f"streaming={streaming!r} is not valid. Give True or False.")
+    if streaming and (suffix == ".pb" or batch_size != 1):
+        raise KqatError(
+            "A streaming file is a TFLite model for one stream. Export to .tflite, .h or .cc, and "
+            "leave out batch_size."
+        )
+    if replay.stateful_layers and not streaming:
+        raise KqatError(
+            f"Layer '{replay.stateful_layers[0].name}' is stateful, so the file must take and give "
+            "its states. Export to .tflite, .h or .cc with streaming=True."
+        )
 
 
 def _default_io_dtype(replay: Replay) -> str:

@@ -38,8 +38,9 @@ def trial_file(q: compat.Model, batch: Batch, target: str | None) -> Written:
     replay = Replay(q)
     io_dtype = "float32" if replay.needs_float_ports else "int8"
     shapes = [array.shape[1:] for array in batch]
+    is_stateful = bool(replay.stateful_layers)
     with _rough_ranges(replay, batch):
-        return written(replay, shapes, 1, io_dtype, target or LITERT)
+        return written(replay, shapes, 1, io_dtype, target or LITERT, streaming=is_stateful)
 
 
 @contextmanager

@@ -36,6 +36,7 @@ def rows(section):
         "docs/answers.md",
         "docs/devices.md",
         "docs/targets.md",
+        "docs/sequences.md",
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
@@ -65,6 +66,8 @@ ARGUMENTS = {
     r".*Conv.*": (4, 2),
     r"Dense|LSTM|GRU|SimpleRNN|GroupNormalization": (3,),
     r"EinsumDense": ("abc,cd->abd", (None, 4)),
+    r"Bidirectional": (keras.layers.SimpleRNN(3),),
+    r"RNN": (keras.layers.GRUCell(3),),
     r"TimeDistributed": (keras.layers.Conv1D(4, 2),),
     r"Rescaling|.*Dropout.*|GaussianNoise|Random(Rotation|Zoom|Contrast)": (0.2,),
     r"RandomTranslation": (0.1, 0.1),
@@ -77,8 +80,8 @@ ARGUMENTS = {
     r"Embedding": (11, 4),
 }
 SHAPES = {
-    r".*1D|.*Attention|Conv1DTranspose|EinsumDense|Dot|LSTM|GRU|SimpleRNN": (6, 4),
-    r".*3D": (4, 4, 4, 2),
+    r".*1D|.*Attention|Conv1DTranspose|EinsumDense|Dot|LSTM|GRU|.*RNN|Bi.*": (6, 4),
+    r".*3D.*|ConvLSTM2D": (4, 4, 4, 2),
     r"RepeatVector|Embedding": (4,),
 }
 
@@ -113,7 +116,12 @@ def test_the_table_of_layers_is_true(kind, name, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    [n for kind, names in rows("Keras's layers").items() for n in names if kind != "Refused"],
+    [
+        name
+        for kind, names in rows("Keras's layers").items()
+        # The recurrent layers share one loop, which is slow to compile.
+        for name in {"Refused": [], "Recurrent": ["GRU"]}.get(kind, names)
+    ],
 )
 def test_every_supported_layer_trains_and_evaluates_under_xla(name):
     # The layer stands between kernels, so that a gradient passes through it.

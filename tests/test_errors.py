@@ -100,10 +100,15 @@ def test_a_folder_that_cannot_be_written(q, tmp_path):
 
 def test_one_error_lists_every_layer_without_an_int8_form(K):
     L = K.layers
-    layers = [L.Conv3D(2, 1, name="volume"), L.Reshape((8, 2)), L.LSTM(2, name="memory")]
+    sums = L.Lambda(lambda x: tf.cumsum(x, 1), name="sums")
+    layers = [L.Conv3DTranspose(2, 1, name="volume"), L.Reshape((8, 2)), sums]
     with pytest.raises(kqat.KqatError) as error:
         kqat.quantize_model(chain(K, *layers, shape=(2, 2, 2, 1)))
-    for part in ("'memory' (LSTM) is recurrent", "'volume' (Conv3D)", 'Rule("volume", skip=True)'):
+    for part in (
+        "'sums' (Lambda) uses the operator Cumsum",
+        "'volume' (Conv3DT",
+        'Rule("volume", skip=True)',
+    ):
         assert part in str(error.value)
 
 

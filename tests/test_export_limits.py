@@ -214,3 +214,11 @@ def test_verify_turns_tf32_off_and_on_again(monkeypatch, path):
     q = calibrated(classifier(keras))
     assert_verified(q, path, data_for(q))
     assert seen and not any(seen) and is_on()
+
+
+def test_a_square_that_is_joined_with_its_root_gets_a_finite_grid(tmp_path):
+    x = noise(16, 4) * 300
+    model = function_model(lambda x: tf.concat([x * x, x], -1), x)
+    q = kqat.quantize_model(model, calibration_data=x)
+    kqat.export(q, tmp_path / "q.tflite")
+    assert decibels(model(x), kqat.TFLiteModel(tmp_path / "q.tflite").predict(x)) > 30

@@ -95,7 +95,7 @@ def test_every_class_that_a_file_may_name_has_a_stand_in(K):
     for module in SAVED_CLASSES:
         importlib.import_module(module)
     registered = {name for name in K.saving.get_custom_objects() if name.startswith("kqat>")}
-    bases = {"DeclaredLayer", "VersionedLayer", "QuantizedLayer", "KeptLayer"}
+    bases = {"LoopLayer", "DeclaredLayer", "VersionedLayer", "QuantizedLayer", "KeptLayer"}
     listed = {name for names in SAVED_CLASSES.values() for name in names}
     assert registered == {f"kqat>{name}" for name in listed | bases}
     unloaded = [n for n in listed if K.saving.get_custom_objects()[f"kqat>{n}"].__name__ != n]

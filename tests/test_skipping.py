@@ -106,15 +106,15 @@ def test_what_no_file_can_hold_is_neither_advised_nor_accepted(make, dtype):
 
 
 def test_a_layer_that_only_a_graph_can_hold(tmp_path):
-    model = chain(keras, L.MaxPooling3D(name="odd"), shape=(2, 2, 2, 1))
-    with pytest.raises(kqat.KqatError, match=r"only for a \.pb file.*lacks MaxPool3D"):
+    model = chain(keras, L.Lambda(tf.linalg.det, name="odd"), shape=(2, 2, 2))
+    with pytest.raises(kqat.KqatError, match=r"only for a \.pb file.*lacks MatrixDeterminant"):
         kqat.quantize_model(model)
     with pytest.raises(kqat.KqatError, match=r"No \.tflite file can hold"):
         kqat.quantize_model(model, rules=SKIP, target="litert")
     with pytest.warns(UserWarning, match=r"to \.pb, but not to \.tflite"):
-        q = kqat.quantize_model(model, calibration_data=noise(4, 2, 2, 2, 1), rules=SKIP)
+        q = kqat.quantize_model(model, calibration_data=noise(4, 2, 2, 2), rules=SKIP)
     kqat.export(q, tmp_path / "q.pb")
-    assert b"MaxPool3D" in (tmp_path / "q.pb").read_bytes()
+    assert b"MatrixDeterminant" in (tmp_path / "q.pb").read_bytes()
 
 
 def test_no_skip_is_advised_for_a_target_without_floats():

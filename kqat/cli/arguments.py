@@ -73,6 +73,7 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
         metavar=("WEIGHTS", "ACTIVATIONS"),
         help="fix the widths",
     )
+    add("--streaming", action="store_true", help="one frame a call, with states")
     add("--html", type=Path, metavar="FILE", help="also write a report page")
     add("--save", type=Path, metavar="FILE", help="also save the quantized model as .keras")
     _add_settings(parser, ("image_size", "white", "mean", "std"))
@@ -110,6 +111,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
         help="type of the inputs and outputs (int8, unless the model needs floats there)",
     )
     parser.add_argument("--target", choices=DEVICES, help="check that it runs there")
+    parser.add_argument("--streaming", action="store_true", help="one frame a call, with states")
 
 
 def _verify(parser: argparse.ArgumentParser) -> None:

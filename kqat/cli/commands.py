@@ -102,6 +102,7 @@ def export(args: Namespace) -> Outcome:
         batch_size=args.batch_size,
         io_dtype=args.io_dtype,
         target=args.target,
+        streaming=args.streaming,
     )
     size = args.file.stat().st_size
     return Outcome(

@@ -101,7 +101,8 @@ def _export_and_check(
 ) -> tuple[Inspection, Report]:
     shapes = tf.nest.map_structure(lambda array: array.shape[1:], checked)
     is_open = any(None in x.shape[1:] for x in q.inputs)
-    options = {"input_shape": shapes} if is_open else {}
+    options: dict[str, Any] = {"input_shape": shapes} if is_open else {}
+    options["streaming"] = args.streaming
     with tempfile.TemporaryDirectory() as folder:
         is_c = args.out.suffix.lower() in C_SUFFIXES
         path = Path(folder, "model.tflite") if is_c else args.out

@@ -72,6 +72,7 @@ from kqat.compat.reading import (
     untracked,
     weight_facts,
 )
+from kqat.compat.states import from_zero_states, kept_states, run_for_inference
 from kqat.compat.subclassing import (
     change_class,
     framework_attributes,
@@ -121,6 +122,7 @@ __all__ = [
     "ends",
     "framework_attributes",
     "fresh_inputs",
+    "from_zero_states",
     "frozen_function",
     "functional_like",
     "functions_inlined",
@@ -140,6 +142,7 @@ __all__ = [
     "is_taping",
     "is_variable",
     "is_variable_handle",
+    "kept_states",
     "keras_of",
     "last_axis_copy",
     "layer_calls",
@@ -156,6 +159,7 @@ __all__ = [
     "reason_of",
     "register",
     "resource_value",
+    "run_for_inference",
     "saved_model_config",
     "serialize",
     "set_attribute",

@@ -22,7 +22,7 @@ _NO_EFFECT = (
     "Snapshot",
     "PreventGradient",
 )
-_WHOLE_LAYERS = ("Linear", "BatchNorm", "TrainingOnly", "FloatLayer", "Item", "Refused")
+_WHOLE_LAYERS = ("Linear", "BatchNorm", "TrainingOnly", "FloatLayer", "Item", "Refused", "Previous")
 
 
 def capture(model: compat.Model, inputs: Any, plan: Plan) -> tuple[Graph, Any]:
@@ -154,7 +154,7 @@ class _Reader:
         if leaf := self.trace.leaves.get(op.name):
             inputs = [self._node(x) for x in leaf.inputs]
             node = Node(leaf.op, inputs, _shape(result), _dtype(result.dtype), leaf.attrs, scope)
-            return [node.but(payload=leaf.payload, follows_training=leaf.training)]
+            return [node.but(payload=leaf.payload, follows_training=leaf.training, **leaf.fields)]
         if op.type == "Const":
             return [constant(tf.get_static_value(result))]
         if op.type == "Placeholder":

@@ -36,6 +36,12 @@ class Choice:
     def device(self) -> Device:
         return DEVICES[self.target or LITERT]
 
+    @property
+    def suits_fused_kernel(self) -> bool:
+        """Whether an LSTM takes the grids of the fused kernel, which has just this format."""
+        wants_channels = self.has_chosen_granularity and self.scheme.per_channel[0]
+        return self.scheme.bits == (8, 8) and not wants_channels
+
     def allows_16_bits(self, node: Node) -> bool:
         """Whether the node's operator has such a kernel on the target."""
         return node.record.has_16_bits and node.op not in self.device.only_8_bits
@@ -172,8 +178,11 @@ class Annotator:
         given = self._given | wishes.given
         if node.op == "Linear":
             may_differ = DEVICES[self._target or LITERT].has_per_channel_dense
+            has_choice = "per_channel" in given or node.weight_format is not None
             if node.attrs["kind"] == "dense" and not may_differ and "per_channel" not in given:
                 kernel = default = replace(kernel, per_channel=False)
+            if node.limits is not None and kernel.bits == scheme.bits[1] == 8 and not has_choice:
+                kernel = replace(kernel, per_channel=False)  # as the fused kernel has it
             if node.attrs["kind"] == "scale":
                 # One factor a channel is exact at any width, and takes no room worth saving.
                 kernel = replace(kernel, bits=8, learned=False)

@@ -13,6 +13,7 @@ from kqat.convert.choices import Annotator
 from kqat.convert.effects import check_effects
 from kqat.convert.fuse import fuse
 from kqat.convert.heads import unround_heads
+from kqat.convert.loops import mark_loops
 from kqat.convert.masks import is_penalty
 from kqat.convert.original import Disagreement, Original
 from kqat.convert.placement import Placed, place_grids
@@ -97,6 +98,7 @@ def _convert(
         pairs = zip(graph.inputs, original.first_batch, strict=False)
         penalties = [node for node, values in pairs if node.is_float and is_penalty(values)]
         graph = fuse(simplify(graph, penalties if finds_masks else None), annotator.may_fold)
+        graph = mark_loops(graph)
         check_supported(graph, original.model)
         return _build(original, annotator, graph, results)
 

@@ -8,13 +8,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from kqat.convert.layouts import channels_last_shape, with_channels_last
 from kqat.convert.trace import Leaf, Trace
 from kqat.numerics.linear import Linear
+from kqat.numerics.volumes import pooled
 
 
 class Context(Protocol):
@@ -41,7 +43,7 @@ def _is_kernel(c: Context, tensor: tf.Tensor) -> bool:
 
 
 def _is_channels_last(op: tf.Operation) -> bool:
-    return op.get_attr("data_format") == b"NHWC"
+    return op.get_attr("data_format").endswith(b"C")
 
 
 def _matmul(c: Context, op: tf.Operation) -> Result:
@@ -57,16 +59,42 @@ def _matmul(c: Context, op: tf.Operation) -> Result:
     return tf.raw_ops.BatchMatMulV2(x=a, y=b, adj_x=flip_a, adj_y=flip_b)
 
 
+def _in_layout(op: tf.Operation, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Apply a function for channels last to the first operand."""
+    x = op.inputs[0]
+    return function(x) if _is_channels_last(op) else with_channels_last(function, x)
+
+
+def _by_axis(op: tf.Operation, values: Any) -> tuple[Any, ...]:
+    """What the operator has for each axis, in the order of channels last."""
+    return tuple(values) if _is_channels_last(op) else channels_last_shape(values)
+
+
 def _convolution(c: Context, op: tf.Operation) -> Result:
-    x, kernel = op.inputs
-    if not _is_kernel(c, kernel) or not _is_channels_last(op):
+    kernel, padding = op.inputs[1], op.get_attr("padding").decode()
+    if not _is_kernel(c, kernel):
         return None
-    padding = op.get_attr("padding").decode()
-    if padding == "EXPLICIT":
-        x, padding = tf.pad(x, np.reshape(op.get_attr("explicit_paddings"), (4, 2))), "VALID"
-    strides, dilations = op.get_attr("strides")[1:3], op.get_attr("dilations")[1:3]
-    linear = Linear("conv" if op.type == "Conv2D" else "depthwise", strides, dilations, padding)
-    return _linear(c, linear, x, kernel, op.outputs[0].shape)
+    strides, dilations = (_by_axis(op, op.get_attr(x))[1:-1] for x in ("strides", "dilations"))
+    kind: Any = "depthwise" if op.type.startswith("Depthwise") else "conv"
+    linear = Linear(kind, strides, dilations, padding.replace("EXPLICIT", "VALID"))
+
+    def convolve(x: tf.Tensor) -> tf.Tensor:
+        if padding == "EXPLICIT":
+            x = tf.pad(x, _by_axis(op, np.reshape(op.get_attr("explicit_paddings"), (4, 2))))
+        return _linear(c, linear, x, kernel, _by_axis(op, op.outputs[0].shape))
+
+    return _in_layout(op, convolve)
+
+
+def _pool(c: Context, op: tf.Operation) -> Result:
+    window, strides = (_by_axis(op, op.get_attr(x)) for x in ("ksize", "strides"))
+    padding, is_volume = op.get_attr("padding").decode(), op.type.endswith("3D")
+    is_plain = window[0] == window[-1] == strides[0] == strides[-1] == 1 and padding != "EXPLICIT"
+    if not is_plain or (_is_channels_last(op) and not is_volume):
+        return None
+    pool = tf.nn.max_pool2d if op.type.startswith("Max") else tf.nn.avg_pool2d
+    pool = functools.partial(pooled, pool) if is_volume else pool
+    return _in_layout(op, lambda x: pool(x, window[1:-1], strides[1:-1], padding))
 
 
 def _transposed_convolution(c: Context, op: tf.Operation) -> Result:
@@ -157,7 +185,7 @@ def _pack(c: Context, op: tf.Operation) -> Result:
 
 
 def _bias_add(c: Context, op: tf.Operation) -> Result:
-    return tf.raw_ops.AddV2(x=op.inputs[0], y=op.inputs[1]) if _is_channels_last(op) else None
+    return _in_layout(op, lambda x: tf.raw_ops.AddV2(x=x, y=op.inputs[1]))
 
 
 def _top_k(c: Context, op: tf.Operation) -> Result:
@@ -182,7 +210,8 @@ def _one_hot(c: Context, op: tf.Operation) -> Result:
 
 EXPANSIONS: dict[str, Callable[[Context, tf.Operation], Result]] = {
     **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
-    **dict.fromkeys(("Conv2D", "DepthwiseConv2dNative"), _convolution),
+    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), _convolution),
+    **dict.fromkeys(("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"), _pool),
     "Conv2DBackpropInput": _transposed_convolution,
     "Einsum": _einsum,
     "TopKV2": _top_k,

@@ -40,6 +40,8 @@ def unround_heads(placed: Placed) -> Placed:
 
 def _twin(node: Node, twins: dict[Node, Node]) -> Node | None:
     """The node as float arithmetic on the last tensors that were rounded before the head."""
+    if node.loop is not None:
+        return None
     if node.op == "Item":
         return node if node.attrs["has_probabilities"] else None
     if not node.record.gives_probabilities and not _continues_head(node, twins):

@@ -21,6 +21,7 @@ def name_nodes(nodes: Sequence[Node], names: Names) -> dict[Node, str]:
     result = {}
     for group in owned.values():
         kernels = [node for node in group if node.op in ("Linear", "FloatLayer")]
+        kernels = [node for node in group if node.op == "Previous"][:1] or kernels
         main = (kernels or group)[-1]
         name = owner_name(main)
         if name and names.is_free(name) and len(kernels) <= 2:
@@ -34,6 +35,8 @@ def name_nodes(nodes: Sequence[Node], names: Names) -> dict[Node, str]:
 def _role(node: Node) -> str:
     if node.role:
         return node.role
+    if node.op == "Previous":
+        return "loop"
     if node.op == "Linear":
         inner = node.scope[-1].layer.name.strip("_") if len(node.scope) > 1 else None
         return inner if inner and node.scope[-1] is not node.owner else node.attrs["kind"]

@@ -154,8 +154,9 @@ class Original:
 
     def _predict(self, sample: list[np.ndarray]) -> list[np.ndarray]:
         inputs = tf.nest.pack_sequence_as(self.inputs, [tf.constant(x) for x in sample])
-        with compat.shadowed((part, "call", _unrounded(part)) for part in self.quantized_parts):
-            outputs = tf.nest.flatten(self.model(inputs, training=False))
+        unrounded = ((part, "call", _unrounded(part)) for part in self.quantized_parts)
+        with compat.shadowed(unrounded), compat.from_zero_states(self.model):
+            outputs = tf.nest.flatten(compat.run_for_inference(self.model, inputs))
         self._is_masked = any(map(compat.has_mask, outputs))
         return [np.asarray(y) for y in outputs]
 

@@ -1,5 +1,6 @@
 """A grid for every tensor that the file will hold as integers, and for no other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +26,7 @@ class GridGroup:
     codes: Codes
     producers: list[Node] = field(default_factory=list)
     merged_into: "GridGroup | None" = None
+    loop: int | None = None  # a grid belongs to one layer, and a loop is one
 
     @property
     def root(self) -> "GridGroup":
@@ -134,8 +136,8 @@ class _Placer:
         self.placements: dict[Node, Placement] = {}
         self.groups: dict[Node, GridGroup] = {}
         self._readers = graph.readers()
-        # By source and whether the result is 16 bits wide, so that readers share a conversion.
-        self._conversions: dict[tuple[Node, bool], Node] = {}
+        # By source, whether the result has 16 bits, and loop, so that readers share a conversion.
+        self._conversions: dict[tuple[Node, bool, int | None], Node] = {}
         # For each rounded input or result of a float layer, what other float layers read instead.
         self._unrounded: dict[Node, Node] = {}
 
@@ -150,7 +152,7 @@ class _Placer:
             node.inputs = [self._unrounded.get(source, source) for source in node.inputs]
         if not node.is_float and not choice.allows_16_bits(node):
             self._narrow_operand(node)
-        if node.op == "FloatLayer" or not node.is_float:
+        if node.op in ("FloatLayer", "Previous") or not node.is_float:
             return node
         if node.op == "Item":
             return self._taken_in(node)
@@ -173,7 +175,8 @@ class _Placer:
             self._produce(node, fixed or quantizer)
             self.placements[node] = Placement.FIXED if fixed else Placement.FREE
             before = node.inputs[0]
-            for index in data if node.op != "Quantize" else ():
+            is_free_to_differ = node.reads_8_bits and self.groups[node].is_wide
+            for index in () if node.op == "Quantize" or is_free_to_differ else data:
                 node.inputs[index] = self._stored_as(
                     node.inputs[index], self.groups[node].is_wide, node
                 )
@@ -223,8 +226,8 @@ class _Placer:
         if node.op == "Quantize" and node.inputs[0].dtype in ("uint8", "int8", "bool"):
             limits = {"uint8": (0, 255), "int8": (-128, 127), "bool": (0, 1)}[node.inputs[0].dtype]
             return replace(quantizer, range=limits, learned=False)
-        if quantizer.bits > 8 and not choice.allows_16_bits(node) and not _needs_width(node):
-            return _at_width(quantizer, 8)
+        if not choice.allows_16_bits(node) and not _needs_width(node):
+            return _at_width(quantizer, 8) if quantizer.bits > 8 else quantizer
         return self._widened(node, quantizer)
 
     @staticmethod
@@ -235,9 +238,11 @@ class _Placer:
 
     def _fixed(self, node: Node, choice: Choice) -> ActivationQuantizer | None:
         op, (_, bits) = node.record, choice.scheme.bits
+        delay = choice.scheme.quant_delay[1]
+        if node.limits is not None and choice.suits_fused_kernel:
+            return ActivationQuantizer(WIDE, range=node.limits, delay=delay)
         if op.limits is None or bits not in (8, 16):
             return None
-        delay = choice.scheme.quant_delay[1]
         if WIDE in (bits, node.bits) and op.has_16_bits:
             return ActivationQuantizer(16, range=(-1, 1 - 2**-15), delay=delay)
         return ActivationQuantizer(8, range=op.limits, delay=delay)
@@ -246,11 +251,11 @@ class _Placer:
         is_own = isinstance(quantizer, ActivationQuantizer)
         codes = quantizer.codes if is_own else CustomQuantizer(quantizer, node.shape).codes
         assert codes is not None  # a quantizer without a grid was traced as a function
-        self.groups[node] = GridGroup(quantizer, codes, [node])
+        self.groups[node] = GridGroup(quantizer, codes, [node], loop=node.loop)
 
     def _requantized(self, source: Node, quantizer: Any, beside: Node) -> Node:
         """`source` on a grid of its own, in a node that belongs to the layer of `beside`."""
-        node = Node("Quantize", [source], source.shape, scope=beside.scope)
+        node = Node("Quantize", [source], source.shape, scope=beside.scope, loop=beside.loop)
         self.choices[node] = self.choices[beside]
         self.placements[node] = Placement.FREE
         self._produce(node, quantizer)
@@ -260,12 +265,16 @@ class _Placer:
         """An integer operator's operands and result are all int8 or all int16."""
         if source not in self.groups or self.groups[source].root.is_wide == wide:
             return source
-        if (source, wide) not in self._conversions:
+        # What is the same at every step is converted once, outside the loop.
+        loop = reader.loop if reader.loop == source.loop else None
+        if (source, wide, loop) not in self._conversions:
             quantizer = ActivationQuantizer.of(self.choices[reader].scheme)
             if (quantizer.bits > 8) != wide:
                 quantizer = _at_width(quantizer, 16 if wide else 8)
-            self._conversions[source, wide] = self._requantized(source, quantizer, reader)
-        return self._conversions[source, wide]
+            converted = self._requantized(source, quantizer, reader)
+            converted.loop = self.groups[converted].loop = loop
+            self._conversions[source, wide, loop] = converted
+        return self._conversions[source, wide, loop]
 
     def _narrow_operand(self, node: Node) -> None:
         before = node.inputs[0]
@@ -298,6 +307,18 @@ class _Placer:
         only_moves = source.record.only_reshapes or source.op == "Transpose"
         return self._made_only_for(source) if only_moves else source
 
+    def _factors_among(self, groups: Sequence[GridGroup | None]) -> list[GridGroup]:
+        """Those that hold both operands of a product which is in one of them too.
+
+        On the product's grid they would be lost, and its least scale would be its own square.
+        """
+        found: list[GridGroup] = []
+        for node in (x for group in groups if group for x in group.producers):
+            factors = [self.groups[x].root for x in node.inputs if x in self.groups]
+            if node.record.multiplier == "product" and len(factors) == 2:
+                found += factors if all(factor in groups for factor in factors) else []
+        return found
+
     def _share(self, node: Node, data: range, quantizer: ActivationQuantizer) -> None:
         self.placements[node] = Placement.SHARED
         if node.op == "Mask":
@@ -308,10 +329,12 @@ class _Placer:
         if members[0] and all(m and _same_grid(m.root, members[0].root) for m in members):
             self.groups[node] = members[0]
             return
-        shared = GridGroup(quantizer, quantizer.codes)
+        shared = GridGroup(quantizer, quantizer.codes, loop=node.loop)
+        factors = self._factors_among([member and member.root for member in members])
         for index, member in zip(data, members, strict=True):
             # A member whose grid is fixed, pinned or of another scheme keeps it, and is converted.
-            if member is None or member.root.quantizer != quantizer:
+            root = member and member.root
+            if not root or (root.quantizer, root.loop) != (quantizer, node.loop) or root in factors:
                 node.inputs[index] = self._requantized(node.inputs[index], quantizer, node)
             group = self.groups[node.inputs[index]].root
             if group is not shared:

@@ -1,13 +1,14 @@
 """The graph as a functional model of kqat's layers."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kqat import compat
 from kqat.convert.fuse import kernel_identity
 from kqat.convert.kept_structures import find_structures
+from kqat.convert.loop_layers import Body, LoopCall, in_order, loop_bodies, wire
 from kqat.convert.naming import name_nodes, origins, owner_name
 from kqat.convert.placement import GridGroup, Placed, table_bits
 from kqat.errors import KqatError
@@ -26,6 +27,7 @@ from kqat.layers.kept import (
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.operator import QuantizedOperator
 from kqat.layers.passthrough import Passthrough
+from kqat.layers.recurrence import Recurrence
 
 _KEPT = {"FloatLayer": FloatLayer, "TrainingOnly": TrainingOnly}
 Pair = list[Any]  # symbolic values, and their grid
@@ -53,8 +55,9 @@ def _identity(node: Node) -> Hashable:
     if node.op in _KEPT or (node.op == "Linear" and node.payload is not None):
         return node.op, id(node.payload)
     if node.op == "Linear":
-        return kernel_identity(node)
-    return (node.op, node.owner and id(node.owner.layer), *variables) if variables else node
+        return kernel_identity(node), node.loop, node.role
+    layer = node.owner and id(node.owner.layer)
+    return (node.op, layer, node.loop, *variables) if variables and node.op != "Previous" else node
 
 
 def _frozen_as_a_whole(layer: Any) -> Any:
@@ -87,18 +90,26 @@ class _Builder:
         self.copies: dict[int, compat.Variable] = {}
         self.sites: dict[Node, tuple[compat.Layer, int]] = {}
         self._inputs = dict(zip(placed.graph.inputs, inputs, strict=True))
+        self._examples = inputs[0].shape[0]
         self._names = Names(compat.producer(x).name for x in inputs)
         # The nodes of the outputs, with the names that their layers must have.
         self._ends = self._end_nodes([self._names.claim(name) for name in outputs])
 
         graph = replace(placed.graph, outputs=list(self._ends), losses=[])
-        self._order = [n for n in graph.nodes() if not n.inline and n.op not in ("Input", "Item")]
+        self._loops = loop_bodies(graph)
+        self._order = [
+            n
+            for n in in_order(graph, self._loops)
+            if not n.inline and n.op not in ("Input", "Item")
+        ]
         calls: dict[Hashable, list[Node]] = defaultdict(list)
         for node in self._order:
             calls[node if node.op == "Passthrough" else _identity(node)].append(node)
         # For each node, all that are calls of the same layer, itself included.
         self._calls = {node: nodes for nodes in calls.values() for node in nodes}
-        firsts = [nodes[0] for nodes in calls.values()]
+        # A loop's layer is named after its first state.
+        unnamed = {node for body in self._loops.values() for node in body.previous[1:]}
+        firsts = [nodes[0] for nodes in calls.values() if nodes[0] not in unnamed]
         self._name_of = name_nodes([n for n in firsts if n not in self._ends], self._names)
         self._name_of.update(self._ends)
         # The variables that several layers read. Each gets a layer of its own, which lends it.
@@ -113,16 +124,56 @@ class _Builder:
 
     def outputs(self) -> list[Any]:
         for node in self._order:
-            self._policies[node] = self._policy(node)
-            first = self._calls[node][0]
-            if node is first:
-                self._layers[node] = _frozen_as_a_whole(self._layer(self._calls[node]))
-            site = self._calls[node].index(node)
-            layer = self._layers[first]
-            self.sites[node] = layer, site
-            result = layer(self._arguments(self._sources[node]), **({"site": site} if site else {}))
-            self._results[node] = self._on_shared_grid(node, result)
+            if node.op != "Previous":
+                self._make_layer(node)
+            if node.loop is None:
+                layer, site = self.sites[node]
+                result = layer(
+                    self._arguments(self._sources[node]), **({"site": site} if site else {})
+                )
+                grid = self._shared_grid(node)
+                self._results[node] = result if grid is None else grid(result)
+            elif node in self.sites and all(x in self.sites for x in self._loops[node.loop].nodes):
+                self._add_loop(self._loops[node.loop])
         return [self._results[node][0] for node in self._ends]
+
+    def _make_layer(self, node: Node) -> None:
+        self._policies[node] = self._policy(node)
+        first = self._calls[node][0]
+        if node is first:
+            self._layers[node] = _frozen_as_a_whole(self._layer(self._calls[node]))
+        self.sites[node] = self._layers[first], self._calls[node].index(node)
+
+    def _add_loop(self, body: Body) -> None:
+        own: dict[Node, int] = {}
+        calls = [
+            LoopCall(*self.sites[node], self._sources[node], self._shared_grid(node))
+            for node in body.nodes
+        ]
+        wired = wire(body, calls, self._weight_index(own), self._examples)
+        first = body.previous[0]
+        site = Site(
+            "Previous",
+            wired.program,
+            first.shape,
+            attrs={"inputs": len(wired.sources), "is_plain_lstm": first.attrs["is_plain_lstm"]},
+            origins=origins(first),
+        )
+        layer = Recurrence.of(self.keras)(
+            [site],
+            wired.layers,
+            wired.wiring,
+            own=self._weights(list(own)) if own else None,
+            name=self._name_of[first],
+            dtype="float32",
+        )
+        results = layer([tensor for source in wired.sources for tensor in self._pair(source)])
+        for index, node in enumerate(body.results):
+            self._results[node] = results[2 * index : 2 * index + 2]
+
+    def _weight_index(self, own: dict[Node, int]) -> Callable[[Node], int | None]:
+        """Numbers a layer's own weights, and collects them in `own`."""
+        return lambda node: None if node in self._tied else own.setdefault(node, len(own))
 
     def _end_nodes(self, names: Sequence[str]) -> dict[Node, str]:
         """The outputs under their names. The first also carries the losses and unused inputs."""
@@ -193,7 +244,11 @@ class _Builder:
 
     def _policy(self, node: Node) -> str:
         group = self.placed.groups.get(node)
-        if (group and group.is_wide) or node.op in ("Table", "Passthrough"):
+        if (
+            (group and group.is_wide)
+            or node.loop is not None
+            or node.op in ("Table", "Passthrough")
+        ):
             return "float32"  # half precision cannot hold their values
         layer: Any = node.scope[-1].layer if node.scope else None
         if compat.is_layer(layer) and not isinstance(layer, self.keras.layers.InputLayer):
@@ -204,11 +259,7 @@ class _Builder:
     def _layer(self, nodes: list[Node]) -> Any:
         first = nodes[0]
         own: dict[Node, int] = {}
-
-        def weight_index(node: Node) -> int | None:
-            return None if node in self._tied else own.setdefault(node, len(own))
-
-        sites = [self._site(node, weight_index) for node in nodes]
+        sites = [self._site(node, self._weight_index(own)) for node in nodes]
         name = self._name_of[first]
         options = {
             "grids": [self._own_grid(node, name) for node in nodes],
@@ -340,11 +391,11 @@ class _Builder:
         is_own = group is not None and group.producers == [node]
         return self._grid(group, f"{name}_grid{site or ''}") if group and is_own else None
 
-    def _on_shared_grid(self, node: Node, result: Pair) -> Pair:
+    def _shared_grid(self, node: Node) -> Any:
         if not self._shares_grid(node):
-            return result
+            return None
         group = self.placed.groups[node]
         if group not in self._shared_grids:
             name = self._names.claim(f"{self._name_of[self._calls[node][0]]}_shared_grid")
             self._shared_grids[group] = self._grid(group, name)
-        return self._shared_grids[group](result)
+        return self._shared_grids[group]

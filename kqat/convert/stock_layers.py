@@ -5,13 +5,17 @@ in a way that makes a poor integer graph. Every other layer is just traced.
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from kqat import compat
+from kqat.convert.layouts import channels_last_shape, with_channels_last
+from kqat.convert.recurrent_layers import record_bidirectional, record_float_recurrence, record_rnn
 from kqat.ir.ops import MASKED_LOGIT
+from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.numerics.linear import Linear
 
 Recorder = Callable[..., tf.Tensor]
@@ -21,10 +25,8 @@ def _linear(trace: Any, linear: Linear, x: tf.Tensor, kernel: Any, shape: Any) -
     return trace.record("Linear", [x, kernel], shape, attrs=dataclasses.asdict(linear))
 
 
-def _bias_and_activation(layer: compat.Layer, y: tf.Tensor) -> tf.Tensor:
-    if layer.bias is not None:
-        y = tf.add(y, tf.cast(layer.bias, y.dtype))
-    return y if layer.activation is None else layer.activation(y)
+def _with_bias(layer: compat.Layer, y: tf.Tensor) -> tf.Tensor:
+    return y if layer.bias is None else tf.add(y, tf.cast(layer.bias, y.dtype))
 
 
 def _refused(trace: Any, layer: compat.Layer, x: tf.Tensor, reason: str) -> tf.Tensor:
@@ -34,40 +36,52 @@ def _refused(trace: Any, layer: compat.Layer, x: tf.Tensor, reason: str) -> tf.T
 
 def _dense(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
     shape = (*inputs.shape[:-1], layer.units)
-    return _bias_and_activation(layer, _linear(trace, Linear("dense"), inputs, layer.kernel, shape))
+    y = _with_bias(layer, _linear(trace, Linear("dense"), inputs, layer.kernel, shape))
+    return y if layer.activation is None else layer.activation(y)
 
 
 def _convolution(kind: str) -> Recorder:
     def record(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
-        if layer.data_format != "channels_last":
-            return _refused(trace, layer, inputs, "uses channels_first")
         if kind == "transposed" and max(layer.dilation_rate) > 1:
             return _refused(trace, layer, inputs, "is both transposed and dilated")
-        shape = tuple(layer.compute_output_shape(inputs.shape))
-        padding = layer.padding.upper()
-        if padding == "CAUSAL":
-            reach = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
-            inputs, padding = tf.pad(inputs, [[0, 0], [reach, 0], [0, 0]]), "VALID"
-        rank = len(layer.kernel_size)
-        linear = Linear(kind, layer.strides[:rank], layer.dilation_rate, padding)  # type: ignore[arg-type]
-        if kind == "transposed":
-            linear = dataclasses.replace(linear, overhang=_overhang(layer, inputs.shape[-1]))
-        if not hasattr(layer, "pointwise_kernel"):
-            kernel = compat.depthwise_kernel(layer)
-            return _bias_and_activation(layer, _linear(trace, linear, inputs, kernel, shape))
-        middle = (*shape[:-1], layer.pointwise_kernel.shape[-2])
-        y = _linear(trace, linear, inputs, layer.depthwise_kernel, middle)
-        pointwise = Linear("conv", (1,) * rank, (1,) * rank)
-        return _bias_and_activation(
-            layer, _linear(trace, pointwise, y, layer.pointwise_kernel, shape)
-        )
+        y = _in_layout(layer, functools.partial(_convolved, trace, layer, kind), inputs)
+        return y if layer.activation is None else layer.activation(y)
 
     return record
 
 
+def _in_layout(layer: compat.Layer, function: Callable, x: tf.Tensor) -> tf.Tensor:
+    """`function` takes and gives channels last."""
+    return function(x) if layer.data_format == "channels_last" else with_channels_last(function, x)
+
+
+def _output_shape(layer: compat.Layer, shape: Sequence[int | None]) -> tuple[int | None, ...]:
+    """Both with channels last."""
+    if layer.data_format == "channels_last":
+        return tuple(layer.compute_output_shape(tuple(shape)))
+    return channels_last_shape(layer.compute_output_shape((shape[0], shape[-1], *shape[1:-1])))
+
+
+def _convolved(trace: Any, layer: compat.Layer, kind: Any, x: tf.Tensor) -> tf.Tensor:
+    shape, padding = _output_shape(layer, x.shape), layer.padding.upper()
+    if padding == "CAUSAL":
+        reach = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
+        x, padding = tf.pad(x, [[0, 0], [reach, 0], [0, 0]]), "VALID"
+    rank = len(layer.kernel_size)
+    linear = Linear(kind, layer.strides[:rank], layer.dilation_rate, padding)
+    if kind == "transposed":
+        linear = dataclasses.replace(linear, overhang=_overhang(layer, x.shape[-1]))
+    if not hasattr(layer, "pointwise_kernel"):
+        return _with_bias(layer, _linear(trace, linear, x, compat.depthwise_kernel(layer), shape))
+    middle = (*shape[:-1], layer.pointwise_kernel.shape[-2])
+    y = _linear(trace, linear, x, layer.depthwise_kernel, middle)
+    pointwise = Linear("conv", (1,) * rank, (1,) * rank)
+    return _with_bias(layer, _linear(trace, pointwise, y, layer.pointwise_kernel, shape))
+
+
 def _overhang(layer: compat.Layer, channels: int) -> tuple[int, ...]:
     size = 64
-    shape = layer.compute_output_shape((1, *[size] * len(layer.strides), channels))
+    shape: Any = _output_shape(layer, (1, *[size] * len(layer.strides), channels))
     return tuple(
         out - size * stride for out, stride in zip(shape[1:-1], layer.strides, strict=True)
     )
@@ -153,9 +167,7 @@ def _softmax(trace: Any, layer: compat.Layer, inputs: tf.Tensor, mask: Any = Non
 def _upsampling(trace: Any, layer: compat.Layer, inputs: tf.Tensor) -> tf.Tensor:
     if inputs.shape.rank == 3:
         return _enlarged(inputs[:, None], (1, layer.size), "nearest")[:, 0]
-    if layer.data_format != "channels_last":
-        return _refused(trace, layer, inputs, "uses channels_first")
-    return _enlarged(inputs, layer.size, layer.interpolation)
+    return _in_layout(layer, lambda x: _enlarged(x, layer.size, layer.interpolation), inputs)
 
 
 def _enlarged(x: tf.Tensor, factors: tuple[int, int], method: str) -> tf.Tensor:
@@ -185,7 +197,7 @@ def _each_time_step(trace: Any, layer: compat.Layer, inputs: tf.Tensor, **option
 
 _RECORDERS: dict[str, Recorder] = {
     "Dense": _dense,
-    **dict.fromkeys(("Conv1D", "Conv2D"), _convolution("conv")),
+    **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), _convolution("conv")),
     **dict.fromkeys(("DepthwiseConv1D", "DepthwiseConv2D"), _convolution("depthwise")),
     **dict.fromkeys(("SeparableConv1D", "SeparableConv2D"), _convolution("depthwise")),
     **dict.fromkeys(("Conv1DTranspose", "Conv2DTranspose"), _convolution("transposed")),
@@ -199,6 +211,9 @@ _RECORDERS: dict[str, Recorder] = {
     "UpSampling2D": _upsampling,
     "CenterCrop": _central_crop,
     "TimeDistributed": _each_time_step,
+    **dict.fromkeys(("RNN", "LSTM", "GRU", "SimpleRNN"), record_rnn),
+    **dict.fromkeys(("ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D"), record_rnn),
+    "Bidirectional": record_bidirectional,
 }
 _BY_CLASS = {
     getattr(module.layers, name): recorder
@@ -209,6 +224,8 @@ _BY_CLASS = {
 
 def recorder_for(layer: compat.Layer) -> Recorder | None:
     """None for any other layer, and for a subclass that computes something else."""
+    if isinstance(layer, FloatRecurrence):
+        return record_float_recurrence
     for base in type(layer).__mro__:
         if base in _BY_CLASS:
             methods = ("call", "convolution_op")

@@ -4,7 +4,7 @@ from kqat import compat
 from kqat.errors import KqatError, NoIntegerForm
 from kqat.ir.node import Graph, Node
 
-_ALWAYS_FINE = ("Input", "FloatLayer", "Item", "TrainingOnly")
+_ALWAYS_FINE = ("Input", "FloatLayer", "Item", "TrainingOnly", "Previous", "DropoutFactors")
 _READS_IDS = ("Cast", "Equal", "NotEqual", "Greater", "Shape")
 
 
@@ -55,10 +55,12 @@ def check_supported(graph: Graph, model: compat.Model) -> None:
 def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None:
     if node.op == "Refused":
         return node.attrs["reason"]
+    if node.loop is not None and node.payload is not None:
+        return "is inside a recurrent cell, which can hold no BN, no dropout and no skipped layer"
     if node.inline or node.op in _ALWAYS_FINE:
         return None
     if node.op.endswith("While") or node.op.startswith("TensorList"):
-        return "is recurrent"
+        return "has a loop of its own. One in a cell of keras.layers.RNN would do"
     op, unsupported = node.record, f"uses the operator {node.op}"
     if not node.is_float:
         if not op.on_integers:

@@ -7,6 +7,7 @@ functional, nested and subclassed models, of either Keras, look alike afterwards
 import bisect
 import functools
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,6 +46,7 @@ class Leaf:
     attrs: dict[str, Any] = field(default_factory=dict)
     payload: Any = None
     training: bool = False
+    fields: dict[str, Any] = field(default_factory=dict)  # any others
 
 
 class Trace:
@@ -57,6 +59,7 @@ class Trace:
         losses: The tensors that its layers added as losses.
         leaves: By the name of the placeholder that stands for each.
         training_only: The calls of dropout and its like.
+        loop_numbers: Gives each recurrence its own.
     """
 
     def __init__(self, model: compat.Model, specs: Any, training: bool, plan: Plan) -> None:
@@ -64,6 +67,7 @@ class Trace:
         self.leaves: dict[str, Leaf] = {}
         self.losses: list[tf.Tensor] = []
         self.training_only: set[Call] = set()
+        self.loop_numbers = itertools.count()
         self._plan = plan
         self._training = training
         self._scope: Scope = ()  # the calls that are under way
@@ -98,10 +102,12 @@ class Trace:
         self.leaves[result.op.name] = leaf
         return result
 
-    def record(self, op: str, inputs: Sequence[Any], shape: Any, **fields: Any) -> tf.Tensor:
-        """Emit a leaf whose result has the type of its first operand."""
+    def record(
+        self, op: str, inputs: Sequence[Any], shape: Any, dtype: Any = None, **fields: Any
+    ) -> tf.Tensor:
+        """Emit a leaf. Its result has the type of its first operand, unless `dtype` is given."""
         tensors = [tf.convert_to_tensor(value) for value in inputs]
-        return self.emit(Leaf(op, tensors, **fields), shape, tensors[0].dtype)
+        return self.emit(Leaf(op, tensors, **fields), shape, dtype or tensors[0].dtype)
 
     def backward_pass(
         self, op: tf.Operation, results: int

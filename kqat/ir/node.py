@@ -53,6 +53,9 @@ class Node:
     clamp: Clamp = NO_CLAMP  # a ReLU or the like that was fused into it
     bits: int | None = None  # a width that overrides the scheme's
     weight_format: tuple[int, bool] | None = None  # likewise its weights' width and `per_channel`
+    limits: tuple[float, float] | None = None  # a 16-bit range that a fused kernel dictates
+    reads_8_bits: bool = False  # for a 16-bit kernel: it takes an 8-bit operand as it is
+    loop: int | None = None  # the recurrence in which it is computed a step at a time
     stays_wide: bool = False  # for an output: it has 16 bits, whatever the scheme gives outputs
     role: str = ""  # for a node that `auto_quantize` added: what its layer's name ends in
     notes: tuple[str, ...] = ()  # what `auto_quantize` chose for it

@@ -14,6 +14,7 @@ import tensorflow as tf
 from kqat.errors import KqatError
 from kqat.numerics.deviation import inverse_deviation, within_reach
 from kqat.numerics.grid import clamped
+from kqat.numerics.recurrence import as_clips, dropout_factors, dropped
 from kqat.numerics.resizing import resize_for_training
 from kqat.numerics.xla import with_gradient
 
@@ -55,6 +56,7 @@ class Op:
         in_training: `(evaluate, *operands)`, if training must compute it in another way.
         bounded: `(result, operand, operand's scale, sets_range, **attrs)`, if its integer form
             cannot give every result.
+        draws: In training, `evaluate` gets `draws=True`, and its result is random.
         takes_list: Its first argument is a list of operands.
         several_results: The attribute `output` picks one of them.
         program_attrs: The attributes that hold a program. `evaluate` gets each ready to call.
@@ -93,6 +95,7 @@ class Op:
     in_programs: bool = True
     in_training: Callable[..., tf.Tensor] | None = None
     bounded: Callable[..., tf.Tensor] | None = None
+    draws: bool = False
     takes_list: bool = False
     several_results: bool = False
     program_attrs: tuple[str, ...] = ()
@@ -226,14 +229,25 @@ _RECORDS = [
     Op("ResizeBilinear", in_training=resize_for_training, placement=SHARED, rounds=True),
     *_each("DepthToSpace SpaceToDepth", placement=SHARED, has_16_bits=False,
            objection=_needs_channels_last),
-    *_each("Max Min Pad MirrorPad ReverseV2", placement=SHARED),
-    *_each("Transpose Slice StridedSlice Tile BroadcastTo", placement=SHARED, on_integers=True),
+    *_each("Max Min Pad MirrorPad", placement=SHARED),
+    *_each("Transpose Slice StridedSlice Tile BroadcastTo ReverseV2", placement=SHARED,
+           on_integers=True),
     *_each("Reshape Squeeze ExpandDims", only_reshapes=True, placement=SHARED, on_integers=True),
     Op("StopGradient", pointwise=True, placement=SHARED),
     Op("CustomGradient", _custom_gradient, program_attrs=("backward",), passes_on=True,
        has_computed_parameters=True, placement=SHARED),
     Op("TrainingOnly", in_programs=False, has_computed_parameters=True, placement=SHARED),
     Op("Passthrough", in_programs=False, passes_on=True, on_integers=True),
+
+    # Those of a recurrent layer, which works on rows: each example's frames in turn
+    Op("Previous", in_programs=False),
+    *_each("Feedback OnGridOf", evaluate=lambda x, _: x, data=Data.FIRST_TWO, placement=SHARED),
+    Op("EveryStep", lambda rows, sizes, *_: as_clips(rows, sizes[1]), has_computed_parameters=True,
+       placement=SHARED),
+    Op("LastStep", lambda rows, sizes, *_: as_clips(rows, sizes[1])[:, -1],
+       has_computed_parameters=True, placement=SHARED),
+    Op("DropoutFactors", dropout_factors, draws=True),
+    Op("Dropped", dropped, passes_on=True, has_computed_parameters=True, placement=SHARED),
 
     # With integer or boolean results only
     *_each("ArgMax ArgMin", on_integers=True, integers_from_reals=True),

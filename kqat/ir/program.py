@@ -7,7 +7,7 @@ loss. It is saved with the model, so it may name only the pure operators of `ops
 import functools
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
@@ -92,13 +92,24 @@ class Program:
             instruction = self.instructions[instruction.operands[0]]
         return instruction.attrs["index"] if instruction.op == "Weight" else None
 
-    def inputs_of(self, results: Sequence[int]) -> list[int]:
-        """The inputs that these instructions' values are computed from."""
+    def only(self, result: int) -> "Program":
+        """The program of one result, without the instructions that it does not need."""
+        needed = sorted(self._needed([self.results[result]]))
+        moved = {old: new for new, old in enumerate(needed)}
+        steps = (self.instructions[position] for position in needed)
+        instructions = [replace(s, operands=[moved[i] for i in s.operands]) for s in steps]
+        return Program(instructions, [len(needed) - 1])
+
+    def _needed(self, results: Sequence[int]) -> set[int]:
         needed = set(results)
         for position in reversed(range(len(self.instructions))):
             if position in needed:
                 needed.update(self.instructions[position].operands)
-        instructions = (self.instructions[position] for position in sorted(needed))
+        return needed
+
+    def inputs_of(self, results: Sequence[int]) -> list[int]:
+        """The inputs that these instructions' values are computed from."""
+        instructions = (self.instructions[position] for position in sorted(self._needed(results)))
         return [
             instruction.attrs["index"] for instruction in instructions if instruction.op == "Input"
         ]

@@ -3,10 +3,12 @@
 from kqat.layers.activation_grid import ActivationGrid
 from kqat.layers.blocks import ConvBnAct, DenseBnAct
 from kqat.layers.float_operator import FloatOperator
+from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.layers.kept import FloatLayer, QuantizedPart, TrainingOnly
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.operator import QuantizedOperator
 from kqat.layers.passthrough import Passthrough
+from kqat.layers.recurrence import Recurrence
 
 __all__ = [
     "ActivationGrid",
@@ -14,9 +16,11 @@ __all__ = [
     "DenseBnAct",
     "FloatLayer",
     "FloatOperator",
+    "FloatRecurrence",
     "Passthrough",
     "QuantizedLinear",
     "QuantizedOperator",
     "QuantizedPart",
+    "Recurrence",
     "TrainingOnly",
 ]

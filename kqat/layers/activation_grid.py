@@ -74,6 +74,12 @@ class ActivationGrid(VersionedLayer):
             return bool(self.seen.numpy())
         return self.quantizer.has_seen_data(self._state.value)
 
+    def has_started(self) -> tf.Tensor | float:
+        """1 once training rounds to it, and 0 during its delay."""
+        if self.custom or not self.quantizer.delay:
+            return 1.0
+        return Grid.unpack(self.quantizer.grid(self._state.value, 0.0, True)).active
+
     @property
     def is_pinned(self) -> bool:
         """Whether the range is the same whatever the data."""

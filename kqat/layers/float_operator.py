@@ -26,5 +26,8 @@ class FloatOperator(QuantizedLayer):
             for loss in operands[1:]:
                 self.add_loss(loss)
         else:
-            result = apply(spec.op, operands, spec.attrs)
+            draws = spec.record.draws and training and spec.follows_training
+            result = apply(
+                spec.op, operands, {**spec.attrs, "draws": True} if draws else spec.attrs
+            )
         return [tf.ensure_shape(result, spec.shape)]

@@ -262,6 +262,22 @@ class QuantizedLinear(QuantizedLayer):
         z = self.linear(x, kernel)
         return finish(self.grid_at(site), z, mode, floor, self.sites[site].clamp, bias)[0]
 
+    def rounded_weights(
+        self, signals: Sequence[Signal], site: int, mode: Mode
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The kernel and the bias that `forward` would apply, in a layer without BN."""
+        p, input_grid = self._parameters(*self.operands(signals, site)[1:]), signals[0].grid
+        if mode is Mode.FLOAT:
+            return self._as_kernel(p.matrix), fold(p, self._epsilon)[1]
+        if self.custom or not mode.learns:
+            kernel, _, _, bias = self._deployed(p, input_grid)
+            return kernel, bias
+        calls: Any = self.calls
+        is_delayed = mode is Mode.TRAINING and self.rounder.delay
+        rounding = calls >= self.rounder.delay * len(self.sites) if is_delayed else True
+        matrix, bias, _ = training_weights(p, input_grid, self.rounder.format, 0.0, False, rounding)
+        return self._as_kernel(matrix), bias
+
     def folded(self, signals: Sequence[Signal]) -> tuple[np.ndarray, np.ndarray]:
         """The unrounded matrix with BN folded in, and the gain on each column that does so."""
         p = self._parameters(*self.operands(signals, 0)[1:])
@@ -277,7 +293,7 @@ class QuantizedLinear(QuantizedLayer):
         is_single = shape[:-2].num_elements() == 1 and set(linear.strides) == {1}
         if linear.kind == "conv" and is_single and channels == shape[-2]:
             kind = "pointwise"
-        elif linear.kind == "conv" and shape[-2] == 1 != channels:
+        elif linear.kind == "conv" and shape[-2] * shape[:-4].num_elements() == 1 != channels:
             kind = "depthwise"
         has_several = per_channel and self.sites[0].shape[-1] != 1
         return Kernel(kind, shape.num_elements(), bits, has_several, is_wide)

@@ -33,7 +33,9 @@ class QuantizedOperator(QuantizedLayer):
         spec, op = self.sites[site], self.sites[site].record
         if spec.placement is Placement.NONE:
             signals = [_exactly_on_grid(x) for x in signals] if mode is Mode.DEPLOYED else signals
-            return Signal(apply(spec.op, self.operands(signals, site), spec.attrs), no_grid())
+            draws = op.draws and mode is Mode.TRAINING and spec.follows_training
+            attrs = {**spec.attrs, "draws": True} if draws else spec.attrs
+            return Signal(apply(spec.op, self.operands(signals, site), attrs), no_grid())
         may_hit_poles = op.has_poles and mode.learns
         if may_hit_poles:
             signals = [s._replace(values=_finite_gradient(s.values)) for s in signals]

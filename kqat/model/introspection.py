@@ -36,7 +36,7 @@ def summary(q: compat.Model) -> str:
             ", ".join(call.site.notes),
         ]
         for call, _, results in replay.sample_walk(Mode.DEPLOYED)
-        if call.site.op != "Passthrough"
+        if call.site.op not in ("Passthrough", "Previous", "Feedback", "DropoutFactors")
     ]
     header = ["Layer", "Operator", "Stands for", "Weights", "Output", "Range", "Chosen"]
     if not any(row[-1] for row in rows):

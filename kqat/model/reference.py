@@ -37,8 +37,19 @@ class Reference:
     def __call__(self, batch: Batch) -> list[np.ndarray]:
         if self._ports is not None:
             batch = feeding.conformed(batch, self._ports, "The data")
+        states, count = compat.kept_states(self._model), len(batch[0])
+        if not states:
+            return self._run(batch)
+        # A stateful model takes only its own batch size, which the last example fills up.
+        size = states[0].shape[0]
+        picks = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+        with compat.from_zero_states(self._model):
+            runs = [self._run([array[rows] for array in batch]) for rows in picks]
+        return [np.concatenate(parts)[:count] for parts in zip(*runs, strict=True)]
+
+    def _run(self, batch: Batch) -> list[np.ndarray]:
         inputs = tf.nest.pack_sequence_as(self._nesting, [tf.constant(x) for x in batch])
-        outputs = tf.nest.flatten(self._model(inputs, training=False))
+        outputs = tf.nest.flatten(compat.run_for_inference(self._model, inputs))
         if len(outputs) != self._outputs:
             raise KqatError(
                 f"Model '{self._model.name}' has {len(outputs)} outputs, and the quantized one has "

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,9 @@ from kqat.ir.ops import Op
 from kqat.layers.activation_grid import ActivationGrid, finish
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Site, values_of
 from kqat.layers.float_operator import FloatOperator
+from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.layers.kept import FloatLayer, QuantizedPart, fill
+from kqat.layers.recurrence import Recurrence
 from kqat.model import feeding
 from kqat.numerics.grid import no_grid
 
@@ -34,6 +37,7 @@ class LayerCall:
     outputs: Sequence[Key]
     shared_grid: Any = None
     prefix: str = ""  # the path of the part that holds the layer, in a model of several
+    loop: Any = None  # the `Recurrence` that runs it a step at a time
 
     @property
     def site(self) -> Site:
@@ -91,7 +95,9 @@ def is_flat_quantized(model: Any) -> bool:
 
 
 def _is_quantized_layer(layer: compat.Layer) -> bool:
-    return isinstance(layer, QuantizedLayer) and not isinstance(layer, FloatOperator)
+    return isinstance(layer, QuantizedLayer) and not isinstance(
+        layer, FloatOperator | FloatRecurrence
+    )
 
 
 def check_finite(model: compat.Model) -> None:
@@ -142,6 +148,15 @@ class Replay:
 
         needed = set(post_order(made(self.outputs), lambda call: made(call.reads)))
         return [call for call in self.calls if call in needed]
+
+    def inner_calls(self, loop: LayerCall) -> list[LayerCall]:
+        """Those that a loop's first call is followed by."""
+        start = self.calls.index(loop) + 1
+        return self.calls[start : start + len(loop.layer.wiring.calls)]
+
+    def slots_of(self, loop: LayerCall) -> list[Key]:
+        """The key of each slot of a loop's wiring."""
+        return [*loop.inputs, *loop.outputs, *(call.outputs[0] for call in self.inner_calls(loop))]
 
     def check_deployable(self) -> None:
         """Refuse a model that has diverged, or whose ranges have not seen data."""
@@ -208,6 +223,21 @@ class Replay:
         raise KqatError(f"Model '{self.model.name}' runs on no usual size: {failure.message}")
 
     @property
+    def stateful_layers(self) -> list[Recurrence]:
+        return [c.layer for c in self.calls if c.layer is c.loop and c.layer.stateful]
+
+    @contextmanager
+    def carrying_states(self) -> Iterator[None]:
+        """Let each walk go on from the last one's states. The model's own stay as they are."""
+        try:
+            for layer in self.stateful_layers:
+                layer.carried.value = {}
+            yield
+        finally:
+            for layer in self.stateful_layers:
+                layer.carried.value = None
+
+    @property
     def float_inputs(self) -> list[str]:
         """The names of the real-valued inputs that a float layer reads as they are."""
         origins = dict(zip(self.inputs, self.inputs, strict=True))
@@ -260,9 +290,12 @@ class _Flattener:
             if compat.is_model(node.layer):
                 argument = tf.nest.map_structure(lambda x: keys[id(x)], node.argument)
                 outputs, results = node.outputs, self._add_part(node.layer, argument, prefix)
-            elif isinstance(node.layer, QuantizedLayer) and not isinstance(
-                node.layer, FloatOperator
-            ):
+            elif isinstance(node.layer, Recurrence):
+                outputs = values_of(node.outputs)
+                results = self._add_loop(
+                    node.layer, [keys[id(x)] for x in values_of(node.inputs)], prefix
+                )
+            elif _is_quantized_layer(node.layer):
                 grid_node = shared.get(id(node.outputs[0]))
                 outputs = values_of((grid_node or node).outputs)
                 call = LayerCall(
@@ -278,6 +311,19 @@ class _Flattener:
                 raise self._refusal(model, f"holds the float layer '{node.layer.name}'")
             keys.update(zip(map(id, outputs), results, strict=True))
         return [keys[id(y)] for y in model.outputs]
+
+    def _add_loop(self, loop: Recurrence, inputs: list[Key], prefix: str) -> list[Key]:
+        """One call gives the previous states, and the loop's layers then run on all the frames."""
+        previous = [next(self._keys) for _ in loop.wiring.state_shapes]
+        self.calls.append(LayerCall(loop, 0, inputs, previous, prefix=prefix, loop=loop))
+        slots = [*inputs, *previous]
+        for inner in loop.wiring.calls:
+            grid = None if inner.shared_grid is None else loop.inner[inner.shared_grid]
+            sources, result = [slots[slot] for slot in inner.inputs], next(self._keys)
+            layer = loop.inner[inner.layer]
+            self.calls.append(LayerCall(layer, inner.site, sources, [result], grid, prefix, loop))
+            slots.append(result)
+        return [slots[slot] for slot in loop.wiring.results]
 
     def _add_call(self, call: LayerCall) -> list[Key]:
         if not isinstance(call.layer, QuantizedPart):

@@ -11,8 +11,10 @@ from kqat.ir.names import Names
 from kqat.ir.program import Instruction, Program
 from kqat.layers.base import Site, Weights
 from kqat.layers.float_operator import FloatOperator
+from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.layers.kept import KeptLayer, call_from_template
 from kqat.layers.linear import QuantizedLinear
+from kqat.layers.loop_wiring import InnerCall
 from kqat.model import feeding, float_forms
 from kqat.model.replay import LayerCall, Replay
 from kqat.numerics.grid import NO_CLAMP
@@ -33,8 +35,17 @@ def to_float(q: compat.Model) -> compat.Model:
     builder = _FloatBuilder(q)
     tensors = dict(zip(replay.inputs, tf.nest.flatten(inputs), strict=True))
     for call in replay.calls:
-        results = builder.add(call, [tensors[key] for key in call.inputs])
-        tensors.update(zip(call.outputs, results, strict=True))
+        if call.loop is None:
+            results = builder.add(call, [tensors[key] for key in call.inputs])
+            tensors.update(zip(call.outputs, results, strict=True))
+        elif call.loop is call.layer:
+            slots, results = (
+                replay.slots_of(call),
+                builder.loop(call, [tensors[key] for key in call.inputs]),
+            )
+            tensors.update(
+                zip((slots[slot] for slot in call.layer.wiring.results), results, strict=True)
+            )
     ports = feeding.model_ports(q)[1]
     outputs = [
         builder.named(tensors[key], port) for key, port in zip(replay.outputs, ports, strict=True)
@@ -79,6 +90,23 @@ class _FloatBuilder:
         )
         return [self._clamped(call, y)]
 
+    def loop(self, call: LayerCall, inputs: list[Any]) -> list[Any]:
+        original = call.layer
+        used = list(dict.fromkeys(inner.layer for inner in original.wiring.calls))
+        layers = [original.inner[index] for index in used]
+        calls = [
+            InnerCall(used.index(inner.layer), inner.site, inner.inputs)
+            for inner in original.wiring.calls
+        ]
+        return FloatRecurrence.of(self.keras)(
+            original.sites,
+            [self._operator(x.sites, x.own, self._names.claim(x.name)) for x in layers],
+            dataclasses.replace(original.wiring, calls=calls),
+            own=self._copied(original.own),
+            name=self._claim(call),
+            dtype="float32",
+        )(inputs)
+
     def _claim(self, call: LayerCall) -> str:
         return self._names.claim(call.layer.name)
 
@@ -88,11 +116,16 @@ class _FloatBuilder:
         return self._stages[call.layer][0](inputs, site=call.site_index)[0]
 
     def _operator(self, sites: Sequence[Site], own: Any, name: str) -> Any:
-        if own is not None:
-            specs, variables = zip(*own.entries, strict=True)
-            values = [variable.numpy() for variable in variables]
-            own = Weights.of(self.keras)(specs, values, name=own.name, trainable=own.trainable)
-        return FloatOperator.of(self.keras)(sites, own=own, name=name, dtype="float32")
+        return FloatOperator.of(self.keras)(
+            sites, own=self._copied(own), name=name, dtype="float32"
+        )
+
+    def _copied(self, own: Any) -> Any:
+        if own is None:
+            return None
+        specs, variables = zip(*own.entries, strict=True)
+        values = [variable.numpy() for variable in variables]
+        return Weights.of(self.keras)(specs, values, name=own.name, trainable=own.trainable)
 
     def _operand(self, call: LayerCall, inputs: list[Any], index: int) -> Any:
         program = call.site.program

@@ -6,12 +6,14 @@ from typing import Literal
 import numpy as np
 import tensorflow as tf
 
+from kqat.numerics.volumes import Window, as_volumes, plane_kernel, stacked_planes
+
 Kind = Literal["conv", "depthwise", "transposed", "dense", "scale"]
 
 
 @dataclass(frozen=True)
 class Linear:
-    """A map on channels-last data. Convolutions have one stride for each of 1 or 2 dimensions.
+    """A map on channels-last data. Convolutions have one stride for each of 1 to 3 dimensions.
 
     Kernels are laid out as in Keras. That of "scale" is a vector with a factor a channel.
     """
@@ -60,11 +62,18 @@ class Linear:
         strides, dilations = (row_stride, *self.strides), (1, *self.dilations)
         return Linear(self.kind, strides, dilations, self.padding, (0, *self.overhang))
 
+    def over_planes(self) -> "Linear":
+        """The 2-D convolution that follows `stacked_planes`, in place of a 3-D one."""
+        return Linear(self.kind, self.strides[1:], self.dilations[1:], self.padding)
+
     def __call__(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if self.kind == "scale":
             return x * kernel
         if self.kind == "dense":
             return tf.matmul(x, kernel) if x.shape.rank == 2 else tf.tensordot(x, kernel, 1)
+        if len(self.strides) == 3:
+            planes = self.over_planes()(self._stacked(x, kernel.shape), plane_kernel(kernel))
+            return as_volumes(planes, x)
         if len(self.strides) == 1:
             rows = self.in_two_dimensions()(tf.expand_dims(x, 1), tf.expand_dims(kernel, 0))
             return tf.squeeze(rows, 1)
@@ -86,12 +95,25 @@ class Linear:
             return tf.reshape(x, [1, -1, shape[0]])
         if len(self.strides) == 1:
             return self.in_two_dimensions().patches(x[:, None], tf.TensorShape([1, *shape]))
+        if len(self.strides) == 3:
+            taps, height, width, depth, _ = shape
+            plane = tf.TensorShape([height, width, taps * depth, 1])
+            found = self.over_planes().patches(self._stacked(x, shape), plane)
+            by_tap = tf.reshape(found, [x.shape[-1] // depth, -1, height * width, taps, depth])
+            rows = [by_tap.shape[0], -1, shape[:-1].num_elements()]
+            return tf.reshape(tf.transpose(by_tap, [0, 1, 3, 2, 4]), rows)
         windows = ([1, *sizes, 1] for sizes in (shape[:2], self.strides, self.dilations))
         area, depth = shape[0] * shape[1], 1 if self.kind == "depthwise" else shape[2]
         groups = x.shape[-1] // depth
         found = tf.image.extract_patches(x, *windows, self.padding)
         by_group = tf.transpose(tf.reshape(found, [-1, area, groups, depth]), [2, 0, 1, 3])
         return tf.reshape(by_group, [groups, -1, area * depth])
+
+    def depth_window(self, taps: int) -> Window:
+        return Window(taps, self.strides[0], self.dilations[0], self.padding == "SAME")
+
+    def _stacked(self, x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+        return stacked_planes(x, self.depth_window(shape[0]), shape[-2])
 
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return tf.nn.convolution(x, kernel, self.strides, self.padding, dilations=self.dilations)

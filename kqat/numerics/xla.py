@@ -40,12 +40,17 @@ def run_fused(function: Callable[..., Any], *arguments: Any) -> Any:
 
     Dimensions are left open, so all layers share one trace and XLA compiles each shape once.
     """
+    return run_traced(function, arguments, xla_available())
+
+
+def run_traced(function: Callable[..., Any], arguments: Sequence[Any], jit: bool) -> Any:
+    """The same, as a plain graph unless `jit`."""
     slots = tuple(
         tf.TensorSpec([None] * a.shape.rank, a.dtype) if tf.is_tensor(a) else a for a in arguments
     )
     # A tape that watched an argument would make the kernel return all its intermediate values.
     tensors = [tf.stop_gradient(a) for a in arguments if tf.is_tensor(a)]
-    return _compiled(function, slots, xla_available())(*tensors)
+    return _compiled(function, slots, jit)(*tensors)
 
 
 def with_gradient(

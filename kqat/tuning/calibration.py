@@ -87,13 +87,16 @@ def set_ranges(
 
     totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
     count = 0
-    batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data")
-    for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
-        walk = replay.walk(batch, Mode.CALIBRATING, None if count else check_norm, exact_kernels)
-        walk = walk if probe is None else probe.watching(batch, walk)
-        for grid, extremes in _observe(walk, histograms).items():
-            totals[grid] += extremes * len(batch[0])
-        count += len(batch[0])
+    size = next((x.wiring.kept_examples for x in replay.stateful_layers), feeding.BATCH_SIZE)
+    batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data", size)
+    with replay.carrying_states():
+        for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
+            before = None if count else check_norm
+            walk = replay.walk(batch, Mode.CALIBRATING, before, exact_kernels)
+            walk = walk if probe is None else probe.watching(batch, walk)
+            for grid, extremes in _observe(walk, histograms).items():
+                totals[grid] += extremes * len(batch[0])
+            count += len(batch[0])
 
     # Clipping a logit or a regression's result changes the answer, however rarely it happens.
     unclipped = _output_grids(replay)

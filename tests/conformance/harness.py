@@ -25,6 +25,7 @@ from kqat.model.replay import Replay
 from kqat.scheme import Scheme
 
 RUNS = 4
+LOOP_SHARE = 1 / 128  # of its range, by which a recurrent layer may be off
 
 
 def widths_of(sample):
@@ -96,9 +97,13 @@ def allowed_steps(replay, lowered, values, expected):
     for call in replay.deployed_calls():
         tensor = lowered.tensors.get(call.outputs[0])
         operators = [op for op in lowered.file.main.operators if op.layer == call.name]
-        if not operators or tensor.scale is None or not (call.grid or call.op.rounds):
+        rounds = operators and not call.loop and (call.grid or call.op.rounds)
+        if call.site.op in ("EveryStep", "LastStep"):  # with the errors of all the loop's steps
+            size = LOOP_SHARE * 2**call.site.codes.bits * tensor.scale[0]
+        elif rounds and tensor and tensor.scale is not None:
+            size = layer_tolerance(call.site.op, operators) * tensor.scale[0]
+        else:
             continue
-        size = layer_tolerance(call.site.op, operators) * tensor.scale[0]
         found = {}
         for each, _, results in replay.walk([values], Mode.DEPLOYED):
             if each is call:

@@ -78,6 +78,11 @@ ON_REALS = {
     "CustomGradient": steeper,
     "TrainingOnly": L.Dropout(0.5),
     "Passthrough": L.Identity(),
+    "EveryStep": L.ConvLSTM1D(2, 2, return_sequences=True),
+    "LastStep": [L.Reshape((4, 16)), L.SimpleRNN(3)],
+    "Feedback": [L.Reshape((4, 16)), L.GRU(3, reset_after=False)],
+    "OnGridOf": [L.Reshape((4, 16)), L.LSTM(3, "relu")],
+    "Dropped": [L.Reshape((4, 16)), L.SimpleRNN(3, dropout=0.5, recurrent_dropout=0.5)],
     "ArgMax": lambda x: tf.argmax(x + RAMP * 200, -1),
     "TopK": lambda x: tf.math.top_k(x + RAMP * 200, 2).indices,
     "ArgMin": lambda x: tf.argmin(x + RAMP * 200, -1),
@@ -174,6 +179,9 @@ FORMS = {
     "transposed_relu_shared": kernel(
         Around(L.Conv2DTranspose(4, 1, activation="relu"), lambda up, x: tf.concat([up(x), x], -1))
     ),
+    "conv_3d": kernel(L.Conv3D(3, 2, padding="same"), 3, 4, 4, 2),
+    "lstm": kernel(L.LSTM(4, return_sequences=True), 5, 3),
+    "gru": kernel(L.GRU(4, return_sequences=True), 5, 3),
     "scale": kernel(L.BatchNormalization()),
     "embedding": Sample(L.Embedding(4, 6), IDS[:, 0], has_kernel=True),
     "embedding_by_int64": Sample(L.Embedding(4, 6), np.int64(IDS[:, 0]), has_kernel=True),

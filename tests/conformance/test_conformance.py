@@ -35,7 +35,9 @@ def test_every_sample_at_every_width(share):
         for runtime in RUNTIMES[target]:
             faults = harness.run(harness.command_for(runtime), list(cases.values()))
             for (key, case), fault in zip(cases.items(), faults, strict=True):
-                if bool(fault) != bool(case.refusal):
+                # The API that has the cache loads no variable, which the fused LSTM needs.
+                is_beyond = runtime == "cache" and any(x.is_variable for x in case.file.tensors())
+                if bool(fault) != bool(case.refusal or is_beyond):
                     surprises.append((runtime, target, *key, fault or case.refusal))
         if target in ("micro", "ethos-u"):
             refused = {name for (name, _), case in cases.items() if case.refusal}

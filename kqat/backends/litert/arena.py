@@ -6,19 +6,20 @@ reference kernels on a 64-bit processor, and `benchmarks/arena.py` checks them.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kqat.backends.litert.content import PACKED_BITS, Operator, Subgraph, Tensor
+from kqat.backends.litert.content import PACKED_BITS, File, Operator, Subgraph, Tensor
 
 _ALIGNMENT = 16
-_FIXED = 608  # the allocator, the planner and the graph
-_A_TENSOR, _A_PORT, _AN_OPERATOR, _A_SCRATCH = 24, 56, 64, 8
+_FIXED = 464  # the allocator, the planner and the graph
+_A_TENSOR, _A_PORT, _AN_OPERATOR, _A_SCRATCH = 24, 128, 64, 8
+_A_SUBGRAPH = 48
 _KEPT_BY_KINDS = {  # what an operator keeps of its options and its multipliers
     0: "ARG_MAX ARG_MIN BROADCAST_TO CAST MAXIMUM MINIMUM RSQRT SLICE",
     16: "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR "
     "L2_NORMALIZATION RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT_V2 TRANSPOSE",
-    32: "RESHAPE",
+    32: "RESHAPE WHILE",
     48: "DEPTH_TO_SPACE DEQUANTIZE GATHER HARD_SWISH LEAKY_RELU LOGISTIC LOG_SOFTMAX MIRROR_PAD "
     "MUL PRELU QUANTIZE RELU RELU6 SPACE_TO_DEPTH TANH",
     64: "MEAN SUM REDUCE_ALL REDUCE_MAX REDUCE_MIN",
@@ -45,21 +46,24 @@ class _Buffer(NamedTuple):
     last: int
 
 
-def arena_bytes(graph: Subgraph) -> int:
-    """For a graph as it is written, decoders included."""
-    tensors = graph.tensors()
+def arena_bytes(file: File) -> int:
+    """For a file as it is written, decoders included."""
+    tensors, operators = list(file.tensors()), list(file.operators())
+    schedule = _Schedule(file)
     scratch = [
         _Buffer(_aligned(size), turn, turn)
-        for turn, operator in enumerate(graph.operators, 1)
+        for operator, turn in schedule.turns.items()
         for size in _scratch_sizes(operator)
     ]
-    buffers = [*_tensor_buffers(graph), *scratch]
+    lives = ((x, schedule.lives[x]) for x in tensors if x in schedule.lives)
+    buffers = [*(_Buffer(_aligned(x.size_in_bytes), *life) for x, life in lives), *scratch]
     kept = _FIXED + _A_TENSOR * len(tensors) + _A_SCRATCH * len(scratch)
-    kept += _A_PORT * (len(graph.inputs) + len(graph.outputs))
-    kept += sum(map(_kept_by, graph.operators))
+    kept += _A_PORT * (len(file.main.inputs) + len(file.main.outputs))
+    kept += _A_SUBGRAPH * (len(file.subgraphs) - 1) + sum(map(_kept_by, operators))
+    kept += sum(_aligned(x.size_in_bytes) for x in tensors if x.is_variable)
     planning = _PLANNING_A_TENSOR * (len(tensors) + len(scratch))
     planning += _PLANNING_A_BUFFER * len(buffers)
-    preparing = max(map(_borrowed_by, graph.operators), default=0)
+    preparing = max(map(_borrowed_by, operators), default=0)
     return _aligned(
         kept
         + max(_packed_size(buffers), max(planning, preparing) + _A_REQUEST * (len(scratch) + 1))
@@ -70,20 +74,32 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def _tensor_buffers(graph: Subgraph) -> list[_Buffer]:
-    lives = {tensor: [0, 0] for tensor in graph.inputs}
-    for turn, operator in enumerate(graph.operators, 1):
-        for tensor in (x for x in operator.tensors if x.data is None):
-            lives.setdefault(tensor, [turn, turn])[1] = turn
-    for tensor in graph.outputs:
-        lives.setdefault(tensor, [0, 0])[1] = len(graph.operators)
-    in_order = (x for x in graph.tensors() if x in lives)
-    return [
-        _Buffer(
-            _aligned(x.size_in_bytes), *((0, len(graph.operators)) if x.is_variable else lives[x])
-        )
-        for x in in_order
-    ]
+class _Schedule:
+    """When each operator runs, and from when to when each tensor is needed.
+
+    A subgraph has its turns within that of the operator which calls it.
+    """
+
+    def __init__(self, file: File) -> None:
+        self._file, self._turn = file, 0
+        self.turns: dict[Operator, int] = {}
+        self.lives: dict[Tensor, list[int]] = {}
+        self._add(file.main)
+
+    def _add(self, graph: Subgraph) -> None:
+        self._use(graph.inputs)
+        for operator in graph.operators:
+            self.turns[operator] = self._turn = self._turn + 1
+            self._use(operator.outputs)
+            for index in operator.called_subgraphs:
+                self._turn += 1
+                self._add(self._file.subgraphs[index])
+            self._use(operator.tensors)
+        self._use(graph.outputs)
+
+    def _use(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in (x for x in tensors if x.data is None and not x.is_variable):
+            self.lives.setdefault(tensor, [self._turn] * 2)[1] = self._turn
 
 
 def _packed_size(buffers: list[_Buffer]) -> int:

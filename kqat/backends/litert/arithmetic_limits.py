@@ -43,7 +43,7 @@ def check_rescaling(operators: Sequence[Operator]) -> None:
 
 def check_sums(file: File) -> None:
     """Refuse an operator whose accumulator could overflow on some input."""
-    for op in file.main.operators:
+    for op in file.operators():
         if op.in_island or op.outputs[0].scale is None:
             continue
         if op.kind in _KERNEL_CHANNELS and _greatest_product(op) >= _room(op):

@@ -1,7 +1,8 @@
 """Adding tensors and operators to a file, for a fixed or a free batch size."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ class Builder:
 
     Attributes:
         file: Its content so far.
+        graph: The subgraph that new operators go into.
         names: The tensors' names that are taken.
         device: The target whose forms it stores the kernels in.
         layer: The layer being lowered. New tensors, operators and errors carry its name.
@@ -74,11 +76,22 @@ class Builder:
 
     def __init__(self, names: Names, device: Device) -> None:
         self.file = File([Subgraph()])
+        self.graph = self.file.main
         self.names = names
         self.device = device
         self.layer = ""
         self.trials: list[Trial] = []
         self._batch: Tensor | None = None
+
+    @contextmanager
+    def inside(self, graph: Subgraph) -> Iterator[None]:
+        """Add operators to another subgraph, whose first input has the batch as its first axis."""
+        outer = self.graph, self._batch, self.layer
+        self.graph, self._batch = graph, None
+        try:
+            yield
+        finally:
+            self.graph, self._batch, self.layer = outer
 
     def refusal(self, reason: str) -> KqatError:
         """The error for a layer that cannot be written."""
@@ -134,7 +147,7 @@ class Builder:
         """`table` names the schema's options for the operator, if it has any."""
         fields = getattr(schema, f"{table}OptionsT")(**options) if table else None
         operator = Operator(kind, list(inputs), [output], fields, layer=self.layer)
-        self.file.main.operators.append(operator)
+        self.graph.operators.append(operator)
         return output
 
     def add_like(
@@ -145,7 +158,7 @@ class Builder:
         for name, value in options.items():
             setattr(fields, name, value)
         changed = replace(operator, inputs=list(inputs), outputs=[output], options=fields)
-        self.file.main.operators.append(changed)
+        self.graph.operators.append(changed)
         return output
 
     def transposed(self, x: Tensor, order: Sequence[int]) -> Tensor:
@@ -194,9 +207,16 @@ class Builder:
             "BROADCAST_TO", [row, target], with_shapes(self.like(row, "repeated"), shapes)
         )
 
+    def zeros(self, output: Tensor) -> Tensor:
+        """Fill a tensor whose first axis is the batch, from a constant of one value."""
+        zero = self.codes_like(output, "zero", output.codes(np.zeros(1)))
+        sizes = PROBE_SIZES if output.signature else output.shape[:1]
+        shape = self.sizes("shape", Fixed([np.array([n, *output.shape[1:]]) for n in sizes]))
+        return self.add("BROADCAST_TO", [zero, shape], output)
+
     def _batch_size(self) -> Tensor:
         if self._batch is None:
-            x = self.file.main.inputs[0]
+            x = self.graph.inputs[0]
             shape = Tensor(self.name("input_shape"), (len(x.shape),), "int32")
             self.add("SHAPE", [x], shape, "Shape", outType=schema.TensorType.INT32)
             operands = [shape, self.constant("begin", [0]), self.constant("size", [1])]

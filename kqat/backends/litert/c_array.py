@@ -11,6 +11,7 @@ from kqat.backends.litert.arena import arena_bytes
 from kqat.backends.litert.compression import DECODER, with_decoders
 from kqat.backends.litert.content import File, Tensor
 from kqat.backends.litert.self_test import expected_outputs
+from kqat.backends.litert.streams import first_states, model_ends
 from kqat.backends.litert.targets import missing_on_micro
 
 _PER_LINE = 16
@@ -49,7 +50,7 @@ def c_source(file: File, content: bytes, path: Path, example: Sequence[np.ndarra
             f"// TFLite Micro cannot run this model: it lacks {', '.join(missing)}.",
         ]
     else:
-        source.arena = arena_bytes(stored.main)
+        source.arena = arena_bytes(stored)
         _add_micro_functions(source, stored)
     return "\n".join([*source.preamble(), *source.lines, ""]).encode("ascii")
 
@@ -60,6 +61,7 @@ class _Source:
     def __init__(self, symbol: str, is_header: bool) -> None:
         self.symbol, self.is_header = symbol, is_header
         self.arena: int | None = None
+        self.state_bytes: int | None = None
         self.lines: list[str] = []
         self._declarations: list[str] = []
 
@@ -80,6 +82,9 @@ class _Source:
         linkage = "static inline " if self.is_header else ""
         self.lines += [f"{linkage}{signature} {{", *(f"  {line}" for line in body), "}"]
 
+    def _state_size(self) -> str:
+        return f"enum {{ {self.symbol}_state_size = {self.state_bytes} }};"
+
     def preamble(self) -> Iterator[str]:
         arena = [f"enum {{ {self.symbol}_arena_size = {self.arena} }};"] if self.arena else []
         yield "// A TFLite model, written by kqat."
@@ -87,8 +92,11 @@ class _Source:
             yield from ["#pragma once", "#ifndef __cplusplus", "#include <stdalign.h>", "#endif"]
         else:
             yield "// To use it from another file, declare there what you need of these:"
-            yield from (f"//   {line}" for line in [*arena, *self._declarations])
-        yield from ["#include <stdint.h>", ""]
+            sizes = [*arena, self._state_size()] if self.state_bytes else arena
+            yield from (f"//   {line}" for line in [*sizes, *self._declarations])
+        yield from ["#include <stdint.h>", *["#include <string.h>"] * bool(self.state_bytes), ""]
+        if self.state_bytes:
+            yield from [self._state_size(), ""]
         if arena:
             yield "// Enough for TFLite Micro's reference kernels. Others, such as CMSIS-NN's, can"
             yield "// need more: the interpreter's arena_used_bytes() says what a board needs."
@@ -161,7 +169,35 @@ def _add_micro_functions(source: _Source, file: File) -> None:
         f"bool {symbol}_self_test(tflite::MicroInterpreter& interpreter)",
         list(_self_test(symbol, file)),
     )
+    if file.stream is not None:
+        _add_stream_functions(source, file)
     source.lines += ["#endif", "#endif"]
+
+
+def _add_stream_functions(source: _Source, file: File) -> None:
+    """The states live outside the arena, in which an input's memory is used again during a call."""
+    first_input, first_output = map(len, model_ends(file))
+    resets, loads, stores, offset = [], [], [], 0
+    for index, codes in enumerate(first_states(file)):
+        place, size = f"state + {offset}", codes.nbytes
+        # A state of more than a byte has the zero point 0.
+        resets.append(f"memset({place}, {int(codes.flat[0])}, {size});")
+        loads.append(
+            f"memcpy(interpreter.input({first_input + index})->data.data, {place}, {size});"
+        )
+        stores.append(
+            f"memcpy({place}, interpreter.output({first_output + index})->data.data, {size});"
+        )
+        offset += size
+    source.state_bytes, symbol = max(offset, 1), source.symbol
+    source.lines += ["", f"// Begins a stream. `state` has {symbol}_state_size bytes."]
+    source.function(f"void {symbol}_reset(unsigned char* state)", resets or ["(void)state;"])
+    source.lines += ["", "// Runs the frame that is in the first inputs, and moves `state` on."]
+    invoke = "if (interpreter.Invoke() != kTfLiteOk) return false;"
+    source.function(
+        f"bool {symbol}_step(tflite::MicroInterpreter& interpreter, unsigned char* state)",
+        [*(loads or ["(void)state;"]), invoke, *stores, "return true;"],
+    )
 
 
 def _self_test(symbol: str, file: File) -> Iterator[str]:

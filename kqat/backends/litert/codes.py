@@ -26,7 +26,7 @@ NO_GRID: dict[str, Any] = {"scale": None, "zero_point": None}
 
 def plain_codes(b: Builder, x: Tensor) -> Tensor:
     """The codes of `x`, as int32."""
-    x = _on_unit_grid(b, x) if b.device.has_many_runtimes else x
+    x = on_unit_grid(b, x) if b.device.has_many_runtimes else x
     return b.add("CAST", [x], b.like(x, "codes", dtype="int32", **NO_GRID))
 
 
@@ -35,8 +35,8 @@ def requantized(b: Builder, x: Tensor, output: Tensor) -> Tensor:
     if (x.dtype, output.dtype) != ("int8", "int16") or not b.device.has_many_runtimes:
         return b.add("QUANTIZE", [x], output)
     # Before LiteRT 2.1.3, QUANTIZE cannot widen. A Dense of one weight scales and shifts instead.
-    codes = _on_unit_grid(b, x)
-    if _is_on_unit_grid(output) and codes is x:
+    codes = on_unit_grid(b, x)
+    if _has_unit_grid(output) and codes is x:
         return b.add("CAST", [x], output)
     column = b.reshaped(b.add("CAST", [codes], b.like(codes, "wide", dtype="int16")), (FREE, 1))
     grid = centred_grid(x.scale[0] / _FACTOR_CODE)
@@ -47,11 +47,11 @@ def requantized(b: Builder, x: Tensor, output: Tensor) -> Tensor:
     return b.reshape(result, output)
 
 
-def _is_on_unit_grid(x: Tensor) -> bool:
+def _has_unit_grid(x: Tensor) -> bool:
     return x.scale[0] == 1 and not x.zero_point[0]
 
 
-def _on_unit_grid(b: Builder, x: Tensor) -> Tensor:
+def on_unit_grid(b: Builder, x: Tensor) -> Tensor:
     """The same codes, by arithmetic that is exact."""
     scale = float(x.scale[0])
     if x.zero_point[0]:
@@ -60,6 +60,16 @@ def _on_unit_grid(b: Builder, x: Tensor) -> Tensor:
     if scale == 1:
         return x
     return scaled(b, x, 1 / scale, b.like(x, "units", **UNIT_GRID))
+
+
+def from_unit_grid(b: Builder, units: Tensor, output: Tensor) -> Tensor:
+    """The reverse."""
+    scale = float(output.scale[0])
+    if not output.zero_point[0]:
+        return scaled(b, units, scale, output)
+    centred = scaled(b, units, scale, b.like(output, "centred", **centred_grid(scale)))
+    offset = b.constant("offset", output.zero_point, output.dtype, **centred_grid(scale))
+    return b.add("SUB", [centred, offset], output, "Sub")
 
 
 def scaled(b: Builder, x: Tensor, factor: float, output: Tensor) -> Tensor:

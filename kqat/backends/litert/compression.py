@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kqat.backends.litert.content import File, Operator, Tensor
+from kqat.backends.litert.content import File, Operator, Subgraph, Tensor
 
 DECODER = "TFLM_DECODE"
 _HEADER_BYTES = 16
@@ -19,15 +19,19 @@ _WIDTH_AT, _STRIDE_AT = 5, 6
 
 def with_decoders(file: File) -> File:
     """The file as it is written: each kernel that has `decoded_bits` is made by an operator."""
+    return replace(file, subgraphs=list(map(_with_decoders, file.subgraphs)))
+
+
+def _with_decoders(graph: Subgraph) -> Subgraph:
     operators = []
-    for operator in file.main.operators:
+    for operator in graph.operators:
         inputs = list(operator.inputs)
         for position, tensor in enumerate(inputs):
             if tensor is not None and tensor.decoded_bits:
                 operators.append(_decoder(tensor, tensor.decoded_bits, operator.layer))
                 inputs[position] = operators[-1].outputs[0]
         operators.append(replace(operator, inputs=inputs))
-    return replace(file, subgraphs=[replace(file.main, operators=operators), *file.subgraphs[1:]])
+    return replace(graph, operators=operators)
 
 
 def _decoder(kernel: Tensor, bits: int, layer: str) -> Operator:
@@ -46,17 +50,20 @@ def _decoder(kernel: Tensor, bits: int, layer: str) -> Operator:
 
 def without_decoders(file: File) -> File:
     """The reverse, which LiteRT can run. Decoders of other kinds than kqat writes stay."""
+    decoded = replace(file, subgraphs=list(map(_without_decoders, file.subgraphs)))
+    return decoded if any(tensor.decoded_bits for tensor in decoded.tensors()) else file
+
+
+def _without_decoders(graph: Subgraph) -> Subgraph:
     kernels: dict[Tensor | None, Tensor] = {}
     operators = []
-    for operator in file.main.operators:
+    for operator in graph.operators:
         kernel = _decoded(operator) if operator.custom == DECODER else None
         if kernel is None:
             operators.append(replace(operator, inputs=[kernels.get(x, x) for x in operator.inputs]))
         else:
             kernels[operator.outputs[0]] = kernel
-    if not kernels:
-        return file
-    return replace(file, subgraphs=[replace(file.main, operators=operators), *file.subgraphs[1:]])
+    return replace(graph, operators=operators)
 
 
 def _decoded(operator: Operator) -> Tensor | None:

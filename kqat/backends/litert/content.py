@@ -8,6 +8,7 @@ import numpy as np
 
 FREE = -1  # a size that follows the batch
 PACKED_BITS = {"int4": 4, "int2": 2}  # the types that NumPy lacks
+SUBGRAPH_FIELDS = [f"{role}SubgraphIndex" for role in ("cond", "body", "then", "else", "init")]
 
 
 @dataclass(eq=False)
@@ -91,6 +92,12 @@ class Operator:
     in_island: bool = False
     custom: str | None = None  # its name, if its kind is "CUSTOM"
     source: Any = None  # the schema's object for an operator that was read from a file
+    intermediates: Sequence[Tensor] = ()  # empty tensors, which state a fused kernel's inner grids
+
+    @property
+    def called_subgraphs(self) -> list[int]:
+        fields = (field for field in SUBGRAPH_FIELDS if hasattr(self.options, field))
+        return [getattr(self.options, field) for field in fields]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -106,7 +113,7 @@ class Subgraph:
     operators: list[Operator] = field(default_factory=list)
 
     def tensors(self) -> list[Tensor]:
-        used = (tensor for operator in self.operators for tensor in operator.tensors)
+        used = (x for op in self.operators for x in (*op.tensors, *op.intermediates))
         return list(dict.fromkeys([*self.inputs, *used, *self.outputs]))
 
     def merge_reshapes(self) -> dict[Tensor, Tensor]:
@@ -132,9 +139,32 @@ class Subgraph:
         self.operators = kept[::-1]
 
 
+@dataclass(frozen=True)
+class Stream:
+    """How a streaming file takes a clip. Its inputs and outputs end in the states.
+
+    Attributes:
+        states: How many those are.
+        clip: The frames of the clips that the model takes. None if it takes any number.
+        inputs: For each of the model's, whether its axis 1 is time.
+        outputs: For each of the model's, its axis of time. None if it answers for the whole clip.
+        lengths: For each, its size on that axis in such a clip.
+        kept: The states that a stateful model keeps from one batch to the next.
+        batch: That model's batch size.
+    """
+
+    states: int
+    clip: int | None
+    inputs: Sequence[bool]
+    outputs: Sequence[int | None]
+    lengths: Sequence[int | None]
+    kept: Sequence[int] = ()
+    batch: int = 0
+
+
 @dataclass
 class File:
-    """The first subgraph is the model. Others are the loops of layers kept in float.
+    """The first subgraph is the model. Others are parts of its loops.
 
     `target` is the one that kqat wrote it for, and `least_release` the oldest LiteRT that runs it.
     Both are None if the file does not say.
@@ -146,10 +176,15 @@ class File:
     producer: str = "kqat"
     target: str | None = None
     least_release: str | None = None
+    stream: Stream | None = None
 
     @property
     def main(self) -> Subgraph:
         return self.subgraphs[0]
+
+    def tensors(self) -> Iterator[Tensor]:
+        for subgraph in self.subgraphs:
+            yield from subgraph.tensors()
 
     def operators(self) -> Iterator[Operator]:
         for subgraph in self.subgraphs:

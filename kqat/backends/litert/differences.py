@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kqat.backends.litert.content import File, Operator, Tensor
+from kqat.backends.litert.content import File, Operator, Subgraph, Tensor
 
 # Folding on another processor can move a scale by a unit in the last place.
 _SCALE_TOLERANCE = 2.0**-22
@@ -18,10 +18,12 @@ def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[st
     those layers, as of the float ones, only the results can be compared.
     """
     is_older = actual.target is None
-    counts = Counter(op.layer for op in expected.main.operators)
-    by_output = {op.outputs[0].name: op for op in actual.main.operators}
+    counts = Counter(op.layer for op in expected.operators())
+    by_output = {
+        op.outputs[0].name: op for graph in actual.subgraphs[::-1] for op in graph.operators
+    }
     found: dict[str, list[str]] = defaultdict(list)
-    for op in expected.main.operators:
+    for op in expected.operators():
         twin = by_output.get(op.outputs[0].name)
         if op.in_island:
             continue  # the converter's names are its own, so only the results are compared
@@ -33,16 +35,27 @@ def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[st
             found[op.layer] += _operator_differences(op, twin)
     whole = [
         f"Input '{ours.name}': {difference}."
-        for ours, theirs in zip(expected.main.inputs, actual.main.inputs, strict=True)
+        for ours, theirs in zip(expected.main.inputs, actual.main.inputs, strict=False)
         for difference in _tensor_differences("its", ours, theirs)
     ]
     if [y.name for y in expected.main.outputs] != [y.name for y in actual.main.outputs]:
         whole.append("Its outputs have other names or another order than those of this model.")
+    pairs = zip(expected.subgraphs[1:], actual.subgraphs[1:], strict=False)
+    if any(_ends(ours) != _ends(theirs) for ours, theirs in pairs if _is_own(ours)):
+        whole.append("One of its loops passes other values from step to step.")
     if len(expected.main.operators) != len(actual.main.operators) and not is_older:
         whole.append(
             f"It has {len(actual.main.operators)} operators, not {len(expected.main.operators)}."
         )
     return found, whole
+
+
+def _is_own(graph: Subgraph) -> bool:
+    return not any(operator.in_island for operator in graph.operators)
+
+
+def _ends(graph: Subgraph) -> list[str]:
+    return [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
 
 
 def _form(operator: Operator) -> list[str]:

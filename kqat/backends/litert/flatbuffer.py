@@ -1,6 +1,8 @@
 """Between a `File` and the bytes of the TFLite format."""
 
 import copy
+import dataclasses
+import json
 import struct
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.compression import without_decoders
-from kqat.backends.litert.content import File, Operator, Subgraph, Tensor
+from kqat.backends.litert.content import File, Operator, Stream, Subgraph, Tensor
 from kqat.backends.litert.interpreter import load
 from kqat.errors import KqatError
 from kqat.files import PathLike
@@ -20,6 +22,7 @@ _ALIGNMENT = 16
 # The names of a `File`'s fields in the metadata. The first is the converter's too.
 _METADATA = {"least_release": "min_runtime_version", "target": "kqat_target"}
 _METADATA_BYTES = 16
+_STREAM = "kqat_stream"  # a `Stream` as JSON
 # The format's first field for an operator's code is one byte.
 _CODE_OVERFLOW = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
 
@@ -69,8 +72,10 @@ def encode(file: File) -> bytes:
     model.subgraphs = [_encode_subgraph(subgraph, buffers, codes) for subgraph in file.subgraphs]
     model.subgraphs[0].name = "main"
     model.metadata = []
-    for field, name in _METADATA.items():
-        if text := getattr(file, field):
+    texts = {name: getattr(file, field) for field, name in _METADATA.items()}
+    texts[_STREAM] = file.stream and json.dumps(dataclasses.asdict(file.stream))
+    for name, text in texts.items():
+        if text:
             key = (text.encode().ljust(_METADATA_BYTES, b"\0"), b"")
             model.metadata.append(schema.MetadataT(name, buffers.setdefault(key, len(buffers))))
     model.buffers = [
@@ -104,7 +109,8 @@ def _encode_subgraph(subgraph: Subgraph, buffers: dict, codes: dict) -> Any:
         encoded.opcodeIndex = codes.setdefault(key, len(codes))
         encoded.inputs = [positions[tensor] for tensor in operator.inputs]
         encoded.outputs = [positions[tensor] for tensor in operator.outputs]
-        encoded.intermediates, encoded.debugMetadataIndex = None, -1
+        encoded.intermediates = [positions[tensor] for tensor in operator.intermediates] or None
+        encoded.debugMetadataIndex = -1
         if operator.options is not None:
             encoded.builtinOptions = operator.options
             table = type(operator.options).__name__.removesuffix("T")
@@ -164,6 +170,8 @@ def decode(content: bytes) -> File:
     for field, name in _METADATA.items():
         if (data := stored.get(name.encode())) is not None:
             setattr(file, field, data.tobytes().rstrip(b"\0").decode(errors="replace"))
+    if (data := stored.get(_STREAM.encode())) is not None:
+        file.stream = Stream(**json.loads(data.tobytes()))
     signature = next((s for s in model.signatureDefs or () if s.subgraphIndex == 0), None)
     for end in ("input", "output"):
         keys = {m.tensorIndex: m.name.decode() for m in getattr(signature, f"{end}s", None) or ()}
@@ -196,6 +204,8 @@ def _decode_subgraph(subgraph: Any, model: Any, content: bytes) -> Subgraph:
         ends = picked(source.inputs), picked(source.outputs)
         options, version = source.builtinOptions, code.version
         operators.append(Operator(kind, *ends, options, version, custom=custom, source=source))
+        if any(tensor.scale is not None for tensor in picked(source.intermediates)):
+            operators[-1].intermediates = picked(source.intermediates)
     return Subgraph(picked(subgraph.inputs), picked(subgraph.outputs), operators)
 
 

@@ -8,9 +8,10 @@ from kqat.backends.litert.content import File, Operator, Tensor
 
 
 def layer_footprints(file: File) -> list[dict[str, Any]]:
-    """For each layer of the main graph, its `name`, `operators`, `weights`, `bytes` and `macs`."""
+    """For each layer, its `name`, `operators`, `weights`, `bytes` and `macs`."""
     layers: dict[str, list[Operator]] = defaultdict(list)
-    for operator in (x for x in file.main.operators if x.outputs):
+    runs = runs_of(file)
+    for operator in (x for x in runs if x.outputs):
         layers[_layer_of(operator, file.producer == "kqat")].append(operator)
     counted: set[bytes] = set()
 
@@ -30,10 +31,28 @@ def layer_footprints(file: File) -> list[dict[str, Any]]:
             "operators": [operator.kind for operator in operators],
             "weights": _weight_type(operators),
             "bytes": sum(stored_bytes(x) for operator in operators for x in operator.tensors),
-            "macs": sum(map(multiply_accumulates, operators)),
+            "macs": sum(runs[op] * multiply_accumulates(op) for op in operators),
         }
         for name, operators in layers.items()
     ]
+
+
+def steps_of(file: File, loop: Operator) -> int:
+    """How often a WHILE runs its body. 1 if its condition does not state that."""
+    tests = file.subgraphs[loop.options.condSubgraphIndex].operators
+    is_counted = len(tests) == 1 and tests[0].kind == "LESS" and tests[0].tensors[1].data
+    return int(tests[0].tensors[1].array().ravel()[0]) if is_counted else 1
+
+
+def runs_of(file: File) -> dict[Operator, int]:
+    """The operators of the main graph and of its loops' bodies, and how often each runs."""
+    runs = {}
+    for operator in file.main.operators:
+        if operator.kind == "WHILE":
+            body = file.subgraphs[operator.options.bodySubgraphIndex]
+            runs.update(dict.fromkeys(body.operators, steps_of(file, operator)))
+        runs[operator] = 1
+    return runs
 
 
 def _layer_of(operator: Operator, is_kqat_s: bool) -> str:

@@ -37,7 +37,7 @@ class Inspection:
         latency_ms: The median of a run on one XNNPACK thread. None if LiteRT cannot run it.
         macs: The multiply-accumulates of a run, in convolutions and matrix products.
         arena_bytes: The memory that TFLite Micro's reference kernels need. None if it lacks one of
-            the operators, or the file has loops.
+            the operators, or a loop has sizes that change.
         layers: For each, its `name`, `operators`, the type of its `weights`, the `bytes` of its
             constants and their scales, and its `macs`.
         target: The one that kqat wrote it for, if it says.
@@ -131,7 +131,9 @@ def inspect(path: PathLike) -> Inspection:
     file, content = flatbuffer.read(path)
     tensors = [tensor for subgraph in file.subgraphs for tensor in subgraph.tensors()]
     stored, layers = with_decoders(file), layer_footprints(file)
-    has_arena = len(file.subgraphs) == 1 and not missing_on_micro(file)
+    has_arena = not missing_on_micro(file) and not any(
+        x.signature for graph in file.subgraphs[1:] for x in graph.tensors()
+    )
     release, is_compressed = least_release(file), any(x.decoded_bits for x in tensors)
     return Inspection(
         os.path.getsize(path),
@@ -141,7 +143,7 @@ def inspect(path: PathLike) -> Inspection:
         list(map(_describe, file.output_names, file.main.outputs)),
         _latency(file, content),
         sum(layer["macs"] for layer in layers),
-        arena_bytes(stored.main) if has_arena else None,
+        arena_bytes(stored) if has_arena else None,
         layers,
         file.target,
         release.version,

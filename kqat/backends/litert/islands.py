@@ -10,13 +10,11 @@ import tensorflow as tf
 from kqat import compat
 from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.builder import Trial, with_shapes
-from kqat.backends.litert.content import FREE, File, Tensor
+from kqat.backends.litert.content import FREE, SUBGRAPH_FIELDS, File, Tensor
 from kqat.backends.litert.layer_view import LayerView
 from kqat.errors import KqatError
 from kqat.layers.base import Mode, Signal
 from kqat.model.replay import LayerCall
-
-_SUBGRAPH_FIELDS = ("cond", "body", "then", "else", "init")
 
 
 class Unconvertible(KqatError):
@@ -47,7 +45,7 @@ def lower_island(view: LayerView) -> list[Tensor]:
     for operator in island.operators():
         operator.layer, operator.in_island = b.layer, True
         operator.inputs = [known.get(x, x) for x in operator.inputs]  # type: ignore[arg-type]
-        for field in (f"{role}SubgraphIndex" for role in _SUBGRAPH_FIELDS):
+        for field in SUBGRAPH_FIELDS:
             if hasattr(operator.options, field):
                 index = getattr(operator.options, field) + len(b.file.subgraphs) - 1
                 setattr(operator.options, field, index)

@@ -16,7 +16,7 @@ from kqat.backends.litert import flatbuffer, worker
 from kqat.backends.litert.arena import arena_bytes
 from kqat.backends.litert.compression import with_decoders
 from kqat.backends.litert.content import File
-from kqat.backends.litert.footprint import multiply_accumulates
+from kqat.backends.litert.footprint import multiply_accumulates, runs_of
 
 _LEAST_SECONDS = 120
 _SLOWEST_MACS = 1e7  # a second: far below any kernel's, so that only a hang meets the limit
@@ -52,12 +52,12 @@ def has_micro() -> bool:
 
 def micro_job(file: File, runs: Sequence[Arrays]) -> Job:
     stored = with_decoders(file)
-    options = {"outputs": len(file.main.outputs), "arena": 2 * arena_bytes(stored.main) + 2**20}
+    options = {"outputs": len(file.main.outputs), "arena": 2 * arena_bytes(stored) + 2**20}
     return Job(flatbuffer.encode(stored), options, runs, _macs(file))
 
 
 def _macs(file: File) -> int:
-    return sum(map(multiply_accumulates, file.main.operators))
+    return sum(count * multiply_accumulates(op) for op, count in runs_of(file).items())
 
 
 def run_isolated(jobs: Sequence[Job]) -> list[list[list[np.ndarray]]]:

@@ -1,18 +1,20 @@
 """The sets of kernels that `verify` runs a file on: LiteRT's two, and TFLite Micro's."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from kqat.backends.litert.content import File
 from kqat.backends.litert.interpreter import KERNELS, runner_for
 from kqat.backends.litert.isolation import JobFailed, has_micro, micro_job, run_isolated
+from kqat.backends.litert.worker import in_turn
 from kqat.devices import MICRO, MICRO_COMPRESSED
 from kqat.errors import KqatError
 from kqat.files import PathLike
 
-# From the inputs of each run to its outputs.
-Runs = Callable[[Sequence[Sequence[np.ndarray]]], list[list[np.ndarray]]]
+# From the inputs of each run to its outputs. `worker.in_turn` says what an input of None is.
+Runs = Callable[[Sequence[Sequence[Any]]], list[list[np.ndarray]]]
 
 
 def chosen_kernels(kernels: Sequence[str] | None, file: File) -> list[str]:
@@ -32,7 +34,7 @@ def runs_on(kernels: str, path: PathLike, file: File, content: bytes) -> Runs:
     """`path` names the file if the kernels refuse it."""
     if kernels != MICRO:
         runner = runner_for(path, content, kernels)
-        return lambda runs: list(map(runner, runs))
+        return lambda runs: in_turn(runner, runs)
 
     def on_micro(runs: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
         try:

@@ -9,11 +9,14 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.builder import Builder, Fixed
+from kqat.backends.litert.codes import centred_grid, requantized
 from kqat.backends.litert.content import FREE, Tensor
 from kqat.backends.litert.layer_view import LayerView
+from kqat.backends.litert.volume_spellings import stacked_planes
 from kqat.devices import Storage
 from kqat.layers.linear import IntegerWeights
 from kqat.numerics.linear import Linear
+from kqat.numerics.volumes import plane_kernel
 from kqat.numerics.weights import has_short_sums
 
 PB_ONLY = "Export to .pb, which holds any scheme."
@@ -31,6 +34,8 @@ def lower_linear(view: LayerView) -> Tensor:
             f"Quantize with such a scheme. {PB_ONLY}"
         )
     x, linear = view.tensor(0), layer.linear
+    if x.dtype != view.output.dtype:  # on the same scale, which the bias has
+        x = requantized(b, x, b.like(x, "wide", dtype="int16", **centred_grid(x.scale[0])))
     if (
         x.dtype == "int16"
         and linear.kind == "dense"
@@ -50,6 +55,11 @@ def lower_linear(view: LayerView) -> Tensor:
             operands = [x, *stored(kernel.reshape(kernel.shape[-2:]).T, 0)]
             options = {"fusedActivationFunction": fused, "keepNumDims": len(x.shape) != 2}
             b.add("FULLY_CONNECTED", operands, output, "FullyConnected", **options)
+        elif len(linear.strides) == 3:
+            planes = stacked_planes(b, x, linear.depth_window(len(kernel)), kernel.shape[-2])
+            image = b.like(output, "image", open_shape=(FREE, *output.shape[2:]))
+            _convolve(view, plane_kernel(kernel).numpy(), stored, planes, image, fused)
+            b.reshape(image, output)
         elif len(x.shape) == 4:
             _convolve(view, kernel, stored, x, output, fused)
         else:
@@ -95,6 +105,8 @@ def _convolve(
     b, linear = view.builder, view.call.layer.linear
     if linear.kind == "scale":
         linear, kernel = Linear("depthwise", (1, 1), (1, 1)), kernel.reshape(1, 1, -1, 1)
+    elif len(linear.strides) == 3:
+        linear = linear.over_planes()
     elif len(linear.strides) == 1:
         linear, kernel = linear.in_two_dimensions(), kernel[None]
     if linear.kind == "conv" and kernel.shape[2] == 1 < x.shape[-1]:  # a group for each channel

@@ -1,7 +1,7 @@
 """A quantized model as the content of a `.tflite` file, with the trained numbers as they are."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,15 @@ from kqat.backends.litert.free_batch import check_any_batch
 from kqat.backends.litert.islands import lower_island
 from kqat.backends.litert.kernel_spellings import PB_ONLY
 from kqat.backends.litert.layer_view import LayerView
+from kqat.backends.litert.loop_lowering import Cell, cells_of, lower_loop
+from kqat.backends.litert.loop_spellings import spell_loops
+from kqat.backends.litert.loops import LOOP, Loop
 from kqat.backends.litert.operators import UNWRITTEN, row_for, version_of
 from kqat.backends.litert.releases import least_release
 from kqat.backends.litert.respellings import respell
+from kqat.backends.litert.streaming import Streamed, make_streaming
 from kqat.backends.litert.targets import TARGETS
+from kqat.backends.litert.timing import Unstreamable
 from kqat.devices import DEVICES, LITERT, MICRO_COMPRESSED
 from kqat.errors import KqatError
 from kqat.ir.names import Names
@@ -28,38 +33,86 @@ from kqat.model.replay import Key, LayerCall, Replay
 from kqat.numerics.grid import Grid
 
 _UINT8_OFFSET = 128
+# A stream of any length is worked out from a clip of this one, which the usual strides divide.
+_SAMPLE_CLIP = 2**7 * 3 * 5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lowered:
-    """A file's content, and how it corresponds to the model."""
+    """A file's content, and how it corresponds to the model.
+
+    Attributes:
+        file: The content.
+        trials: One for each float layer.
+        tensors: What stands for each of the model's tensors, in a file for whole clips.
+        origins: For a reshaped tensor, which may be gone: one with its values.
+        loops: Each recurrent layer's, with what stands for the model's tensors in one step.
+        streamed: In a streaming file, the part of each clip's tensor that a call computes.
+    """
 
     file: File
-    tensors: dict[Key, Tensor]  # what stands for each of the model's tensors
-    trials: Sequence[Trial]  # one for each float layer
-    origins: dict[Tensor, Tensor]  # for a reshaped tensor, which may be gone: one with its values
+    trials: Sequence[Trial]
+    tensors: dict[Key, Tensor] = field(default_factory=dict)
+    origins: dict[Tensor, Tensor] = field(default_factory=dict)
+    loops: list[tuple[Cell, Loop, dict[Key, Tensor]]] = field(default_factory=list)
+    streamed: dict[Tensor, Streamed] = field(default_factory=dict)
+
+    def tidy(self) -> None:
+        bodies = (op.options.body for op in self.file.main.operators if op.kind == LOOP)
+        for graph in (*self.file.subgraphs, *bodies):
+            self.origins.update(graph.merge_reshapes())
+            graph.prune()
 
 
 def lower(
     replay: Replay,
-    shapes: Sequence[Sequence[int]],
+    shapes: Sequence[compat.Shape],
     batch_size: int | None,
     io_dtype: str,
     target: str,
+    streaming: bool = False,
 ) -> Lowered:
     """Lower each deployed call in turn, while the model runs on made-up inputs for its grids.
 
-    `target` decides how kernels are stored and operators spelled. Nothing is refused for it.
+    `target` decides how kernels are stored and operators spelled. Nothing is refused for it. Only
+    with `streaming` may a shape be open, in its first size.
     """
-    inputs, outputs = feeding.model_ports(replay.model)
-    names = Names()
-    builder = Builder(names, DEVICES[target])
-    file = builder.file
-    file.input_names = [names.claim(port.name) for port in inputs]
-    file.output_names = [names.claim(port.name) for port in outputs]
-    sizes = PROBE_SIZES if batch_size is None else (batch_size,)
+    builder = Builder(Names(), DEVICES[target])
+    file, lowered = builder.file, Lowered(builder.file, builder.trials)
+    sized = [tuple(size or _SAMPLE_CLIP for size in shape) for shape in shapes]
+    _lower_calls(replay, builder, lowered, sized, batch_size, io_dtype)
+    if streaming:
+        lowered.tidy()
+        try:
+            lowered.streamed = make_streaming(builder, any(None in shape for shape in shapes))
+        except Unstreamable as fault:
+            name = next((c.origin for c in replay.calls if c.name == fault.layer), fault.layer)
+            raise KqatError(f"Layer '{name}' cannot run one frame at a time: {fault}") from None
+    if lowered.loops:
+        lowered.tidy()
+        spell_loops(builder, TARGETS[target].has("WHILE"))
+    respell(builder, TARGETS[target].respellings)
+    lowered.tidy()
+    for operator in file.operators():
+        if operator.version is None:
+            operator.version = version_of(operator)
+    file.target, file.least_release = target, least_release(file).version
+    return lowered
 
-    tensors: dict[Key, Tensor] = {}
+
+def _lower_calls(
+    replay: Replay,
+    builder: Builder,
+    lowered: Lowered,
+    shapes: Sequence[Sequence[int]],
+    batch_size: int | None,
+    io_dtype: str,
+) -> None:
+    inputs, outputs = feeding.model_ports(replay.model)
+    file, tensors = builder.file, lowered.tensors
+    file.input_names = [builder.names.claim(port.name) for port in inputs]
+    file.output_names = [builder.names.claim(port.name) for port in outputs]
+    sizes = PROBE_SIZES if batch_size is None else (batch_size,)
     for key, port, name, shape in zip(replay.inputs, inputs, file.input_names, shapes, strict=True):
         # A float input that no grid reads holds ids.
         blank = Tensor(name, (), "int32" if port.is_float else builder.plain_type(port.dtype))
@@ -69,6 +122,8 @@ def lower(
     deployed = replay.deployed_calls()
     _check_activations(deployed, builder)
     needed = set(deployed)
+    cells = {call: cell for cell in cells_of(replay) for call in cell.calls}
+    waiting: dict[LayerCall, LayerView] = {}  # a loop is lowered once all its calls have run
     # The results of float layers, each with the form that it takes as an integer output.
     output_forms: dict[Tensor, Tensor] = {}
     walks = [replay.walk(feeding.made_up_batch(inputs, shapes, n), Mode.DEPLOYED) for n in sizes]
@@ -82,9 +137,14 @@ def lower(
             )
             if call in needed and call.site.codes is not None:
                 _check_grids(view)
-            if batch_size is None and call in needed:
+            if batch_size is None and call in needed and call not in cells:
                 check_any_batch(view)
-            if _takes_in(view):
+            if (cell := cells.get(call)) is not None:
+                waiting[call] = view
+                if call is cell.inner[-1]:
+                    views = {member: waiting.pop(member) for member in cell.calls}
+                    lowered.loops.append((cell, *lower_loop(cell, views, tensors, _lower_operator)))
+            elif _takes_in(view):
                 tensors[call.outputs[0]] = _real_input(view, tensors[call.inputs[0]], io_dtype)
             elif call in needed and call.site.only_observes:
                 tensors[call.outputs[0]] = view.tensor(0)
@@ -106,14 +166,6 @@ def lower(
         if inner.is_float and io_dtype != "float32":
             inner = builder.add("QUANTIZE", [inner], builder.like(output_forms[inner], "rounded"))
         file.main.outputs.append(_output(builder, inner, name, io_dtype))
-    respell(builder, TARGETS[target].respellings)
-    origins = file.main.merge_reshapes()
-    file.main.prune()
-    for operator in file.main.operators:
-        if operator.version is None:
-            operator.version = version_of(operator)
-    file.target, file.least_release = target, least_release(file).version
-    return Lowered(file, tensors, builder.trials, origins)
 
 
 def _lower_operator(view: LayerView) -> Tensor:
@@ -208,4 +260,4 @@ def target_of(file: File) -> str:
     """The target that a file names, or else one whose files store their kernels as it does."""
     if file.target in TARGETS:
         return file.target
-    return MICRO_COMPRESSED if any(x.decoded_bits for x in file.main.tensors()) else LITERT
+    return MICRO_COMPRESSED if any(x.decoded_bits for x in file.tensors()) else LITERT

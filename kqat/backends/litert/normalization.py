@@ -86,20 +86,17 @@ def _inverse_root(b: Builder, energy: Tensor, share: Tensor, low: float, offset:
     corners = np.append(np.diff(heights) / np.diff(slopes), low * _WINDOW)
     bends = -np.diff(_SLOPES, append=0)
 
-    def dense(x: Tensor, y: Tensor, kernel: np.ndarray, unit: float, bias: np.ndarray) -> Tensor:
-        operands = [
-            x,
-            b.constant("kernel", kernel, "int8", **centred_grid(unit)),
-            b.constant(
-                "bias", np.rint(bias / (scale * unit)), "int64", **centred_grid(scale * unit)
-            ),
-        ]
-        options = {"keepNumDims": True, "fusedActivationFunction": _RELU}
-        return b.add("FULLY_CONNECTED", operands, y, "FullyConnected", **options)
-
     ramps = b.resized(energy, "ramps", {2: len(corners)})
-    dense(energy, ramps, -np.ones((len(corners), 1)), 1.0, corners - offset)
-    return dense(ramps, share, bends[None], slope_unit, np.array([_WINDOW**-0.5]))
+    operands = [b.codes_like(energy, "corners", energy.codes(corners - offset)), energy]
+    b.add("SUB", operands, ramps, "Sub", fusedActivationFunction=_RELU, potScaleInt16=False)
+    sum_unit = scale * slope_unit
+    operands = [
+        ramps,
+        b.constant("kernel", bends[None], "int8", **centred_grid(slope_unit)),
+        b.constant("bias", [round(_WINDOW**-0.5 / sum_unit)], "int64", **centred_grid(sum_unit)),
+    ]
+    options = {"keepNumDims": True, "fusedActivationFunction": _RELU}
+    return b.add("FULLY_CONNECTED", operands, share, "FullyConnected", **options)
 
 
 def _scalar(b: Builder, value: float) -> Tensor:

@@ -23,6 +23,9 @@ MICRO = ("micro",)
 NO_TARGET = ()
 
 _ROOT_TOLERANCE = 64  # a normalization's inverse root is made of straight pieces
+# On an LSTM's gates, LiteRT's fast int16 kernels compute in fixed point, and not by a table.
+_GATE_SCALE = 2.0**-12
+_LSTM_GATE_ERROR = 2.0**-10
 _COORDINATE_FRACTIONS = 1024  # the integer resize holds its scale factors in ten binary places
 
 
@@ -76,7 +79,22 @@ def _softmax_tolerance(operator: Operator) -> int:
 
 
 def _tanh_tolerance(operator: Operator) -> int:
-    return 4 if operator.outputs[0].dtype == "int16" else 1
+    x = operator.tensors[0]
+    if x.dtype != "int16":
+        return 1
+    return 16 if x.scale[0] in (_GATE_SCALE, 2 * _GATE_SCALE) else 4
+
+
+def _sigmoid_tolerance(operator: Operator) -> int:
+    x = operator.tensors[0]
+    return 8 if x.dtype == "int16" and x.scale[0] == _GATE_SCALE else 1
+
+
+def _lstm_tolerance(operator: Operator) -> int:
+    # Its cell state is out of sight, and gathers a rounding error at each step.
+    cell, y = operator.tensors[-2], operator.outputs[0]
+    drift = _LSTM_GATE_ERROR + math.sqrt(y.shape[1]) * cell.scale[0]
+    return 1 + round(drift / y.scale[0])
 
 
 def _bilinear_tolerance(operator: Operator) -> int:
@@ -125,7 +143,7 @@ _ROWS = [
     Builtin("ELU", ARM, _FIRST, {"Elu": act.kernel_or_table(spell.direct())}),
     Builtin("GELU", ("ethos-u",), Versions(2, 2),
             {"Gelu": act.kernel_or_table(spell.direct("Gelu", approximate="approximate"))}),
-    Builtin("LOGISTIC", ALL, Versions(2, 3), {"Sigmoid": act.saturating}),
+    Builtin("LOGISTIC", ALL, Versions(2, 3), {"Sigmoid": act.saturating}, _sigmoid_tolerance),
     Builtin("TANH", ALL, Versions(2, 3), {"Tanh": act.saturating}, _tanh_tolerance),
     Builtin("SOFTMAX", ALL, Versions(2, 3), {"Softmax": act.softmax}, _softmax_tolerance),
     Builtin("LOG_SOFTMAX", MICRO, Versions(2, 2), {"LogSoftmax": act.softmax}),
@@ -147,7 +165,7 @@ _ROWS = [
 
     # Moving values about
     Builtin("RESHAPE", ALL, _FIRST,
-            dict.fromkeys(("Reshape", "Squeeze", "ExpandDims"), spell.reshape)),
+            dict.fromkeys(("Reshape", "Squeeze", "ExpandDims", "EveryStep"), spell.reshape)),
     Builtin("TRANSPOSE", ALL, Versions(2, 5, boolean=3, special=versions.of_transpose),
             {"Transpose": spell.direct(roles=("order",))}),
     Builtin("CONCATENATION", ALL, Versions(2, 3), {"ConcatV2": spell.concatenation}),
@@ -155,7 +173,7 @@ _ROWS = [
     Builtin("PADV2", ARM, _PADDING, {"PadV2": spell.pad_with_value}),
     Builtin("MIRROR_PAD", ARM, Versions(2, 3), {"MirrorPad": spell.mirror_pad}),
     Builtin("SLICE", ALL, Versions(2, 4, special=versions.beyond_rank(4, 5)),
-            {"Slice": spell.direct(roles=("begin", "size"))}),
+            {"Slice": spell.direct(roles=("begin", "size")), "LastStep": spell.last_step}),
     Builtin("STRIDED_SLICE", ALL, Versions(2, 1, boolean=3, special=versions.beyond_rank(4, 4)),
             {"StridedSlice": spell.strided_slice}),
     Builtin("GATHER", MICRO, Versions(2, 4, boolean=3, special=versions.of_gather),
@@ -173,6 +191,10 @@ _ROWS = [
             {"DepthToSpace": spell.direct("DepthToSpace", blockSize="block_size")}),
     Builtin("SPACE_TO_DEPTH", ("micro", "edgetpu"), Versions(2, 2),
             {"SpaceToDepth": spell.direct("SpaceToDepth", blockSize="block_size")}),
+
+    # Loops. `loop_spellings.py` writes them.
+    Builtin("WHILE", MICRO, _FIRST),
+    Builtin("UNIDIRECTIONAL_SEQUENCE_LSTM", ALL, _FIRST, tolerance=_lstm_tolerance),
 
     # Conversions
     Builtin("QUANTIZE", ALL, Versions(1, 1, special=versions.of_quantize),
@@ -192,12 +214,11 @@ _ROWS = [
     Builtin("LOGICAL_OR", MICRO, _FIRST, {"LogicalOr": spell.on_all}),
     Builtin("LOGICAL_NOT", MICRO, _FIRST, {"LogicalNot": spell.on_all}),
 
-    *_only_in_float("EXPAND_DIMS PACK RELU6 RSQRT SPLIT SQUARED_DIFFERENCE SQUEEZE "
-                    "UNIDIRECTIONAL_SEQUENCE_LSTM", ALL),
+    *_only_in_float("EXPAND_DIMS PACK RELU6 RSQRT SPLIT SQUARED_DIFFERENCE SQUEEZE", ALL),
     *_only_in_float("ABS EXP LOG NEG SPLIT_V UNPACK", ARM),
     *_only_in_float("ADD_N BATCH_TO_SPACE_ND BROADCAST_ARGS CEIL COS CUMSUM DIV "
                     "DYNAMIC_UPDATE_SLICE FILL FLOOR FLOOR_DIV FLOOR_MOD GATHER_ND IF ROUND SIN "
-                    "SPACE_TO_BATCH_ND SQRT SQUARE WHILE ZEROS_LIKE", MICRO),
+                    "SPACE_TO_BATCH_ND SQRT SQUARE ZEROS_LIKE", MICRO),
 ]
 # fmt: on
 
@@ -206,7 +227,10 @@ if len(BUILTINS) != len(_ROWS):
     raise ImportError(f"An operator has two rows in {__name__}. Remove one.")
 
 # These leave nothing in the file: their result is their first operand.
-UNWRITTEN = ("StopGradient", "CustomGradient", "TrainingOnly", "Passthrough")
+UNWRITTEN = (
+    *("StopGradient", "CustomGradient", "TrainingOnly", "Passthrough"),
+    *("Feedback", "OnGridOf", "Dropped"),
+)
 
 
 def row_for(op: str) -> Builtin:

@@ -4,6 +4,7 @@ Each function adds the replacement and returns True, or returns False if the ope
 `targets.py` says which of them a target needs.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -22,12 +23,13 @@ _FEW_CHANNELS = 16
 
 def respell(b: Builder, respellings: Sequence[Respelling]) -> None:
     """Apply each to the whole file in turn, so that a later one sees what an earlier one adds."""
-    for respelling in respellings:
-        operators, b.file.main.operators = b.file.main.operators, []
-        for op in operators:
-            b.layer = op.layer
-            if op.in_island or not respelling(b, op):
-                b.file.main.operators.append(op)
+    for respelling, graph in itertools.product(respellings, b.file.subgraphs):
+        operators, graph.operators = graph.operators, []
+        with b.inside(graph):
+            for op in operators:
+                b.layer = op.layer
+                if op.in_island or not respelling(b, op):
+                    graph.operators.append(op)
 
 
 def short_concatenations(b: Builder, op: Operator) -> bool:
@@ -187,4 +189,16 @@ def transposed_then_cropped(b: Builder, op: Operator) -> bool:
     operands = [shape, _with_values(kernel, np.pad(kernel.array(), zeros)), x, bias]
     b.add_like(op, operands, whole, padding=schema.Padding.VALID)
     b.slice(whole, [0, *padding, 0], y)
+    return True
+
+
+def frame_as_slice(b: Builder, op: Operator) -> bool:
+    """TFLite Micro's GATHER takes only int8, but its SLICE takes a start that is computed."""
+    x, y = op.tensors[0], op.outputs[0]
+    is_frame = op.kind == "GATHER" and op.options.axis == 1 and op.tensors[1].shape == (1,)
+    if not is_frame or x.dtype == "int8" or op.tensors[1].dtype != "int32":
+        return False
+    one_hot = b.constant("axis", np.arange(len(x.shape)) == 1)
+    begin = b.add("MUL", [op.tensors[1], one_hot], b.like(one_hot, "begin"), "Mul")
+    b.add("SLICE", [x, begin, b.constant("size", y.shape)], y)
     return True

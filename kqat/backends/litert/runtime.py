@@ -1,5 +1,7 @@
 """`TFLiteModel`: a `.tflite` file that takes and gives real values, as a Keras model does."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +11,9 @@ import tensorflow as tf
 from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.content import FREE, File, Tensor
 from kqat.backends.litert.interpreter import runner_for
+from kqat.backends.litert.kernel_sets import Runs
+from kqat.backends.litert.streams import clip_outputs, frames_in, model_ends, run_clips
+from kqat.backends.litert.worker import in_turn
 from kqat.errors import KqatError
 from kqat.files import PathLike
 from kqat.model import feeding
@@ -22,6 +27,30 @@ def port_of(name: str, tensor: Tensor) -> feeding.Port:
     return feeding.Port(name, shape, tensor.dtype if tensor.scale is None else "float32")
 
 
+def ports_of(file: File) -> tuple[list[feeding.Port], list[feeding.Port]]:
+    """The inputs and the outputs. Those of a streaming file take clips, and are not its states."""
+    inputs, outputs = model_ends(file)
+    ends = (
+        list(map(port_of, file.input_names, inputs)),
+        list(map(port_of, file.output_names, outputs)),
+    )
+    if file.stream is not None:
+        axes = [1 if is_timed else None for is_timed in file.stream.inputs], file.stream.outputs
+        for ports, timed in zip(ends, axes, strict=True):
+            for index, (port, axis) in enumerate(zip(ports, timed, strict=True)):
+                shape = tuple(None if i == axis else size for i, size in enumerate(port.shape))
+                ports[index] = dataclasses.replace(port, shape=shape)
+    return ends
+
+
+def outputs_by_run(file: File, run: Runs, codes: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+    """The model's outputs for each of the file's batches."""
+    if file.stream is None:
+        return run(in_batches(file, codes))
+    frames = frames_in(file.stream, codes)
+    return [clip_outputs(file.stream, calls, frames) for calls in run_clips(file, run, codes)]
+
+
 def in_batches(file: File, inputs: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
     """The inputs of each run of the file. The last example fills up a fixed batch."""
     count, size = len(inputs[0]), file.main.inputs[0].open_shape[0]
@@ -32,6 +61,9 @@ def in_batches(file: File, inputs: Sequence[np.ndarray]) -> list[list[np.ndarray
 
 class TFLiteModel:
     """Any `.tflite` file, run by LiteRT.
+
+    A streaming file takes whole clips here, and runs each a frame at a time from zero states. If
+    its model was stateful, the examples of one `predict` follow each other as they do in Keras.
 
     Args:
         path: The file.
@@ -45,10 +77,9 @@ class TFLiteModel:
     ) -> None:
         self.file, content = flatbuffer.read(path)
         self._runner = runner_for(path, content, kernels, threads)
-        self.input_names = list(self.file.input_names)
-        self.output_names = list(self.file.output_names)
-        self.inputs = list(map(port_of, self.input_names, self.file.main.inputs))
-        self.outputs = list(map(port_of, self.output_names, self.file.main.outputs))
+        self.inputs, self.outputs = ports_of(self.file)
+        self.input_names = [port.name for port in self.inputs]
+        self.output_names = [port.name for port in self.outputs]
         self.input_shapes = [port.shape for port in self.inputs]
 
     def predict(self, x: Any) -> Any:
@@ -100,25 +131,28 @@ class TFLiteModel:
     def _run(
         self, x: Any, y: Any, needs_labels: bool = False
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        main, outputs, labels = self.file.main, [], []
+        batches, outputs, labels = [], [], []
+        is_one_stream = self.file.stream is not None and self.file.stream.batch > 0
         for batch, targets in feeding.raw_batches(x, _DATA, y):
             if needs_labels and targets is None:
                 raise KqatError("There are no labels. Pass y, or a data set of (inputs, labels).")
             if needs_labels:
                 labels.append(feeding.in_order(targets, self.outputs, "The labels"))
             arrays = feeding.conformed(batch, self.inputs, _DATA)
-            codes = list(map(Tensor.codes, main.inputs, arrays))
-            runs = list(map(self._runner, in_batches(self.file, codes)))
-            joined = (
-                np.concatenate(list(map(np.atleast_1d, parts))) for parts in zip(*runs, strict=True)
-            )
-            outputs.append(
-                [
-                    t.real(codes[: len(arrays[0])])
-                    for t, codes in zip(main.outputs, joined, strict=True)
-                ]
-            )
-        return _joined(outputs), _joined(labels)
+            if is_one_stream:
+                batches.append(arrays)
+            else:
+                outputs.append(self._outputs_for(arrays))
+        return self._outputs_for(_joined(batches)) if batches else _joined(outputs), _joined(labels)
+
+    def _outputs_for(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        main = self.file.main
+        codes = list(map(Tensor.codes, main.inputs, arrays))
+        runs = outputs_by_run(self.file, functools.partial(in_turn, self._runner), codes)
+        joined = _joined([list(map(np.atleast_1d, outputs)) for outputs in runs])
+        return [
+            y.real(codes[: len(arrays[0])]) for y, codes in zip(main.outputs, joined, strict=False)
+        ]
 
 
 def _joined(batches: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:

@@ -8,7 +8,8 @@ import numpy as np
 from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.content import File, Tensor
 from kqat.backends.litert.interpreter import Runner
-from kqat.backends.litert.runtime import port_of
+from kqat.backends.litert.runtime import ports_of
+from kqat.backends.litert.streams import first_states, model_ends
 from kqat.model import feeding
 
 _TRIALS, _NUDGED_SHARE = 8, 1 / 256
@@ -17,13 +18,16 @@ _LEAST_TOLERANCE = 1 / 128  # of an output's range
 
 def input_codes(file: File, example: Any) -> list[np.ndarray]:
     """The codes for each of the file's inputs, from the example or else from noise."""
-    tensors = file.main.inputs
+    tensors, states = model_ends(file)[0], first_states(file)
     if example is not None:
-        ports = list(map(port_of, file.input_names, tensors))
-        arrays = next(feeding.batches(example, ports, "The example"))
-        return [
+        arrays = next(feeding.batches(example, ports_of(file)[0], "The example"))
+        if file.stream is not None:  # its first frames
+            pairs = zip(arrays, tensors, file.stream.inputs, strict=True)
+            arrays = [a[:, : x.shape[1]] if is_timed else a for a, x, is_timed in pairs]
+        codes = [
             x.codes(np.broadcast_to(a[0], x.shape)) for x, a in zip(tensors, arrays, strict=True)
         ]
+        return [*codes, *states]
     random = np.random.default_rng(0)
 
     def noise(x: Tensor) -> np.ndarray:
@@ -32,7 +36,7 @@ def input_codes(file: File, example: Any) -> list[np.ndarray]:
         limits = np.iinfo(x.dtype)
         return random.integers(limits.min, limits.max, x.shape).astype(x.dtype)
 
-    return list(map(noise, tensors))
+    return [*map(noise, tensors), *states]
 
 
 def expected_outputs(

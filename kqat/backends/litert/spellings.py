@@ -101,6 +101,13 @@ def reshape(view: LayerView) -> Tensor:
     return view.builder.reshape(view.tensor(0), view.output)
 
 
+def last_step(view: LayerView) -> Tensor:
+    b, rows, output = view.builder, view.tensor(0), view.output
+    steps, size = rows.shape[0] // output.shape[0], int(np.prod(rows.shape[1:]))
+    clips = b.reshaped(rows, (FREE, steps, size))
+    return b.reshape(b.slice(clips, [0, steps - 1, 0], b.resized(clips, "last", {1: 1})), output)
+
+
 def matmul(view: LayerView) -> Tensor:
     options = {"adjX": view.attrs["adj_x"], "adjY": view.attrs["adj_y"]}
     operands = [view.tensor(0), view.tensor(1)]
@@ -145,7 +152,7 @@ def top_k(view: LayerView) -> Tensor:
     b, x, indices = view.builder, view.tensor(0), view.output
     values = b.like(x, "greatest", shape=indices.shape, signature=indices.signature)
     operands: list[Tensor | None] = [x, b.constant("count", view.attrs["k"])]
-    b.file.main.operators.append(Operator(view.kind, operands, [values, indices], layer=b.layer))
+    b.graph.operators.append(Operator(view.kind, operands, [values, indices], layer=b.layer))
     return indices
 
 

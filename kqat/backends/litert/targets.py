@@ -27,7 +27,7 @@ def _axes(op: Operator) -> set[int]:
 def _micro(op: Operator) -> Iterator[str]:
     x, y = op.tensors[0], op.outputs[0]
     if any(tensor.signature for tensor in op.tensors):
-        yield "has sizes that change as it runs, as a recurrent layer's sequence does"
+        yield "has sizes that change as it runs, as a float recurrent layer's sequence does"
     if op.kind == "GATHER" and (
         x.dtype not in ("int8", "float32") or op.tensors[1].dtype != "int32"
     ):
@@ -129,6 +129,9 @@ class Target:
     refused_types: tuple[str, ...] = ()
     objections: Callable[[Operator], Iterator[str]] = lambda _: iter(())
 
+    def has(self, kind: str) -> bool:
+        return self.runtime is None or self.runtime in BUILTINS[kind].targets
+
 
 _EVERYWHERE = (with_few_axes, respell.short_concatenations)
 # A file for LiteRT also avoids the faults of older releases, and those of CMSIS-NN in int8.
@@ -144,6 +147,7 @@ _FOR_MICRO = (
     respell.groups_apart_unless_int8,
     respell.tile_as_concatenations,
     respell.any_as_not_all,
+    respell.frame_as_slice,
 )
 _MICRO = Target("micro", (*_FOR_MICRO, *_EVERYWHERE), ("int2",), _micro)
 _FOR_EDGE_TPU = (respell.groups_apart, respell.tile_as_concatenations, *_EVERYWHERE)
@@ -160,7 +164,7 @@ TARGETS = {
 def missing_on_micro(file: File) -> list[str]:
     """The operators and the types of weights that the file has, and TFLite Micro has not."""
     kinds = {op.custom or op.kind for op in file.operators()}
-    types = {tensor.dtype for tensor in file.main.tensors()}
+    types = {tensor.dtype for tensor in file.tensors()}
     missing = [
         kind for kind in kinds if kind not in BUILTINS or MICRO not in BUILTINS[kind].targets
     ]

@@ -21,14 +21,14 @@ _MOST_SHARE_APART = 0.05
 def check_runs(file: File, content: bytes, trials: Sequence[Trial]) -> None:
     """Refuse a file that LiteRT cannot load and run, once any packed kernels are unpacked."""
     check_islands(trials)
-    if any(tensor.decoded_bits for tensor in file.main.tensors()):
+    if any(tensor.decoded_bits for tensor in file.tensors()):
         content = flatbuffer.encode(file)
     try:
         run_isolated(_jobs(file, content))
     except JobFailed as failure:
         kernels = ("xnnpack", "reference")[failure.index]
         layer = _culprit(file)
-        check_rescaling([op for op in file.main.operators if op.layer == layer])
+        check_rescaling([op for op in file.operators() if op.layer == layer])
         where = "the file" if layer is None else f"layer '{layer}'"
         raise KqatError(
             f"LiteRT's {kernels} kernels refuse {where}: {failure} Replace that layer, or export "

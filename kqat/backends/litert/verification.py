@@ -13,11 +13,15 @@ from kqat import compat
 from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.content import FREE, File, Operator, Tensor
 from kqat.backends.litert.differences import compare
-from kqat.backends.litert.kernel_sets import Runs, chosen_kernels, runs_on
-from kqat.backends.litert.lowering import io_dtype_of, lower, target_of
+from kqat.backends.litert.fused_lstm import FUSED_LSTM
+from kqat.backends.litert.kernel_sets import chosen_kernels, runs_on
+from kqat.backends.litert.loop_lowering import Cell
+from kqat.backends.litert.lowering import Lowered, io_dtype_of, lower, target_of
 from kqat.backends.litert.operators import layer_tolerance
+from kqat.backends.litert.probing import Probes, Seen
 from kqat.backends.litert.report import LayerFindings, Report
-from kqat.backends.litert.runtime import in_batches
+from kqat.backends.litert.runtime import outputs_by_run, ports_of
+from kqat.backends.litert.streams import model_ends
 from kqat.errors import KqatError
 from kqat.files import PathLike
 from kqat.ir.ops import Placement
@@ -27,7 +31,7 @@ from kqat.model import feeding
 from kqat.model.answers import Answers
 from kqat.model.comparison import explained
 from kqat.model.reference import Reference
-from kqat.model.replay import LayerCall, Replay
+from kqat.model.replay import Key, LayerCall, Replay
 from kqat.model.sampling import Sample
 from kqat.model.sensitivity import Probe
 from kqat.numerics.grid import Grid
@@ -38,8 +42,6 @@ _SAMPLE_SIZE = 64
 _BLAME_VALUES = 2**26
 _FLOAT_TOLERANCE = 1e-3
 _BEYOND_ANY_TOLERANCE = 2**16
-
-Seen = dict[str, list[np.ndarray]]  # by name, a tensor's value in each run of the file
 
 
 def verify(
@@ -84,11 +86,10 @@ class _Verifier:
         file: The file under test.
         ports: The model's inputs, with the file's sizes.
         tensors: For each tensor of the model, the one that a fresh export would give it.
-        merged: For each of those that a merged reshape removed, one with the same values.
+        in_steps: For the calls in a loop, those tensors as one step has them.
         findings: By call, the report's entries.
-        probes: The file's tensors that stand for one of the model's.
         whole: Runs the file as it is.
-        probed: By kernels, runs a copy of the file whose outputs are the probes.
+        probes: By kernels, finds the file's values of those tensors.
     """
 
     def __init__(
@@ -100,57 +101,63 @@ class _Verifier:
         self._reference = (
             None if reference is None else Reference(reference, nesting, len(replay.outputs))
         )
-        self.file, content = flatbuffer.read(path)
-        kernels = chosen_kernels(kernels, self.file)
+        self._path, (self.file, content) = path, flatbuffer.read(path)
+        self._kernels = chosen_kernels(kernels, self.file)
         self.ports = self._input_ports(path)
-        size = self.file.main.inputs[0].open_shape[0]
-        shapes: list[Any] = [port.shape[1:] for port in self.ports]
-        batch_size = None if size == FREE else size
-        lowered = lower(replay, shapes, batch_size, io_dtype_of(self.file), target_of(self.file))
-        self.tensors = lowered.tensors
-        kept = set(lowered.file.main.tensors())
-        self.merged = {y: x for y, x in lowered.origins.items() if y not in kept}
+        lowered = self._lowered([port.shape[1:] for port in self.ports])
         mismatches, file_problems = compare(lowered.file, self.file)
+        self._pair_with(lowered)
         self.findings = self._blank_findings(lowered.file, mismatches)
         file_problems += [f"At '{layer}', {m}." for layer, ms in mismatches.items() for m in ms]
         self.report = Report(os.fspath(path), list(self.findings.values()), file_problems)
-
-        wanted = {
-            (t.name, t.shape, t.dtype) for t in (*self.tensors.values(), *self.merged.values())
-        }
-        computed = (y for op in self.file.main.operators for y in op.outputs)
-        self.probes = [y for y in computed if (y.name, y.shape, y.dtype) in wanted]
-        opened = dataclasses.replace(self.file.main, outputs=self.probes or self.file.main.outputs)
-        probed = File([opened, *self.file.subgraphs[1:]])
-        self.whole = runs_on(kernels[0], path, self.file, content)
-        self.probed = {k: runs_on(k, path, probed, flatbuffer.encode(probed)) for k in kernels}
+        self.whole = runs_on(self._kernels[0], path, self.file, content)
         self._agreed = self._choices = 0  # the counts behind the top-1 agreement
 
+    def _lowered(self, shapes: Sequence[compat.Shape]) -> Lowered:
+        file, size = self.file, self.file.main.inputs[0].open_shape[0]
+        options = None if size == FREE else size, io_dtype_of(file), target_of(file)
+        self._shapes = shapes
+        return lower(self.replay, shapes, *options, streaming=file.stream is not None)
+
+    def _pair_with(self, lowered: Lowered) -> None:
+        self.tensors = lowered.tensors
+        self.in_steps = {call: step for cell, _, step in lowered.loops for call in cell.calls}
+        fused = {op.layer for op in lowered.file.main.operators if op.kind == FUSED_LSTM}
+        self._fused = [cell for cell, *_ in lowered.loops if cell.first.name in fused]
+        self._frames = {call: loop.steps for cell, loop, _ in lowered.loops for call in cell.calls}
+        self.probes = {k: Probes(self.file, lowered, k, self._path) for k in self._kernels}
+
+    def _tensor(self, call: LayerCall, key: Key) -> Tensor | None:
+        return self.in_steps.get(call, self.tensors).get(key)
+
     def _input_ports(self, path: PathLike) -> list[feeding.Port]:
-        (inputs, outputs), main = feeding.model_ports(self.replay.model), self.file.main
-        for ports, tensors in ((inputs, main.inputs), (outputs, main.outputs)):
-            pairs = zip(tensors, ports, strict=False)
-            if len(ports) != len(tensors) or not all(
-                feeding.fits(t.shape[1:], p.shape[1:]) for t, p in pairs
+        ours, theirs = feeding.model_ports(self.replay.model), ports_of(self.file)
+        for ports, others in zip(ours, theirs, strict=True):
+            pairs = zip(others, ports, strict=False)
+            if len(ports) != len(others) or not all(
+                _may_match(t.shape[1:], p.shape[1:]) for t, p in pairs
             ):
                 raise KqatError(
                     f"'{path}' was exported from another model: it has ends of shapes "
-                    f"{[t.shape for t in tensors]}, not {[p.shape for p in ports]}."
+                    f"{[t.shape for t in others]}, not {[p.shape for p in ports]}."
                 )
+        clip = self.file.stream.clip if self.file.stream else None
         return [
-            dataclasses.replace(p, shape=t.shape) for p, t in zip(inputs, main.inputs, strict=True)
+            dataclasses.replace(p, shape=(t.shape[0], *(size or clip for size in t.shape[1:])))
+            for p, t in zip(ours[0], theirs[0], strict=True)
         ]
 
     def _blank_findings(
         self, expected: File, mismatches: dict[str, list[str]]
     ) -> dict[LayerCall, LayerFindings]:
         by_layer: dict[str, list[Operator]] = defaultdict(list)
-        for operator in expected.main.operators:
+        for operator in expected.operators():
             by_layer[operator.layer].append(operator)
         findings = {}
         for call in self.replay.deployed_calls():
             operators, is_linear = by_layer[call.name], isinstance(call.layer, QuantizedLinear)
-            if call.outputs[0] in self.tensors and (operators or call.grid is not None):
+            is_written = self._tensor(call, call.outputs[0]) or call.layer is call.loop
+            if is_written and (operators or call.grid is not None):
                 findings[call] = LayerFindings(
                     call.name,
                     [operator.kind for operator in operators],
@@ -164,7 +171,8 @@ class _Verifier:
     def chunks(self, data: Any) -> Iterator[list[np.ndarray]]:
         """Batches that are small enough to hold every layer's values, and fill the file's batch."""
         first = self.file.main.inputs[0]
-        values = sum(int(np.prod(tensor.shape)) for tensor in self.probes)
+        results = ((self._tensor(call, call.outputs[0]), call) for call in self.findings)
+        values = sum(int(np.prod(y.shape)) * self._frames.get(call, 1) for y, call in results if y)
         size = int(np.clip(_VALUES_AT_ONCE // max(values, 1), 1, 512)) * first.shape[0]
         for batch in feeding.batches(data, self.ports, "The data", size):
             for start in range(0, len(batch[0]), size):
@@ -175,7 +183,11 @@ class _Verifier:
         rows = np.minimum(np.arange(-(-count // size) * size), count - 1)
         batch = [array[rows] for array in batch]
         codes = list(map(Tensor.codes, self.file.main.inputs, batch))
-        seen = {name: self._probe(run, codes) for name, run in self.probed.items()}
+        shapes = [array.shape[1:] for array in batch]
+        if self.file.stream and shapes != self._shapes:  # it takes clips of any length
+            self._pair_with(self._lowered(shapes))
+        seen = {name: probes(codes) for name, probes in self.probes.items()}
+        read: dict[LayerCall, Sequence[Signal]] = {}
         outputs, unrounded = {}, {}
         deployed = self._data.watching(batch, self.replay.walk(batch, Mode.DEPLOYED))
         walks = deployed, self.replay.walk(batch, Mode.FLOAT)
@@ -183,7 +195,11 @@ class _Verifier:
             if call.outputs[0] in self.replay.outputs:
                 outputs[call.outputs[0]] = np.asarray(results[0].values)
                 unrounded[call.outputs[0]] = np.asarray(exact[0].values)
-            if call in self.findings:
+            for cell in (cell for cell in self._fused if call in cell.calls):
+                read[call] = signals
+                for name, values in seen.items() if call is cell.first else ():
+                    self._measure_fused(cell, read, name, values)
+            if call in self.findings and call.layer is not call.loop:
                 _measure_noise(self.findings[call], call, signals, results[0], exact[0])
                 for name, values in seen.items():
                     self._measure_distance(call, signals, results[0], name, values)
@@ -204,24 +220,38 @@ class _Verifier:
         self.report.has_reference = reference is not None
         return self.report
 
-    def _probe(self, run: Runs, codes: list[np.ndarray]) -> Seen:
-        runs = run(in_batches(self.file, codes))
-        by_tensor = zip(self.probes, zip(*runs, strict=True), strict=False)
-        seen = {tensor.name: list(parts) for tensor, parts in by_tensor}
-        for tensor, array in zip(self.file.main.inputs, codes, strict=True):
-            seen[tensor.name] = np.split(array, len(runs))
-        for gone, origin in self.merged.items():
-            if origin.name in seen:
-                seen[gone.name] = [part.reshape(gone.open_shape) for part in seen[origin.name]]
-        return seen
+    def _measure_fused(
+        self, cell: Cell, read: dict[LayerCall, Sequence[Signal]], kernels: str, seen: Seen
+    ) -> None:
+        """Each step of a fused LSTM, from the file's own input and its own last output."""
+        (source,), loop = cell.sequences, cell.first.layer
+        x, y = self.tensors[source], self.tensors[cell.slots[loop.wiring.results[0]]]
+        if x.name not in seen or y.name not in seen:
+            return
+        given, made = (np.concatenate(seen[tensor.name]) for tensor in (x, y))
+        values = {source: tf.constant(x.real(given))}
+
+        def signals_of(call: LayerCall) -> list[Signal]:
+            pairs = zip(call.inputs, read[call], strict=True)
+            return [signal._replace(values=values.get(key, signal.values)) for key, signal in pairs]
+
+        for call in cell.lead:
+            values[call.outputs[0]] = call.run(signals_of(call), Mode.DEPLOYED)[0].values
+        signals = signals_of(cell.first)
+        previous = loop.previous_given(signals, tf.constant(y.real(made)))
+        ours = loop.run_inner([*signals, *previous], Mode.DEPLOYED)[loop.wiring.feedbacks[0]]
+        self.findings[cell.first].count(kernels, _distance(y.codes(ours.values), made, y))
+        self.findings[cell.first].values += made.size * (kernels == self._kernels[0])
 
     def _measure_distance(
         self, call: LayerCall, signals: Sequence[Signal], result: Signal, kernels: str, seen: Seen
     ) -> None:
-        findings, output = self.findings[call], self.tensors[call.outputs[0]]
-        if not findings.operators or output.name not in seen:
+        findings, output = self.findings[call], self._tensor(call, call.outputs[0])
+        if not findings.operators or output is None or output.name not in seen:
             return
-        sources = [self.tensors.get(key) for key in call.inputs]
+        sources = [self._tensor(call, key) for key in call.inputs]
+        if call.site.op == "LastStep" and sources[0] and sources[0].name not in seen:
+            return  # the loop keeps no other frames, and its own steps have been measured
         pairs = zip((*sources, output), (*signals, result), strict=True)
         shapes = {t.name: signal.values.shape for t, signal in pairs if t and t.name in seen}
         for run in _runs(seen, shapes):
@@ -239,11 +269,10 @@ class _Verifier:
     ) -> list[np.ndarray]:
         """Set the file's outputs against the model's, and return them."""
         found = []
-        report, runs = self.report, self.whole(in_batches(self.file, codes))
+        report, runs = self.report, outputs_by_run(self.file, self.whole, codes)
         report.examples += count
-        outputs = zip(
-            self.replay.outputs, self.file.main.outputs, ours, zip(*runs, strict=True), strict=True
-        )
+        tensors = model_ends(self.file)[1]
+        outputs = zip(self.replay.outputs, tensors, ours, zip(*runs, strict=True), strict=True)
         for key, tensor, expected, parts in outputs:
             actual = tensor.real(np.concatenate([np.atleast_1d(part) for part in parts]))
             found.append(actual if actual.shape == expected.shape else expected)
@@ -262,6 +291,11 @@ class _Verifier:
                 self._choices += expected[..., 0].size
                 report.top1_agreement = self._agreed / self._choices
         return found
+
+
+def _may_match(first: compat.Shape, second: compat.Shape) -> bool:
+    sizes = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a == b or None in (a, b) for a, b in sizes)
 
 
 def _runs(seen: Seen, shapes: dict[str, tf.TensorShape]) -> list[dict[str, np.ndarray]]:

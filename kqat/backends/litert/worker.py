@@ -57,6 +57,15 @@ def on_micro(content: bytes, outputs: int, arena: int) -> Run:
     return run
 
 
+def in_turn(run: Run, runs: Sequence[Sequence[Any]]) -> list[list[np.ndarray]]:
+    """The outputs of each run. An input of None is the last run's output, counted from the end."""
+    results: list[list[np.ndarray]] = []
+    for inputs in runs:
+        places = enumerate(inputs, -len(inputs))
+        results.append(run([results[-1][place] if x is None else x for place, x in places]))
+    return results
+
+
 def main() -> None:
     # Runtimes print to the standard output, so the results get a descriptor of their own.
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as results:
@@ -65,7 +74,7 @@ def main() -> None:
             load: Any = on_litert if "resolver" in options else on_micro
             try:
                 run = load(content, **options)
-                pickle.dump([run(inputs) for inputs in runs], results)
+                pickle.dump(in_turn(run, runs), results)
             except (RuntimeError, ValueError) as error:
                 sys.exit(str(error))
             results.flush()

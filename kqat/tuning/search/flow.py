@@ -119,7 +119,7 @@ class Flow:
         choice = self.choices[node]
         from_integers = node.op == "Quantize" and not node.inputs[0].is_float
         is_stuck = call.site.placement is Placement.DERIVED or not self._has_16_bits(call)
-        is_stuck |= not self._device.has_16_bits
+        is_stuck |= not self._device.has_16_bits or call.loop is not None
         return not (choice.is_explicit or choice.has_chosen_bits or from_integers or is_stuck)
 
     def may_widen_output(self, link: Link) -> bool:
@@ -129,18 +129,22 @@ class Flow:
     def takes_factors(self, call: LayerCall | None) -> bool:
         """Whether a factor on each channel of its input can go into its kernel."""
         is_linear = call is not None and isinstance(call.layer, QuantizedLinear)
-        return is_linear and call in self.nodes and call.layer.can_scale_inputs  # type: ignore[union-attr]
+        return is_linear and call in self.nodes and not call.loop and call.layer.can_scale_inputs  # type: ignore[union-attr]
 
     def gives_factors(self, call: LayerCall) -> bool:
         """Whether a factor on each channel of its result can go into its weights, and be undone."""
         if call not in self.nodes or not isinstance(call.layer, QuantizedLinear):
             return False
-        is_homogeneous = call.site.clamp in (NO_CLAMP, (0, None))
+        is_homogeneous = call.site.clamp in (NO_CLAMP, (0, None)) and not call.loop
         if not (is_homogeneous and call.layer.can_scale_outputs) or self.is_chosen(call):
             return False
         links = [link for link in self.links if link.maker is call]
         undoable = (
-            x.keeps_channels and x.reader in self.nodes and x.reader.site.codes for x in links
+            x.keeps_channels
+            and x.reader in self.nodes
+            and x.reader.site.codes
+            and not x.reader.loop
+            for x in links
         )  # type: ignore[union-attr]
         return all(undoable) and not self.reaches_loss(call.outputs[0])
 

@@ -1,0 +1,46 @@
+"""The states that a float model's recurrent layers keep between calls."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from kqat.compat.kerases import Model, Variable, is_model
+from kqat.compat.reading import parts
+
+
+def kept_states(model: Model) -> list[Variable]:
+    layers = (x for x in parts(model) if not is_model(x) and getattr(x, "stateful", False))
+    states = (state for layer in layers for state in tf.nest.flatten(getattr(layer, "states", [])))
+    return [state for state in states if hasattr(state, "assign")]
+
+
+def run_for_inference(model: Model, inputs: Any) -> Any:
+    """tf_keras's ConvLSTM keeps an eager call's dropout masks, which fit no other batch size."""
+    cells = [x for x in parts(model) if hasattr(x, "reset_recurrent_dropout_mask")]
+
+    def forget() -> None:
+        for cell in cells:
+            cell.reset_dropout_mask()
+            cell.reset_recurrent_dropout_mask()
+
+    forget()
+    try:
+        return model(inputs, training=False)
+    finally:
+        forget()
+
+
+@contextmanager
+def from_zero_states(model: Model) -> Iterator[None]:
+    """Start them at zero, and put them back afterwards."""
+    states = kept_states(model)
+    before = [state.numpy() for state in states]
+    try:
+        for state in states:
+            state.assign(tf.zeros(state.shape, state.dtype))
+        yield
+    finally:
+        for state, values in zip(states, before, strict=True):
+            state.assign(values)

@@ -1,0 +1,80 @@
+"""Layers with channels first run with channels last, as integer kernels do.
+
+Each gets a transpose before it and the reverse after it. The latter then moves on through whatever
+does not mind the layout, until it meets the next layer's and both vanish.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.ir.node import Alone, Node, computed, constant
+
+
+def with_channels_last(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+    """Apply a function for channels-last tensors to one with channels first."""
+    return tf.transpose(function(tf.transpose(x, _to_last(x.shape.rank))), _to_first(x.shape.rank))
+
+
+def channels_last_shape(shape: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(shape[axis] for axis in _to_last(len(shape)))
+
+
+def _to_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _to_first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def has_channels_first(nodes: Sequence[Node]) -> bool:
+    layers = (call.layer for node in nodes for call in node.scope[-1:])
+    return any(getattr(layer, "data_format", None) == "channels_first" for layer in layers)
+
+
+def delay_transposes(node: Node, alone: Alone) -> Node | None:
+    """Let the node work on what its operands were before they got their channels first."""
+    rank, data = len(node.shape), [x for x in node.inputs if not x.inline]
+    if rank < 3 or not data or not all(len(x.shape) == rank and _puts_first(x) for x in data):
+        return None
+    if node.op == "Transpose":
+        order = node.inputs[1]
+        return data[0].inputs[0] if np.array_equal(order.payload, _to_last(rank)) else None
+    operands = []
+    for x in node.inputs:
+        operands.append(_moved_operand(node, x) if x.inline else x.inputs[0])
+        if operands[-1] is None:
+            return None
+    if not (node.record.pointwise or node.op in ("ConcatV2", "Pad", "Prelu")):
+        return None
+    inner = node.but(inputs=operands, shape=channels_last_shape(node.shape))
+    order = constant(_to_first(rank), "int32")
+    return Node("Transpose", [inner, order], node.shape, node.dtype, scope=node.scope)
+
+
+def _puts_first(node: Node) -> bool:
+    is_known = node.op == "Transpose" and node.inputs[1].op == "Const"
+    return is_known and np.array_equal(node.inputs[1].payload, _to_first(len(node.shape)))
+
+
+def _moved_operand(node: Node, x: Node) -> Any:
+    """A weight, an axis or the paddings, for channels last. None if that is not known."""
+    order = _to_last(len(node.shape))
+    if node.op == "ConcatV2":
+        is_axis = x is node.inputs[-1] and x.op == "Const"
+        return constant(order.index(int(x.payload) % len(order)), x.dtype) if is_axis else None
+    if node.op == "Pad":
+        return constant(x.payload[order], x.dtype) if x.op == "Const" else None
+    if x.scalar is not None:
+        return x
+    if None in x.shape or not x.is_float:
+        return None
+    shape = (1,) * (len(order) - len(x.shape)) + tuple(x.shape)
+    moved = channels_last_shape(shape)
+    if all(size == 1 for size in moved[:-1]):  # one value a channel, as a bias has
+        return computed("Reshape", [x, constant(moved[-1:], "int32")], moved[-1:])
+    full = computed("Reshape", [x, constant(shape, "int32")], shape)
+    return computed("Transpose", [full, constant(order, "int32")], moved)

@@ -1,0 +1,43 @@
+"""The loop of a model from `to_float`."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from kqat.layers.loop_wiring import LoopLayer
+from kqat.numerics.grid import clamped
+from kqat.numerics.recurrence import all_states, as_rows, by_time
+
+
+class FloatRecurrence(LoopLayer):
+    """It takes and returns plain tensors, and its layers are `FloatOperator`s."""
+
+    def output_specs(self, inputs: list[tf.Tensor], site: int) -> list[tf.TensorSpec]:
+        return self.result_specs()
+
+    def step(self, slots: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """All the slots, from the inputs and the previous states."""
+        slots = list(slots)
+        for call in self.wiring.calls:
+            layer = self.inner[call.layer]
+            (result,) = layer.call([slots[slot] for slot in call.inputs], site=call.site)
+            slots.append(clamped(result, layer.sites[call.site].clamp))
+        return slots
+
+    @tf.autograph.experimental.do_not_convert
+    def call(
+        self, inputs: list[tf.Tensor], training: object = None, site: int = 0
+    ) -> list[tf.Tensor]:
+        inputs, wiring = tf.nest.flatten(inputs), self.wiring
+        count, starts = self.starts(inputs, self.kept_states(inputs))
+
+        def advance(states: Sequence[tf.Tensor], frames: Sequence[tf.Tensor], _: object) -> list:
+            now = dict(zip(wiring.sequences, frames, strict=True))
+            slots = self.step([*(now.get(i, x) for i, x in enumerate(inputs)), *states])
+            return [slots[slot] for slot in wiring.feedbacks]
+
+        sequences = [by_time(inputs[index], count) for index in wiring.sequences]
+        history = all_states(advance, count, starts, sequences, ())
+        slots = self.step([*inputs, *(as_rows(states[:-1]) for states in history)])
+        self.keep(slots, count)
+        return [slots[slot] for slot in wiring.results]

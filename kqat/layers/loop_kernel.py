@@ -1,0 +1,151 @@
+"""A loop's layers as one function of plain tensors, which XLA can compile whole.
+
+Weights are rounded and grids are worked out before the loop, so a step only computes and snaps.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import tensorflow as tf
+
+from kqat.ir.program import apply
+from kqat.layers.base import Site
+from kqat.numerics import recurrence
+from kqat.numerics.grid import Grid, clamped, snap, straight_through
+from kqat.numerics.linear import Linear
+from kqat.numerics.recurrence import Tensors, as_rows, by_time, reals
+from kqat.numerics.xla import run_traced, with_gradient, xla_available
+
+KERNEL, BIAS = 1, 2  # among a linear layer's operands
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One call of a layer in the loop.
+
+    Attributes:
+        site: What it computes.
+        inputs: The slots that it reads.
+        prepared: For each operand that is worked out before the loop, its place among the fixed
+            tensors.
+        grid: The place of the grid that its result is rounded to, if it is.
+        input_grid: That of its first operand's, if the operator needs to know.
+    """
+
+    site: Site
+    inputs: Sequence[int]
+    prepared: dict[int, int]
+    grid: int | None
+    input_grid: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class LoopKernel:
+    """All that a step is compiled from. Equal ones share one trace.
+
+    Attributes:
+        stages: In the order in which they run. Their results fill the slots after the states.
+        sequences: The slot of each sequence.
+        first_state: The slot of the first previous state.
+        feedbacks: For each state, the slot of its next value.
+        shapes: Those of the states, the sequences and the fixed tensors, with open rows.
+    """
+
+    stages: Sequence[Stage]
+    sequences: Sequence[int]
+    first_state: int
+    feedbacks: Sequence[int]
+    shapes: Sequence[Sequence[int | None]] = field(default=())
+
+    @cached_property
+    def key(self) -> str:
+        return repr(self)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LoopKernel) and self.key == other.key
+
+    def states(
+        self, count: tf.Tensor, starts: Tensors, sequences: Tensors, fixed: Tensors, jit: bool
+    ) -> list[tf.Tensor]:
+        """Each state as [time, example, ...], from its start to its end, with its gradient."""
+        rows = [(None, *x.shape[1:]) for x in (*starts, *sequences)]
+        kernel = replace(self, shapes=[*rows, *(tuple(x.shape) for x in fixed)])
+        jit = jit and xla_available()
+        # XLA needs the number of steps as a size, and not as a value.
+        operands = [tf.zeros([count, 0]), *starts, *sequences, *fixed]
+
+        def forward() -> list[tf.Tensor]:
+            results = run_traced(_forward, [kernel, *operands], jit)
+            return [tf.ensure_shape(y, (None, *row)) for y, row in zip(results, rows, strict=False)]
+
+        def backward(results: Tensors, gradients: Tensors) -> Tensors:
+            return run_traced(_backward, [kernel, *operands, *results, *gradients], jit)
+
+        return with_gradient(forward, backward, reals(operands[1:]))
+
+    def split(self, tensors: Tensors) -> tuple[Tensors, Tensors, Tensors]:
+        """The states, the sequences and the fixed tensors, with their sizes put back."""
+        shaped = [tf.ensure_shape(x, shape) for x, shape in zip(tensors, self.shapes, strict=False)]
+        states, others = len(self.feedbacks), len(self.feedbacks) + len(self.sequences)
+        return shaped[:states], shaped[states:others], shaped[others:]
+
+    def step(self, states: Tensors, frames: Tensors, fixed: Tensors) -> Tensors:
+        slots = dict(zip(self.sequences, frames, strict=True))
+        slots.update(enumerate(states, self.first_state))
+        for slot, stage in enumerate(self.stages, self.first_state + len(states)):
+            slots[slot] = _run(stage, [slots.get(source) for source in stage.inputs], fixed)
+        return [slots[slot] for slot in self.feedbacks]
+
+
+def _forward(kernel: LoopKernel, clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    count, (starts, rows, fixed) = tf.shape(clock)[0], kernel.split(tensors)
+    sequences = [by_time(x, count) for x in rows]
+    return recurrence.all_states(kernel.step, count, starts, sequences, fixed)
+
+
+def _backward(kernel: LoopKernel, clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    count, (starts, rows, fixed) = tf.shape(clock)[0], kernel.split(tensors)
+    pairs = zip(tensors[len(kernel.shapes) :], [*starts, *starts], strict=True)
+    later = [tf.ensure_shape(x, (None, *start.shape)) for x, start in pairs]
+    history, gradients = later[: len(starts)], later[len(starts) :]
+    sequences = [by_time(x, count) for x in rows]
+    found = recurrence.gradients_through_time(kernel.step, history, gradients, sequences, fixed)
+    in_time = slice(len(starts), len(starts) + len(reals(rows)))
+    found[in_time] = map(as_rows, found[in_time])
+    return found
+
+
+def _run(stage: Stage, inputs: Sequence[tf.Tensor | None], fixed: Tensors) -> tf.Tensor:
+    site, op = stage.site, stage.site.record
+    operands = [
+        fixed[stage.prepared[index]]
+        if index in stage.prepared
+        else site.program.only(index)(inputs, [])[0]
+        for index in range(len(site.program.results))
+    ]
+    step = 0.0 if stage.input_grid is None else _step_of(fixed[stage.input_grid])
+    if op.inverts_variance:
+        operands[0] = tf.maximum(operands[0], step / 2)
+    if site.op == "Linear":
+        z = Linear(**site.attrs)(*operands[:2]) + fixed[stage.prepared[BIAS]]
+    else:
+        z = apply(site.op, operands, site.attrs)
+    if op.bounded:
+        z = op.bounded(z, operands[0], step, False, **site.attrs)
+    z = tf.ensure_shape(clamped(z, site.clamp), site.shape)
+    if stage.grid is None:
+        return z
+    grid = Grid.unpack(tf.stop_gradient(fixed[stage.grid]))
+    # A state that is on its grid may lie on that grid's end, and must keep its gradient there.
+    is_within = (z > grid.low - grid.scale / 2) & (z < grid.high + grid.scale / 2)
+    rounded = straight_through(snap(z, grid), tf.where(is_within, z, 0.0))
+    return tf.where(grid.active > 0, rounded, z)
+
+
+def _step_of(packed: tf.Tensor) -> tf.Tensor:
+    grid = Grid.unpack(tf.stop_gradient(packed))
+    return grid.scale * grid.active

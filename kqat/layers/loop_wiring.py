@@ -1,0 +1,152 @@
+"""How the layers inside a loop are connected."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from kqat import compat
+from kqat.errors import KqatError
+from kqat.layers.base import QuantizedLayer, Untracked
+from kqat.numerics.recurrence import as_clips
+
+
+@dataclass(frozen=True)
+class InnerCall:
+    """One call of one of a loop's layers, and the shared grid that follows it, if one does."""
+
+    layer: int
+    site: int
+    inputs: Sequence[int]  # slots
+    shared_grid: int | None = None
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """The slots hold the loop's inputs, then the previous states, then each call's result.
+
+    Attributes:
+        calls: In the order in which they run.
+        sequences: The inputs that have a row for each frame, and that the calls read.
+        state_shapes: Those of one example's states.
+        initial: For each state, which of the operands after the first it starts from, if any.
+        feedbacks: For each, the slot of its next value.
+        results: The slots that are read outside the loop.
+        kept_examples: For how many examples a stateful layer keeps states.
+        kept: Which states those are.
+    """
+
+    calls: Sequence[InnerCall]
+    sequences: Sequence[int]
+    state_shapes: Sequence[Sequence[int]]
+    initial: Sequence[int | None]
+    feedbacks: Sequence[int]
+    results: Sequence[int]
+    kept_examples: int = 0
+    kept: Sequence[int] = ()
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self.kept)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Wiring":
+        return cls(**{**config, "calls": [InnerCall(**call) for call in config["calls"]]})
+
+
+class LoopLayer(QuantizedLayer):
+    """Base of the layers that run others a step at a time.
+
+    Its first operand holds the numbers of examples and of frames. Sequences and results are rows:
+    each example's frames in turn.
+    """
+
+    def __init__(
+        self, sites: Sequence[Any], inner: Sequence[Any], wiring: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(sites, **kwargs)
+        self._wiring = Untracked(Wiring.from_config(wiring) if isinstance(wiring, dict) else wiring)
+        self._inner = Untracked([self.restored(layer) for layer in inner])
+        for index, layer in enumerate(self.inner):
+            setattr(self, f"inner_{index}", layer)
+        self.stateful = self.wiring.is_stateful
+        shapes = {
+            i: (self.wiring.kept_examples, *self.wiring.state_shapes[i]) for i in self.wiring.kept
+        }
+        self._kept = Untracked(
+            {
+                i: compat.add_variable(self, f"state_{i}", tf.zeros(shape), False)
+                for i, shape in shapes.items()
+            }
+        )
+
+    @property
+    def wiring(self) -> Wiring:
+        return self._wiring.value
+
+    @property
+    def inner(self) -> list[Any]:
+        return self._inner.value
+
+    @property
+    def states(self) -> list[compat.Variable]:
+        """Those that a stateful layer keeps from one call to the next."""
+        return list(self._kept.value.values())
+
+    def reset_states(self) -> None:
+        for variable in self.states:
+            variable.assign(tf.zeros(variable.shape))
+
+    reset_state = reset_states  # Keras 3's name
+
+    def arguments(self) -> dict[str, Any]:
+        inner = [self.saved(layer) for layer in self.inner]
+        return {**super().arguments(), "inner": inner, "wiring": dataclasses.asdict(self.wiring)}
+
+    def result_specs(self) -> list[tf.TensorSpec]:
+        first = self.first_result_slot
+        calls = (self.wiring.calls[slot - first] for slot in self.wiring.results)
+        sites = (self.inner[call.layer].sites[call.site] for call in calls)
+        return [tf.TensorSpec(site.shape, site.dtype) for site in sites]
+
+    @property
+    def first_result_slot(self) -> int:
+        return self.sites[0].attrs["inputs"] + len(self.wiring.state_shapes)
+
+    def sizes_and_initial(self, inputs: Sequence[tf.Tensor]) -> tuple[tf.Tensor, list[Any]]:
+        """The numbers of examples and frames, and each state's start if that is an input."""
+        sizes, *given = self.sites[0].program(inputs, self.own.tensors() if self.own else [])
+        return sizes, [None if index is None else given[index] for index in self.wiring.initial]
+
+    def starts(
+        self, inputs: Sequence[tf.Tensor], kept: dict[int, Any]
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """The number of frames, and where each state starts. `kept` has some of them by index."""
+        sizes, initial = self.sizes_and_initial(inputs)
+        starts = []
+        for index, (shape, given) in enumerate(zip(self.wiring.state_shapes, initial, strict=True)):
+            start = kept.get(index, 0.0) if given is None else given
+            start = tf.cast(tf.convert_to_tensor(start), tf.float32)
+            starts.append(tf.broadcast_to(start, [sizes[0], *shape]))
+        return sizes[1], starts
+
+    def kept_states(self, inputs: Sequence[tf.Tensor]) -> dict[int, Any]:
+        examples = self.sizes_and_initial(inputs)[0][0]
+        known = tf.get_static_value(examples)
+        if self.stateful and known is not None and known != self.wiring.kept_examples:
+            raise KqatError(
+                f"Layer '{self.name}' keeps the states of {self.wiring.kept_examples} examples, "
+                f"and got {known}. Use that batch size."
+            )
+        return self._kept.value
+
+    def final_states(self, slots: Sequence[tf.Tensor], count: tf.Tensor) -> dict[int, tf.Tensor]:
+        """Those to keep, from the rows in each slot."""
+        rows = {index: slots[self.wiring.feedbacks[index]] for index in self.wiring.kept}
+        return {index: tf.cast(as_clips(x, count)[:, -1], tf.float32) for index, x in rows.items()}
+
+    def keep(self, slots: Sequence[tf.Tensor], count: tf.Tensor) -> None:
+        for index, state in self.final_states(slots, count).items():
+            self._kept.value[index].assign(state)
