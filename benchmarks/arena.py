@@ -44,7 +44,7 @@ def main():
     rows = []
     for path in map(Path, sys.argv[1:]):
         content = path.read_bytes()
-        stated = arena_bytes(flatbuffer.decode(content).main)
+        stated = arena_bytes(flatbuffer.decode(content))
         needed = least_arena(content, stated)
         found = [f"{needed:,}", f"{stated / needed:.3f}"] if needed else ["does not load", ""]
         rows.append([path.name, f"{stated:,}", *found])
