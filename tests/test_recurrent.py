@@ -70,6 +70,19 @@ def test_it_trains_saves_and_freezes(K, tmp_path):
     assert decibels(q(x), frozen) > 40
 
 
+def test_frames_of_zeros_are_masked(K, tmp_path):
+    def padded(value):
+        return disturbed(chain(K, K.layers.Masking(value), K.layers.GRU(4), shape=(6, 3)))
+
+    model, x = padded(0.0), noise(16, 6, 3)
+    x[::2, 3:] = 0
+    q = kqat.quantize_model(model, calibration_data=x, target="micro")
+    assert decibels(model(x), q(x)) > 30
+    checked(q, x, tmp_path / "q.tflite")
+    with pytest.raises(kqat.KqatError, match="use mask_value=0"):
+        kqat.quantize_model(padded(-1.0))
+
+
 def test_the_state_is_rounded_inside_the_loop():
     """By an independent recurrence: h = round(h + x). Unrounded, the small steps would add up."""
     model = chain(keras, L.SimpleRNN(1, None, use_bias=False, name="sum"), shape=(40, 1))

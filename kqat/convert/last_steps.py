@@ -11,6 +11,7 @@ _MIRRORED = {
     "Greater": "Less",
     "GreaterEqual": "LessEqual",
 }
+_PADDING = "looks for a value that no grid is sure to hold: pad with zeros, and use mask_value=0"
 
 
 def drop_zero_guard(node: Node, alone: Alone) -> Node | None:
@@ -43,6 +44,17 @@ def against_constants(node: Node, alone: Alone) -> Node | None:
         return node.becomes(_MIRRORED[node.op], [b, a])
     difference = node.becomes("Sub", [a, b]).but(dtype="float32")
     return node.becomes(node.op, [difference, constant(0.0)])
+
+
+def any_but_zero(node: Node, alone: Alone) -> Node | None:
+    """A `Masking` layer's mask, by two thresholds. Zero is the one value on every grid."""
+    test = node.inputs[0] if node.op == "Any" else None
+    if test is None or test.op != "NotEqual" or not test.inputs[0].is_float:
+        return None
+    if test.inputs[1].scalar != 0:
+        return test.becomes("Refused", test.inputs[:1], reason=_PADDING).but(shape=node.shape)
+    sides = [test.becomes(op, list(test.inputs)) for op in ("Greater", "Less")]
+    return node.but(inputs=[test.becomes("LogicalOr", sides), *node.inputs[1:]])
 
 
 def tabulate_casts(graph: Graph) -> Graph:

@@ -2,7 +2,13 @@
 
 from collections.abc import Collection
 
-from kqat.convert.last_steps import against_constants, drop_detour, drop_zero_guard, tabulate_casts
+from kqat.convert.last_steps import (
+    against_constants,
+    any_but_zero,
+    drop_detour,
+    drop_zero_guard,
+    tabulate_casts,
+)
 from kqat.convert.layouts import delay_transposes, has_channels_first
 from kqat.convert.masks import recognize_masks
 from kqat.convert.normalizations import recognize_normalizations, recognize_unit_vector
@@ -16,6 +22,7 @@ def simplify(graph: Graph, penalty_inputs: Collection[Node] | None = ()) -> Grap
     `penalty_inputs` are those that hold a mask to add. With None, nothing is taken for a mask.
     """
     graph = graph.rewrite(drop_zero_guard).rewrite(drop_detour).rewrite(against_constants)
+    graph = graph.rewrite(any_but_zero)
     if has_channels_first(graph.nodes()):
         graph = graph.rewrite(delay_transposes)
     graph = graph.rewrite(_drop_idle).rewrite(_recognize).rewrite(recognize_unit_vector)
