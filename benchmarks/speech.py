@@ -119,9 +119,13 @@ def files(training, test, cache):
 
 
 def seconds_a_step(model, clips, digits):
-    start = time.perf_counter()
-    model.fit(clips, digits, 32, verbose=0)
-    return (time.perf_counter() - start) * 32 / len(clips)
+    """Between the batches of one `fit`, whose start and end take far longer than a step."""
+    ends = []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
+    )
+    model.fit(clips, digits, 32, verbose=0, callbacks=[clock])
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
 def steps(training):

@@ -127,3 +127,14 @@ def test_no_input_is_overwritten(data, tmp_path):
             "quantize", path, data, "--out", tmp_path / "m.tflite", *flags
         )
     assert path.read_bytes() == before and len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_streaming_file(tmp_path):
+    convolution = keras.layers.Conv1D(4, 3, padding="causal")
+    chain(keras, convolution, shape=(8, 3)).save(tmp_path / "m.keras")
+    np.save(tmp_path / "x.npy", noise(60, 8, 3))
+    model, x, out, saved = (tmp_path / name for name in ("m.keras", "x.npy", "m.tflite", "q.keras"))
+    assert command("quantize", model, x, "--out", out, "--streaming", "--save", saved)[0] == 0
+    assert [port["name"] for port in kqat.inspect(out).inputs] == ["image", "state_0"]
+    assert command("export", saved, tmp_path / "again.tflite", "--streaming")[0] == 0
+    assert (tmp_path / "again.tflite").read_bytes() == out.read_bytes()
