@@ -32,7 +32,7 @@ def mark_loops(graph: Graph) -> Graph:
                 node.bits = node.bits or WIDE
     # A slice costs nothing within a step. Outside, its gradient would be padded for all frames.
     for node, readers in graph.readers().items():
-        loops = {reader and reader.loop for reader in readers}
+        loops = {reader.loop if reader else None for reader in readers}
         if node.op == "StridedSlice" and node.inputs[0].reads_8_bits and len(loops) == 1:
             node.loop = node.loop if node.loop is not None else loops.pop()
     return graph
