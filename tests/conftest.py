@@ -25,8 +25,21 @@ QUICK = re.compile(
     r"|test_the_standard_callbacks|test_help_explains|test_released_signatures_stay"
 )
 
+# `pytest -m slow`: further cases of what other tests cover. A plain `pytest` leaves them out.
+SLOW = re.compile(
+    r"under_xla\[(?!Conv2D\]|Dense|BatchN|LayerN|MultiHead|UpSampling2D|Dropout|Embedding)"
+    r"|test_it_learns_as_the_float_model_does\[tf_keras|test_a_random_graph_learns"
+    r"|test_it_answers_as_in_float\[tf_keras-(?!lstm\]|masked lstm|convolutional)"
+    r"|test_it_learns_as_in_float\[encoder|test_it_trains_saves_and_freezes\[keras"
+    r"|test_the_table_of_layers_is_true\[Recurrent|channels first in a cell"
+    r"|test_two_workers_resume|test_lenet_under_float16|test_resnet_from_scratch"
+    r"|after_a_plain_import\[after|test_the_speech_example_runs"
+)
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if SLOW.search(item.nodeid):
+            item.add_marker(pytest.mark.slow)
         if QUICK.search(item.nodeid) and "[tf_keras" not in item.nodeid:
             item.add_marker(pytest.mark.quick)

@@ -53,10 +53,13 @@ def test_it_learns_as_in_float(name):
 
 
 def test_it_trains_saves_and_freezes(K, tmp_path):
-    _, q, x = quantized("lstm sequences" if K is keras else "simple", K)
-    q.compile(K.optimizers.Adam(0.02), "mse")
-    losses = q.fit(x, np.full((16, 7, 4), 0.3), epochs=8, verbose=0).history["loss"]
-    assert losses[-1] < losses[0] / 2
+    model, q, x = quantized("lstm sequences" if K is keras else "simple", K)
+    gains = []
+    for network in (model, q):
+        network.compile(K.optimizers.Adam(0.02), "mse")
+        losses = network.fit(x, np.full((16, 7, 4), 0.3), epochs=8, verbose=0).history["loss"]
+        gains.append(losses[0] - losses[-1])
+    assert gains[1] > 0.8 * gains[0] > 0
     q.save(tmp_path / "q.keras")
     again = K.models.load_model(tmp_path / "q.keras")
     assert np.array_equal(again(x), q(x))
