@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import tensorflow as tf
 
 from kqat.ir.program import apply
 from kqat.layers.base import Site
 from kqat.numerics import recurrence
-from kqat.numerics.grid import Grid, clamped, snap, straight_through
+from kqat.numerics.grid import Grid, clamped
 from kqat.numerics.linear import Linear
-from kqat.numerics.recurrence import Tensors, as_rows, by_time, reals
+from kqat.numerics.recurrence import Tensors, as_rows, by_time, reals, snap_in_loop
 from kqat.numerics.xla import run_traced, with_gradient, xla_available
 
 KERNEL, BIAS = 1, 2  # among a linear layer's operands
@@ -97,8 +98,30 @@ class LoopKernel:
         slots = dict(zip(self.sequences, frames, strict=True))
         slots.update(enumerate(states, self.first_state))
         for slot, stage in enumerate(self.stages, self.first_state + len(states)):
-            slots[slot] = _run(stage, [slots.get(source) for source in stage.inputs], fixed)
+            if slot not in slots:
+                slots.update(self._gates(stage, slots))
+            if slot not in slots:
+                slots[slot] = _run(stage, [slots.get(source) for source in stage.inputs], fixed)
         return [slots[slot] for slot in self.feedbacks]
+
+    def _gates(self, first: Stage, slots: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
+        """The results of all the stages that slice `first`'s input, if together they split it.
+
+        The gradient of a split is one concatenation. That of each slice is a padded copy.
+        """
+        if first.site.op != "StridedSlice" or len(first.inputs) > 1:
+            return {}
+        whole = slots[first.inputs[0]]
+        spans = {
+            slot: span
+            for slot, stage in enumerate(self.stages, self.first_state + len(self.feedbacks))
+            if stage.inputs == first.inputs and (span := _columns(stage, whole.shape))
+        }
+        order = sorted(spans, key=spans.__getitem__)
+        if [column for slot in order for column in spans[slot]] != list(range(whole.shape[-1])):
+            return {}
+        parts = tf.split(whole, [len(spans[slot]) for slot in order], -1)
+        return dict(zip(order, parts, strict=True))
 
 
 def _forward(kernel: LoopKernel, clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -139,11 +162,22 @@ def _run(stage: Stage, inputs: Sequence[tf.Tensor | None], fixed: Tensors) -> tf
     z = tf.ensure_shape(clamped(z, site.clamp), site.shape)
     if stage.grid is None:
         return z
-    grid = Grid.unpack(tf.stop_gradient(fixed[stage.grid]))
-    # A state that is on its grid may lie on that grid's end, and must keep its gradient there.
-    is_within = (z > grid.low - grid.scale / 2) & (z < grid.high + grid.scale / 2)
-    rounded = straight_through(snap(z, grid), tf.where(is_within, z, 0.0))
-    return tf.where(grid.active > 0, rounded, z)
+    return snap_in_loop(z, Grid.unpack(tf.stop_gradient(fixed[stage.grid])))
+
+
+def _columns(stage: Stage, shape: tf.TensorShape) -> list[int]:
+    """The positions on the last axis that a stage picks, if that is all it does."""
+    site = stage.site
+    has_weights = any(step.op == "Weight" for step in site.program.instructions)
+    if site.op != "StridedSlice" or stage.grid is not None or has_weights:
+        return []
+    probe = np.arange(2 * shape[1:].num_elements(), dtype=np.float32).reshape(2, *shape[1:])
+    with tf.init_scope():
+        picked = apply(site.op, site.program([tf.constant(probe)], []), site.attrs).numpy()
+    if picked.shape[:-1] != probe.shape[:-1]:
+        return []
+    columns = np.int64(picked).reshape(-1, picked.shape[-1])[0] % shape[-1]
+    return columns.tolist() if np.array_equal(picked, probe[..., columns]) else []
 
 
 def _step_of(packed: tf.Tensor) -> tf.Tensor:

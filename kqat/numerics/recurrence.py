@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from kqat.numerics.grid import Grid, round_half_up
+
 Tensors = Sequence[tf.Tensor]
 # From the states, one frame of each sequence, and what is the same at all times: the next states.
 Step = Callable[[Tensors, Tensors, Tensors], Tensors]
@@ -61,6 +63,27 @@ def gradients_through_time(
     )
     _, initial, by_time, sums = tf.while_loop(lambda time, *_: time >= 0, retreat, start)
     return [*initial, *(array.stack() for array in by_time), *sums]
+
+
+def snap_in_loop(z: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """`snap` if the grid is active, with the gradient passed straight through where nothing clips.
+
+    It has no select: on a CPU, XLA reads the grid anew for each element in a select's branches.
+    """
+    idle = 1 - grid.active
+    low, high = grid.low - idle * tf.float32.max, grid.high + idle * tf.float32.max
+    units, half = grid.active / grid.scale, grid.scale / 2
+
+    @tf.custom_gradient
+    def rounded(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            # A state that is on its grid may lie on that grid's end, and must keep its gradient.
+            return upstream * tf.cast((x > low - half) & (x < high + half), tf.float32)
+
+        clipped = tf.minimum(tf.maximum(x, low), high)
+        return round_half_up(clipped * units) * grid.scale + clipped * idle, gradient
+
+    return rounded(z)
 
 
 def in_streams(
