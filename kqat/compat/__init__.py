@@ -23,6 +23,7 @@ from kqat.compat.calling import (
     is_evaluating,
     is_taping,
     logits_of,
+    wants_only_shapes,
     with_logits,
 )
 from kqat.compat.kerases import (
@@ -170,6 +171,7 @@ __all__ = [
     "unbuilt_copy",
     "untracked",
     "variable_like",
+    "wants_only_shapes",
     "weight_facts",
     "with_autograph",
     "with_logits",

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 
@@ -14,6 +15,11 @@ _TEST_STEP = ("test_step", "tf__test_step")
 def is_taping() -> bool:
     """Whether a `tf.GradientTape` is recording."""
     return bool(record.could_possibly_record())
+
+
+def wants_only_shapes() -> bool:
+    """Whether Keras 3 traces a call only to learn its outputs' shapes, as `fit` first does."""
+    return in_symbolic_scope() and not tf.executing_eagerly()
 
 
 def is_evaluating() -> bool:

@@ -252,6 +252,9 @@ class QuantizedLayer(VersionedLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: list[tf.Tensor], training: Any = None, site: int = 0) -> list[tf.Tensor]:
+        specs = self.output_specs(inputs, site)
+        if compat.wants_only_shapes() and all(spec.shape[1:].is_fully_defined() for spec in specs):
+            return [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
         signals = paired(tf.nest.flatten(inputs))  # tf_keras unwraps a list of one on loading
         if training is None and compat.is_taping():
             self._warn_of_missing_flag()
@@ -260,7 +263,7 @@ class QuantizedLayer(VersionedLayer):
             training or compat.is_taping() or compat.is_evaluating()
         ):
             results = [self._unrounded(results[0], signals, site)]
-        for result, spec in zip(results, values_of(self.output_specs(inputs, site)), strict=True):
+        for result, spec in zip(results, values_of(specs), strict=True):
             result.values.set_shape(spec.shape)
         for loss in self.losses_at(signals, site, mode_of(training)):
             self.add_loss(loss)

@@ -10,10 +10,9 @@ from kqat import compat
 from kqat.devices import Kernel
 from kqat.layers.activation_grid import finish
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
-from kqat.numerics.activations import LiveNorm, normalize_across_replicas
+from kqat.numerics.activations import LiveNorm, moved_statistics, normalize_across_replicas
 from kqat.numerics.convolution import convolve
 from kqat.numerics.grid import (
-    MAX_MULTIPLIER,
     NARROW,
     Codes,
     Grid,
@@ -30,11 +29,13 @@ from kqat.numerics.weights import (
     Parameters,
     fold,
     least_error_stretch,
+    least_output_scale,
     round_bias,
     training_weights,
     unfold,
     weight_grid,
 )
+from kqat.numerics.xla import run_small, shaped_like
 from kqat.quantizers import CustomQuantizer, WeightQuantizer, read
 
 _HIGHEST_CODE = Codes(NARROW).highest
@@ -249,16 +250,15 @@ class QuantizedLinear(QuantizedLayer):
             return self._train(x, p, input_grid, site)
         if mode is Mode.TUNING and not self.custom:
             form, ending = self.rounder.format, self.sites[site].clamp
-            matrix, bias, scale = training_weights(p, input_grid, form, self._epsilon, False, True)
+            matrix, bias, floor = training_weights(p, input_grid, form, self._epsilon, False, True)
             z = convolve(self.linear, x, self._as_kernel(matrix))
-            floor = _output_floor(input_grid, scale)
             return finish(self.grid_at(site), z, mode, floor, ending, bias)[0]
         if mode is Mode.FLOAT:
             gain, bias = fold(p, self._epsilon)
             kernel, floor = self._as_kernel(p.matrix * gain), 0.0
         else:
             kernel, grid, _, bias = self._deployed(p, input_grid)
-            floor = _output_floor(input_grid, tf.reduce_max(grid.scale))
+            floor = least_output_scale(input_grid, grid.scale)
         z = self.linear(x, kernel)
         return finish(self.grid_at(site), z, mode, floor, self.sites[site].clamp, bias)[0]
 
@@ -410,14 +410,14 @@ class QuantizedLinear(QuantizedLayer):
         step = self.count_step()
         live = self._is_live(site, step)
         if self.custom:
-            matrix, bias, weight_scale = self._train_custom(self.custom, p, input_grid, live)
+            matrix, bias, floor = self._train_custom(self.custom, p, input_grid, live)
         else:
             rounding = step is None or not self.rounder.delay or step >= self.rounder.delay
-            matrix, bias, weight_scale = training_weights(
+            matrix, bias, floor = training_weights(
                 p, input_grid, self.rounder.format, self._epsilon, live, rounding
             )
         z = convolve(self.linear, x, tf.cast(self._as_kernel(matrix), x.dtype))
-        ending = (Mode.TRAINING, _output_floor(input_grid, weight_scale), self.sites[site].clamp)
+        ending = (Mode.TRAINING, floor, self.sites[site].clamp)
         if live is False:
             return finish(self.grid_at(site), z, *ending, bias)[0]
 
@@ -445,7 +445,7 @@ class QuantizedLinear(QuantizedLayer):
         matrix = self.linear.as_matrix(kernel)
         matrix = choose(live, unfold(matrix, p.matrix, gain), matrix)
         bias = round_bias(bias, Grid.unpack(input_grid), grid.scale)
-        return matrix, bias, tf.reduce_max(grid.scale)
+        return matrix, bias, least_output_scale(input_grid, grid.scale)
 
     def has_live_norm(self, site: int) -> bool:
         """Whether training starts with a BN on each batch's own statistics."""
@@ -459,21 +459,9 @@ class QuantizedLinear(QuantizedLayer):
         return self.freeze_bn is None or step is None or step < self.freeze_bn
 
     def _move_statistics(self, p: Parameters, moments: tf.Tensor, live: tf.Tensor | bool) -> None:
-        mean, variance = tf.unstack(tf.stop_gradient(moments), 2)
-        if p.bias is not None:
-            mean += tf.stop_gradient(p.bias)  # BN cancels the bias, so the step leaves it out
-        moves = tf.math.is_finite(variance)
-        moves = moves & live if tf.is_tensor(live) else moves
-        rate = 1 - self.norm.momentum
-        for variable, old, new in (
-            (self.norm.moving_mean, p.mean, mean),
-            (self.norm.moving_variance, p.variance, variance),
+        arguments = (p.mean, p.variance, moments, p.bias, float(self.norm.momentum), live)
+        moved = run_small(moved_statistics, *arguments)
+        for variable, new in zip(
+            (self.norm.moving_mean, self.norm.moving_variance), moved, strict=True
         ):
-            variable.assign(tf.where(moves, old + (new - old) * rate, old))
-
-
-def _output_floor(input_grid: tf.Tensor, weight_scale: tf.Tensor) -> tf.Tensor:
-    grid = Grid.unpack(input_grid)
-    return tf.stop_gradient(
-        tf.reshape(weight_scale, []) * (grid.scale * grid.active / MAX_MULTIPLIER)
-    )
+            variable.assign(shaped_like(new, p.mean))

@@ -1,12 +1,13 @@
-"""Linear maps in training, spelled so that their gradients run on TensorFlow's faster kernels."""
+"""Linear maps in training, spelled so that they run on the faster of TensorFlow's CPU kernels."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from kqat.numerics.linear import Linear
-from kqat.numerics.xla import run_fused, with_gradient, xla_available
+from kqat.numerics.xla import Run, on_cpu, run_in_passes, with_gradient, xla_available
 
 _KERNEL_GRADIENTS = {
     "conv": tf.compat.v1.nn.conv2d_backprop_filter,
@@ -15,7 +16,9 @@ _KERNEL_GRADIENTS = {
 
 
 def convolve(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """The same values and gradients as `linear(x, kernel)`."""
+    """The same values and gradients as `linear(x, kernel)`, which is what other devices get."""
+    if not on_cpu():
+        return linear(x, kernel)
     is_whole = linear.kind == "conv" and kernel.shape[-2] == x.shape[-1]
     if is_whole and kernel.shape[:-2].num_elements() == 1:
         if max(linear.strides) > 1:
@@ -64,26 +67,31 @@ def _turned_around(linear: Linear, upstream: tf.Tensor, kernel: tf.Tensor) -> tf
 
 
 def _by_phases(linear: Linear, upstream: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    return run_fused(_interleaved_phases, upstream, kernel, kernel.shape[0], kernel.shape[1])
+    return run_in_passes(_spread, upstream, kernel, kernel.shape[0], kernel.shape[1])
 
 
-def _interleaved_phases(
-    upstream: tf.Tensor, kernel: tf.Tensor, rows: int, columns: int
-) -> tf.Tensor:
-    """At stride 2, even and odd positions each get their gradient from every other tap."""
+def _spread(run: Run, upstream: tf.Tensor, kernel: tf.Tensor, *sizes: int) -> tf.Tensor:
+    """At stride 2, each 2x2 block of the input gets its gradient from 2x2 blocks of the kernel."""
+    blocks = [(size + 1) // 2 for size in sizes]
+    leads = [(size - 2) // 2 for size in sizes]  # the padding before the input
+    around_kernel = [[lead % 2, 1 - lead % 2] for lead in leads]
+    behind = [(lead + 1) // 2 for lead in leads]
+    around = [[count - 1 - after, after] for count, after in zip(blocks, behind, strict=True)]
+    padded = tf.pad(upstream, [[0, 0], *around, [0, 0]])
+    taps = tf.pad(kernel[..., 0], [*around_kernel, [0, 0]])
     batch, height, width, channels = tf.unstack(tf.shape(upstream), 4)
-    padded = tf.pad(upstream, [[0, 0], [rows, rows], [columns, columns], [0, 0]])
+    spread = run(_block_products, padded, taps, *blocks)
+    return tf.reshape(spread, [batch, 2 * height, 2 * width, channels])
 
-    def taps(size: int, parity: int) -> list[tuple[int, int]]:
-        reach = parity + (size - 2) // 2
-        return [(tap, size + (reach - tap) // 2) for tap in range(reach % 2, size, 2)]
 
-    def phase(row_parity: int, column_parity: int) -> tf.Tensor:
-        pairs = itertools.product(taps(rows, row_parity), taps(columns, column_parity))
-        return sum(
-            padded[:, top : top + height, left : left + width] * kernel[row, column, :, 0]
-            for (row, top), (column, left) in pairs
-        )
+def _block_products(padded: tf.Tensor, taps: tf.Tensor, rows: int, columns: int) -> tf.Tensor:
+    """As [batch, row of blocks, row in the block, column of blocks, column in it, channel]."""
+    height, width = tf.shape(padded)[1] - rows + 1, tf.shape(padded)[2] - columns + 1
 
-    phases = tf.stack([tf.stack([phase(row, 0), phase(row, 1)], 3) for row in (0, 1)], 2)
-    return tf.reshape(phases, [batch, 2 * height, 2 * width, channels])
+    def product(row: int, column: int) -> tf.Tensor:
+        top, left = rows - 1 - row, columns - 1 - column
+        shifted = padded[:, top : top + height, None, left : left + width, None]
+        return shifted * taps[2 * row : 2 * row + 2, None, 2 * column : 2 * column + 2]
+
+    products = itertools.starmap(product, itertools.product(range(rows), range(columns)))
+    return functools.reduce(tf.add, products)

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.numerics.grid import (
+    MAX_MULTIPLIER,
     Codes,
     Grid,
     choose,
@@ -20,7 +21,14 @@ from kqat.numerics.grid import (
     snap_learning_range,
     straight_through,
 )
-from kqat.numerics.xla import run_fused, shaped_like, with_gradient
+from kqat.numerics.xla import (
+    Run,
+    run_fused,
+    run_in_passes,
+    run_plain,
+    shaped_like,
+    with_gradient,
+)
 
 MIN_WEIGHT_SCALE = 1e-7
 # Leaves the int32 accumulator room for the products, and is exact in float32.
@@ -54,7 +62,7 @@ class Parameters(NamedTuple):
     variance: tf.Tensor | None = None
 
 
-_LEARNED = Parameters._fields.index("mean")
+_FIELDS, _LEARNED = len(Parameters._fields), Parameters._fields.index("mean")
 
 
 def fold(p: Parameters, epsilon: float) -> tuple[tf.Tensor, tf.Tensor]:
@@ -71,11 +79,12 @@ def weight_grid(
     p: Parameters, gain: tf.Tensor, bias: tf.Tensor, input_grid: Grid, form: WeightFormat
 ) -> Grid:
     """The grid of `p.matrix * gain`, coarse enough that no sum can overflow its accumulator."""
+    least, greatest = tf.reduce_min(p.matrix, 0), tf.reduce_max(p.matrix, 0)
     if form.codes.symmetric:
-        high = tf.reduce_max(tf.abs(p.matrix), 0) * tf.abs(gain)
+        high = tf.maximum(greatest, -least) * tf.abs(gain)
         low = -high
     else:
-        ends = tf.stack([tf.reduce_min(p.matrix, 0), tf.reduce_max(p.matrix, 0)]) * gain
+        ends = tf.stack([least, greatest]) * gain
         low, high = tf.reduce_min(ends, 0), tf.reduce_max(ends, 0)
     # A channel whose gamma is near 0 has a tiny kernel and an ordinary bias.
     # 16-bit inputs have a 64-bit accumulator, so their scale counts as one of 8 bits.
@@ -99,6 +108,13 @@ def round_bias(bias: tf.Tensor, input_grid: Grid, weight_scale: tf.Tensor) -> tf
     scale = tf.stop_gradient(input_grid.scale * weight_scale)
     rounded = straight_through(round_half_up(bias / scale) * scale, bias)
     return tf.where(input_grid.active > 0, rounded, bias)
+
+
+def least_output_scale(input_grid: tf.Tensor, weight_scales: tf.Tensor) -> tf.Tensor:
+    """The finest grid to which an integer kernel can rescale its sums."""
+    grid = Grid.unpack(input_grid)
+    unit = grid.scale * grid.active / MAX_MULTIPLIER
+    return tf.stop_gradient(tf.reduce_max(weight_scales) * unit)
 
 
 def has_short_sums(codes: np.ndarray, bias: np.ndarray) -> bool:
@@ -125,51 +141,92 @@ def training_weights(
     live: tf.Tensor | bool,
     rounding: tf.Tensor | bool,
 ) -> list[tf.Tensor]:
-    """The matrix and bias that a training step uses, and the greatest weight scale.
+    """The matrix and bias that a training step uses, and the `least_output_scale`.
 
     With `live` BN the matrix is not folded, and the bias is of no use.
     """
-    arguments = (*p, input_grid, form, epsilon, live, rounding)
+    arguments, floors = (*p, input_grid, form, epsilon, live, rounding), []
 
     def forward() -> list[tf.Tensor]:
-        matrix, bias, scale = run_fused(_forward, *arguments)
+        matrix, bias, least = run_in_passes(_forward, *arguments)
         bias.set_shape(p.matrix.shape[1:])
-        return [shaped_like(matrix, p.matrix), bias, scale]
+        floors.append(tf.stop_gradient(least))
+        return [shaped_like(matrix, p.matrix), bias]
 
     def backward(_: object, gradients: Sequence[tf.Tensor]) -> Sequence[tf.Tensor | None]:
         if p.log_stretch is None and (live is True or p.mean is None):
             return [gradients[0], gradients[1], None, None, None]
-        return run_fused(_backward, *gradients[:2], *arguments)
+        return run_in_passes(_backward, *arguments, *gradients)
 
-    return with_gradient(forward, backward, p[:_LEARNED])
+    return [*with_gradient(forward, backward, p[:_LEARNED]), *floors]
 
 
-def _forward(*arguments: tf.Tensor) -> list[tf.Tensor]:
+def _forward(run: Run, *arguments: tf.Tensor) -> list[tf.Tensor]:
     *fields, packed, form, epsilon, live, rounding = arguments
     p, input_grid = Parameters(*fields), Grid.unpack(packed)
     deployed_gain, bias = fold(p, epsilon)
     live_gain = tf.ones_like(bias) if form.ignores_gain else tf.stop_gradient(deployed_gain)
     gain = choose(live, live_gain, deployed_gain)
     grid = weight_grid(p, gain, choose(live, 0 * bias, bias), input_grid, form)
-    folded = p.matrix * gain
     if p.log_stretch is None:
-        rounded = straight_through(snap(folded, grid), folded)
+        matrix = run(_snapped, p.matrix, gain, rounding, *grid[:3], 1 / grid.scale)
     else:
-        rounded = snap_learning_range(folded, grid)
-    matrix = choose(rounding, rounded, folded)
+        matrix = run(_snapped_learning_range, p.matrix, gain, rounding, *grid[:3])
     if live is not False and not form.ignores_gain:
-        matrix = choose(live, unfold(matrix, p.matrix, live_gain), matrix)
+        matrix = choose(live, run(unfold, matrix, p.matrix, live_gain), matrix)
     bias = choose(rounding, round_bias(bias, input_grid, grid.scale), bias)
     scale = grid.scale * tf.abs(deployed_gain) if form.ignores_gain else grid.scale
-    return [matrix, bias, tf.reduce_max(choose(live, scale, grid.scale))]
+    return [matrix, bias, least_output_scale(packed, choose(live, scale, grid.scale))]
 
 
-def _backward(d_matrix: tf.Tensor, d_bias: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
+def _snapped(
+    matrix: tf.Tensor,
+    gain: tf.Tensor,
+    rounding: tf.Tensor | bool,
+    scale: tf.Tensor,
+    low: tf.Tensor,
+    high: tf.Tensor,
+    inverse_scale: tf.Tensor,
+) -> tf.Tensor:
+    folded = matrix * gain
+    rounded = round_half_up(tf.minimum(tf.maximum(folded, low), high) * inverse_scale) * scale
+    return choose(rounding, rounded, folded)
+
+
+def _snapped_learning_range(
+    matrix: tf.Tensor, gain: tf.Tensor, rounding: tf.Tensor | bool, *grid: tf.Tensor
+) -> tf.Tensor:
+    folded = matrix * gain
+    return choose(rounding, snap_learning_range(folded, Grid(*grid)), folded)
+
+
+def _backward(run: Run, *arguments: tf.Tensor) -> list[tf.Tensor | None]:
+    p, (*_, epsilon, live, _, d_matrix, d_bias) = Parameters(*arguments[:_FIELDS]), arguments
+    if p.log_stretch is not None:
+        return run(_by_differentiating, *arguments)
+    # Rounding passes the gradient straight through, which leaves that of folding.
+    gain, bias = fold(p, epsilon)
+    d_gain = choose(live, tf.zeros_like(gain), run(_column_products, d_matrix, p.matrix))
+    d_vectors = _gradients([gain, bias], p[1:_LEARNED], [d_gain, d_bias])
+    return [d_matrix * choose(live, tf.ones_like(gain), gain), *d_vectors]
+
+
+def _column_products(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(a * b, 0)
+
+
+def _by_differentiating(*arguments: tf.Tensor) -> list[tf.Tensor | None]:
     """Differentiate the forward pass anew. XLA drops what the gradients do not depend on."""
-    sources = [source for source in arguments[:_LEARNED] if source is not None]
-    results = _forward(*arguments)[:2]
-    found = iter(tf.gradients(results, sources, [d_matrix, d_bias], unconnected_gradients="zero"))
-    return [None if source is None else next(found) for source in arguments[:_LEARNED]]
+    *forward, d_matrix, d_bias = arguments
+    return _gradients(_forward(run_plain, *forward)[:2], forward[:_LEARNED], [d_matrix, d_bias])
+
+
+def _gradients(
+    results: list[tf.Tensor], sources: Sequence[tf.Tensor | None], upstream: list[tf.Tensor]
+) -> list[tf.Tensor | None]:
+    present = [source for source in sources if source is not None]
+    found = iter(tf.gradients(results, present, upstream, unconnected_gradients="zero"))
+    return [None if source is None else next(found) for source in sources]
 
 
 def least_error_stretch(p: Parameters, form: WeightFormat, epsilon: float) -> np.ndarray:

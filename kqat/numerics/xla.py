@@ -1,10 +1,17 @@
-"""Running a function of tensors as one XLA kernel."""
+"""Running a function of tensors as XLA kernels, with one trace for all layers."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+# From this many values, a pass repays its compilation within a few hundred training steps.
+FUSED_SIZE = 2**16
+# TensorFlow would otherwise copy a plain function into each caller, and optimize every copy.
+_ONE_COPY = {"_noinline": True}
+
+Run = Callable[..., Any]  # `run_fused` or `run_plain`
 
 
 @functools.cache
@@ -15,6 +22,13 @@ def xla_available() -> bool:
     except (tf.errors.OpError, ValueError):
         return False
     return True
+
+
+def on_cpu() -> bool:
+    """Whether the operators that are made here will run on a CPU."""
+    if all(device.device_type == "CPU" for device in tf.config.list_logical_devices()):
+        return True
+    return tf.DeviceSpec.from_string(tf.constant(0.0).device).device_type == "CPU"
 
 
 @functools.cache
@@ -31,7 +45,13 @@ def _compiled(function: Callable[..., Any], slots: tuple[Any, ...], jit: bool) -
     signature = [slot for slot in slots if isinstance(slot, tf.TensorSpec)]
     # Concrete, or TensorFlow would take the many variants for one function that keeps retracing.
     with tf.init_scope():
-        traced = tf.function(with_constants, signature, jit_compile=jit, autograph=False)
+        traced = tf.function(
+            with_constants,
+            signature,
+            jit_compile=jit,
+            autograph=False,
+            experimental_attributes=None if jit else _ONE_COPY,
+        )
         return traced.get_concrete_function()
 
 
@@ -51,6 +71,40 @@ def run_traced(function: Callable[..., Any], arguments: Sequence[Any], jit: bool
     # A tape that watched an argument would make the kernel return all its intermediate values.
     tensors = [tf.stop_gradient(a) for a in arguments if tf.is_tensor(a)]
     return _compiled(function, slots, jit)(*tensors)
+
+
+def run_small(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The same for arithmetic on vectors, which on a CPU is not worth a kernel for each length."""
+    return run_traced(function, arguments, xla_available() and not on_cpu())
+
+
+def run_in_passes(function: Callable[..., Any], large: tf.Tensor, *arguments: Any) -> Any:
+    """Call `function(run, large, *arguments)`, which makes each pass over `large` through `run`.
+
+    On a CPU, XLA takes some 60 ms to compile each loop, however short, for each shape. So only
+    those passes are kernels there, and only if the tensor is large. Elsewhere all is one kernel.
+    """
+    if on_cpu() or not xla_available():
+        least = FUSED_SIZE if xla_available() else None
+        return run_traced(_by_size, (function, least, large, *arguments), jit=False)
+    return run_fused(_by_size, function, None, large, *arguments)
+
+
+def _by_size(
+    function: Callable[..., Any], least: int | None, large: tf.Tensor, *arguments: Any
+) -> Any:
+    def plain() -> Any:
+        return function(run_plain, large, *arguments)
+
+    def fused() -> Any:
+        return function(run_fused, large, *arguments)
+
+    return plain() if least is None else tf.cond(tf.size(large, tf.int64) < least, plain, fused)
+
+
+def run_plain(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The `run` that leaves a pass to ordinary operators, and so keeps its gradient."""
+    return function(*arguments)
 
 
 def with_gradient(
