@@ -17,11 +17,13 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 CONTENDERS = ["float", "post-training", "kqat", "kqat 4-bit", "kqat mixed"]
 
 
-def all_images(folder):
-    pixels = np.float32(
-        [Image.open(file).convert("RGB") for file in sorted(folder.glob("*/*.jpg"))]
-    )
+def read_images(files):
+    pixels = np.float32([Image.open(file).convert("RGB") for file in files])
     return (pixels / 255 - MEAN) / DEVIATION
+
+
+def all_images(folder):
+    return read_images(sorted(folder.glob("*/*.jpg")))
 
 
 def load_images(folder):

@@ -38,7 +38,7 @@ def test_the_patches_of_a_volume_give_its_convolution():
     linear = Linear("conv", (2, 1, 2), (1, 1, 1), "SAME")
     expected = tf.nn.conv3d(x, kernel, (1, 2, 1, 2, 1), "SAME")
     np.testing.assert_allclose(linear(tf.constant(x), kernel), expected, atol=1e-5)
-    products = linear.patches(tf.constant(x), kernel.shape)[0] @ linear.as_matrix(kernel)
+    products = linear.patches(x, kernel.shape)[0] @ linear.as_matrix(kernel)
     np.testing.assert_allclose(products, tf.reshape(expected, products.shape), atol=1e-5)
 
 

@@ -7,6 +7,7 @@ from support import chain, decibels, disturbed, images, same, state
 import kqat
 from kqat.numerics.gptq import round_with_feedback
 from kqat.numerics.linear import Linear
+from kqat.tuning import moments, rounding
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,7 @@ from kqat.numerics.linear import Linear
 )
 def test_patches_times_the_matrix_are_the_layer(linear, input_shape, kernel_shape):
     x, kernel = tf.constant(images(2, input_shape)), tf.constant(images(1, kernel_shape)[0])
-    patches = linear.patches(x, kernel.shape)
+    patches = linear.patches(x.numpy(), kernel.shape)
     matrices = np.split(linear.as_matrix(kernel), len(patches), -1)
     expected = linear(x, kernel)
     actual = np.concatenate(patches @ np.stack(matrices), -1).reshape(expected.shape)
@@ -77,3 +78,27 @@ def test_inputs_that_hardly_vary_about_a_large_mean():
     kqat.optimize_rounding(q, x)
     kqat.calibrate(q, x)
     assert decibels(model(x), q(x)) > before + 10
+
+
+def test_a_kernel_with_many_inputs_is_rounded_in_parts(monkeypatch):
+    random = np.random.default_rng(0)
+    x = np.float32(random.normal(size=(400, 6)) @ random.normal(size=(6, 90))) + 3
+    model = chain(keras, keras.layers.Dense(16), shape=(90,))
+    sizes, damp = [], moments.damp
+    monkeypatch.setattr(moments, "MOST_INPUTS", 32)
+    monkeypatch.setattr(moments, "damp", lambda gram, n: [sizes.append(gram.shape), damp(gram, n)])
+    q = kqat.quantize_model(model, calibration_data=x, bits=(4, 16))
+    nearest = decibels(model(x), q(x))
+    kqat.optimize_rounding(q, x)
+    assert set(sizes) == {(1, 30, 30)}
+    assert decibels(model(x), q(x)) > nearest + 8
+
+
+def test_only_a_sample_of_much_data_is_held(monkeypatch):
+    x, held = images(200, (12,)), []
+    q = kqat.quantize_model(chain(keras, keras.layers.Dense(20), shape=(12,)), calibration_data=x)
+    monkeypatch.setattr(rounding, "_HELD_VALUES", 20 * 50)
+    monkeypatch.setattr(rounding, "round_for_inputs", lambda _, inputs, __: held.extend(inputs))
+    kqat.optimize_rounding(q, x)
+    places = [np.flatnonzero((x == row).all(1))[0] for row in held[0]]
+    assert len(set(places)) == 50 and max(places) > 150

@@ -11,6 +11,7 @@ from kqat.errors import KqatError
 from kqat.ir.names import Names
 from kqat.ir.node import post_order
 from kqat.model import feeding
+from kqat.model.freezing import deployed_function
 from kqat.model.replay import Replay
 
 GraphDef: Any = tf.compat.v1.GraphDef
@@ -18,19 +19,13 @@ GraphDef: Any = tf.compat.v1.GraphDef
 
 def pb_bytes(replay: Replay, shapes: Sequence[compat.Shape], batch_size: int | None) -> bytes:
     """The file's content. `shapes` are those of the inputs, without the batch axis."""
-    q = replay.model
-    inputs, outputs = feeding.model_ports(q)
-    structure = compat.ends(q).inputs  # type: ignore[union-attr]
-
-    def deployed(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        return tf.nest.flatten(q(tf.nest.pack_sequence_as(structure, tensors), training=False))
-
+    inputs, outputs = feeding.model_ports(replay.model)
     specs = [
         tf.TensorSpec([batch_size, *shape], port.dtype)
         for port, shape in zip(inputs, shapes, strict=True)
     ]
     try:
-        frozen = compat.frozen_function(deployed, specs)
+        frozen = compat.frozen_function(deployed_function(replay), specs)
     except (ValueError, TypeError, tf.errors.OpError) as error:
         raise _not_frozen(replay, compat.reason_of(error)) from error
     for op in frozen.graph.get_operations():

@@ -18,8 +18,10 @@ from kqat.numerics.grid import (
     choose,
     clamped,
     fake_quant,
+    fake_quant_by_branch,
     no_grid,
 )
+from kqat.numerics.xla import run_small, shaped_like
 from kqat.quantizers import ActivationQuantizer, CustomQuantizer
 
 
@@ -121,8 +123,9 @@ class ActivationGrid(VersionedLayer):
         quantizer, state = self.quantizer, self._state.value
         grid = quantizer.grid(state, floor, mode is Mode.TRAINING)
         if mode is Mode.DEPLOYED:
-            values = fake_quant(_plain(z, bias, clamp), Grid.unpack(grid), quantizer.codes)
-            return Signal(values, grid), None
+            return Signal(
+                _deployed(biased_and_clamped(z, bias, clamp), grid, quantizer.codes), grid
+            ), None
         if mode is Mode.TUNING:
             grid = tf.stop_gradient(grid)
             return Signal(activate(z, grid, clamp, bias).values, grid), None
@@ -170,10 +173,18 @@ def finish(
     # An idle grid, whose scale tells a shared grid how fine it may be.
     request = Grid(tf.maximum(floor, MIN_ACTIVATION_SCALE), 0.0, 0.0, 0.0).packed()
     if norm is None:
-        return Signal(_plain(z, bias, clamp), request), None
+        return Signal(biased_and_clamped(z, bias, clamp), request), None
     result = activate(z, no_grid(), clamp, bias, norm)
     return Signal(result.values, request), result.moments
 
 
-def _plain(z: tf.Tensor, bias: tf.Tensor | None, clamp: Clamp) -> tf.Tensor:
+def biased_and_clamped(z: tf.Tensor, bias: tf.Tensor | None, clamp: Clamp) -> tf.Tensor:
+    """What comes before the grid, in the operators that converters fuse."""
     return clamped(z if bias is None else tf.nn.bias_add(z, tf.cast(bias, z.dtype)), clamp)
+
+
+def _deployed(x: tf.Tensor, grid: tf.Tensor, codes: Codes) -> tf.Tensor:
+    # Any other graph may yet be converted or differentiated.
+    if not tf.executing_eagerly() and not compat.is_taping() and compat.is_evaluating():
+        return shaped_like(run_small(fake_quant_by_branch, x, grid, codes), x)
+    return fake_quant(x, Grid.unpack(grid), codes)

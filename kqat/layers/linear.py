@@ -11,7 +11,7 @@ from kqat.devices import Kernel
 from kqat.layers.activation_grid import finish
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 from kqat.numerics.activations import LiveNorm, moved_statistics, normalize_across_replicas
-from kqat.numerics.convolution import convolve
+from kqat.numerics.convolution import convolve, convolve_fixed
 from kqat.numerics.grid import (
     NARROW,
     Codes,
@@ -82,6 +82,8 @@ class QuantizedLinear(QuantizedLayer):
         shows_matrix: Whether that gets the kernel with a column for each output channel. tfmot's
             per-axis quantizers take the last axis for those, which in some kernels it is not.
         rounder: The `WeightQuantizer` that rounds the kernel, unless `custom` names a grid.
+        kept_weights: While its value is a dict, replays without rounded activations keep their
+            folded weights there, and the kernel gets no gradient.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class QuantizedLinear(QuantizedLayer):
         super().__init__(sites, **kwargs)
         self.linear = Linear(**self.sites[0].attrs)
         self.kernel_shape = tf.TensorShape(kernel_shape)
+        self.kept_weights = Untracked(None)
         self.freeze_bn = freeze_bn
         self.shows_matrix = shows_matrix
         channels = self.sites[0].shape[-1]
@@ -243,24 +246,43 @@ class QuantizedLinear(QuantizedLayer):
             self._range.value["log_stretch"].assign(np.minimum(stretch, np.float32(np.log(widest))))
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
+        ending = self.sites[site].clamp
+        if not mode.learns or (self.custom and mode is Mode.TUNING):
+            x, kernel, bias, floor = self._standing_operands(signals, site, mode)
+            is_kept = (site, mode) in (self.kept_weights.value or ())
+            z = convolve_fixed(self.linear, x, kernel) if is_kept else self.linear(x, kernel)
+            return finish(self.grid_at(site), z, mode, floor, ending, bias)[0]
         x, *weights = self.operands(signals, site)
         x = tf.cast(x, self.working_dtype(mode))
         p, input_grid = self._parameters(*weights), signals[0].grid
         if mode is Mode.TRAINING:
             return self._train(x, p, input_grid, site)
-        if mode is Mode.TUNING and not self.custom:
-            form, ending = self.rounder.format, self.sites[site].clamp
-            matrix, bias, floor = training_weights(p, input_grid, form, self._epsilon, False, True)
-            z = convolve(self.linear, x, self._as_kernel(matrix))
-            return finish(self.grid_at(site), z, mode, floor, ending, bias)[0]
+        form = self.rounder.format
+        matrix, bias, floor = training_weights(p, input_grid, form, self._epsilon, False, True)
+        z = convolve(self.linear, x, self._as_kernel(matrix))
+        return finish(self.grid_at(site), z, mode, floor, ending, bias)[0]
+
+    def _standing_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Any]:
+        """The input, the kernel, the bias, and the least scale of the result."""
+        kept, program = self.kept_weights.value, self.sites[site].program
+        if kept and (site, mode) in kept:
+            return [tf.cast(signals[program.source(0) or 0].values, tf.float32), *kept[site, mode]]
+        x, *weights = self.operands(signals, site)
+        p, input_grid = self._parameters(*weights), signals[0].grid
         if mode is Mode.FLOAT:
             gain, bias = fold(p, self._epsilon)
-            kernel, floor = self._as_kernel(p.matrix * gain), 0.0
+            found = [self._as_kernel(p.matrix * gain), bias, 0.0]
         else:
             kernel, grid, _, bias = self._deployed(p, input_grid)
-            floor = least_output_scale(input_grid, grid.scale)
-        z = self.linear(x, kernel)
-        return finish(self.grid_at(site), z, mode, floor, self.sites[site].clamp, bias)[0]
+            found = [kernel, bias, least_output_scale(input_grid, grid.scale)]
+        if kept is not None and mode in (Mode.FLOAT, Mode.CALIBRATING) and self.is_fixed_at(site):
+            kept[site, mode] = found
+        return [tf.cast(x, tf.float32), *found]
+
+    def is_fixed_at(self, site: int) -> bool:
+        """Whether the call applies weights that follow no input, to one of its inputs as it is."""
+        program = self.sites[site].program
+        return program.source(0) is not None and not program.inputs_of(program.results[1:])
 
     def rounded_weights(
         self, signals: Sequence[Signal], site: int, mode: Mode
@@ -365,21 +387,32 @@ class QuantizedLinear(QuantizedLayer):
         else:
             codes = self.rounder.codes
             grid = weight_grid(p, gain, bias, input_grid, self.rounder.format)
-            kernel = self._mark(p.matrix if self.norm is None else p.matrix * gain, grid)
+            kernel = self._round(p.matrix if self.norm is None else p.matrix * gain, grid)
         return Deployed(kernel, grid, codes, round_bias(bias, input_grid, grid.scale))
 
-    def _mark(self, matrix: tf.Tensor, grid: Grid) -> tf.Tensor:
-        """Round the kernel in the form from which TensorFlow's converter takes its scales."""
+    def _round(self, matrix: tf.Tensor, grid: Grid) -> tf.Tensor:
+        if self._has_marker:
+            return self.marked(self._as_kernel(matrix), grid)
+        return self._as_kernel(straight_through(snap(matrix, grid), matrix))
+
+    @property
+    def _has_marker(self) -> bool:
+        # The converter refuses a per-channel FakeQuant elsewhere, and finds the grid without one.
+        return not self.rounder.per_channel or self.linear.kind in ("conv", "depthwise")
+
+    def marked(self, kernel: tf.Tensor, grid: Grid) -> tf.Tensor:
+        """The kernel after the FakeQuant from which TensorFlow's converter takes its scales."""
         options = {"num_bits": self.rounder.bits, "narrow_range": self.rounder.narrow_range}
+        if not self._has_marker:
+            return kernel
         if not self.rounder.per_channel:
             fake_quant = tf.quantization.fake_quant_with_min_max_vars
-            return fake_quant(self._as_kernel(matrix), grid.low, grid.high, **options)
-        if self.linear.kind not in ("conv", "depthwise"):
-            # The converter refuses a per-channel FakeQuant here, and finds the grid without one.
-            return self._as_kernel(straight_through(snap(matrix, grid), matrix))
-        spread = tf.reshape(matrix, [*self.kernel_shape[:-2], -1, matrix.shape[-1]])
+            return fake_quant(kernel, grid.low, grid.high, **options)
         fake_quant = tf.quantization.fake_quant_with_min_max_vars_per_channel
-        return self._as_kernel(fake_quant(spread, grid.low, grid.high, **options))
+        if self.linear.kind == "conv":
+            return fake_quant(kernel, grid.low, grid.high, **options)
+        spread = tf.reshape(kernel, [*self.kernel_shape[:-2], 1, -1])
+        return tf.reshape(fake_quant(spread, grid.low, grid.high, **options), self.kernel_shape)
 
     def _round_custom(
         self, custom: CustomQuantizer, matrix: tf.Tensor, training: bool
@@ -390,7 +423,7 @@ class QuantizedLinear(QuantizedLayer):
         if custom.codes is None:
             p = Parameters(self.linear.as_matrix(kernel))
             grid = weight_grid(p, 1.0, 0.0, Grid.unpack(no_grid()), self.rounder.format)
-            return self._mark(p.matrix, grid), grid, self.rounder.codes
+            return self._round(p.matrix, grid), grid, self.rounder.codes
         grid = custom.grid(folded)
         if custom.per_channel and not self.shows_matrix:
             by_column = [

@@ -237,6 +237,18 @@ class Replay:
             for layer in self.stateful_layers:
                 layer.carried.value = None
 
+    @contextmanager
+    def keeping_weights(self, kept: dict[Any, Any]) -> Iterator[None]:
+        """Fold each kernel once for all the walks that share `kept`. No weight may change."""
+        layers = [call.layer for call in self.calls if call.site.op == "Linear" and not call.loop]
+        try:
+            for layer in layers:
+                layer.kept_weights.value = kept.setdefault(layer, {})
+            yield
+        finally:
+            for layer in layers:
+                layer.kept_weights.value = None
+
     @property
     def float_inputs(self) -> list[str]:
         """The names of the real-valued inputs that a float layer reads as they are."""

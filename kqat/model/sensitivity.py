@@ -59,11 +59,11 @@ class Damage:
     summed: float = 0.0  # as they really add up in each example, which is a noisier estimate
     examples: int = 0
 
-    def add(self, gradient: tf.Tensor, error: tf.Tensor, examples: int) -> None:
-        effects = gradient * error
-        effects = tf.reshape(effects, [examples if effects.shape[:1] == [examples] else 1, -1])
-        self.scattered += float(tf.reduce_sum(tf.square(effects)))
-        self.summed += float(tf.reduce_sum(tf.square(tf.reduce_sum(effects, 1))))
+    def add(self, gradient: Any, error: Any, examples: int) -> None:
+        effects = np.asarray(gradient) * np.asarray(error)
+        effects = effects.reshape(examples if effects.shape[:1] == (examples,) else 1, -1)
+        self.scattered += float(np.einsum("ij,ij->i", effects, effects).sum())
+        self.summed += float(np.square(effects.sum(1)).sum())
         self.examples += examples
 
     @property
@@ -146,15 +146,24 @@ class Probe:
         `answers` says how much each output varies.
         """
         random, deployed = np.random.default_rng(0), self.replay.deployed_calls()
+        kept: dict[Any, Any] = {}
         for batch in self.batches(stop=stop):
-            yield len(batch[0]), self._backward(deployed, batch, answers, random)
+            yield len(batch[0]), self._backward(deployed, batch, answers, random, kept)
 
     def _backward(
-        self, deployed: list[LayerCall], batch: Batch, answers: Answers, random: np.random.Generator
+        self,
+        deployed: list[LayerCall],
+        batch: Batch,
+        answers: Answers,
+        random: np.random.Generator,
+        kept: dict[Any, Any],
     ) -> Iterator[Slopes]:
         values = dict(zip(self.replay.inputs, map(tf.convert_to_tensor, batch), strict=True))
         operands: dict[LayerCall, list[tf.Tensor]] = {}
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
+        with (
+            self.replay.keeping_weights(kept),
+            tf.GradientTape(watch_accessed_variables=False) as tape,
+        ):
             for call in self.replay.calls:
                 # A copy for each reader, to tell their gradients apart.
                 operands[call] = [tf.identity(values[key]) for key in call.inputs]
@@ -176,7 +185,8 @@ class Probe:
             if id(x) not in gradients:
                 return None
             gradient = tf.convert_to_tensor(gradients.pop(id(x)))
-            return tf.where(tf.math.is_finite(gradient), gradient, 0.0)
+            is_finite = np.isfinite(tf.reduce_sum(gradient))
+            return gradient if is_finite else tf.where(tf.math.is_finite(gradient), gradient, 0.0)
 
         for call in deployed:
             result, inputs = values[call.outputs[0]], operands[call]

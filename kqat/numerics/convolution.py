@@ -4,11 +4,13 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from kqat.numerics.linear import Linear
 from kqat.numerics.xla import Run, on_cpu, run_in_passes, with_gradient, xla_available
 
+_FILTERS_A_POSITION = 8  # with this many, gathering the patches is a small part of the work
 _KERNEL_GRADIENTS = {
     "conv": tf.compat.v1.nn.conv2d_backprop_filter,
     "depthwise": tf.nn.depthwise_conv2d_backprop_filter,
@@ -19,11 +21,13 @@ def convolve(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """The same values and gradients as `linear(x, kernel)`, which is what other devices get."""
     if not on_cpu():
         return linear(x, kernel)
-    is_whole = linear.kind == "conv" and kernel.shape[-2] == x.shape[-1]
+    is_whole = _is_whole(linear, x, kernel)
     if is_whole and kernel.shape[:-2].num_elements() == 1:
         if max(linear.strides) > 1:
             x = x[(slice(None), *(slice(None, None, stride) for stride in linear.strides))]
         return _per_position(x, tf.reshape(kernel, kernel.shape[-2:]))
+    if is_whole and _has_few_positions(x, kernel):
+        return _by_patches(linear, x, kernel)
     is_channelwise = linear.kind == "depthwise" and kernel.shape[-1] == 1
     is_plain = (linear.dilations, linear.padding) == ((1, 1), "SAME")
     if not (is_plain and kernel.shape[0] % 2 and kernel.shape[1] % 2):
@@ -34,6 +38,43 @@ def convolve(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     if halves and is_channelwise and min(kernel.shape[:2]) > 1 and xla_available():
         return _with_input_gradient(_by_phases, linear, x, kernel)
     return linear(x, kernel)
+
+
+def convolve_fixed(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """The same, if the kernel needs no gradient. A tape would compute a convolution's anyway."""
+    if not _is_whole(linear, x, kernel) or len(linear.strides) != 2 or max(linear.dilations) > 1:
+        return linear(x, kernel)
+    if kernel.shape[:-2].num_elements() == 1:
+        return convolve(linear, x, kernel)
+
+    def backward(_: object, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        window = linear.strides, linear.padding
+        return [tf.nn.conv2d_transpose(gradients[0], kernel, tf.shape(x), *window)]
+
+    return with_gradient(lambda: [linear(tf.stop_gradient(x), kernel)], backward, [x])[0]
+
+
+def _is_whole(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> bool:
+    """Whether it is a convolution without groups."""
+    return linear.kind == "conv" and kernel.shape[-2] == x.shape[-1]
+
+
+def _has_few_positions(x: tf.Tensor, kernel: tf.Tensor) -> bool:
+    positions = x.shape[1:-1].num_elements()
+    return positions is not None and positions * _FILTERS_A_POSITION <= kernel.shape[-1]
+
+
+def _by_patches(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """As two matrix products. The stock kernels would rearrange the large kernel for each pass."""
+    sizes, channels = x.shape[1:-1], x.shape[-1]
+    positions = sizes.num_elements()
+    numbers = np.arange(1, positions + 1).reshape(1, *sizes, 1)  # so that padding is 0
+    read = linear.patches(numbers, tf.TensorShape([*kernel.shape[:-2], 1, 1]))
+    picks = tf.constant(read.reshape(-1, 1) == numbers.ravel(), x.dtype)
+    patches = tf.matmul(picks, tf.reshape(x, [-1, positions, channels]))
+    matrix = linear.as_matrix(kernel)
+    rows = tf.matmul(tf.reshape(patches, [-1, matrix.shape[0]]), matrix)
+    return tf.reshape(rows, [-1, *linear.output_sizes(sizes, kernel.shape), matrix.shape[1]])
 
 
 def _per_position(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:

@@ -7,7 +7,7 @@ is [groups, inputs, outputs], and the Gram matrix of its inputs is [groups, inpu
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg import cho_solve, cholesky, solve_triangular
 
 _BLOCK = 128
 _SWEEPS = 4
@@ -15,25 +15,34 @@ _SWEEPS = 4
 _DAMPING = 0.01
 
 
-def damped(gram: np.ndarray, examples: int) -> np.ndarray:
+def damp(gram: np.ndarray, examples: int) -> None:
     """Add to the diagonal, and more where the examples are few for the inputs."""
-    size = gram.shape[-1]
-    energy = np.diagonal(gram, axis1=1, axis2=2)
-    share = _DAMPING + size / examples
-    extra = share * energy + _DAMPING * energy.mean(-1, keepdims=True) + 1e-20
-    return gram + extra[:, :, None] * np.eye(size)
+    energy = np.einsum("gii->gi", gram)  # a view
+    share = _DAMPING + gram.shape[-1] / examples
+    energy += share * energy + _DAMPING * energy.mean(-1, keepdims=True) + 1e-20
+
+
+def solve(gram: np.ndarray, products: np.ndarray) -> np.ndarray:
+    """The kernel whose outputs have these mean products with the inputs."""
+    pairs = zip(gram, products, strict=True)
+    return np.stack([cho_solve((_root(a), True), b, check_finite=False) for a, b in pairs])
+
+
+def _root(gram: np.ndarray) -> np.ndarray:
+    """Cholesky's lower factor. Damping leaves the matrix safe in float32."""
+    return cholesky(gram.T, lower=True, check_finite=False)  # the transpose is in LAPACK's order
 
 
 def _feedback(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The order of the rows, and the share of each earlier row's error that each one takes up."""
-    groups = np.arange(len(gram))[:, None]
     # The strongest inputs go first, while there are still many rows to absorb their errors.
     order = np.argsort(-np.diagonal(gram, axis1=1, axis2=2), -1)
-    gram = gram[groups[:, :, None], order[:, :, None], order[:, None, :]]
-    # With gram = U U' and U upper triangular, the error is a sum of squares, one for each row.
-    upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
-    carry = (upper / np.diagonal(upper, axis1=1, axis2=2)[:, None]).astype(np.float32)
-    return order, np.ascontiguousarray(carry.transpose(0, 2, 1))
+    carry = np.empty(gram.shape, np.float32)
+    for group, backward in enumerate(order[:, ::-1]):
+        # With gram = U U' and U upper triangular, the error is a sum of squares, one for each row.
+        upper = _root(gram[group].take(backward, 0).take(backward, 1))[::-1, ::-1]
+        np.divide(upper.T, np.diagonal(upper)[:, None], out=carry[group], casting="same_kind")
+    return order, carry
 
 
 def error_after_feedback(own_errors: np.ndarray, gram: np.ndarray) -> np.ndarray:

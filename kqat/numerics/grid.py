@@ -116,7 +116,16 @@ def fake_quant(x: tf.Tensor, grid: Grid, codes: Codes) -> tf.Tensor:
     rounded = tf.quantization.fake_quant_with_min_max_vars(
         x, grid.low, grid.high, num_bits=codes.bits, narrow_range=codes.narrow
     )
-    return choose(grid.active if isinstance(grid.active, float) else grid.active > 0, rounded, x)
+    is_known = tf.executing_eagerly() or not tf.is_tensor(grid.active)
+    return choose(bool(grid.active > 0) if is_known else grid.active > 0, rounded, x)
+
+
+def fake_quant_by_branch(x: tf.Tensor, packed: tf.Tensor, codes: Codes) -> tf.Tensor:
+    """The same values in a graph, in half the time, but in a form that converters do not know."""
+    grid = Grid.unpack(packed)
+    return tf.cond(
+        grid.active > 0, lambda: fake_quant(x, grid._replace(active=1.0), codes), lambda: x
+    )
 
 
 def choose(flag: tf.Tensor | float, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:

@@ -1,5 +1,9 @@
 """A summary of any number of values in fixed memory, and the ranges that can be chosen from it."""
 
+import functools
+import itertools
+import math
+
 import numpy as np
 
 from kqat.numerics.grid import Codes
@@ -10,6 +14,8 @@ _CENTRES = ((np.arange(_BINS, dtype=np.uint32) << 16) | 0x8000).view(np.float32)
 _COARSER = 5  # slopes are noisy, so their bins are 2^5 times as wide
 # Clipping errs to one side, so its errors add up where those of rounding cancel.
 _ONE_SIDED = 4.0
+_VALUES_AT_ONCE = 2**17  # so few that they stay in the cache
+_SAMPLED_FROM, _LEAST_STRIDE = 2**21, 11
 _SHARES = np.geomspace(1.0, 0.02, 120)
 
 
@@ -25,8 +31,7 @@ class Histogram:
         extremes = np.array([values.min(initial=0), values.max(initial=0)], np.float64)
         self.limits = widest(self.limits, extremes)
         if self._counts is not None:
-            bits = np.ascontiguousarray(values, np.float32).ravel().view(np.uint32)
-            self._counts += np.bincount(bits >> 16, minlength=_BINS)
+            self._counts += _counts(values)
         return extremes
 
     def bins(self) -> tuple[np.ndarray, np.ndarray]:
@@ -70,15 +75,27 @@ class Histogram:
         # Clipping moves a value all the way to the limit, over every slope in between.
         heights = np.cumsum([0, *(np.diff(centres) * (slopes[1:] + slopes[:-1]) / 2)])
 
+        # Running sums give each range's error without a pass over the bins.
+        moments = counts * heights ** np.arange(3)[:, None]
+        below, above = _running(moments), _running(moments[:, ::-1])[:, ::-1]
+        by_size = np.argsort(np.abs(centres))
+        squares, weights = centres[by_size] ** 2, (counts * slopes**2)[by_size]
+        small, large = _running(weights * squares), _running(weights[::-1])[::-1]
+
+        def clipping(sums: np.ndarray, limit: np.ndarray) -> np.ndarray:
+            count, first, second = sums[:, np.searchsorted(centres, limit)]
+            height = np.interp(limit, centres, heights)
+            return second - 2 * height * first + height**2 * count
+
         def errors(low: np.ndarray, high: np.ndarray) -> np.ndarray:
             if codes.symmetric:
                 high = np.maximum(-low, high)
                 low = -high
-            floor, ceiling = (np.interp(x, centres, heights)[:, None] for x in (low, high))
-            clipped = (heights - np.clip(heights, floor, ceiling)) ** 2
             # A value that rounds to zero errs by no more than itself.
-            rounded = np.minimum(((high - low)[:, None] / intervals) ** 2 / 12, centres**2)
-            return (clipping_weight * clipped + rounded * slopes**2) @ counts
+            noise = ((high - low) / intervals) ** 2 / 12
+            place = np.searchsorted(squares, noise)
+            clipped = clipping(below, low) + clipping(above, high)
+            return clipping_weight * clipped + small[place] + noise * large[place]
 
         lows, highs = self.limits[:, None] * _SHARES
         low = high = int(np.argmin(errors(lows, highs)))
@@ -101,10 +118,8 @@ class Steepness:
         self._counts, self._squares = np.zeros((2, _BINS >> _COARSER))
 
     def add(self, values: np.ndarray, gradients: np.ndarray) -> None:
-        bins = np.ascontiguousarray(values, np.float32).ravel().view(np.uint32) >> (16 + _COARSER)
-        bins = bins.astype(np.intp)
-        self._counts += np.bincount(bins, minlength=len(self._counts))
-        self._squares += np.bincount(bins, np.square(gradients).ravel(), len(self._counts))
+        self._counts += _totals(values, len(self._counts))
+        self._squares += _totals(values, len(self._counts), gradients)
 
     def at(self, values: np.ndarray) -> np.ndarray:
         """The root mean square gradient at each of these values."""
@@ -119,6 +134,45 @@ class Steepness:
         average = self._squares[used].sum() / self._counts[used].sum()
         is_believed = np.where(values < 0, *self._may_be_flat)
         return np.sqrt(np.where(is_believed, squares, np.maximum(squares, average)))
+
+
+def _chunks(values: np.ndarray) -> list[np.ndarray]:
+    flat = np.asarray(values, np.float32).ravel()
+    return np.split(flat, range(_VALUES_AT_ONCE, flat.size, _VALUES_AT_ONCE))
+
+
+def _totals(values: np.ndarray, bins: int, gradients: np.ndarray | None = None) -> np.ndarray:
+    """For each bin, how many of the values it holds, or the sum of their squared gradients."""
+    parts, shift = _chunks(values), 33 - bins.bit_length()
+    slopes = [None] * len(parts) if gradients is None else _chunks(gradients)
+    found = (
+        np.bincount(
+            np.right_shift(part.view(np.uint32), shift, dtype=np.intp),
+            None if slope is None else np.square(slope, dtype=float),
+            bins,
+        )
+        for part, slope in zip(parts, slopes, strict=True)
+    )
+    return functools.reduce(np.add, found)
+
+
+def _counts(values: np.ndarray) -> np.ndarray:
+    """The greatest hundredth, which decides a range, is counted exactly. The rest is sampled."""
+    if values.size < _SAMPLED_FROM:
+        return _totals(values, _BINS)
+    # A stride that shared a factor with an axis would meet only some of its channels or rows.
+    stride = next(n for n in itertools.count(_LEAST_STRIDE) if math.gcd(n, values.size) == 1)
+    sampled = _totals(values.ravel()[::stride], _BINS) * stride
+    by_size = sampled[: _BINS // 2] + sampled[_BINS // 2 :]
+    first = int(np.searchsorted(np.cumsum(by_size), 0.99 * by_size.sum())) + 1
+    edge = np.uint32(min(first, _BINS // 2 - 1) << 16).view(np.float32)
+    rare = np.concatenate([part[np.abs(part) >= edge] for part in _chunks(values)])
+    return np.where(np.arange(_BINS) % (_BINS // 2) >= first, _totals(rare, _BINS), sampled)
+
+
+def _running(x: np.ndarray) -> np.ndarray:
+    """The sums of the first none, one, two and so on, along the last axis."""
+    return np.cumsum(np.insert(x, 0, 0, -1), -1)
 
 
 def widest(a: np.ndarray, b: np.ndarray) -> np.ndarray:

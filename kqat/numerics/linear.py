@@ -1,10 +1,12 @@
 """The linear maps that carry a kernel: one description for convolutions, Dense and scaling."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import tensorflow as tf
+from numpy.lib.stride_tricks import sliding_window_view
 
 from kqat.numerics.volumes import Window, as_volumes, plane_kernel, stacked_planes
 
@@ -89,25 +91,30 @@ class Linear:
         pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)
         return tf.concat([self._convolve(*pair) for pair in pairs], -1)
 
-    def patches(self, x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+    def patches(self, x: np.ndarray, shape: tf.TensorShape) -> np.ndarray:
         """What each output position reads, as [groups, positions, rows of the kernel's matrix]."""
         if self.kind == "dense":
-            return tf.reshape(x, [1, -1, shape[0]])
-        if len(self.strides) == 1:
-            return self.in_two_dimensions().patches(x[:, None], tf.TensorShape([1, *shape]))
-        if len(self.strides) == 3:
-            taps, height, width, depth, _ = shape
-            plane = tf.TensorShape([height, width, taps * depth, 1])
-            found = self.over_planes().patches(self._stacked(x, shape), plane)
-            by_tap = tf.reshape(found, [x.shape[-1] // depth, -1, height * width, taps, depth])
-            rows = [by_tap.shape[0], -1, shape[:-1].num_elements()]
-            return tf.reshape(tf.transpose(by_tap, [0, 1, 3, 2, 4]), rows)
-        windows = ([1, *sizes, 1] for sizes in (shape[:2], self.strides, self.dilations))
-        area, depth = shape[0] * shape[1], 1 if self.kind == "depthwise" else shape[2]
-        groups = x.shape[-1] // depth
-        found = tf.image.extract_patches(x, *windows, self.padding)
-        by_group = tf.transpose(tf.reshape(found, [-1, area, groups, depth]), [2, 0, 1, 3])
-        return tf.reshape(by_group, [groups, -1, area * depth])
+            return x.reshape(1, -1, shape[0])
+        windows, rank = self.windows(shape), len(self.strides)
+        padding = [w.padding(size) for w, size in zip(windows, x.shape[1:-1], strict=True)]
+        x = np.pad(x, [(0, 0), *padding, (0, 0)]) if np.any(padding) else x
+        depth = 1 if self.kind == "depthwise" else shape[-2]
+        grouped = np.moveaxis(x.reshape(*x.shape[:-1], -1, depth), -2, 0)
+        reaches = [window.reach for window in windows]
+        found = sliding_window_view(grouped, reaches, tuple(range(2, 2 + rank)))
+        steps = (slice(None, None, step) for step in (1, 1, *self.strides, 1, *self.dilations))
+        by_tap = np.moveaxis(found[tuple(steps)], 2 + rank, -1)
+        return by_tap.reshape(len(grouped), -1, shape[:-2].num_elements() * depth)
+
+    def windows(self, shape: tf.TensorShape) -> list[Window]:
+        """The extent of a convolution's kernel along each dimension."""
+        fields = zip(shape[:-2], self.strides, self.dilations, strict=True)
+        return [Window(*each, self.padding == "SAME") for each in fields]
+
+    def output_sizes(self, sizes: Sequence[int], shape: tf.TensorShape) -> list[int]:
+        """Those of a convolution's result, from its input's."""
+        pairs = zip(self.windows(shape), sizes, strict=True)
+        return [(size + sum(w.padding(size)) - w.reach) // w.stride + 1 for w, size in pairs]
 
     def depth_window(self, taps: int) -> Window:
         return Window(taps, self.strides[0], self.dilations[0], self.padding == "SAME")

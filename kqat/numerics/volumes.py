@@ -7,7 +7,7 @@ import tensorflow as tf
 
 
 class Window(NamedTuple):
-    """A kernel's extent along the depth of a volume."""
+    """A kernel's extent along one dimension, such as the depth of a volume."""
 
     taps: int
     stride: int

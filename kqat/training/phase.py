@@ -11,6 +11,7 @@ from kqat import compat
 from kqat.callbacks import Monitor
 from kqat.compat.training import build_optimizer, optimizer_variables, synchronize_batch_norm
 from kqat.errors import KqatError
+from kqat.numerics import xla
 from kqat.training import distribution
 from kqat.training.checkpoints import PHASES, Checkpoints, Position
 from kqat.training.loop import fit
@@ -120,9 +121,14 @@ class Trainer:
                 model, self.from_logits, settings.label_smoothing, settings.weight_decay
             )
             optimizer = make_optimizer(model, settings, phase.peak_rate, phase.steps)
-            outer.compile(optimizer, loss, jit_compile=False)
+            outer.compile(optimizer, loss, jit_compile=self._compiles_steps)
             build_optimizer(outer.optimizer, outer.trainable_variables)
         return outer
+
+    @property
+    def _compiles_steps(self) -> bool:
+        """On a CPU, XLA's convolutions are the slower. Nor can it hold the steps of replicas."""
+        return not xla.on_cpu() and self.settings.distribute == "off" and xla.xla_available()
 
     def _restore_optimizer(self, variables: list[Any], position: Position) -> None:
         state = [variable.numpy() for variable in variables]

@@ -24,6 +24,7 @@ METHODS = ("minmax", "percentile", "mse")
 _STALE_RATIO = 2.0
 _USUAL_PERCENTILE = 99.999
 _ROWS_FOR_A_VARIANCE = 16
+_EXAMPLES_FOR_A_NORM, _VALUES_FOR_A_NORM = 4, 2**18  # its check reads whichever is more
 
 
 def calibrate(
@@ -89,7 +90,7 @@ def set_ranges(
     count = 0
     size = next((x.wiring.kept_examples for x in replay.stateful_layers), feeding.BATCH_SIZE)
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data", size)
-    with replay.carrying_states():
+    with replay.carrying_states(), replay.keeping_weights({}):
         for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
             before = None if count else check_norm
             walk = replay.walk(batch, Mode.CALIBRATING, before, exact_kernels)
@@ -139,7 +140,10 @@ def _has_stale_norm(call: LayerCall, signals: list[Signal]) -> bool:
     layer = call.layer
     if not isinstance(layer, QuantizedLinear) or not layer.has_live_norm(call.site_index):
         return False
-    rows, mean, variance = layer.batch_moments(signals, call.site_index)
+    x = signals[0].values
+    examples = max(_EXAMPLES_FOR_A_NORM, _VALUES_FOR_A_NORM // max(x.shape[1:].num_elements(), 1))
+    sample = [signals[0]._replace(values=x[:examples]), *signals[1:]]
+    rows, mean, variance = layer.batch_moments(sample, call.site_index)
     norm = layer.norm
     # The mean square about the moving mean is meaningful even for a single example.
     spreads = [variance + (mean - norm.moving_mean.numpy()) ** 2]

@@ -1,8 +1,9 @@
 """Choosing each weight's code by its effect on the layer's output, not by nearness."""
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,10 +13,14 @@ from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.model import feeding
 from kqat.model.replay import LayerCall, Replay
-from kqat.numerics.gptq import damped, improve_by_descent, round_with_feedback
+from kqat.model.sampling import Batch, Sample
+from kqat.model.sensitivity import Probe
+from kqat.numerics.gptq import improve_by_descent, round_with_feedback, solve
+from kqat.tuning.moments import MOST_INPUTS, Inputs, Moments
 from kqat.tuning.progress import with_progress
 
-_VALUES_AT_ONCE = 2**21
+_MOST_EXAMPLES = 2**14
+_HELD_VALUES = 2**27  # of the largest tensor, for all the examples that are held at once
 _POSITIONS_AN_INPUT, _FEWEST_EXAMPLES = 16, 8  # enough for an estimate of a Gram matrix
 # Training gains most from weights that lie on their codes. Exactly there, though, they would
 # look pruned and clustered to a later `quantize_model`, so they keep this share of their distance.
@@ -23,8 +28,6 @@ _OFF_CENTRE = 1e-3
 # A grid follows its channel's extreme weight. Just outside the range that weight gets no gradient,
 # so training does not shift the grid from under codes that were chosen to cancel each other.
 _WIDEST_RANGE = 0.99
-# An input that varies by less than this share of its energy cannot be trusted with a correction.
-_ROUND_OFF = 1e-5
 
 
 def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None) -> None:
@@ -37,15 +40,23 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
 
     Args:
         q: A calibrated model, which is changed in place.
-        data: Whatever `model.predict` takes: a few hundred examples, which are run as one batch.
+        data: Whatever `model.predict` takes: a few hundred examples. Of more than fit in memory
+            together (0.5 GB for the model's largest tensor), a random sample is used.
         verbose: Show a progress bar. By default, only on a terminal.
     """
     replay = Replay(q)
     replay.check_deployable()
-    batches = feeding.batches(data, feeding.model_ports(q)[0], "The data")
-    inputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+    sample = Sample(_MOST_EXAMPLES)
+    for batch in feeding.batches(data, feeding.model_ports(q)[0], "The data"):
+        sample.add(batch)
+    inputs = held_batch(sample, Probe(replay, sample))
     total = len(replay.calls)
     round_for_inputs(replay, inputs, lambda walk: with_progress(walk, q, total, verbose, "layer"))
+
+
+def held_batch(sample: Sample, probe: Probe) -> Batch:
+    """As many of the examples as `round_for_inputs` may hold at once, for the probe's model."""
+    return next(sample.batches(max(_HELD_VALUES // probe.largest_tensor, 1)))
 
 
 def round_for_inputs(
@@ -97,49 +108,43 @@ def clips_weights(layer: QuantizedLinear, bits: int, positions: int) -> bool:
     return bits < 4 or not is_head or positions >= layer.kernel_shape[0]
 
 
-def input_statistics(layer: QuantizedLinear, x: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the Gram matrix that rounding would use, estimated from a part of `x`."""
-    _, positions, size = layer.linear.patches(x[:1], layer.kernel_shape).shape
-    part = x[: max(_POSITIONS_AN_INPUT * size // positions, _FEWEST_EXAMPLES)]
-    m = _measure(layer, part, part, layer.stored_matrix())
-    return _centred(layer, m._replace(positions=positions * len(x)))
-
-
-class _Moments(NamedTuple):
-    """Means of the input x, of the output's `miss` that x's error causes, and of products."""
-
-    positions: int
-    x: np.ndarray
-    xx: np.ndarray
-    miss: np.ndarray
-    x_miss: np.ndarray
+def sampled_inputs(layer: QuantizedLinear, x: tf.Tensor) -> Inputs:
+    """The statistics that rounding would use, estimated from a part of `x`."""
+    _, positions, size = layer.linear.patches(np.asarray(x[:1]), layer.kernel_shape).shape
+    part = x[: max(_POSITIONS_AN_INPUT * min(size, MOST_INPUTS) // positions, _FEWEST_EXAMPLES)]
+    return Inputs(layer, part, stands_for=len(x))
 
 
 def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor) -> None:
     matrix, gain = layer.folded(signals)
-    m = _measure(layer, signals[0].values, exact_input, matrix)
-    kernel = _grouped(matrix, len(m.x))
+    inputs = Inputs(layer, signals[0].values, (exact_input, matrix))
+    kernel = _grouped(matrix, inputs.groups)
     structure = layer.structure
     if structure is not None and structure.is_clustered:
         # Its weights cannot move one by one.
-        rounded = _grouped(layer.linear.as_matrix(layer.deployed(signals).kernel), len(m.x))
+        rounded = _grouped(layer.linear.as_matrix(layer.deployed(signals).kernel), inputs.groups)
+        parts: Iterable[tuple[Moments, np.ndarray]] = ((m, rounded[:, m.rows]) for m in inputs)
     else:
-        rounded = _move_kernel(layer, signals, kernel, gain, m)
-    layer.shift_by((m.miss + m.x @ (kernel - rounded)).ravel(), gain)
+        parts = _move_kernel(layer, signals, kernel, gain, inputs)
+    shift = sum(m.miss + m.mean @ (kernel[:, m.rows] - rounded) for m, rounded in parts)
+    layer.shift_by(np.ravel(shift), gain)
 
 
 def _move_kernel(
-    layer: QuantizedLinear, signals: list[Signal], kernel: np.ndarray, gain: np.ndarray, m: _Moments
-) -> np.ndarray:
-    """Give the layer a kernel with better codes, and return that folded and rounded."""
-    groups = len(m.x)
-    mean, gram = _centred(layer, m)
+    layer: QuantizedLinear,
+    signals: list[Signal],
+    kernel: np.ndarray,
+    gain: np.ndarray,
+    inputs: Inputs,
+) -> Iterator[tuple[Moments, np.ndarray]]:
+    """Give the layer a kernel with better codes. It yields each part, folded and rounded."""
+    groups = inputs.groups
     # First make up for what the earlier layers' rounding did to the inputs. Attention makes the
     # errors of one sequence's tokens alike, so there that fit would only learn the examples.
     is_on_tokens = layer.linear.kind == "dense" and signals[0].values.shape.rank > 2
     wanted = kernel
     if not is_on_tokens:
-        wanted = kernel + np.linalg.solve(gram, m.x_miss - mean.mT @ m.miss)
+        wanted = kernel + np.concatenate([solve(m.gram, m.cross) for m in inputs], 1)
 
     def assign(folded: np.ndarray) -> None:
         old = layer.stored_matrix()
@@ -148,7 +153,7 @@ def _move_kernel(
     is_pruned = layer.structure is not None
     start = kernel if is_pruned else wanted
     assign(start)
-    may_clip = clips_weights(layer, layer.rounder.bits, m.positions)
+    may_clip = clips_weights(layer, layer.rounder.bits, inputs.positions)
     layer.fit_weight_range(signals, _WIDEST_RANGE, may_clip)
     scale, low, high = (
         _grouped(np.broadcast_to(field, (1, len(gain))), groups)
@@ -163,55 +168,26 @@ def _move_kernel(
     if is_pruned:
         stays |= start == 0
 
-    def nearest(values: np.ndarray) -> np.ndarray:
-        return np.floor(np.clip(np.clip(values, least, greatest), low, high) / scale + 0.5) * scale
+    lowest, highest = np.clip(least, low, high), np.clip(greatest, low, high)
 
-    def round_row(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        at = (np.arange(groups), rows)
+    def nearest(values: np.ndarray) -> np.ndarray:
+        return np.floor(np.minimum(np.maximum(values, lowest), highest) / scale + 0.5) * scale
+
+    def round_row(first: int, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        at = (np.arange(groups), first + rows)
         return nearest(np.where(stays[at], start[at], values)[:, None])[:, 0]
 
-    if is_pruned:
-        rounded = improve_by_descent(nearest(start), wanted, gram, round_row)
-    else:
-        rounded = round_with_feedback(wanted, gram, round_row)
-        if layer.rounder.bits < 8:
-            rounded = improve_by_descent(rounded, wanted, gram, round_row)
+    rounded = np.empty_like(wanted)
+    for m in inputs:
+        problem = (wanted[:, m.rows], m.gram, functools.partial(round_row, m.rows.start))
+        part = nearest(start[:, m.rows]) if is_pruned else round_with_feedback(*problem)
+        if is_pruned or layer.rounder.bits < 8:
+            part = improve_by_descent(part, *problem)
+        rounded[:, m.rows] = part
+        yield m, part
     leaning = rounded + _OFF_CENTRE * np.clip(wanted - rounded, -scale / 2, scale / 2)
     assign(np.where(stays, start, np.clip(leaning, least, greatest)))
-    return rounded
-
-
-def _centred(layer: QuantizedLinear, m: _Moments) -> tuple[np.ndarray, np.ndarray]:
-    """The mean that a bias takes up, and the Gram matrix of the rest."""
-    mean = m.x if layer.can_shift else np.zeros_like(m.x)
-    round_off = _ROUND_OFF * m.xx * np.eye(m.xx.shape[-1])
-    return mean, damped(m.xx - mean.mT @ mean + round_off, m.positions)
 
 
 def _grouped(matrix: np.ndarray, groups: int) -> np.ndarray:
     return np.stack(np.split(matrix, groups, -1))
-
-
-def _measure(layer: QuantizedLinear, x: tf.Tensor, exact: tf.Tensor, matrix: Any) -> _Moments:
-    linear, shape = layer.linear, layer.kernel_shape
-    size = max(_VALUES_AT_ONCE // x.shape[1:].num_elements(), 1)
-    count, sums = 0, [np.zeros(())] * 4
-    # The sums are in float32. About zero, a small variance would be lost in its squared mean.
-    centre = tf.reduce_mean(linear.patches(x[:size], shape), 1, keepdims=True)
-    for start in range(0, len(x), size):
-        part = slice(start, start + size)
-        rows = linear.patches(x[part], shape) - centre
-        miss = linear(exact[part] - x[part], linear.as_kernel(matrix, shape))
-        miss = tf.transpose(tf.reshape(miss, [rows.shape[1], len(rows), -1]), [1, 0, 2])
-        terms = (
-            tf.reduce_sum(rows, 1, keepdims=True),
-            tf.matmul(rows, rows, transpose_a=True),
-            tf.reduce_sum(miss, 1, keepdims=True),
-            tf.matmul(rows, miss, transpose_a=True),
-        )
-        count += rows.shape[1]
-        sums = [total + np.asarray(t, np.float64) for total, t in zip(sums, terms, strict=True)]
-    offset, spread, mean_miss, cross = (total / count for total in sums)
-    mean = offset + centre.numpy()
-    squares = spread - offset.mT @ offset + mean.mT @ mean
-    return _Moments(count, mean, squares, mean_miss, cross + (mean - offset).mT @ mean_miss)

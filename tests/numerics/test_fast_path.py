@@ -1,5 +1,6 @@
 """The fused training step against the plain one in `reference`."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,7 +8,7 @@ from numerics import reference
 from support import chain, disturbed, images, output_grid
 
 import kqat
-from kqat.numerics import xla
+from kqat.numerics import convolution, xla
 
 EPSILON, MOMENTUM = 0.05, 0.8
 
@@ -59,6 +60,40 @@ def test_values_and_gradients(K, live, per_channel):
 @pytest.mark.parametrize("jit", [False, True], ids=["graph", "xla"])
 def test_compiled_steps_round_to_the_same_grid(K, jit):
     check_against_reference(K, lambda f: tf.function(f, jit_compile=jit, autograph=False))
+
+
+@pytest.fixture
+def all_passes_compiled(monkeypatch):
+    monkeypatch.setattr(xla, "FUSED_SIZE", 1)
+
+
+@pytest.mark.parametrize("per_channel", [True, False], ids=["per-channel", "per-tensor"])
+@pytest.mark.parametrize("live", [True, False], ids=["live", "frozen"])
+def test_the_kernels_for_large_tensors(all_passes_compiled, live, per_channel):
+    check_against_reference(keras, live=live, per_channel=per_channel)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    for module in (xla, convolution):
+        monkeypatch.setattr(module, "on_cpu", lambda: False)
+
+
+def test_other_devices_get_the_same_results_under_one_compilation(K, as_on_a_gpu):
+    check_against_reference(K, lambda f: tf.function(f, jit_compile=True, autograph=False))
+
+
+def test_other_devices_keep_their_stock_convolutions(as_on_a_gpu):
+    L = keras.layers
+    q = kqat.quantize_model(chain(keras, L.Conv2D(4, 1), L.DepthwiseConv2D(3, padding="same")))
+
+    def gradients(x):
+        return tf.gradients(q(x, training=True), x)
+
+    graph = tf.function(gradients).get_concrete_function(tf.constant(images())).graph
+    kinds = {operation.type for operation in graph.get_operations()}
+    assert {"Conv2DBackpropInput", "DepthwiseConv2dNativeBackpropInput"} <= kinds
+    assert "MatMul" not in kinds
 
 
 def test_training_works_without_xla(K, monkeypatch):

@@ -8,10 +8,10 @@ from kqat.model import feeding
 from kqat.model.sampling import Batch, Sample
 from kqat.model.sensitivity import Probe
 from kqat.tuning.recipe.lessons import lessons
+from kqat.tuning.rounding import held_batch
 
 _SAMPLE_SIZE = 512
 _MOST_ROUNDED_ON = 2048  # with the data for training at hand
-_ROUNDED_VALUES = 2**27  # of the largest tensor, for all the examples that rounding holds at once
 _ONE_HELD_OUT_IN, _FEWEST_HELD_OUT = 5, 4
 _MOST_HELD_OUT, _MOST_HELD_OUT_OF_TRAINING = 64, 512
 
@@ -47,8 +47,7 @@ class Examples:
         self._data, self._ports = kept if is_read_once and steps else data, ports
 
     def for_rounding(self, probe: Probe) -> Batch:
-        size = max(_ROUNDED_VALUES // probe.largest_tensor, 1)
-        return next(self._for_rounding.batches(size))
+        return held_batch(self._for_rounding, probe)
 
     def for_training(self) -> Iterator[Batch]:
         return lessons(self._data, self._ports, self.held_out)

@@ -21,7 +21,7 @@ from kqat.model.sensitivity import Damage, Probe, Slopes
 from kqat.numerics.gptq import error_after_feedback
 from kqat.numerics.grid import NARROW
 from kqat.numerics.row_scales import round_rows
-from kqat.tuning.rounding import can_move_weights, clips_weights, input_statistics
+from kqat.tuning.rounding import can_move_weights, clips_weights, sampled_inputs
 from kqat.tuning.search.formats import NARROW_TABLE, Format, Menu
 from kqat.tuning.search.survey import Progress, slope_examples
 
@@ -68,9 +68,13 @@ def _shaped(
     """The kernel's error if `white` were that of each rounding, and what the bias takes up."""
     if not can_move_weights(call.layer):
         return white, np.zeros(white.shape[1], np.float32)
-    mean, gram = input_statistics(call.layer, signals[0].values)
-    error = error_after_feedback(np.stack(np.split(white, len(gram), -1)), gram)
-    return np.concatenate(error, -1), (mean @ error).ravel().astype(np.float32)
+    inputs = sampled_inputs(call.layer, signals[0].values)
+    error = np.stack(np.split(white, inputs.groups, -1))
+    taken_up = np.zeros(white.shape[1], np.float32)
+    for m in inputs:
+        error[:, m.rows] = error_after_feedback(error[:, m.rows], m.gram)
+        taken_up += (m.mean @ error[:, m.rows]).ravel() if call.layer.can_shift else 0
+    return np.concatenate(error, -1), taken_up
 
 
 def _effects(at: Slopes, error: np.ndarray, taken_up: np.ndarray, examples: int) -> np.ndarray:

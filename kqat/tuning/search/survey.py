@@ -19,6 +19,7 @@ from kqat.tuning.search.flow import Flow, Link
 
 SLOPE_VALUES = 2**29  # how many values a stage's backward passes may go through
 _FEWEST = 4
+_BLOCK = 2**12
 Progress = Callable[[Iterable[Any], str], Iterable[Any]]
 
 
@@ -34,7 +35,7 @@ class Channels:
     def add(self, rows: tf.Tensor) -> None:
         self.low = np.minimum(self.low, tf.reduce_min(rows, 0).numpy())
         self.high = np.maximum(self.high, tf.reduce_max(rows, 0).numpy())
-        self.squares = self.squares + np.float64(tf.reduce_sum(tf.square(rows), 0).numpy())
+        self.squares = self.squares + _column_squares(np.asarray(rows))
         self.rows += rows.shape[0]
 
     @property
@@ -78,9 +79,16 @@ def slope_examples(probe: Probe) -> int:
 def survey(flow: Flow, probe: Probe, progress: Progress) -> Survey:
     """One forward pass over the sample, and one backward pass over a part of it."""
     found = Survey()
-    _measure_values(found, flow, probe, progress)
+    with flow.replay.keeping_weights({}):
+        _measure_values(found, flow, probe, progress)
     _measure_weights(found, flow, probe, progress)
     return found
+
+
+def _column_squares(rows: np.ndarray) -> np.ndarray:
+    """In one pass and with no copy. A block's sums stay exact enough in float32."""
+    blocks = (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
+    return np.sum([np.einsum("ij,ij->j", x, x) for x in blocks], 0, np.float64)
 
 
 def _rows(flow: Flow, key: Key, values: tf.Tensor) -> tf.Tensor:
@@ -115,14 +123,16 @@ def _measure_weights(found: Survey, flow: Flow, probe: Probe, progress: Progress
 
     def weights(key: Key, values: tf.Tensor, gradient: tf.Tensor) -> np.ndarray:
         # Every grid holds zero, and a ReLU's zeros hide what happens before it.
-        squares = tf.where(values == 0, 0.0, tf.square(gradient))
-        return tf.reduce_sum(_rows(flow, key, squares), 0).numpy().astype(np.float64) / examples
+        passed = np.asarray(gradient) * (np.asarray(values) != 0)
+        return _column_squares(passed.reshape(-1, flow.channels(key) or 1)) / examples
 
     def add(link: Link, values: tf.Tensor, gradient: tf.Tensor | None, count: int) -> None:
         if gradient is not None:
             found.link_weights[link] += weights(link.key, values, gradient)
             if step := _plain_step(found, link.maker):
-                error = tf.round(values * (1 / step)) * step - values
+                error = np.atleast_1d(values) * (1 / step)
+                error = np.multiply(np.rint(error, out=error), step, out=error)
+                error -= np.asarray(values)
                 found.rounding[link].add(gradient, error, count)
 
     for count, calls in progress(probe.slopes(found.answers, examples), "Measuring their effect"):

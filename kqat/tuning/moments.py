@@ -1,0 +1,116 @@
+"""The statistics of a kernel's inputs by which its rounding is optimized, in bounded memory."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.layers.linear import QuantizedLinear
+from kqat.numerics.gptq import damp
+
+# A Gram matrix of this many inputs takes 85 MB. More are split into parts, whose weights make up
+# only for the errors within that part.
+MOST_INPUTS = 4608
+_VALUES_AT_ONCE = 2**24  # of patches, or of the input if that has more
+# An input that varies by less than this share of its energy cannot be trusted with a correction.
+_ROUND_OFF = 1e-5
+
+
+class Moments(NamedTuple):
+    """Of some rows of a kernel's matrix. Each array has a leading axis of groups.
+
+    The products are taken about the means, if the layer has a bias to take those up.
+
+    Attributes:
+        rows: Which rows.
+        mean: That of their inputs.
+        gram: The mean products of those inputs, damped.
+        miss: The mean error of the output, which earlier layers' errors in those inputs cause.
+        cross: The mean products of the inputs with that error.
+    """
+
+    rows: slice
+    mean: np.ndarray
+    gram: np.ndarray
+    miss: np.ndarray
+    cross: np.ndarray
+
+
+class Inputs:
+    """What a layer reads. It gives the `Moments` of each part of the kernel in turn.
+
+    Args:
+        layer: One with a convolution or a Dense.
+        x: Its input.
+        exact: Its input with nothing rounded, and the matrix that reads that. None if it is `x`.
+        stands_for: How many examples the damping is to suit, if `x` is only a sample of them.
+
+    Attributes:
+        groups: How many groups the kernel has.
+        positions: At how many places it is applied.
+    """
+
+    def __init__(
+        self,
+        layer: QuantizedLinear,
+        x: tf.Tensor,
+        exact: tuple[tf.Tensor, np.ndarray] | None = None,
+        stands_for: int | None = None,
+    ) -> None:
+        self._layer, self._x, self._exact = layer, x, exact
+        self.groups, each, size = self._patches(slice(1)).shape
+        self.positions = each * (stands_for or len(x))
+        values = max(self.groups * each * size, x.shape[1:].num_elements())
+        self._step = max(_VALUES_AT_ONCE // values, 1)
+        edges = np.linspace(0, size, -(-size // MOST_INPUTS) + 1).astype(int).tolist()
+        self._parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        self._whole = self._measure(self._parts[0]) if len(self._parts) == 1 else None
+
+    def __iter__(self) -> Iterator[Moments]:
+        return iter([self._whole]) if self._whole else map(self._measure, self._parts)
+
+    def _patches(self, examples: slice) -> np.ndarray:
+        return self._layer.linear.patches(np.asarray(self._x)[examples], self._layer.kernel_shape)
+
+    def _misses(self, rows: slice) -> Iterator[np.ndarray]:
+        """For each chunk, as [groups, positions, outputs]."""
+        assert self._exact is not None
+        (exact, matrix), linear = self._exact, self._layer.linear
+        part = np.zeros_like(matrix)
+        part[rows] = matrix[rows]
+        kernel = linear.as_kernel(tf.constant(part), self._layer.kernel_shape)
+        for chunk in self._chunks():
+            miss = np.asarray(linear(exact[chunk] - self._x[chunk], kernel))
+            yield miss.reshape(-1, self.groups, matrix.shape[1] // self.groups).transpose(1, 0, 2)
+
+    def _chunks(self) -> list[slice]:
+        return [slice(start, start + self._step) for start in range(0, len(self._x), self._step)]
+
+    def _measure(self, rows: slice) -> Moments:
+        misses = self._misses(rows) if self._exact else None
+        count, centre, totals = 0, None, None
+        for chunk in self._chunks():
+            found = self._patches(chunk)[..., rows]
+            ones = np.ones((1, found.shape[1]), np.float32)
+            # The sums are in float32. About zero, a small variance is lost in its squared mean.
+            centre = ones @ found / found.shape[1] if centre is None else centre
+            found = found - centre
+            miss = next(misses) if misses else found[..., :0]
+            terms = [ones @ found, found.mT @ found, ones @ miss, found.mT @ miss]
+            for total, term in zip(totals or (), terms, strict=False):
+                total += term
+            count, totals = count + found.shape[1], totals or terms
+        assert totals is not None
+        offset, gram, miss, cross = (np.divide(total, count, out=total) for total in totals)
+        mean = offset + centre
+        gram -= offset.mT * offset
+        cross -= offset.mT * miss
+        diagonal = np.einsum("gii->gi", gram)
+        diagonal += _ROUND_OFF * (np.abs(diagonal) + mean[:, 0] ** 2)
+        if not self._layer.can_shift:
+            gram += mean.mT * mean
+            cross += mean.mT * miss
+        damp(gram, self.positions)
+        return Moments(rows, mean, gram, miss, cross)
