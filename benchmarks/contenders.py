@@ -17,6 +17,12 @@ warnings.filterwarnings("ignore", "`shuffle=True`")
 tf.get_logger().setLevel("ERROR")
 CLASSES = 10
 KERASES = {"keras": keras, "tf_keras": tf_keras}
+SETTINGS = {  # input shape, batch size, steps a turn
+    "MobileNetV2": ((96, 96, 3), 32, 3),
+    "ResNet50": ((64, 64, 3), 16, 3),
+    "LeNet5": ((32, 32, 1), 32, 200),
+    "Transformer": ((64, 128), 32, 8),
+}
 
 
 def lenet5(K, shape):
@@ -27,9 +33,19 @@ def lenet5(K, shape):
     return K.Sequential([K.Input(shape), *stem, *middle, *head])
 
 
+def transformer(K, shape):
+    """An encoder of four blocks with four heads."""
+    L, width = K.layers, shape[-1]
+    x = inputs = K.Input(shape)
+    for _ in range(4):
+        x = L.LayerNormalization()(x + L.MultiHeadAttention(4, width // 4)(x, x))
+        x = L.LayerNormalization()(x + L.Dense(width)(L.Dense(4 * width, activation="gelu")(x)))
+    return K.Model(inputs, L.Dense(CLASSES)(L.GlobalAveragePooling1D()(x)))
+
+
 def network(name, K, shape):
-    if name == "LeNet5":
-        return lenet5(K, shape)
+    if own := {"LeNet5": lenet5, "Transformer": transformer}.get(name):
+        return own(K, shape)
     build = getattr(K.applications, name)
     return build(input_shape=shape, weights=None, classes=CLASSES, classifier_activation=None)
 

@@ -1,34 +1,25 @@
-"""The time of a training step and of an evaluation step, for kqat, tfmot and float.
+"""The time of a training step and of an evaluation step, for kqat, tfmot, float and PyTorch.
 
-    python benchmarks/step_time.py [NETWORK ...]
+    python benchmarks/step_time.py [NETWORK ...] [--torch PYTHON]
 
-The contenders take turns in one process, so that they meet the same machine.
+The contenders take turns, so that they meet the same machine. It uses a GPU if there is one.
 """
 
 import argparse
+import json
+import subprocess
 import time
+from pathlib import Path
 
+import keras
 import numpy as np
-from contenders import batch, compiled, convert, keras_of, network, repeated
+from contenders import SETTINGS, batch, compiled, convert, keras_of, network, repeated
 
 from kqat.compat import Callback
 from kqat.tables import table
 
-SETTINGS = {  # input shape, batch size, steps a turn
-    "MobileNetV2": ((96, 96, 3), 32, 3),
-    "ResNet50": ((64, 64, 3), 16, 3),
-    "LeNet5": ((32, 32, 1), 32, 200),
-}
-CONTENDERS = [
-    "float/keras",
-    "float/tf_keras",
-    "tfmot/tf_keras",
-    "live/keras",
-    "live/tf_keras",
-    "frozen/keras",
-    "frozen/tf_keras",
-    "switched/keras",
-]
+CONTENDERS = ["float/keras", "tfmot/tf_keras", "live/keras", "live/tf_keras", "frozen/keras"]
+TORCH = "float/PyTorch"
 
 
 class Stopwatch(Callback):
@@ -40,6 +31,7 @@ class Stopwatch(Callback):
         self.start = time.perf_counter()
 
     def on_train_batch_end(self, batch, logs=None):
+        float(logs["loss"])  # which waits for a GPU
         self.times.append(time.perf_counter() - self.start)
 
     on_test_batch_begin = on_train_batch_begin
@@ -52,53 +44,63 @@ def timed(run, data):
     return stopwatch.times
 
 
-def measure(name, contenders, turns):
+def torch_trainer(python, model, shape):
+    """A function from a number of steps to their times. PyTorch gets a process of its own."""
+    places = {id(layer.output): place for place, layer in enumerate(model.layers)}
+    layers = [
+        {
+            "kind": type(layer).__name__,
+            "options": layer.get_config(),
+            "sources": [places[id(x)] for x in keras.tree.flatten(layer.input)],
+            "channels": keras.tree.flatten(layer.input)[0].shape[-1],
+        }
+        for layer in model.layers[1:]
+    ]
+    command = [python, Path(__file__).with_name("torch_worker.py")]
+    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    print(json.dumps({"layers": layers, "shape": shape}), file=worker.stdin)
+
+    def train(steps):
+        print(steps, file=worker.stdin, flush=True)
+        return json.loads(worker.stdout.readline())
+
+    return train
+
+
+def measure(name, contenders, turns, torch_python):
     shape, size, steps = SETTINGS[name]
     x, y = batch(shape, size)
-    data = repeated(x, y, steps + 1)
-    models, setup, training, evaluation = {}, {}, {}, {}
+    data, models, in_torch = repeated(x, y, steps + 1), {}, None
     for contender in contenders:
+        if name == "Transformer" and contender.startswith("tfmot"):
+            continue  # it refuses attention
         K = keras_of(contender)
-        original = network(name, K, shape)
-        start = time.perf_counter()
-        model = convert(contender, original, x)
-        converted = time.perf_counter() - start
-        models[contender] = compiled(model, K)
-        start = time.perf_counter()
-        model.fit(repeated(x, y, 1), verbose=0)
-        setup[contender] = converted, time.perf_counter() - start
-        model.fit(data, verbose=0)
-        training[contender], evaluation[contender] = [], []
+        models[contender] = compiled(convert(contender, network(name, K, shape), x), K)
+        models[contender].fit(data, verbose=0)
+    if torch_python and name in ("MobileNetV2", "ResNet50"):
+        in_torch = torch_trainer(torch_python, network(name, keras, shape), x.shape)
+        in_torch(steps)
+    training, evaluation = {}, {}
     for _ in range(turns):
+        # The first step of a turn finds the caches cold.
         for contender, model in models.items():
-            # The first step of a turn finds the caches cold.
-            training[contender] += timed(model.fit, data)[1:]
-            evaluation[contender] += timed(model.evaluate, data)[1:]
+            training.setdefault(contender, []).extend(timed(model.fit, data)[1:])
+            evaluation.setdefault(contender, []).extend(timed(model.evaluate, data)[1:])
+        if in_torch:
+            training.setdefault(TORCH, []).extend(in_torch(steps + 1)[1:])
 
-    medians = {contender: np.median(times) for contender, times in training.items()}
-    rows = [
-        [
-            contender,
-            "{1:.4g} ({0:.4g}-{2:.4g})".format(*1000 * np.percentile(times, [25, 50, 75])),
-            *(
-                f"{medians[contender] / medians.get(base, np.nan):.2f}"
-                for base in ("tfmot/tf_keras", "float/keras")
-            ),
-            f"{1000 * np.median(evaluation[contender]):.4g}",
-            *(f"{seconds:.1f}" for seconds in setup[contender]),
+    print(f"\n{name}, {shape[0]}x{shape[1]}, batch {size}")
+    for title, times in (("Training", training), ("Evaluation", evaluation)):
+        bases = [base for base in ("tfmot/tf_keras", "float/keras", TORCH) if base in times]
+        rows = [
+            [
+                contender,
+                "{1:.4g} ({0:.4g}-{2:.4g})".format(*1000 * np.percentile(found, [25, 50, 75])),
+                *(f"{np.median(found) / np.median(times[base]):.2f}" for base in bases),
+            ]
+            for contender, found in times.items()
         ]
-        for contender, times in training.items()
-    ]
-    header = [
-        "",
-        "Step, ms (quartiles)",
-        "/ tfmot",
-        "/ float",
-        "Evaluate, ms",
-        "Convert, s",
-        "First step, s",
-    ]
-    print(f"\n{name}, {shape[0]}x{shape[1]}, batch {size}\n{table(header, rows)}", flush=True)
+        print(table([title, "ms (quartiles)", *(f"/ {base}" for base in bases)], rows), flush=True)
 
 
 if __name__ == "__main__":
@@ -106,6 +108,7 @@ if __name__ == "__main__":
     parser.add_argument("networks", nargs="*", default=list(SETTINGS))
     parser.add_argument("--contenders", nargs="+", default=CONTENDERS)
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--torch", metavar="PYTHON", help="an interpreter that has PyTorch")
     arguments = parser.parse_args()
     for name in arguments.networks:
-        measure(name, arguments.contenders, arguments.turns)
+        measure(name, arguments.contenders, arguments.turns, arguments.torch)
