@@ -54,6 +54,7 @@ class Op:
         evaluate: Computes it from its operands and attributes. None for `tf.raw_ops.<name>`.
         in_programs: Whether a saved program may hold it. False if only its own layer can run it.
         in_training: `(evaluate, *operands)`, if training must compute it in another way.
+        is_compound: It is a function of one value in many operators, which training fuses.
         bounded: `(result, operand, operand's scale, sets_range, **attrs)`, if its integer form
             cannot give every result.
         draws: In training, `evaluate` gets `draws=True`, and its result is random.
@@ -94,6 +95,7 @@ class Op:
     evaluate: Callable[..., tf.Tensor] | None = None
     in_programs: bool = True
     in_training: Callable[..., tf.Tensor] | None = None
+    is_compound: bool = False
     bounded: Callable[..., tf.Tensor] | None = None
     draws: bool = False
     takes_list: bool = False
@@ -193,11 +195,12 @@ _RECORDS = [
     Op("Clamp", lambda x, low, high: clamped(x, (low, high)), pointwise=True, placement=FREE,
        multiplier="first"),
     Op("LeakyRelu", pointwise=True, placement=FREE, multiplier="first"),
-    Op("HardSwish", lambda x: x * tf.nn.relu6(x + 3) * (1 / 6), pointwise=True, placement=FREE,
-       multiplier="first"),
+    Op("HardSwish", lambda x: x * tf.nn.relu6(x + 3) * (1 / 6), is_compound=True, pointwise=True,
+       placement=FREE, multiplier="first"),
     *_each("Mean Sum", placement=FREE, multiplier="first"),
     Op("Elu", pointwise=True, placement=FREE),
-    Op("Gelu", lambda x, approximate: tf.nn.gelu(x, approximate), pointwise=True, placement=FREE),
+    Op("Gelu", lambda x, approximate: tf.nn.gelu(x, approximate), is_compound=True, pointwise=True,
+       placement=FREE),
     Op("Rsqrt", pointwise=True, inverts_variance=True, placement=FREE),
     Op("InverseDeviation", inverse_deviation, bounded=within_reach, placement=FREE),
     # Any function of one value. The layer's program computes it, as the second operand.

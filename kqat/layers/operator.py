@@ -24,6 +24,7 @@ from kqat.numerics.grid import (
     straight_through,
 )
 from kqat.numerics.row_scales import RowScaled, round_rows
+from kqat.numerics.xla import run_pointwise
 
 
 class QuantizedOperator(QuantizedLayer):
@@ -94,6 +95,8 @@ class QuantizedOperator(QuantizedLayer):
             grid = Grid.unpack(operands[0].grid)
             values = [tf.maximum(tf.cast(values[0], tf.float32), grid.scale * grid.active / 2)]
         values = [tf.cast(x, dtype) if x.dtype.is_floating else x for x in values]
+        if mode.learns and spec.record.is_compound and spec.record.evaluate:
+            return run_pointwise(spec.record.evaluate, *values, **spec.attrs)
 
         def evaluate(*tensors: tf.Tensor) -> tf.Tensor:
             return apply(spec.op, tensors, spec.attrs)

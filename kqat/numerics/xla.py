@@ -107,6 +107,34 @@ def run_plain(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
+def run_pointwise(function: Callable[..., tf.Tensor], x: tf.Tensor, **options: Any) -> tf.Tensor:
+    """`function(x, **options)` and its gradient, each in one pass over the values."""
+    constants = function, tuple(options.items())
+
+    def forward() -> list[tf.Tensor]:
+        return [shaped_like(run_in_passes(_one_pass, x, _applied, *constants), x)]
+
+    def backward(_: object, upstream: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [run_in_passes(_one_pass, x, _pulled_back, upstream[0], *constants)]
+
+    return with_gradient(forward, backward, [x])[0]
+
+
+def _one_pass(run: Run, x: tf.Tensor, loop: Callable[..., tf.Tensor], *others: Any) -> tf.Tensor:
+    return run(loop, x, *others)
+
+
+def _applied(x: tf.Tensor, function: Callable[..., tf.Tensor], options: tuple) -> tf.Tensor:
+    return function(x, **dict(options))
+
+
+def _pulled_back(x: tf.Tensor, upstream: tf.Tensor, *constants: Any) -> tf.Tensor:
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = _applied(x, *constants)
+    return tape.gradient(y, x, upstream)
+
+
 def with_gradient(
     forward: Callable[[], Sequence[tf.Tensor]],
     backward: Callable[[Sequence[tf.Tensor], Sequence[tf.Tensor]], Sequence[tf.Tensor | None]],
