@@ -21,7 +21,7 @@ import tensorflow as tf
 import kqat
 from kqat.backends.litert import flatbuffer, worker
 from kqat.backends.litert.kernel_sets import runs_on
-from kqat.backends.litert.runtime import outputs_by_run
+from kqat.deployed.running import outputs_by_run
 from kqat.tables import table
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))

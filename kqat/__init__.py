@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from kqat import applications, callbacks, layers
     from kqat.annotate import Rule, annotate_layer
     from kqat.automatic import auto_quantize
-    from kqat.backends.litert.inspection import inspect
     from kqat.backends.litert.runtime import TFLiteModel
-    from kqat.backends.litert.verification import verify
+    from kqat.backends.onnx.runtime import ONNXModel
+    from kqat.checking import inspect, verify
     from kqat.comparing import compare
     from kqat.configs import QuantizeConfig
     from kqat.errors import AccuracyWarning, KqatError
@@ -31,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AccuracyWarning",
     "KqatError",
+    "ONNXModel",
     "QuantizeConfig",
     "Rule",
     "TFLiteModel",
@@ -58,6 +59,7 @@ __all__ = [
 _HOMES = {
     "AccuracyWarning": "errors",
     "KqatError": "errors",
+    "ONNXModel": "backends.onnx.runtime",
     "QuantizeConfig": "configs",
     "Rule": "annotate",
     "TFLiteModel": "backends.litert.runtime",
@@ -67,7 +69,7 @@ _HOMES = {
     "compare": "comparing",
     "distill": "tuning.distillation",
     "export": "exporting",
-    "inspect": "backends.litert.inspection",
+    "inspect": "checking",
     "integer_weights": "model.introspection",
     "is_quantized": "model.replay",
     "optimize_rounding": "tuning.rounding",
@@ -75,7 +77,7 @@ _HOMES = {
     "reestimate_bn": "tuning.reestimation",
     "summary": "model.introspection",
     "to_float": "model.unquantize",
-    "verify": "backends.litert.verification",
+    "verify": "checking",
 }
 
 

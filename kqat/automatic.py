@@ -67,7 +67,7 @@ def auto_quantize(
         data: Whatever `model.predict` takes. A random sample of at most 512 examples is used,
             and training uses all of it.
         target: As for `export`. Only forms that run there are chosen, and `export` defaults to it.
-        max_bytes: The most that the `.tflite` file may take. Each layer's weights then get the
+        max_bytes: The most that the target's file may take. Each layer's weights then get the
             width and the granularity that keep most of the answers within it.
         steps: How many training steps to take toward `model`, at a batch of 32 unless the data
             comes in batches. The result is never worse on held-out examples than it was before.

@@ -7,8 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from kqat import compat
-from kqat.backends.litert.file_parts import file_layouts
-from kqat.backends.litert.runtime import TFLiteModel
+from kqat.checking import opened, output_layouts
 from kqat.errors import AccuracyWarning, KqatError
 from kqat.files import PathLike
 from kqat.layers.base import Mode
@@ -41,8 +40,8 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
 
     Args:
         model: The float model.
-        other: A quantized model, or the path of a `.tflite` file. Only a model shows which layers
-            cost the outputs most.
+        other: A quantized model, or the path of a `.tflite` or `.onnx` file. Only a model shows
+            which layers cost the outputs most.
         data: Whatever `model.predict` takes. A hundred examples are enough.
 
     Returns:
@@ -62,17 +61,17 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
 
 
 def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
-    lite = TFLiteModel(path)
-    layouts, answers = file_layouts(lite.file)[: len(lite.outputs)], Answers()
+    file = opened(path)
+    layouts, answers = output_layouts(path, file), Answers()
     ends = compat.ends(model)
     for x, _ in feeding.raw_batches(data, _DATA):
-        ports = lite.inputs if ends is None else feeding.ports(ends.inputs)
+        ports = file.inputs if ends is None else feeding.ports(ends.inputs)
         batch = feeding.conformed(x, ports, _DATA)
         expected = Reference(model, x, len(layouts))(batch)
-        order = _matched(ports, [x.shape for x in batch], lite.inputs)
-        found = tf.nest.flatten(lite.predict([batch[order.index(i)] for i in range(len(batch))]))
-        outputs = lite.outputs if ends is None else feeding.ports(ends.outputs)
-        order = _matched(outputs, [y.shape for y in expected], lite.outputs)
+        order = _matched(ports, [x.shape for x in batch], file.inputs)
+        found = tf.nest.flatten(file.predict([batch[order.index(i)] for i in range(len(batch))]))
+        outputs = file.outputs if ends is None else feeding.ports(ends.outputs)
+        order = _matched(outputs, [y.shape for y in expected], file.outputs)
         answers.add([layouts[i] for i in order], expected, [found[i] for i in order], len(batch[0]))
     result = Comparison(f"'{os.fspath(path)}'", answers.examples, answers.figures)
     if not result.ok:

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 from kqat.errors import KqatError
 
 LITERT, MICRO, MICRO_COMPRESSED = "litert", "micro", "micro-compressed"
+ONNX_RUNTIME, TENSORRT = "onnxruntime", "tensorrt"
+ONNX_SUFFIX = ".onnx"
 DECODER_BYTES = 280  # what a decoding operator adds to a file, besides its table
 
 
@@ -60,6 +62,10 @@ def _with_decoders(kernel: Kernel) -> Storage:
     return min(forms, key=lambda form: form.bytes_for(kernel.size))
 
 
+def _with_int4(kernel: Kernel) -> Storage:
+    return Storage(4 if kernel.bits <= 4 else 8)
+
+
 def _as_int8(_: Kernel) -> Storage:
     return Storage(8)
 
@@ -79,6 +85,10 @@ class Device:
         has_many_runtimes: Whether its files also go to older releases and other runtimes.
         only_8_bits: kqat's operators that it runs at 8 bits, but not at 16.
         looked_up: The activations that it has no kernel for, and which become tables.
+        reads_onnx: Whether its files are ONNX, and not TFLite.
+        is_symmetric: Whether all its zero points are 0, with floats at a file's inputs and outputs.
+        has_float_biases: Whether it takes no biases as integers.
+        keeps_16_bits_in_float: Whether a tensor of 16 bits is a float there, clamped to its range.
     """
 
     title: str
@@ -91,6 +101,10 @@ class Device:
     has_many_runtimes: bool = False
     only_8_bits: tuple[str, ...] = ()
     looked_up: tuple[str, ...] = ()
+    reads_onnx: bool = False
+    is_symmetric: bool = False
+    has_float_biases: bool = False
+    keeps_16_bits_in_float: bool = False
 
     def runs(self, kernel: Kernel) -> bool:
         return self.has_per_channel_dense or not (kernel.kind == "dense" and kernel.per_channel)
@@ -120,6 +134,14 @@ DEVICES = {
     ),
     "edgetpu": Device(
         "the Edge TPU", has_floats=False, has_16_bits=False, has_per_channel_dense=False
+    ),
+    ONNX_RUNTIME: Device("ONNX Runtime", _with_int4, widths=(8, 4), reads_onnx=True),
+    TENSORRT: Device(
+        "TensorRT",
+        reads_onnx=True,
+        is_symmetric=True,
+        has_float_biases=True,
+        keeps_16_bits_in_float=True,
     ),
 }
 

@@ -8,9 +8,10 @@ from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.arithmetic_limits import check_sums
 from kqat.backends.litert.builder import Trial
 from kqat.backends.litert.compression import with_decoders
-from kqat.backends.litert.content import File
 from kqat.backends.litert.lowering import lower
 from kqat.backends.litert.targets import check_target
+from kqat.deployed.content import File
+from kqat.deployed.lowering import Form
 from kqat.errors import KqatError
 from kqat.model.replay import Replay
 
@@ -25,18 +26,9 @@ class Written(NamedTuple):
     trials: Sequence[Trial]
 
 
-def written(
-    replay: Replay,
-    shapes: Sequence[compat.Shape],
-    batch_size: int | None,
-    io_dtype: str,
-    target: str,
-    checks_target: bool = True,
-    streaming: bool = False,
-) -> Written:
-    """`shapes` are the inputs', without the batch axis."""
+def written(replay: Replay, form: Form, target: str, checks_target: bool = True) -> Written:
     with compat.in_full_precision():
-        lowered = lower(replay, shapes, batch_size, io_dtype, target, streaming)
+        lowered, trials = lower(replay, form, target)
     file = lowered.file
     check_integer_only(file)
     check_sums(file)
@@ -46,7 +38,7 @@ def written(
         raise KqatError(
             "The weights exceed the 2 GiB of a .tflite file. Use fewer bits or weights."
         )
-    return Written(file, flatbuffer.encode(with_decoders(file)), lowered.trials)
+    return Written(file, flatbuffer.encode(with_decoders(file)), trials)
 
 
 def check_integer_only(file: File) -> None:

@@ -12,15 +12,17 @@ from kqat.backends.graphdef import pb_bytes
 from kqat.backends.litert.c_array import c_source
 from kqat.backends.litert.self_test import input_codes
 from kqat.backends.litert.trial_runs import check_runs
-from kqat.devices import LITERT, MICRO, check_target_name
+from kqat.deployed.lowering import Form
+from kqat.devices import DEVICES, LITERT, MICRO, ONNX_RUNTIME, ONNX_SUFFIX, check_target_name
 from kqat.errors import KqatError
+from kqat.export_onnx import onnx_bytes
 from kqat.export_tflite import written
 from kqat.files import PathLike, atomic_path
 from kqat.model import feeding
 from kqat.model.replay import Replay
 
 C_SUFFIXES = (".h", ".cc")
-SUFFIXES = (".tflite", ".pb", *C_SUFFIXES)
+SUFFIXES = (".tflite", ONNX_SUFFIX, ".pb", *C_SUFFIXES)
 IO_DTYPES = ("int8", "uint8", "float32")
 
 
@@ -39,23 +41,26 @@ def export(
 
     Args:
         q: A quantized model whose ranges have seen data.
-        path: Ends in `.tflite`, `.pb` (a frozen GraphDef), or `.h` or `.cc` (a C array).
+        path: Ends in `.tflite`, `.onnx`, `.pb` (a frozen GraphDef), or `.h` or `.cc` (a C array).
         input_shape: Sizes for a model that leaves them open, without the batch axis. Give a list
             or a dict of shapes for several inputs.
         batch_size: None leaves the batch free.
-        io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs of a
-            TFLite model. The default is "int8", unless `auto_quantize` had to keep those in float.
-        target: "litert", "micro", "micro-compressed", "ethos-u" or "edgetpu": store the weights in
-            forms that run there, and refuse what will not. The default is the target that `q` was
-            made for, or else "litert".
+        io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs. The
+            default is "int8", but for TensorRT and where `auto_quantize` had to keep them in float.
+        target: "litert", "micro", "micro-compressed", "ethos-u" or "edgetpu", and for ONNX
+            "onnxruntime" or "tensorrt": store the weights in forms that run there, and refuse what
+            will not. The default is the target that `q` was made for, or else the format's first.
         example: For a C file, the input of its self-test: whatever `model.predict` takes, of which
             it uses the first. The default is noise.
         streaming: Write a file that takes one frame a call, and that takes and gives its states.
             Axis 1 of the model's input is time.
     """
     replay, suffix = Replay(q), Path(path).suffix.lower()
+    check_target_name(target)
+    device = _target_for(replay, target, suffix)
+    only_floats = suffix == ".pb" or (device is not None and DEVICES[device].is_symmetric)
     if io_dtype is None:
-        io_dtype = _default_io_dtype(replay) if suffix != ".pb" else "float32"
+        io_dtype = "float32" if only_floats else _default_io_dtype(replay)
     io_dtype = (
         np.dtype(io_dtype).name
         if isinstance(io_dtype, (type, np.dtype))
@@ -68,7 +73,6 @@ def export(
         )
     if io_dtype not in IO_DTYPES:
         raise KqatError(f"io_dtype={io_dtype!r} is not valid. Choose from {', '.join(IO_DTYPES)}.")
-    check_target_name(target)
     if example is not None and suffix not in C_SUFFIXES:
         raise KqatError("Only a .h or .cc file has a self-test. Leave out example.")
     if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size > 0):
@@ -78,31 +82,54 @@ def export(
             "A .pb file takes and gives floats, and runs in TensorFlow. Leave out target and "
             "io_dtype, or export to .tflite."
         )
+    if only_floats and suffix != ".pb" and io_dtype != "float32":
+        raise KqatError(f"A file for {device} takes and gives floats. Leave out io_dtype.")
     _check_streaming(replay, streaming, suffix, batch_size)
     inputs = feeding.model_ports(q)[0]
     shapes: list[Any] = feeding.shapes_for(input_shape, inputs)
     for port, shape in zip(inputs, shapes, strict=True):
         if None in (shape[1:] if streaming else shape) and suffix != ".pb":
             raise KqatError(
-                f"Input '{port.name}' has the open shape {shape}, and a TFLite model needs sizes. "
+                f"Input '{port.name}' has the open shape {shape}, and the file needs sizes. "
                 "Pass input_shape, without the batch axis."
             )
     replay.check_deployable()
-    target = target or replay.target
+    form = Form(shapes, batch_size, io_dtype, streaming)
 
     with atomic_path(path) as temporary:
         if suffix == ".pb":
             content = pb_bytes(replay, shapes, batch_size)
+        elif suffix == ONNX_SUFFIX:
+            content = onnx_bytes(replay, form, device or ONNX_RUNTIME)
         else:
             # Firmware is most likely for TFLite Micro, which cannot read LiteRT's 2-bit kernels.
-            stored_for = target or (MICRO if suffix in C_SUFFIXES else LITERT)
-            file, content, trials = written(
-                replay, shapes, batch_size, io_dtype, stored_for, bool(target), streaming
-            )
+            stored_for = device or (MICRO if suffix in C_SUFFIXES else LITERT)
+            file, content, trials = written(replay, form, stored_for, bool(device))
             check_runs(file, content, trials)
             if suffix in C_SUFFIXES:
                 content = c_source(file, content, Path(path), input_codes(file, example))
         temporary.write_bytes(content)
+
+
+def _target_for(replay: Replay, target: str | None, suffix: str) -> str | None:
+    """The one given, or else the model's own if that reads this format."""
+    name = target or replay.target
+    if name is None or suffix not in SUFFIXES or suffix == ".pb":
+        return None
+    device = DEVICES[name]
+    if device.reads_onnx == (suffix == ONNX_SUFFIX):
+        return name
+    wanted = ONNX_SUFFIX if device.reads_onnx else ".tflite"
+    if target is not None:
+        raise KqatError(
+            f"{device.title} reads no {suffix} file. Export to {wanted}, or leave out target."
+        )
+    if device.is_symmetric:
+        raise KqatError(
+            f"The model has the grids of {device.title}, which TFLite's kernels lack. Export to "
+            f"{wanted}, or quantize it again without that target."
+        )
+    return None
 
 
 def _check_streaming(replay: Replay, streaming: bool, suffix: str, batch_size: int | None) -> None:
@@ -110,13 +137,13 @@ def _check_streaming(replay: Replay, streaming: bool, suffix: str, batch_size: i
         raise KqatError(f"streaming={streaming!r} is not valid. Give True or False.")
     if streaming and (suffix == ".pb" or batch_size != 1):
         raise KqatError(
-            "A streaming file is a TFLite model for one stream. Export to .tflite, .h or .cc, and "
+            "A streaming file is for one stream. Export to .tflite, .onnx, .h or .cc, and "
             "leave out batch_size."
         )
     if replay.stateful_layers and not streaming:
         raise KqatError(
             f"Layer '{replay.stateful_layers[0].name}' is stateful, so the file must take and give "
-            "its states. Export to .tflite, .h or .cc with streaming=True."
+            "its states. Export to .tflite, .onnx, .h or .cc with streaming=True."
         )
 
 

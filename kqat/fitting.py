@@ -45,7 +45,7 @@ class Limits:
         if self.max_bytes is None and self.target is None:
             return 0
         try:
-            content = trial_file(q, self.batch, self.target).content
+            content, _ = trial_file(q, self.batch, self.target)
         except KqatError as error:
             raise DoesNotFit(str(error)) from error
         return 0 if self.max_bytes is None else len(content) - self.max_bytes

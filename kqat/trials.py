@@ -10,12 +10,15 @@ import tensorflow as tf
 from kqat import compat
 from kqat.annotate import Rule
 from kqat.backends.graphdef import pb_bytes
+from kqat.backends.litert.builder import Trial
 from kqat.backends.litert.islands import Unconvertible, trial_of
 from kqat.backends.litert.trial_runs import check_islands
 from kqat.convert.conversion import Conversion
-from kqat.devices import LITERT
+from kqat.deployed.lowering import Form
+from kqat.devices import DEVICES, LITERT
 from kqat.errors import KqatError, NoIntegerForm
-from kqat.export_tflite import Written, written
+from kqat.export_onnx import onnx_bytes
+from kqat.export_tflite import written
 from kqat.ir.ops import op_named
 from kqat.layers.base import Mode, Signal
 from kqat.model import feeding
@@ -33,14 +36,15 @@ _ALWAYS_CONVERTED = (
 Converter = Callable[[Sequence[Rule]], Conversion]  # from rules that go before the user's
 
 
-def trial_file(q: compat.Model, batch: Batch, target: str | None) -> Written:
-    """The default export of a model that may have no ranges yet."""
-    replay = Replay(q)
-    io_dtype = "float32" if replay.needs_float_ports else "int8"
-    shapes = [array.shape[1:] for array in batch]
-    is_stateful = bool(replay.stateful_layers)
+def trial_file(q: compat.Model, batch: Batch, target: str | None) -> tuple[bytes, Sequence[Trial]]:
+    """The default export of a model that may have no ranges yet, and its float layers' trials."""
+    replay, device = Replay(q), DEVICES[target or LITERT]
+    io_dtype = "float32" if replay.needs_float_ports or device.is_symmetric else "int8"
+    form = Form([array.shape[1:] for array in batch], 1, io_dtype, bool(replay.stateful_layers))
     with _rough_ranges(replay, batch):
-        return written(replay, shapes, 1, io_dtype, target or LITERT, streaming=is_stateful)
+        if target is not None and device.reads_onnx:
+            return onnx_bytes(replay, form, target), []
+        return written(replay, form, target or LITERT)[1:]
 
 
 @contextmanager
@@ -99,7 +103,7 @@ def _export_fault(
     q, sample = conversion.q, conversion.original.sample
     if target is not None:
         try:
-            check_islands(trial_file(q, sample, target).trials)
+            check_islands(trial_file(q, sample, target)[1])
         except Unconvertible as fault:
             raise _no_file(fault, ".tflite file") from fault
         return None

@@ -12,8 +12,9 @@ from conformance.samples import IDS, ON_INTEGERS, ON_REALS, X, model_of
 from support import decibels, operators, read
 
 import kqat
-from kqat.backends.litert.operators import BUILTINS, UNWRITTEN
+from kqat.backends.litert.operators import BUILTINS
 from kqat.backends.litert.targets import TARGETS
+from kqat.deployed.lowering import UNWRITTEN
 from kqat.ir.ops import OPS, Placement
 from kqat.model.replay import Replay
 

@@ -30,10 +30,10 @@ def make_parser() -> argparse.ArgumentParser:
     for name, summary, add_arguments in (
         ("quantize", "turn a float model into the best integer file that fits", _quantize),
         ("train", "train an image classifier with quantization, and export it", _train),
-        ("evaluate", "measure the accuracy of a .keras or .tflite file", _evaluate),
-        ("export", "write a quantized .keras model as .tflite, .pb, .h or .cc", _export),
-        ("verify", "check a .tflite file against its model, layer by layer", _verify),
-        ("inspect", "show the operators, types, size and latency of a .tflite file", _inspect),
+        ("evaluate", "measure the accuracy of a .keras, .tflite or .onnx file", _evaluate),
+        ("export", "write a quantized .keras model as .tflite, .onnx, .pb, .h or .cc", _export),
+        ("verify", "check a .tflite or .onnx file against its model, layer by layer", _verify),
+        ("inspect", "show the operators, types, size and latency of a file", _inspect),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_arguments(command)
@@ -54,7 +54,7 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=Path, metavar="MODEL", help="a .keras or .h5 file, or a Keras SavedModel")
     add("data", type=Path, metavar="DATA", help="an .npy or .npz file, or a folder of images")
-    add("--out", required=True, type=Path, metavar="FILE", help="a .tflite, .h or .cc file")
+    add("--out", required=True, type=Path, metavar="FILE", help="a .tflite, .onnx, .h or .cc file")
     add("--target", dest="device", choices=DEVICES, help="choose only what runs there")
     add("--max-bytes", type=size, metavar="SIZE", help="the model's limit, such as 65000 or 65kB")
     add(
@@ -90,7 +90,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a .keras or .tflite file")
+    parser.add_argument("file", type=Path, help="a .keras, .tflite or .onnx file")
     _add_kernels(parser)
     _add_run(parser)
     _add_settings(parser, (*_IMAGE_SETTINGS, "eval_examples"))
@@ -116,7 +116,9 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 def _verify(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="model", help="a quantized .keras file")
-    parser.add_argument("file", type=Path, help="the .tflite file that was exported from it")
+    parser.add_argument(
+        "file", type=Path, help="the .tflite or .onnx file that was exported from it"
+    )
     parser.add_argument(
         "--inputs",
         type=Path,
@@ -132,15 +134,14 @@ def _verify(parser: argparse.ArgumentParser) -> None:
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a .tflite file")
+    parser.add_argument("file", type=Path, help="a .tflite or .onnx file")
 
 
 def _add_kernels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kernels",
-        choices=("xnnpack", "reference"),
-        default="xnnpack",
-        help="LiteRT's kernels for a .tflite file (xnnpack)",
+        choices=("xnnpack", "onnxruntime", "reference"),
+        help="the runtime's kernels (xnnpack, or onnxruntime for an .onnx file)",
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
+from kqat.checking import opened
 from kqat.cli.examples import labelled_images, ready_inputs, settings_from_flags
 from kqat.cli.outcome import Outcome
 from kqat.cli.process import stop_at_once_on_signals
@@ -76,16 +77,18 @@ def _summary(record: Record) -> str:
 
 
 def evaluate(args: Namespace) -> Outcome:
-    if args.file.suffix == ".tflite":
-        file = kqat.TFLiteModel(args.file, kernels=args.kernels)
+    if args.file.suffix in (".tflite", ".onnx"):
+        file = opened(args.file, args.kernels)
         if len(file.input_shapes) != 1:
-            raise KqatError(f"'{args.file}' takes several inputs. Use kqat.TFLiteModel in Python.")
+            raise KqatError(
+                f"'{args.file}' takes several inputs. Use {type(file).__name__} in Python."
+            )
         predict, shape = tflite_predictor(file), tuple(file.input_shapes[0][1:])
     elif args.file.suffix == ".keras":
         model = load_model(args.file)
         predict, shape = keras_predictor(model), input_shape_of(model)
     else:
-        raise KqatError(f"Cannot evaluate '{args.file}'. Give a .keras or .tflite file.")
+        raise KqatError(f"Cannot evaluate '{args.file}'. Give a .keras, .tflite or .onnx file.")
     examples = labelled_images(args, args.file, shape)
     scores = accuracy(predict, examples.batches, examples.guessed_classes)
     return Outcome(
@@ -119,7 +122,7 @@ def verify(args: Namespace) -> Outcome:
             raise KqatError(f"'{args.source}' takes several inputs. Give them with --inputs.")
         shape = input_shape_of(model)
         if None in shape:  # the export has fixed what the model leaves open
-            shape = tuple(kqat.TFLiteModel(args.file, "reference").input_shapes[0][1:])
+            shape = tuple(opened(args.file, "reference").input_shapes[0][1:])
         examples = labelled_images(args, args.source, shape, args.examples)
         inputs = np.concatenate([images for images, _ in examples.batches])
     report = kqat.verify(model, args.file, inputs)

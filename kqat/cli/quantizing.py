@@ -12,17 +12,19 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
-from kqat.backends.litert.inspection import Inspection
-from kqat.backends.litert.report import Report
+from kqat.checking import is_onnx
 from kqat.cli.arguments import given_settings
 from kqat.cli.inputs import open_inputs
 from kqat.cli.outcome import Outcome
-from kqat.devices import MICRO
+from kqat.deployed.inspection import Inspection
+from kqat.deployed.report import Report
+from kqat.devices import DEVICES, MICRO, ONNX_RUNTIME, ONNX_SUFFIX
 from kqat.errors import KqatError
 from kqat.exporting import C_SUFFIXES
 from kqat.files import atomic_path
 from kqat.training.model_files import load_any_model
 
+_USUAL_TARGETS = {ONNX_SUFFIX: ONNX_RUNTIME, **dict.fromkeys(C_SUFFIXES, MICRO)}
 _ONE_CHECKED_IN, _FEWEST_CHECKED, _MOST_CHECKED = 5, 4, 128
 _MOST_REFERENCE_MACS = 2**32  # for all the checked examples, as those kernels are slow
 
@@ -47,7 +49,7 @@ def quantize(args: Namespace) -> Outcome:
         q = kqat.auto_quantize(
             model,
             inputs.data(order[held_out:]),
-            target=args.device or (MICRO if args.out.suffix.lower() in C_SUFFIXES else None),
+            target=args.device or _USUAL_TARGETS.get(args.out.suffix.lower()),
             max_bytes=args.max_bytes,
             steps=args.training_steps,
             verbose=True,
@@ -67,8 +69,13 @@ def quantize(args: Namespace) -> Outcome:
 
 def _check_outputs(args: Namespace) -> None:
     """Before any work, and so that no input is overwritten."""
-    if args.out.suffix.lower() not in (".tflite", *C_SUFFIXES):
-        raise KqatError(f"--out '{args.out}' names no format. End it in .tflite, .h or .cc.")
+    if args.out.suffix.lower() not in (".tflite", *_USUAL_TARGETS):
+        raise KqatError(f"--out '{args.out}' names no format. End it in .tflite, .onnx, .h or .cc.")
+    if args.device and DEVICES[args.device].reads_onnx != is_onnx(args.out):
+        wanted = ".tflite" if is_onnx(args.out) else ONNX_SUFFIX
+        raise KqatError(f"--target {args.device} cannot read '{args.out}'. End --out in {wanted}.")
+    if is_onnx(args.out):
+        importlib.import_module("kqat.backends.onnx").require("onnxruntime")
     if args.save and args.save.suffix != ".keras":
         raise KqatError(f"--save '{args.save}' must end in .keras.")
     if args.html and importlib.util.find_spec("matplotlib") is None:
@@ -91,7 +98,7 @@ def _check_outputs(args: Namespace) -> None:
 
 def _is_within(path: Path, other: Path) -> bool:
     """Whether it is the other, or a file that a folder of inputs holds already."""
-    is_input = path.exists() and path.suffix.lower() not in (".tflite", ".html", *C_SUFFIXES)
+    is_input = path.exists() and path.suffix.lower() not in (".tflite", ".html", *_USUAL_TARGETS)
     inside = is_input and other.resolve() in path.resolve().parents
     return inside or path.resolve() == other.resolve()
 
@@ -109,7 +116,7 @@ def _export_and_check(
         kqat.export(q, path, **options)
         facts = kqat.inspect(path)
         is_small = facts.macs * len(tf.nest.flatten(checked)[0]) <= _MOST_REFERENCE_MACS
-        kernels = None if is_small else ("xnnpack",)
+        kernels = None if is_small or is_onnx(path) else ("xnnpack",)
         report = kqat.verify(q, path, checked, kernels=kernels, reference=model)
     if is_c:
         kqat.export(q, args.out, example=checked, **options)

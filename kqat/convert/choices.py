@@ -176,8 +176,14 @@ class Annotator:
             bits, per_channel = node.weight_format
             kernel = default = replace(kernel, bits=bits, per_channel=per_channel)
         given = self._given | wishes.given
+        device = DEVICES[self._target or LITERT]
+        if device.is_symmetric and "symmetric" in given and not all(scheme.symmetric):
+            raise KqatError(
+                f"symmetric={scheme.symmetric} asks for zero points, which {device.title} lacks. "
+                "Leave out symmetric, or the target."
+            )
         if node.op == "Linear":
-            may_differ = DEVICES[self._target or LITERT].has_per_channel_dense
+            may_differ = device.has_per_channel_dense
             has_choice = "per_channel" in given or node.weight_format is not None
             if node.attrs["kind"] == "dense" and not may_differ and "per_channel" not in given:
                 kernel = default = replace(kernel, per_channel=False)

@@ -61,6 +61,9 @@ def place_grids(graph: Graph, choices: dict[Node, Choice]) -> Placed:
     for node in groups:
         if node.op == "BatchMatMulV2" and node.inputs[1] in groups:
             _centre(groups[node.inputs[1]], placer.choices)
+    for node, group in groups.items():
+        if placer.choices[node].device.is_symmetric:
+            _make_symmetric(group)
     return Placed(graph, placer.choices, placer.placements, groups)
 
 
@@ -93,8 +96,15 @@ def _centre(group: GridGroup, choices: dict[Node, Choice]) -> None:
         return node.op in _SIGNED and not is_rectified and not choices[node].is_explicit
 
     if _is_free(group) and all(map(is_signed, group.producers)):
+        _make_symmetric(group)
+
+
+def _make_symmetric(group: GridGroup) -> None:
+    """A quantizer of the user's own stays as it is."""
+    if isinstance(group.quantizer, ActivationQuantizer):
         group.quantizer = replace(group.quantizer, symmetric=True)
-        group.codes = group.quantizer.codes
+    if isinstance(group.quantizer, ActivationQuantizer | None):
+        group.codes = replace(group.codes, symmetric=True)
 
 
 def _follow_operand(node: Node, before: Node) -> None:

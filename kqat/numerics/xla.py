@@ -129,10 +129,8 @@ def _applied(x: tf.Tensor, function: Callable[..., tf.Tensor], options: tuple) -
 
 
 def _pulled_back(x: tf.Tensor, upstream: tf.Tensor, *constants: Any) -> tf.Tensor:
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        y = _applied(x, *constants)
-    return tape.gradient(y, x, upstream)
+    # No tape records while a kernel is traced.
+    return tf.gradients(_applied(x, *constants), x, upstream)[0]
 
 
 def with_gradient(

@@ -20,6 +20,7 @@ from kqat.backends.litert.targets import check_target
 from kqat.convert.choices import Annotator
 from kqat.convert.conversion import convert
 from kqat.convert.original import Original
+from kqat.deployed.lowering import Form
 from kqat.layers.base import Mode
 from kqat.model.replay import Replay
 from kqat.scheme import Scheme
@@ -55,7 +56,7 @@ class Case(NamedTuple):
 
 def case_of(q, x, target, batch_size=1):
     replay = Replay(q)
-    lowered = lower(replay, [x.shape[1:]], batch_size, "int8", target)
+    lowered, _ = lower(replay, Form([x.shape[1:]], batch_size), target)
     file = lowered.file
     try:
         check_target(file, target)

@@ -10,6 +10,7 @@ from support import calibrated, chain, classifier, data_for, function_model, ima
 import kqat
 from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.lowering import lower
+from kqat.deployed.lowering import Form
 from kqat.model.replay import Replay
 
 L = keras.layers
@@ -42,7 +43,7 @@ def test_an_operator_s_version(kind, version, function, x, bits):
         else function_model(function, x)
     )
     q = kqat.quantize_model(model, calibration_data=x, bits=bits)
-    file = lower(Replay(q), [x.shape[1:]], 2, "float32", "litert").file
+    file = lower(Replay(q), Form([x.shape[1:]], 2, "float32"), "litert")[0].file
     assert {op.version for op in file.operators() if op.kind == kind} == {version}
 
 

@@ -7,8 +7,8 @@ from runtimes import on_micro
 from support import calibrated, chain, data_for, decibels, disturbed, operators, read
 
 import kqat
-from kqat.backends.litert.content import packed, unpacked
 from kqat.backends.litert.interpreter import Runner
+from kqat.deployed.content import packed, unpacked
 
 L = keras.layers
 

@@ -3,17 +3,15 @@
 import math
 
 import numpy as np
-import tensorflow as tf
 
 from kqat.backends.litert.codes import (
     centred_grid,
     plain_codes,
     scaled,
 )
-from kqat.backends.litert.content import Tensor
 from kqat.backends.litert.layer_view import LayerView
 from kqat.backends.litert.spellings import Lowering
-from kqat.layers.base import Mode, Signal
+from kqat.deployed.content import Tensor
 from kqat.numerics.grid import NO_CLAMP
 
 # The kernels abort on a scale near 2^-26. Logits so close together all give the same result.
@@ -42,9 +40,8 @@ def table(view: LayerView) -> Tensor:
     else:
         codes, offset = plain_codes(b, x), b.constant("offset", [-lowest])
         index = b.add("ADD", [codes, offset], b.like(codes, "index"), "Add")
-    inputs = tf.constant(x.real(np.arange(lowest, highest + 1)))
-    results = np.nan_to_num(call.run([Signal(inputs, grid)], Mode.DEPLOYED)[0].values)
-    entries = b.codes_like(view.output, "table", view.output.codes(results))
+    results = view.results_for(x.real(np.arange(lowest, highest + 1)))
+    entries = b.codes_like(view.output, "table", results)
     return b.add("GATHER", [entries, index], view.output, "Gather")
 
 

@@ -9,7 +9,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kqat.backends.litert.content import PACKED_BITS, File, Operator, Subgraph, Tensor
+from kqat.backends.litert.flatbuffer import called_subgraphs
+from kqat.deployed.content import PACKED_BITS, File, Operator, Subgraph, Tensor
 
 _ALIGNMENT = 16
 _FIXED = 464  # the allocator, the planner and the graph
@@ -91,7 +92,7 @@ class _Schedule:
         for operator in graph.operators:
             self.turns[operator] = self._turn = self._turn + 1
             self._use(operator.outputs)
-            for index in operator.called_subgraphs:
+            for index in called_subgraphs(operator):
                 self._turn += 1
                 self._add(self._file.subgraphs[index])
             self._use(operator.tensors)

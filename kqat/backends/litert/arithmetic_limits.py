@@ -1,28 +1,16 @@
-"""Refusing numbers that the integer kernels cannot hold: wild scales, and sums that overflow."""
+"""Refusing numbers that the integer kernels cannot hold: steep rescalings, and huge sums."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from kqat.backends.litert.content import File, Operator, Tensor
+from kqat.deployed.content import File, Operator, Tensor
 from kqat.errors import KqatError
 from kqat.numerics.grid import MAX_MULTIPLIER
 
-# Two such scales multiply to the end of float32. No model that still works comes near.
-_WILDEST_SCALE = 2.0**40
 _COARSEST_WIDE_LOGITS = 5.0  # the kernel multiplies 16-bit differences by 6,553.5 times this
 _KERNEL_CHANNELS = {"CONV_2D": 0, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0, "DEPTHWISE_CONV_2D": 3}
-
-
-def check_scales(layer: str, what: str, scales: np.ndarray) -> None:
-    """Refuse a grid that only a diverged training leaves behind."""
-    greatest = np.max(scales)
-    if not (np.min(scales) > 0 and greatest < _WILDEST_SCALE):
-        raise KqatError(
-            f"Training has diverged at layer '{layer}': the scale of its {what} is {greatest:.2g}. "
-            "Load a checkpoint from before that, and train with a lower learning rate."
-        )
 
 
 def check_rescaling(operators: Sequence[Operator]) -> None:

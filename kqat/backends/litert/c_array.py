@@ -9,10 +9,10 @@ import numpy as np
 
 from kqat.backends.litert.arena import arena_bytes
 from kqat.backends.litert.compression import DECODER, with_decoders
-from kqat.backends.litert.content import File, Tensor
 from kqat.backends.litert.self_test import expected_outputs
-from kqat.backends.litert.streams import first_states, model_ends
 from kqat.backends.litert.targets import missing_on_micro
+from kqat.deployed.content import File, Tensor
+from kqat.deployed.streams import first_states, model_ends
 
 _PER_LINE = 16
 _LITERALS = [f"0x{byte:02x}," for byte in range(256)]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kqat.backends.litert.builder import Builder
-from kqat.backends.litert.content import FREE, Tensor
+from kqat.deployed.content import FREE, Tensor
 
 # A factor is stored as this code, which keeps the kernels' own rescaling within their limits.
 _FACTOR_CODE = 64

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kqat.backends.litert.content import File, Operator, Subgraph, Tensor
+from kqat.deployed.content import File, Operator, Subgraph, Tensor
 
 DECODER = "TFLM_DECODE"
 _HEADER_BYTES = 16

@@ -6,8 +6,8 @@ from kqat.backends.litert.codes import (
     UNIT_GRID,
     requantized,
 )
-from kqat.backends.litert.content import Tensor
 from kqat.backends.litert.layer_view import LayerView
+from kqat.deployed.content import Tensor
 from kqat.numerics.grid import NO_CLAMP
 
 _INT16 = np.iinfo(np.int16)
@@ -20,10 +20,9 @@ def cast(view: LayerView) -> Tensor:
 
 def quantize(view: LayerView) -> Tensor:
     """Put a constant, plain integers or another grid's codes on the layer's grid."""
-    b, x, output = view.builder, view.computed(0), view.output
+    b, x = view.builder, view.computed(0)
     if x is None:
-        rounded = view.fixed(0)._replace(samples=[output.codes(r[0].values) for r in view.results])
-        return b.repeated(b.codes_like(output, "constant", rounded.value), rounded)
+        return view.rounded_constant()
     if x.scale is None and not x.is_float:
         x = _as_codes(view, x)
     return view.clamped(lambda y, _: requantized(b, x, y), NO_CLAMP)

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kqat.backends.litert.content import File, Operator, Subgraph, Tensor
-
-# Folding on another processor can move a scale by a unit in the last place.
-_SCALE_TOLERANCE = 2.0**-22
+from kqat.deployed.content import SCALE_TOLERANCE, File, Operator, Subgraph, Tensor
 
 
 def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[str]]:
@@ -88,7 +85,7 @@ def _tensor_differences(role: str, ours: Tensor, theirs: Tensor) -> Iterator[str
         return
     if ours.scale is not None and theirs.scale is not None:
         if (
-            not np.allclose(ours.scale, theirs.scale, _SCALE_TOLERANCE, 0)
+            not np.allclose(ours.scale, theirs.scale, SCALE_TOLERANCE, 0)
             or ours.axis != theirs.axis
         ):
             yield f"{role} scale differs"

@@ -6,10 +6,10 @@ scales are each looked up and then multiplied, and a second lookup turns a byte 
 
 import numpy as np
 
-from kqat.backends.litert.builder import with_shapes
 from kqat.backends.litert.codes import UNIT_GRID, requantized
-from kqat.backends.litert.content import Tensor, packed, unpacked
 from kqat.backends.litert.layer_view import LayerView
+from kqat.deployed.builder import with_shapes
+from kqat.deployed.content import Tensor, packed, unpacked
 
 _LOWEST = np.iinfo(np.int8).min
 

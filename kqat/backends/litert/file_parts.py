@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kqat.backends.litert.content import File, Tensor
+from kqat.deployed.content import File, Tensor
 from kqat.model.output_parts import Layout, Step, layout_of
 
 _IN_PLACE = ("QUANTIZE", "DEQUANTIZE", "LOGISTIC", "TANH", "RELU", "RELU6", "ADD", "SUB", "MUL")

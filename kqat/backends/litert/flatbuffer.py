@@ -12,11 +12,12 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.compression import without_decoders
-from kqat.backends.litert.content import File, Operator, Stream, Subgraph, Tensor
 from kqat.backends.litert.interpreter import load
+from kqat.deployed.content import File, Operator, Stream, Subgraph, Tensor
 from kqat.errors import KqatError
 from kqat.files import PathLike
 
+SUBGRAPH_FIELDS = [f"{role}SubgraphIndex" for role in ("cond", "body", "then", "else", "init")]
 _IDENTIFIER = b"TFL3"
 _ALIGNMENT = 16
 # The names of a `File`'s fields in the metadata. The first is the converter's too.
@@ -231,3 +232,8 @@ def _decode_tensor(source: Any, buffer: Any, content: bytes) -> Tensor:
 
 def _ints(values: Any) -> tuple[int, ...]:
     return () if values is None else tuple(map(int, values))
+
+
+def called_subgraphs(operator: Operator) -> list[int]:
+    fields = (field for field in SUBGRAPH_FIELDS if hasattr(operator.options, field))
+    return [getattr(operator.options, field) for field in fields]

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from kqat.backends.litert.content import File, Operator, Tensor
+from kqat.deployed.content import File, Operator, Tensor
 
 
 def layer_footprints(file: File) -> list[dict[str, Any]]:

@@ -7,8 +7,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.builder import Builder
 from kqat.backends.litert.codes import centred_grid
-from kqat.backends.litert.content import Operator, Tensor
-from kqat.backends.litert.loops import Loop, ends_of
+from kqat.deployed.content import Operator, Tensor
+from kqat.deployed.loops import Loop, ends_of
 from kqat.layers.linear import IntegerWeights
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"

@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.backends.litert import flatbuffer
-from kqat.backends.litert.builder import Trial, with_shapes
-from kqat.backends.litert.content import FREE, SUBGRAPH_FIELDS, File, Tensor
+from kqat.backends.litert.builder import Trial
 from kqat.backends.litert.layer_view import LayerView
+from kqat.deployed.builder import with_shapes
+from kqat.deployed.content import FREE, File, Tensor
 from kqat.errors import KqatError
 from kqat.layers.base import Mode, Signal
 from kqat.model.replay import LayerCall
@@ -45,7 +46,7 @@ def lower_island(view: LayerView) -> list[Tensor]:
     for operator in island.operators():
         operator.layer, operator.in_island = b.layer, True
         operator.inputs = [known.get(x, x) for x in operator.inputs]  # type: ignore[arg-type]
-        for field in SUBGRAPH_FIELDS:
+        for field in flatbuffer.SUBGRAPH_FIELDS:
             if hasattr(operator.options, field):
                 index = getattr(operator.options, field) + len(b.file.subgraphs) - 1
                 setattr(operator.options, field, index)

@@ -15,8 +15,8 @@ import numpy as np
 from kqat.backends.litert import flatbuffer, worker
 from kqat.backends.litert.arena import arena_bytes
 from kqat.backends.litert.compression import with_decoders
-from kqat.backends.litert.content import File
 from kqat.backends.litert.footprint import multiply_accumulates, runs_of
+from kqat.deployed.content import File
 
 _LEAST_SECONDS = 120
 _SLOWEST_MACS = 1e7  # a second: far below any kernel's, so that only a hang meets the limit

@@ -1,20 +1,17 @@
 """The sets of kernels that `verify` runs a file on: LiteRT's two, and TFLite Micro's."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from kqat.backends.litert.content import File
 from kqat.backends.litert.interpreter import KERNELS, runner_for
 from kqat.backends.litert.isolation import JobFailed, has_micro, micro_job, run_isolated
 from kqat.backends.litert.worker import in_turn
+from kqat.deployed.content import File
+from kqat.deployed.streams import Runs
 from kqat.devices import MICRO, MICRO_COMPRESSED
 from kqat.errors import KqatError
 from kqat.files import PathLike
-
-# From the inputs of each run to its outputs. `worker.in_turn` says what an input of None is.
-Runs = Callable[[Sequence[Sequence[Any]]], list[list[np.ndarray]]]
 
 
 def chosen_kernels(kernels: Sequence[str] | None, file: File) -> list[str]:

@@ -8,24 +8,25 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kqat.backends.litert.builder import Builder, Fixed
+from kqat.backends.litert.builder import Builder
 from kqat.backends.litert.codes import centred_grid, requantized
-from kqat.backends.litert.content import FREE, Tensor
 from kqat.backends.litert.layer_view import LayerView
 from kqat.backends.litert.volume_spellings import stacked_planes
+from kqat.deployed.builder import Fixed
+from kqat.deployed.content import FREE, Tensor
 from kqat.devices import Storage
 from kqat.layers.linear import IntegerWeights
 from kqat.numerics.linear import Linear
 from kqat.numerics.volumes import plane_kernel
 from kqat.numerics.weights import has_short_sums
 
-PB_ONLY = "Export to .pb, which holds any scheme."
+PB_ONLY = "Export to .pb or .onnx, which hold any scheme."
 
 
 def lower_linear(view: LayerView) -> Tensor:
     """Add the operator that applies the layer's kernel, with its bias and its clamp."""
     b, layer = view.builder, view.call.layer
-    weights = layer.integers(view.signals[0], view.call.site_index)
+    weights = view.weights()
     is_narrow = layer.custom is not None or layer.rounder.narrow_range
     is_symmetric = layer.custom is not None or layer.rounder.symmetric
     if weights.bits > 8 or weights.zero_point.any() or not (is_narrow and is_symmetric):

@@ -7,9 +7,9 @@ import numpy as np
 
 from kqat.backends.litert.builder import Builder
 from kqat.backends.litert.codes import UNIT_GRID, from_unit_grid, on_unit_grid
-from kqat.backends.litert.content import Operator, Subgraph, Tensor
 from kqat.backends.litert.fused_lstm import as_fused_lstm
-from kqat.backends.litert.loops import LOOP, Loop, ends_of, frames_of, joined, written_out
+from kqat.deployed.content import Operator, Subgraph, Tensor
+from kqat.deployed.loops import LOOP, Loop, ends_of, frames_of, written_out
 
 
 def spell_loops(b: Builder, has_while: bool) -> None:
@@ -70,7 +70,7 @@ def _written_out(b: Builder, op: Operator, ends: Sequence[Tensor]) -> dict[Tenso
     results = dict(zip(op.outputs, written_out(b, op.options, states, sequences)[1], strict=True))
     for y, frames in results.items():
         if y not in ends:
-            joined(b, frames, 1, y)
+            b.joined(frames, 1, y)
     return {y: results[y][-1] for y in ends}
 
 
@@ -142,4 +142,4 @@ def _shifted(b: Builder, frames: Tensor, newest: Tensor) -> Tensor:
     count = frames.shape[1] - 1
     if not count:
         return newest
-    return joined(b, [frames_of(b, frames, 1, 1, count), newest], 1, b.like(frames, "shifted"))
+    return b.joined([frames_of(b, frames, 1, 1, count), newest], 1, b.like(frames, "shifted"))

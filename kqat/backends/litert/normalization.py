@@ -7,9 +7,9 @@ from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.builder import Builder
 from kqat.backends.litert.codes import centred_grid
-from kqat.backends.litert.content import FREE, Tensor
 from kqat.backends.litert.layer_view import LayerView
 from kqat.backends.litert.reductions import with_axes_last
+from kqat.deployed.content import FREE, Tensor
 from kqat.numerics.deviation import LEAST_ENERGY
 
 _HIGHEST = 2**15 - 1

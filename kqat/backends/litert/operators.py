@@ -10,11 +10,11 @@ from kqat.backends.litert import activation_spellings as act
 from kqat.backends.litert import conversion_spellings as convert
 from kqat.backends.litert import normalization, versions
 from kqat.backends.litert import spellings as spell
-from kqat.backends.litert.content import Operator
 from kqat.backends.litert.kernel_spellings import lower_linear
 from kqat.backends.litert.reductions import mean_or_sum
 from kqat.backends.litert.spellings import Lowering
 from kqat.backends.litert.versions import Versions
+from kqat.deployed.content import Operator
 
 # The targets that have a kernel.
 ALL = ("micro", "ethos-u", "edgetpu")
@@ -225,12 +225,6 @@ _ROWS = [
 BUILTINS: dict[str, Builtin] = {row.kind: row for row in _ROWS}
 if len(BUILTINS) != len(_ROWS):
     raise ImportError(f"An operator has two rows in {__name__}. Remove one.")
-
-# These leave nothing in the file: their result is their first operand.
-UNWRITTEN = (
-    *("StopGradient", "CustomGradient", "TrainingOnly", "Passthrough"),
-    *("Feedback", "OnGridOf", "Dropped"),
-)
 
 
 def row_for(op: str) -> Builtin:

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from kqat.backends.litert.builder import Builder
-from kqat.backends.litert.content import FREE, Operator, Tensor
+from kqat.deployed.content import FREE, Operator, Tensor
 
 MOST_AXES = 4
 Groups = list[list[int]]  # runs of axes, each of which becomes one

@@ -8,8 +8,8 @@ import numpy as np
 from kqat.backends.litert import spellings
 from kqat.backends.litert.builder import Builder
 from kqat.backends.litert.codes import centred_grid
-from kqat.backends.litert.content import FREE, Tensor
 from kqat.backends.litert.layer_view import LayerView
+from kqat.deployed.content import FREE, Tensor
 
 _MOST_INT16_TERMS = 2**16 - 1  # that cannot overflow 32 bits
 

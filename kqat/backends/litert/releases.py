@@ -6,7 +6,7 @@ Releases have TensorFlow's numbers here, as they do in a file's metadata.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kqat.backends.litert.content import PACKED_BITS, File, Operator
+from kqat.deployed.content import PACKED_BITS, File, Operator
 
 Number = tuple[int, int]
 OLDEST_TESTED = (2, 14)

@@ -12,7 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert.builder import Builder
-from kqat.backends.litert.content import FREE, Operator, Tensor, packed
+from kqat.deployed.content import FREE, Operator, Tensor, packed
 
 Respelling = Callable[[Builder, Operator], bool]
 

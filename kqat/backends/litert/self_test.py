@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from kqat.backends.litert import flatbuffer
-from kqat.backends.litert.content import File, Tensor
 from kqat.backends.litert.interpreter import Runner
-from kqat.backends.litert.runtime import ports_of
-from kqat.backends.litert.streams import first_states, model_ends
+from kqat.deployed.content import File, Tensor
+from kqat.deployed.running import ports_of
+from kqat.deployed.streams import first_states, model_ends
 from kqat.model import feeding
 
 _TRIALS, _NUDGED_SHARE = 8, 1 / 256

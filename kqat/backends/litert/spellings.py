@@ -10,19 +10,17 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kqat.backends.litert.builder import CHECKED_SIZES, Fixed
 from kqat.backends.litert.codes import (
     NO_GRID,
     plain_codes,
 )
-from kqat.backends.litert.content import FREE, Operator, Tensor
 from kqat.backends.litert.embeddings import scaled_rows
 from kqat.backends.litert.flatbuffer import type_code
 from kqat.backends.litert.layer_view import LayerView
+from kqat.deployed.content import FREE, Operator, Tensor
 from kqat.numerics.grid import NO_CLAMP
 
 Lowering = Callable[[LayerView], Tensor]
-_HUGE_BATCH = 2**20
 
 
 def direct(options_table: str = "", roles: tuple[str, ...] = (), **options: str) -> Lowering:
@@ -102,10 +100,7 @@ def reshape(view: LayerView) -> Tensor:
 
 
 def last_step(view: LayerView) -> Tensor:
-    b, rows, output = view.builder, view.tensor(0), view.output
-    steps, size = rows.shape[0] // output.shape[0], int(np.prod(rows.shape[1:]))
-    clips = b.reshaped(rows, (FREE, steps, size))
-    return b.reshape(b.slice(clips, [0, steps - 1, 0], b.resized(clips, "last", {1: 1})), output)
+    return view.builder.last_steps(view.tensor(0), view.output)
 
 
 def matmul(view: LayerView) -> Tensor:
@@ -204,42 +199,16 @@ def reverse(view: LayerView) -> Tensor:
 def strided_slice(view: LayerView) -> Tensor:
     """Spelled with one plain range an axis, which every runtime understands."""
     b, x, output = view.builder, view.tensor(0), view.output
-    shape_of_x = Fixed([np.array(signals[0].values.shape) for signals in view.signals])
-    batches = (1, *CHECKED_SIZES, _HUGE_BATCH)
-    shapes = [shape_of_x.at(size) for size in batches]
-    limits = ([view.fixed(index).at(size) for index in (1, 2, 3)] for size in batches)
-    probes = [_spans(*pair, view.attrs) for pair in zip(limits, shapes, strict=True)]
-    spans, sizes, to_the_end = probes[0], [], 0
-    for axis, span in enumerate(spans):
-        is_whole = all(p[axis] == range(s[axis]) for p, s in zip(probes, shapes, strict=True))
-        if not is_whole and any(span != probe[axis] for probe in probes):
-            raise b.batch_refusal("it slices the batch axis")
-        sizes.append(x.open_shape[axis] if is_whole else len(span))
-        if is_whole or span.stop < 0:
-            to_the_end |= 1 << axis
+    kept = view.spans()
+    spans = [
+        range(size) if span is None else span for span, size in zip(kept, x.shape, strict=True)
+    ]
+    sizes = [
+        size if span is None else len(span) for span, size in zip(kept, x.open_shape, strict=True)
+    ]
+    to_the_end = sum(1 << axis for axis, span in enumerate(kept) if span is None or span.stop < 0)
     shape, signature = tuple(map(len, spans)), tuple(sizes) if FREE in sizes else None
     y = output if shape == output.shape else b.like(x, "sliced", shape=shape, signature=signature)
     operands = [b.constant(f, [getattr(s, f) for s in spans]) for f in ("start", "stop", "step")]
     b.add("STRIDED_SLICE", [x, *operands], y, "StridedSlice", endMask=to_the_end)
     return y if y is output else b.reshape(y, output)
-
-
-def _spans(limits: Any, shape: Any, attrs: dict[str, Any]) -> list[range]:
-    """The positions that a StridedSlice keeps along each axis of its operand."""
-    begin, end, strides = limits
-
-    def has(flag: str, index: int) -> bool:
-        return bool(attrs[f"{flag}_mask"] & (1 << index))
-
-    used = [i for i in range(len(begin)) if has("ellipsis", i) or not has("new_axis", i)]
-    slices: list[slice] = []
-    for i in used:
-        if has("ellipsis", i):
-            slices += [slice(None)] * (len(shape) - len(used) + 1)
-        elif has("shrink_axis", i):
-            slices.append(slice(begin[i], begin[i] + 1 or None))
-        else:
-            start, stop = None if has("begin", i) else begin[i], None if has("end", i) else end[i]
-            slices.append(slice(start, stop, strides[i]))
-    slices += [slice(None)] * (len(shape) - len(slices))
-    return [range(size)[part] for size, part in zip(shape, slices, strict=True)]

@@ -7,10 +7,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.backends.litert import respellings as respell
-from kqat.backends.litert.content import File, Operator
 from kqat.backends.litert.operators import BUILTINS
 from kqat.backends.litert.ranks import FEW_AXES_KINDS, MOST_AXES, with_few_axes
 from kqat.backends.litert.respellings import Respelling
+from kqat.deployed.content import File, Operator
 from kqat.devices import DEVICES, LITERT, MICRO, MICRO_COMPRESSED
 from kqat.errors import KqatError
 

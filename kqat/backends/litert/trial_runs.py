@@ -8,9 +8,9 @@ import numpy as np
 from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.arithmetic_limits import check_rescaling
 from kqat.backends.litert.builder import Trial
-from kqat.backends.litert.content import File, Operator, Subgraph
 from kqat.backends.litert.islands import Unconvertible
 from kqat.backends.litert.isolation import Job, JobFailed, litert_job, run_isolated
+from kqat.deployed.content import File, Operator, Subgraph
 from kqat.errors import KqatError
 
 _FLOAT_TOLERANCE = 1e-3

@@ -6,7 +6,7 @@ The rules are those of `op_version.cc` in LiteRT's source, for the types that kq
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kqat.backends.litert.content import Operator
+from kqat.deployed.content import Operator
 
 Special = Callable[[Operator], int | None]
 

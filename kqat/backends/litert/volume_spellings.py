@@ -3,7 +3,7 @@
 import math
 
 from kqat.backends.litert.builder import Builder
-from kqat.backends.litert.content import FREE, Tensor
+from kqat.deployed.content import FREE, Tensor
 from kqat.numerics.volumes import Window
 
 _ALL_BUT_DEPTH = 0b1101

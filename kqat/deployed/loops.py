@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from kqat.backends.litert.builder import Builder
-from kqat.backends.litert.content import Operator, Subgraph, Tensor
+from kqat.deployed.builder import Builder
+from kqat.deployed.content import Operator, Subgraph, Tensor
 from kqat.layers.linear import IntegerWeights
 
 LOOP = "LOOP"
@@ -70,12 +70,6 @@ def frames_of(b: Builder, x: Tensor, axis: int, first: int, count: int) -> Tenso
         return x
     begin = [first if other == axis else 0 for other in range(len(x.shape))]
     return b.slice(x, begin, b.resized(x, "frames", {axis: count}))
-
-
-def joined(b: Builder, parts: Sequence[Tensor], axis: int, output: Tensor) -> Tensor:
-    if len(parts) == 1:
-        return b.reshape(parts[0], output)
-    return b.add("CONCATENATION", parts, output, "Concatenation", axis=axis)
 
 
 def ends_of(op: Operator) -> tuple[list[Tensor | None], list[Tensor]]:

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kqat.backends.litert.builder import Builder
-from kqat.backends.litert.codes import NO_GRID, UNIT_GRID, plain_codes
-from kqat.backends.litert.content import Operator, Stream, Tensor, packed
-from kqat.backends.litert.loops import LOOP, Loop, ends_of, frames_of, joined, written_out
-from kqat.backends.litert.timing import BROADCASTING, Reach, Timeline, Timing, Unstreamable
+from kqat.deployed.builder import Builder
+from kqat.deployed.content import Operator, Stream, Tensor
+from kqat.deployed.loops import LOOP, Loop, ends_of, frames_of, written_out
+from kqat.deployed.timing import Reach, Timeline, TimeRules, Timing, Unstreamable
 from kqat.errors import KqatError
 
 
@@ -22,9 +21,9 @@ class Streamed(NamedTuple):
     timing: Timing
 
 
-def make_streaming(b: Builder, is_open: bool) -> dict[Tensor, Streamed]:
+def make_streaming(b: Builder, rules: TimeRules, is_open: bool) -> dict[Tensor, Streamed]:
     """Rewrite the main graph. `is_open` says that the model takes clips of any length."""
-    return _Streamer(b, is_open).rewritten()
+    return _Streamer(b, rules, is_open).rewritten()
 
 
 def has_time(shapes: Sequence[Sequence[int | None]]) -> list[bool]:
@@ -36,13 +35,13 @@ def has_time(shapes: Sequence[Sequence[int | None]]) -> list[bool]:
 
 
 class _Streamer:
-    def __init__(self, b: Builder, is_open: bool) -> None:
-        self.b, self._is_open = b, is_open
+    def __init__(self, b: Builder, rules: TimeRules, is_open: bool) -> None:
+        self.b, self._rules, self._is_open = b, rules, is_open
         self._is_timed = has_time([x.shape[1:] for x in b.graph.inputs])
         timed = [x for x, is_timed in zip(b.graph.inputs, self._is_timed, strict=True) if is_timed]
         self._clip = timed[0].shape[1]
         # A model of one frame is called for each as it is.
-        self._timeline = Timeline(b.graph, timed if self._clip > 1 else [])
+        self._timeline = Timeline(b.graph, timed if self._clip > 1 else [], rules)
         self._frames = self._timeline.frames_a_call
         self._calls = math.ceil(self._clip / self._frames)
         self._streamed = {x: self._part_of(x, t) for x, t in self._timeline.timings.items()}
@@ -120,7 +119,7 @@ class _Streamer:
         if (x, past) not in self._windows:
             history = b.resized(x, "history", {axis: past})
             window = b.resized(x, "window", {axis: past + x.shape[axis]})
-            self._windows[x, past] = joined(b, [history, x], axis, window)
+            self._windows[x, past] = b.joined([history, x], axis, window)
             self._states.append((history, frames_of(b, window, axis, x.shape[axis], past)))
         return frames_of(b, self._windows[x, past], axis, 0, count)
 
@@ -169,11 +168,10 @@ class _Streamer:
                 inputs[position] = self._delayed(self._streamed[x], reach.lag, count)
         if op.kind == LOOP:
             self._add_loop(op, [x for x in inputs[op.options.states :] if x], outputs)
-        elif op.kind in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS") or _changes_nothing(op, inputs, y):
-            b.reshape(inputs[0], y)  # type: ignore[arg-type]
+        elif fitted := self._rules.on_frames(replace(op, inputs=inputs, outputs=outputs), axis):
+            b.graph.operators.append(fitted)
         else:
-            _fit_constants(op, inputs, y, axis)
-            b.graph.operators.append(replace(op, inputs=inputs, outputs=outputs))
+            b.reshape(inputs[0], y)  # type: ignore[arg-type]
 
     def _add_loop(self, op: Operator, sequences: Sequence[Tensor], outputs: list[Tensor]) -> None:
         b, loop = self.b, op.options
@@ -183,7 +181,7 @@ class _Streamer:
         states = self._or_starts(before, starts) if any(starts) else before
         after, results = written_out(b, loop, states, sequences)
         for frames, y in zip(results, outputs, strict=True):
-            joined(b, frames, 1, y)
+            b.joined(frames, 1, y)
         self._states += zip(before, after, strict=True)
         if loop.kept_examples:
             self._kept += range(first, len(self._states))
@@ -192,43 +190,12 @@ class _Streamer:
     def _or_starts(self, states: Sequence[Tensor], starts: Sequence[Tensor | None]) -> list[Tensor]:
         """In the first call, which one more state tells, the layer's own initial states."""
         b = self.b
-        has_run = Tensor(b.name("has_run"), (1,), "int8", **UNIT_GRID)
-        one = b.codes_like(has_run, "one", [1])
-        self._states.append((has_run, b.add("MAXIMUM", [has_run, one], b.like(has_run, "has_run"))))
-        flag = b.like(has_run, "goes_on", dtype="bool", **NO_GRID)
-        b.add("EQUAL", [plain_codes(b, has_run), b.constant("one", [1])], flag)
+        has_run = Tensor(
+            b.name("has_run"), (1,), "int8", None, np.ones(1, "f"), np.zeros(1, "int64")
+        )
+        following, flag = b.has_run(has_run)
+        self._states.append((has_run, following))
         return [
-            b.add("SELECT_V2", [flag, state, start], b.like(state, "state")) if start else state
+            b.select(flag, state, start, b.like(state, "state")) if start else state
             for state, start in zip(states, starts, strict=True)
         ]
-
-
-def _changes_nothing(op: Operator, inputs: Sequence[Tensor | None], y: Tensor) -> bool:
-    """Whether it only padded or cut the clip's ends, which the timings say instead."""
-    is_forward = op.kind == "STRIDED_SLICE" and np.all(op.tensors[3].array() > 0)
-    return bool(is_forward or op.kind in ("PAD", "SLICE")) and inputs[0].shape == y.shape  # type: ignore[union-attr]
-
-
-def _fit_constants(op: Operator, inputs: list, y: Tensor, axis: int) -> None:
-    """Change the operands that state the length of the clip."""
-
-    def state(position: int, index: int, value: int) -> None:
-        values = inputs[position].array().copy()
-        values[index] = value
-        inputs[position] = replace(inputs[position], data=packed(values, values.dtype.name))
-
-    if op.kind == "PAD":
-        state(1, axis, 0)
-    elif op.kind in ("SLICE", "STRIDED_SLICE"):
-        state(1, axis, 0)
-        state(2, axis, inputs[0].shape[axis])
-    elif op.kind in ("BROADCAST_TO", "TRANSPOSE_CONV"):
-        state(int(op.kind == "BROADCAST_TO"), axis, y.shape[axis])
-    elif op.kind.startswith("RESIZE") and axis:
-        state(1, axis - 1, y.shape[axis])
-    elif op.kind in BROADCASTING:
-        for position, x in enumerate(inputs):
-            own = axis - len(y.shape) + len(x.shape)
-            if x.data is not None and own >= 0 and x.shape[own] > 1:  # the same for each frame
-                values = x.array().take([0] * y.shape[axis], own)
-                inputs[position] = replace(x, shape=values.shape, data=packed(values, x.dtype))

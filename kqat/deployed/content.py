@@ -1,4 +1,4 @@
-"""A `.tflite` file's content as plain objects that refer to each other."""
+"""A file's content, in any format, as plain objects that refer to each other."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 FREE = -1  # a size that follows the batch
+RESHAPE = "RESHAPE"  # the kind of operator that the passes over any graph know
+# Folding on another processor can move a scale by a unit in the last place.
+SCALE_TOLERANCE = 2.0**-22
 PACKED_BITS = {"int4": 4, "int2": 2}  # the types that NumPy lacks
-SUBGRAPH_FIELDS = [f"{role}SubgraphIndex" for role in ("cond", "body", "then", "else", "init")]
 
 
 @dataclass(eq=False)
@@ -83,21 +85,16 @@ def unpacked(data: bytes, dtype: str) -> np.ndarray:
 class Operator:
     """One operator of the layer named `layer`. `in_island` is True if that is kept in float."""
 
-    kind: str  # such as "CONV_2D"
+    kind: str  # in its back end's terms
     inputs: list[Tensor | None]
     outputs: list[Tensor]
-    options: Any = None  # one of the schema's option objects
+    options: Any = None  # likewise
     version: int | None = None  # until the file is whole, for an operator that kqat writes
     layer: str = ""
     in_island: bool = False
     custom: str | None = None  # its name, if its kind is "CUSTOM"
     source: Any = None  # the schema's object for an operator that was read from a file
     intermediates: Sequence[Tensor] = ()  # empty tensors, which state a fused kernel's inner grids
-
-    @property
-    def called_subgraphs(self) -> list[int]:
-        fields = (field for field in SUBGRAPH_FIELDS if hasattr(self.options, field))
-        return [getattr(self.options, field) for field in fields]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -122,7 +119,7 @@ class Subgraph:
         idle: dict[Tensor | None, Tensor] = {}
         for operator in self.operators:
             operator.inputs = [idle.get(x, x) for x in operator.inputs]
-            if operator.kind == "RESHAPE" and not operator.in_island:
+            if operator.kind == RESHAPE and not operator.in_island:
                 x, y = operator.tensors[0], operator.outputs[0]
                 operator.inputs[0] = origins[y] = origins.get(x, x)
                 if origins[y].open_shape == y.open_shape:
@@ -166,7 +163,7 @@ class Stream:
 class File:
     """The first subgraph is the model. Others are parts of its loops.
 
-    `target` is the one that kqat wrote it for, and `least_release` the oldest LiteRT that runs it.
+    `target` is the one that kqat wrote it for, and `least_release` the oldest runtime for it.
     Both are None if the file does not say.
     """
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kqat.backends.litert.report_page import write_page
+from kqat.deployed.report_page import write_page
 from kqat.files import PathLike
 from kqat.model.comparison import Comparison
 from kqat.numerics.histogram import Histogram

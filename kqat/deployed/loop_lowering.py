@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kqat.backends.litert.builder import Builder, Fixed
-from kqat.backends.litert.codes import requantized
-from kqat.backends.litert.content import FREE, Operator, Subgraph, Tensor
-from kqat.backends.litert.layer_view import LayerView
-from kqat.backends.litert.loops import LOOP, Loop, PlainLstm
+from kqat.deployed.builder import Builder, Fixed
+from kqat.deployed.content import FREE, Operator, Subgraph, Tensor
+from kqat.deployed.layer_view import LayerView
+from kqat.deployed.loops import LOOP, Loop, PlainLstm
 from kqat.devices import Storage
 from kqat.layers.base import Signal
 from kqat.model.replay import Key, LayerCall, Replay
@@ -79,7 +78,7 @@ def lower_loop(
     cell: Cell,
     views: Mapping[LayerCall, LayerView],
     tensors: dict[Key, Tensor],
-    lower_call: Callable[[LayerView], Tensor],
+    lower_call: Callable[[LayerView], Sequence[Tensor]],
 ) -> tuple[Loop, dict[Key, Tensor]]:
     """Add the LOOP, and its results to `tensors`. Also returns the tensors of one step.
 
@@ -118,7 +117,7 @@ def lower_loop(
             if call.reads[0] in cell.first.outputs:  # it rounds a state, which is on that grid
                 step[call.outputs[0]] = states[call.reads[0]] = view.output
             else:
-                step[call.outputs[0]] = lower_call(view)
+                (step[call.outputs[0]],) = lower_call(view)
         b.layer = cell.first.name
         previous = [states[key] for key in cell.first.outputs]
         pairs = zip(cell.feedbacks, previous, strict=True)
@@ -148,7 +147,7 @@ def _as_state(b: Builder, x: Tensor, state: Tensor) -> Tensor:
     is_alike = (x.dtype, x.scale, x.zero_point) == (state.dtype, state.scale, state.zero_point)
     if is_alike and x.data is None and x not in b.graph.inputs:
         return b.reshape(x, b.like(state, "state"))
-    return requantized(b, x, b.like(state, "state"))
+    return b.requantized(x, b.like(state, "state"))
 
 
 def _start(view: LayerView, operand: int, state: Tensor) -> Tensor:
@@ -165,7 +164,7 @@ def _plain_lstm(cell: Cell, views: Mapping[LayerCall, LayerView]) -> PlainLstm |
     found = []
     for view in (views[call] for call in cell.calls if call.site.op == "Linear"):
         call = view.call
-        weights = call.layer.integers(view.signals[0], call.site_index)
+        weights = view.weights()
         facts = call.layer.kernel_facts(None, weights.bits, len(weights.scale) > 1, True)
         is_whole = view.builder.device.storage(facts) == Storage(8)
         if facts.per_channel or not is_whole or not (call.grid and call.grid.is_pinned):

@@ -14,7 +14,7 @@ from kqat.errors import KqatError
 from kqat.files import PathLike
 
 if TYPE_CHECKING:
-    from kqat.backends.litert.report import LayerFindings, Report
+    from kqat.deployed.report import LayerFindings, Report
 
 _WORST = 6
 _NAMED_TICKS = 40

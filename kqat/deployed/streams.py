@@ -1,14 +1,22 @@
 """Running a streaming file on whole clips."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from kqat.backends.litert.content import File, Stream, Tensor
-from kqat.backends.litert.kernel_sets import Runs
+from kqat.deployed.content import File, Stream, Tensor
 from kqat.errors import KqatError
 
+# From the inputs of each run to its outputs. An input of None is the last run's output at the same
+# place, counted from the end.
+Runs = Callable[[Sequence[Sequence[Any]]], list[list[np.ndarray]]]
 Calls = list[list[np.ndarray]]  # the outputs of each call for one clip
+
+
+def carried(inputs: Sequence[Any], earlier: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """A run's inputs, with the last run's outputs in place of each None."""
+    return [earlier[place] if x is None else x for place, x in enumerate(inputs, -len(inputs))]
 
 
 def model_ends(file: File) -> tuple[list[Tensor], list[Tensor]]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from kqat.backends.litert.builder import CHECKED_SIZES, Fixed
-from kqat.backends.litert.content import FREE
-from kqat.backends.litert.layer_view import LayerView
+from kqat.deployed.builder import CHECKED_SIZES, Fixed
+from kqat.deployed.content import FREE
+from kqat.deployed.layer_view import LayerView
 from kqat.ir.ops import op_named
 from kqat.ir.program import Instruction, apply
 

@@ -1,0 +1,110 @@
+"""How LiteRT's operators work on a stream of frames."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kqat.deployed import reaches
+from kqat.deployed.content import Operator, packed
+from kqat.deployed.timing import Reach, Read, TimeRules, Unstreamable
+
+_ELEMENTWISE = (
+    "ADD SUB MUL MAXIMUM MINIMUM PRELU SELECT SELECT_V2 RELU LEAKY_RELU HARD_SWISH ELU GELU "
+    "LOGISTIC TANH QUANTIZE DEQUANTIZE CAST EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL "
+    "LOGICAL_AND LOGICAL_OR LOGICAL_NOT ABS ADD_N CEIL COS DIV EXP FLOOR LOG NEG POW RELU6 ROUND "
+    "RSQRT SIN SQRT SQUARE SQUARED_DIFFERENCE"
+)
+_REDUCTIONS = "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_ALL REDUCE_ANY ARG_MAX ARG_MIN"
+_RESHAPES = "RESHAPE SQUEEZE EXPAND_DIMS"
+_FILLS = {"PAD": "zero", "PADV2": "value", "MIRROR_PAD": "mirror"}
+
+
+def _parameter(op: Operator, position: int = 1) -> Any:
+    if op.tensors[position].data is None:
+        raise Unstreamable(op.layer, f"needs {op.kind} with sizes that kqat cannot follow")
+    return op.tensors[position].array()
+
+
+def _slice(op: Operator, read: Read) -> Reach:
+    rank = len(op.tensors[0].shape)
+    if rank != len(op.outputs[0].shape) or op.tensors[2].data is None:
+        raise Unstreamable(op.layer, "takes a slice that kqat cannot follow")
+    steps = _parameter(op, 3) if op.kind == "STRIDED_SLICE" else [1] * rank
+    return reaches.sliced(op, read, _parameter(op), steps)
+
+
+def _windowed(op: Operator, read: Read) -> Reach:
+    options = op.options
+    if op.kind.endswith("POOL_2D"):
+        spans = [options.filterHeight, options.filterWidth]
+    else:
+        dilations = options.dilationHFactor, options.dilationWFactor
+        spans = [
+            (n - 1) * gap + 1 for n, gap in zip(op.tensors[1].shape[1:3], dilations, strict=True)
+        ]
+    return reaches.windowed(op, read, spans, [options.strideH, options.strideW])
+
+
+def _resize(op: Operator, read: Read) -> Reach:
+    interpolates = op.kind == "RESIZE_BILINEAR" or op.options.alignCorners
+    return reaches.enlargement(op, read, 0, [math.inf if interpolates else 1] * 2)
+
+
+def _for(kinds: str, rule: Callable[[Operator, Read], Reach]) -> dict:
+    return dict.fromkeys(kinds.split(), rule)
+
+
+_REACHES = {
+    **_for(_ELEMENTWISE, reaches.elementwise),
+    **_for("QUANTIZE DEQUANTIZE", functools.partial(reaches.elementwise, keeps_zeros=True)),
+    **_for(_REDUCTIONS, lambda op, read: reaches.reduction(op, read, _parameter(op).ravel())),
+    **_for(_RESHAPES, reaches.reshape),
+    **_for(
+        " ".join(_FILLS), lambda op, read: reaches.pad(op, read, _parameter(op), _FILLS[op.kind])
+    ),
+    **_for("SLICE STRIDED_SLICE", _slice),
+    **_for("CONV_2D DEPTHWISE_CONV_2D MAX_POOL_2D AVERAGE_POOL_2D", _windowed),
+    **_for("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", _resize),
+    **_for("SOFTMAX LOG_SOFTMAX L2_NORMALIZATION TOPK_V2", reaches.on_last_axis),
+    **_for("TILE BROADCAST_TO DEPTH_TO_SPACE SPACE_TO_DEPTH", reaches.rearrangement),
+    "REVERSE_V2": lambda op, read: reaches.rearrangement(op, read, _parameter(op).tolist()),
+    "TRANSPOSE_CONV": lambda op, read: reaches.enlargement(op, read, 2, op.tensors[1].shape[1:3]),
+    "CONCATENATION": lambda op, read: reaches.concatenation(op, read, op.options.axis),
+    "TRANSPOSE": lambda op, read: reaches.transpose(op, read, _parameter(op)),
+    "FULLY_CONNECTED": lambda op, read: reaches.dense(op, read, op.options.keepNumDims),
+    "BATCH_MATMUL": lambda op, read: reaches.product(op, read, op.options.adjX),
+    "GATHER": lambda op, read: reaches.gather(op, read, op.options.axis, op.options.batchDims),
+    "LOOP": reaches.loop,
+}
+
+
+def _on_frames(op: Operator, axis: int) -> Operator | None:
+    x, y, inputs = op.tensors[0], op.outputs[0], list(op.tensors[: len(op.inputs)])
+    is_forward = op.kind == "STRIDED_SLICE" and np.all(_parameter(op, 3) > 0)
+    only_moves_ends = (is_forward or op.kind in ("PAD", "SLICE")) and x.shape == y.shape
+    if op.kind in _RESHAPES.split() or only_moves_ends:  # the timings say that instead
+        return None
+    if op.kind in (*_ELEMENTWISE.split(), "CONCATENATION"):
+        return reaches.with_frame_constants(op, axis)
+
+    def state(position: int, index: int, value: int) -> Operator:
+        values = inputs[position].array().copy()
+        values[index] = value
+        inputs[position] = replace(inputs[position], data=packed(values, values.dtype.name))
+        return replace(op, inputs=[*inputs[: position + 1], *op.inputs[position + 1 :]])
+
+    if op.kind == "PAD":
+        return state(1, axis, 0)
+    if op.kind in ("SLICE", "STRIDED_SLICE"):
+        state(1, axis, 0)
+        return state(2, axis, x.shape[axis])
+    if op.kind in ("BROADCAST_TO", "TRANSPOSE_CONV"):
+        return state(int(op.kind == "BROADCAST_TO"), axis, y.shape[axis])
+    return state(1, axis - 1, y.shape[axis]) if op.kind.startswith("RESIZE") and axis else op
+
+
+TIME_RULES = TimeRules(_REACHES, _on_frames)

@@ -1,0 +1,136 @@
+"""The ONNX nodes of convolutions, products and pools."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kqat.backends.onnx.writer import Writer, as_in_model, channels_first
+from kqat.deployed.content import FREE, Operator, Tensor
+from kqat.numerics.volumes import Window
+
+
+def windows_of(op: Operator) -> list[Window]:
+    """Those of a convolution or a pool, on each axis between the batch and the channels."""
+    if op.kind == "Linear":
+        form = op.options["form"]
+        fields = zip(op.tensors[1].shape[2:], form.strides, form.dilations, strict=True)
+        return [Window(*each, form.padding == "SAME") for each in fields]
+    pairs = zip(op.options["ksize"][1:-1], op.options["strides"][1:-1], strict=True)
+    return [Window(taps, stride, 1, op.options["padding"] == "SAME") for taps, stride in pairs]
+
+
+def linear(w: Writer, op: Operator) -> None:
+    x, kind = op.tensors[0], op.options["form"].kind
+    if kind == "dense":
+        _dense(w, op)
+    elif kind == "transposed":
+        _transposed(w, op)
+    elif kind != "scale":
+        _convolution(w, op, windows_of(op), op.tensors[1].array())
+    elif 2 < len(x.shape) < 6 and w.order_of(x) == channels_first(len(x.shape)):
+        kernel = op.tensors[1].array().reshape(-1, *[1] * (len(x.shape) - 1))
+        _convolution(w, op, [Window(1, 1, 1, False)] * (len(x.shape) - 2), kernel)
+    else:
+        order = w.order_of(x)
+        values, factors, offsets = (w.read(operand, order) for operand in op.inputs)
+        w.finish(op, w.node("Add", [w.node("Mul", [values, factors]), offsets]), order)
+
+
+def _weights(w: Writer, op: Operator, kernel: np.ndarray) -> list[str]:
+    _, stored, *biases, y = op.tensors
+    may_fuse = y.dtype == stored.dtype == "int8"
+    arrays = [kernel, *(bias.array() for bias in biases)]
+    return [
+        w.constant(x, array, x.axis, may_fuse)
+        for x, array in zip([stored, *biases], arrays, strict=True)
+    ]
+
+
+def _dense(w: Writer, op: Operator) -> None:
+    """As a Gemm, which has a bias in integers where MatMul has none."""
+    x, y = op.tensors[0], op.outputs[0]
+    if y.open_shape.count(FREE) > 1:
+        kernel, bias = _weights(w, op, op.tensors[1].array())
+        return w.finish(op, w.node("Add", [w.node("MatMul", [w.read(x), kernel]), bias]))
+    rows = (
+        w.read(x) if len(x.shape) == 2 else w.rounded(w.reshaped(w.read(x), [FREE, x.shape[-1]]), x)
+    )
+    product = w.node("Gemm", [rows, *_weights(w, op, op.tensors[1].array())])
+    if len(x.shape) != 2:
+        # ONNX Runtime's integer Gemm gives 8 bits or floats, so a wider result is rounded later.
+        product = w.reshaped(w.rounded(product, y) if y.dtype == "int8" else product, y.open_shape)
+    return w.finish(op, product)
+
+
+def _padded(
+    w: Writer, x: Tensor, windows: Sequence[Window], may_add_zeros: bool
+) -> tuple[str, dict[str, Any]]:
+    """The operand and the window's attributes, whose padding includes a Pad before the operator."""
+    order, stored = channels_first(len(x.shape)), w.stored.get(x)
+    pads = np.array([window.padding(n) for window, n in zip(windows, x.shape[1:-1], strict=True)])
+    is_left = stored and stored.padding is not None and stored.order == order
+    if stored and is_left and may_add_zeros:
+        name, pads = stored.name, pads + stored.padding[2:]
+    else:
+        name = w.read(x, order)
+    return name, {
+        "kernel_shape": [window.taps for window in windows],
+        "strides": [window.stride for window in windows],
+        "pads": pads.T.ravel().tolist(),
+    }
+
+
+def _convolution(w: Writer, op: Operator, windows: Sequence[Window], kernel: np.ndarray) -> None:
+    x = op.tensors[0]
+    name, attrs = _padded(w, x, windows, may_add_zeros=True)
+    attrs.update(
+        dilations=[window.dilation for window in windows], group=x.shape[-1] // kernel.shape[1]
+    )
+    w.finish(
+        op, w.node("Conv", [name, *_weights(w, op, kernel)], **attrs), channels_first(len(x.shape))
+    )
+
+
+def _transposed(w: Writer, op: Operator) -> None:
+    x, y, windows = op.tensors[0], op.outputs[0], windows_of(op)
+    sizes = list(zip(windows, x.shape[1:-1], y.shape[1:-1], strict=True))
+    excess = np.array(
+        [(old - 1) * window.stride + window.reach - new for window, old, new in sizes]
+    )
+    cut, order = np.maximum(excess, 0), channels_first(len(x.shape))
+    name = w.node(
+        "ConvTranspose",
+        [w.read(x, order), *_weights(w, op, op.tensors[1].array())],
+        strides=[window.stride for window in windows],
+        dilations=[window.dilation for window in windows],
+        pads=[*(cut // 2).tolist(), *(cut - cut // 2).tolist()],
+        output_padding=(cut - excess).tolist(),
+    )
+    w.finish(op, name, order)
+
+
+def pool(w: Writer, op: Operator) -> None:
+    x, windows = op.tensors[0], windows_of(op)
+    padding = w.stored[x].padding
+    # A maximum ignores its padding, which is the same as zeros if no value is less.
+    is_rectified = x.scale is not None and x.zero_point[0] == np.iinfo(x.dtype).min
+    is_narrow = padding is not None and all(
+        not win.is_padded and padding.max() < win.taps for win in windows
+    )
+    name, attrs = _padded(w, x, windows, op.kind == "MaxPool" and is_rectified and is_narrow)
+    kind = "MaxPool" if op.kind == "MaxPool" else "AveragePool"
+    w.finish(op, w.node(kind, [name], **attrs), channels_first(len(x.shape)))
+
+
+def product(w: Writer, op: Operator) -> None:
+    def operand(x: Tensor, is_turned: bool) -> str:
+        *batch, rows, columns = as_in_model(len(x.shape))
+        return w.read(x, (*batch, columns, rows) if is_turned else None)
+
+    operands = map(operand, op.tensors[:2], (op.options["adj_x"], op.options["adj_y"]))
+    w.finish(op, w.node("MatMul", list(operands)))
+
+
+def einsum(w: Writer, op: Operator) -> None:
+    w.finish(op, w.node("Einsum", list(map(w.read, op.inputs)), equation=op.options["equation"]))

@@ -1,0 +1,219 @@
+"""Writing ONNX nodes: each operator reads dequantized values, and its result is quantized.
+
+ONNX's convolutions have the channels first. So a tensor is stored with its axes in whatever order
+its maker found cheapest, and is transposed only for a reader that needs another.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from kqat.deployed.content import FREE, Operator, Tensor
+from kqat.devices import Device
+from kqat.ir.names import Names
+from kqat.numerics.grid import NO_CLAMP
+
+Order = tuple[int, ...]  # for each axis as it is stored, which of the model's it is
+UNSIGNED_OFFSET = 128
+FIRST_OPSET = 13  # the first with a scale for each channel
+WIDE_OPSET = 21  # the first with 4 and 16 bits
+
+
+def as_in_model(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def channels_first(rank: int) -> Order:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def type_code(dtype: str) -> int:
+    return (
+        onnx.TensorProto.INT4
+        if dtype == "int4"
+        else helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    )
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor's values are in the file.
+
+    Attributes:
+        name: Of the value that holds them as reals, or as plain integers.
+        order: That of its axes.
+        padding: Zeros around each of its axes, which are left to the reader.
+    """
+
+    name: str
+    order: Order
+    padding: Any = None
+
+    def restored(self, values: np.ndarray) -> np.ndarray:
+        """That value as the model has the tensor."""
+        values = values if self.padding is None else np.pad(values, self.padding)
+        return values.transpose(np.argsort(self.order))
+
+
+@dataclass
+class Writer:
+    """The nodes of a graph, or of a loop's body.
+
+    Attributes:
+        opset: The version of ONNX's operators.
+        device: The target.
+        names: Those that are taken.
+        initializers: The whole file's.
+        stored: Where each tensor is.
+        kinds: By layer, those of its nodes.
+        outer: For a loop's body, the graph around it.
+        layer: The one being written.
+    """
+
+    opset: int
+    device: Device
+    names: Names
+    initializers: list[onnx.TensorProto] = field(default_factory=list)
+    stored: dict[Tensor, Stored] = field(default_factory=dict)
+    kinds: dict[str, list[str]] = field(default_factory=dict)
+    outer: "Writer | None" = None
+    layer: str = ""
+    nodes: list[onnx.NodeProto] = field(default_factory=list)
+    _forms: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+
+    def inner(self) -> "Writer":
+        return replace(self, outer=self, nodes=[], _forms={})
+
+    def name(self, role: str) -> str:
+        return self.names.claim(f"{self.layer}/{role}")
+
+    def node(self, kind: str, inputs: Sequence[str], output: str = "", **attrs: Any) -> str:
+        """Add a node with one result, and return that's name."""
+        return self.several(kind, inputs, [output or self.name(kind)], **attrs)[0]
+
+    def several(
+        self, kind: str, inputs: Sequence[str], outputs: list[str], **attrs: Any
+    ) -> list[str]:
+        self.nodes.append(helper.make_node(kind, inputs, outputs, outputs[0], **attrs))
+        self.kinds.setdefault(self.layer, []).append(kind)
+        return outputs
+
+    def array(self, role: str, values: Any, dtype: str = "float32") -> str:
+        """Add an initializer."""
+        array = np.asarray(values).astype(helper.tensor_dtype_to_np_dtype(type_code(dtype)))
+        self.initializers.append(numpy_helper.from_array(array, self.name(role)))
+        return self.initializers[-1].name
+
+    def integers(self, role: str, values: Any) -> str:
+        return self.array(role, values, "int64")
+
+    def grid(self, x: Tensor, is_port: bool = False, role: str = "") -> list[str]:
+        """The scale and the zero point of a tensor."""
+        dtype, zero = x.dtype, x.zero_point
+        if dtype == "int8" and not is_port and x.data is None and not self.device.is_symmetric:
+            # ONNX Runtime's x86 kernels take unsigned activations. It converts only some itself.
+            dtype, zero = "uint8", zero + UNSIGNED_OFFSET
+        shape = () if len(x.scale) == 1 else (-1,)
+        key = ("grid", dtype, x.scale.tobytes(), zero.tobytes())
+        if key not in self._forms:
+            scale = self.array(f"{role}scale", x.scale.reshape(shape))
+            self._forms[key] = [scale, self.array(f"{role}zero_point", zero.reshape(shape), dtype)]
+        return self._forms[key]
+
+    def rounded(self, name: str, x: Tensor) -> str:
+        """Values on the grid of `x`, if it has one."""
+        if x.scale is None:
+            return name
+        grid = self.grid(x)
+        return self.node("DequantizeLinear", [self.node("QuantizeLinear", [name, *grid]), *grid])
+
+    def put(self, y: Tensor, name: str, order: Order | None = None) -> None:
+        """Round an operator's result, and note where it is."""
+        self.stored[y] = Stored(self.rounded(name, y), order or as_in_model(len(y.shape)))
+
+    def finish(self, op: Operator, name: str, order: Order | None = None) -> None:
+        """The same, within the operator's limits."""
+        (low, high), y = op.options.get("limits", NO_CLAMP), op.outputs[0]
+        if (low, high) != NO_CLAMP and op.kind == "Linear" and y.dtype == "int8":
+            # ONNX Runtime fuses only what is rounded at once, and TensorRT wants the ReLU first.
+            name = name if self.device.is_symmetric else self.rounded(name, y)
+        if (low, high) == (0, None):
+            name = self.node("Relu", [name])
+        elif (low, high) != NO_CLAMP:
+            limits = ["" if x is None else self.array("limit", x) for x in (low, high)]
+            name = self.node("Clip", [name, *limits[: 1 if high is None else 2]])
+        self.put(y, name, order)
+
+    def order_of(self, *tensors: Tensor | None, rank: int | None = None) -> Order:
+        """That in which most of the values of these tensors are stored, of those with this rank."""
+        computed = [x for x in tensors if x is not None and x.data is None]
+        rank = max(len(x.shape) for x in tensors if x is not None) if rank is None else rank
+        whole = [x for x in computed if len(x.shape) == rank]
+        if not whole:
+            return as_in_model(rank)
+        largest = max(
+            whole, key=lambda x: (np.prod(x.shape), self.stored[x].order == channels_first(rank))
+        )
+        return self.stored[largest].order
+
+    def read(self, x: Tensor | None, order: Order | None = None) -> str:
+        """A tensor's values with their axes in this order. A longer one adds axes, to broadcast."""
+        assert x is not None
+        order = as_in_model(len(x.shape)) if order is None else order
+        added = len(order) - len(x.shape)
+        if order == as_in_model(len(order)):
+            order, added = as_in_model(len(x.shape)), 0
+        if x.data is not None:
+            values = (
+                x.array()
+                if not x.shape
+                else x.array().reshape((1,) * added + x.shape).transpose(order)
+            )
+            return self.constant(x, values, order.index(x.axis + added) if x.shape else 0)
+        if (x, order) not in self._forms:
+            self._forms[x, order] = self._rearranged(x, order, added)
+        return self._forms[x, order]
+
+    def constant(self, x: Tensor, values: np.ndarray, axis: int = 0, may_fuse: bool = False) -> str:
+        """The real values of a constant, whose codes are `values`."""
+        if self.outer is not None and not may_fuse:  # once, and not at each step
+            self.outer.layer = self.layer
+            return self.outer.constant(x, values, axis)
+        role = x.name.rpartition("/")[2]
+        if x.scale is None:
+            return self.array(role, values, x.dtype)
+        if self.device.is_symmetric and len(x.scale) == 1 and x.zero_point[0]:
+            return self.array(role, x.real(values))
+        key = ("constant", x.dtype, values.shape, x.data, values.strides)
+        if key not in self._forms:  # a layer that is called twice has one kernel
+            self._forms[key] = self.array(role, values, x.dtype)
+        options: dict[str, Any] = {"axis": axis} if len(x.scale) > 1 else {}
+        return self.node(
+            "DequantizeLinear", [self._forms[key], *self.grid(x, role=f"{role}_")], **options
+        )
+
+    def reshaped(self, name: str, shape: Sequence[int]) -> str:
+        return self.node("Reshape", [name, self.integers("shape", shape)])
+
+    def _rearranged(self, x: Tensor, order: Order, added: int) -> str:
+        name, found = self.stored[x].name, self.stored[x].order
+        if (padding := self.stored[x].padding) is not None:
+            name = self.rounded(
+                self.node("Pad", [name, self.integers("pads", padding.T.ravel())]), x
+            )
+        sizes = (1,) * added + x.open_shape
+        found = (*range(added), *(axis + added for axis in found))
+        if found == order and not added:
+            return name
+        is_same = [a for a in found if sizes[a] != 1] == [a for a in order if sizes[a] != 1]
+        if is_same and sizes.count(FREE) < 2:
+            return self.rounded(self.reshaped(name, [sizes[axis] for axis in order]), x)
+        if added:
+            name = self.rounded(
+                self.node("Unsqueeze", [name, self.integers("axes", range(added))]), x
+            )
+        return self.rounded(self.node("Transpose", [name], perm=[found.index(a) for a in order]), x)
