@@ -99,8 +99,8 @@ class Inputs:
             found = found - centre
             miss = next(misses) if misses else found[..., :0]
             terms = [ones @ found, found.mT @ found, ones @ miss, found.mT @ miss]
-            for total, term in zip(totals or (), terms, strict=False):
-                total += term
+            for place in range(len(totals or ())):
+                totals[place] += terms[place]
             count, totals = count + found.shape[1], totals or terms
         assert totals is not None
         offset, gram, miss, cross = (np.divide(total, count, out=total) for total in totals)

@@ -48,15 +48,20 @@ def _weights(w: Writer, op: Operator, kernel: np.ndarray) -> list[str]:
 
 
 def _dense(w: Writer, op: Operator) -> None:
-    """As a Gemm, which has a bias in integers where MatMul has none."""
+    """As a Gemm, which has a bias in integers where MatMul has none.
+
+    Its kernel has a row for each output. With a column, ONNX Runtime would take a layer of 16 bits
+    for one that quantizes only weights, and round its input to 8 bits.
+    """
     x, y = op.tensors[0], op.outputs[0]
-    if y.open_shape.count(FREE) > 1:
+    if y.open_shape.count(FREE) > 1:  # no Reshape could undo the rows
         kernel, bias = _weights(w, op, op.tensors[1].array())
-        return w.finish(op, w.node("Add", [w.node("MatMul", [w.read(x), kernel]), bias]))
+        product = w.node("Einsum", [w.read(x), kernel], equation="...i,oi->...o")
+        return w.finish(op, w.node("Add", [product, bias]))
     rows = (
         w.read(x) if len(x.shape) == 2 else w.rounded(w.reshaped(w.read(x), [FREE, x.shape[-1]]), x)
     )
-    product = w.node("Gemm", [rows, *_weights(w, op, op.tensors[1].array())])
+    product = w.node("Gemm", [rows, *_weights(w, op, op.tensors[1].array())], transB=1)
     if len(x.shape) != 2:
         # ONNX Runtime's integer Gemm gives 8 bits or floats, so a wider result is rounded later.
         product = w.reshaped(w.rounded(product, y) if y.dtype == "int8" else product, y.open_shape)

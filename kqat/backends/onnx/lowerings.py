@@ -185,7 +185,7 @@ def in_onnx_layout(form: Linear, kernel: np.ndarray) -> tuple[np.ndarray, int]:
     if form.kind == "scale":
         return kernel, 0
     if form.kind == "dense":
-        return kernel, 1
+        return kernel.T, 0
     if form.kind == "depthwise":
         kernel = kernel.reshape(*kernel.shape[:-2], 1, -1)
     return np.moveaxis(kernel, (-1, -2), (0, 1)), int(form.kind == "transposed")

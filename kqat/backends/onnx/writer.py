@@ -119,7 +119,8 @@ class Writer:
             dtype, zero = "uint8", zero + UNSIGNED_OFFSET
         shape = () if len(x.scale) == 1 else (-1,)
         key = ("grid", dtype, x.scale.tobytes(), zero.tobytes())
-        if key not in self._forms:
+        # Where ONNX Runtime makes kernels unsigned, it fails on two that share a zero point.
+        if key not in self._forms or x.data is not None:
             scale = self.array(f"{role}scale", x.scale.reshape(shape))
             self._forms[key] = [scale, self.array(f"{role}zero_point", zero.reshape(shape), dtype)]
         return self._forms[key]

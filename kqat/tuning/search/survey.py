@@ -88,7 +88,7 @@ def survey(flow: Flow, probe: Probe, progress: Progress) -> Survey:
 def _column_squares(rows: np.ndarray) -> np.ndarray:
     """In one pass and with no copy. A block's sums stay exact enough in float32."""
     blocks = (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
-    return np.sum([np.einsum("ij,ij->j", x, x) for x in blocks], 0, np.float64)
+    return np.array([np.einsum("ij,ij->j", x, x) for x in blocks], np.float64).sum(0)
 
 
 def _rows(flow: Flow, key: Key, values: tf.Tensor) -> tf.Tensor:
