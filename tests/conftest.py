@@ -33,6 +33,7 @@ SLOW = re.compile(
     r"|test_it_learns_as_in_float\[encoder|test_it_trains_saves_and_freezes\[keras"
     r"|test_the_table_of_layers_is_true\[Recurrent|channels first in a cell"
     r"|test_two_workers_resume|test_lenet_under_float16|test_resnet_from_scratch"
+    r"|test_in_4_and_16_bits\[more-"
     r"|after_a_plain_import\[after|test_the_speech_example_runs"
 )
 

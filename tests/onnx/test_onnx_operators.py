@@ -1,0 +1,106 @@
+"""Every operator, and every form of it, in ONNX Runtime beside the quantized model."""
+
+import keras
+import onnx
+import pytest
+import sequence_models
+from conformance.samples import ON_REALS, SAMPLES, model_of
+from support import decibels, disturbed
+
+import kqat
+from kqat.backends.onnx.operators import LOWERINGS
+from kqat.deployed.lowering import UNWRITTEN
+from kqat.ir.ops import OPS
+
+
+def assert_is_the_model(q, x, path, **options):
+    kqat.export(q, path, **options)
+    onnx.checker.check_model(path, full_check=True)
+    report = kqat.verify(q, path, x)
+    assert report.ok, str(report)
+    unmeasured = [x.name for x in report.layers if x.operators and not x.steps]
+    assert len(unmeasured) <= sum(hasattr(layer, "wiring") for layer in q.layers), unmeasured
+    assert decibels(q(x), kqat.ONNXModel(path).predict(x)) > 30
+
+
+def test_each_deployable_operator_has_one_lowering():
+    assert sorted([*UNWRITTEN, *LOWERINGS]) == sorted(x for x in OPS if OPS[x].is_deployable)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_in_int8_with_a_free_batch(name, tmp_path):
+    steps, x, _, per_channel = SAMPLES[name]
+    q = kqat.quantize_model(
+        model_of(steps, x), calibration_data=x, per_channel=(per_channel, False)
+    )
+    assert_is_the_model(q, x, tmp_path / "q.onnx", batch_size=None)
+
+
+WIDE = [
+    "dense_on_sequence",
+    "conv_grouped",
+    "transposed",
+    "embedding",
+    "attention",
+    "Table",
+    "Mask",
+]
+
+
+@pytest.mark.parametrize(
+    "name", dict.fromkeys([*WIDE, *ON_REALS]), ids=lambda x: x if x in WIDE else f"more-{x}"
+)
+def test_in_4_and_16_bits(name, tmp_path):
+    steps, x, *_ = SAMPLES[name]
+    q = kqat.quantize_model(model_of(steps, x), calibration_data=x, bits=(4, 16))
+    assert_is_the_model(q, x, tmp_path / "q.onnx", batch_size=2, io_dtype="float32")
+
+
+@pytest.mark.parametrize(
+    "name", [*WIDE, "Sigmoid", "layer_norm", "add_constant", "gru", "from_uint8"]
+)
+def test_for_tensorrt(name, tmp_path):
+    steps, x, *_ = SAMPLES[name]
+    model, path = model_of(steps, x), tmp_path / "q.onnx"
+    q = kqat.quantize_model(model, calibration_data=x, target="tensorrt")
+    assert_is_the_model(q, x, path)
+    assert decibels(model(x), kqat.ONNXModel(path).predict(x)) > 25
+    graph = onnx.load(path).graph
+    constants = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer}
+    zero_points = [constants[n.input[2]] for n in graph.node if n.op_type.endswith("izeLinear")]
+    assert zero_points and all(z.dtype == "int8" and not z.any() for z in zero_points)
+
+
+@pytest.mark.parametrize("name", sequence_models.STREAMS)
+def test_streams(name, tmp_path):
+    make, frames = sequence_models.STREAMS[name]
+    model, path = disturbed(make(keras)), tmp_path / "q.onnx"
+    x = sequence_models.data_of(model, 3)
+    assert_is_the_model(kqat.quantize_model(model, calibration_data=x), x, path, streaming=True)
+    assert kqat.inspect(path).inputs[0]["shape"][:2] == [1, frames]
+
+
+@pytest.mark.parametrize("name", ["masked bidirectional", "encoder and decoder", "called twice"])
+def test_loops(name, tmp_path):
+    model = disturbed(sequence_models.MODELS[name](keras))
+    x = sequence_models.data_of(model, 4)
+    q = kqat.quantize_model(model, calibration_data=x)
+    assert_is_the_model(q, x, tmp_path / "q.onnx", batch_size=None)
+
+
+IN_FLOAT = [
+    *("conv_1d_causal", "conv_dilated", "conv_grouped", "depthwise_multiplied", "transposed_1d"),
+    *("transposed", "conv_3d", "dense_on_sequence", "scale", "embedding", "attention"),
+    *("layer_norm", "group_norm", "swish", "Gelu", "Prelu", "MaxPool", "ResizeBilinear"),
+    *("StridedSlice", "MirrorPad", "ConcatV2", "Tile", "Mean"),
+]
+
+
+@pytest.mark.parametrize("name", IN_FLOAT)
+def test_a_layer_that_is_kept_in_float(name, tmp_path):
+    steps, x, *_ = SAMPLES[name]
+    model, path = model_of(steps, x), tmp_path / "q.onnx"
+    rules = [kqat.Rule(model.layers[0].name, skip=True)]
+    q = kqat.quantize_model(model, calibration_data=x, rules=rules)
+    assert_is_the_model(q, x, path, batch_size=None, io_dtype="float32")
+    assert decibels(model(x), kqat.ONNXModel(path).predict(x)) > 90
