@@ -4,11 +4,12 @@
 
 DATA holds SST-2's .tsv files for MiniLM, ImageNet images of 224x224 in a folder a class for
 ResNet50, and else MNIST's idx files to train on.
-The float file comes from tf2onnx, and MiniLM needs `tokenizers<1`.
+The float file comes from tf2onnx, or for MiniLM from Hugging Face. That needs `tokenizers<1`.
 """
 
 import argparse
 import gzip
+import shutil
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import onnxruntime
 import tensorflow as tf
 import tf2onnx
 from contenders import keras
+from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 from pretrained_resnet import read_images
 
@@ -58,22 +60,47 @@ def read_idx(path):
     return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
 
 
+def inputs_for(session, example):
+    """The published MiniLM takes a mask and segments beside its tokens."""
+    x, names = example[None], [port.name for port in session.get_inputs()]
+    if len(names) == 1:
+        return {names[0]: x}
+    return {
+        "input_ids": np.int64(x),
+        "attention_mask": np.int64(x > 0),
+        "token_type_ids": np.int64(0 * x),
+    }
+
+
+def predict(path, x):
+    session = onnxruntime.InferenceSession(path)
+    return np.concatenate([session.run(None, inputs_for(session, example))[0] for example in x])
+
+
 class Examples(quantization.CalibrationDataReader):
-    def __init__(self, x):
-        self.rest = ({"x": example[None]} for example in x)
+    def __init__(self, path, x):
+        session = onnxruntime.InferenceSession(path)
+        self.rest = iter([inputs_for(session, example) for example in x])
 
     def get_next(self):
         return next(self.rest, None)
 
 
-def write_others(model, examples, float_path, static_path):
-    spec = [tf.TensorSpec([1, *examples.shape[1:]], examples.dtype, "x")]
-    function = tf.function(lambda x: model(x, training=False))
-    tf2onnx.convert.from_function(function, spec, opset=17, output_path=float_path)
+def write_others(name, model, examples, float_path, static_path):
+    if name == "MiniLM":  # tf2onnx lacks an operator of Keras's GELU
+        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), float_path)
+    else:
+        spec = [tf.TensorSpec([1, *examples.shape[1:]], examples.dtype, "x")]
+        function = tf.function(lambda x: model(x, training=False))
+        tf2onnx.convert.from_function(function, spec, opset=17, output_path=float_path)
     quantization.quant_pre_process(float_path, float_path, skip_symbolic_shape=True)
+    # Per-channel scales need opset 13.
+    onnx.save(onnx.version_converter.convert_version(onnx.load(float_path), 17), float_path)
     # Unsigned activations, with which it is fastest on x86.
     unsigned = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
-    quantization.quantize_static(float_path, static_path, Examples(examples), **unsigned)
+    quantization.quantize_static(
+        float_path, static_path, Examples(float_path, examples), **unsigned
+    )
 
 
 def milliseconds(paths, example):
@@ -84,7 +111,7 @@ def milliseconds(paths, example):
     times = [[] for _ in paths]
     for _ in range(TURNS):
         for session, found in zip(sessions, times, strict=True):
-            inputs = {session.get_inputs()[0].name: example}
+            inputs = inputs_for(session, example)
             for _ in range(4):
                 start = time.perf_counter()
                 session.run(None, inputs)
@@ -116,7 +143,7 @@ def main():
     paths = [args.cache / f"{args.name} {contender}.onnx" for contender in CONTENDERS]
     saved = args.cache / f"{args.name}.keras"
     if not saved.exists():
-        write_others(model, examples, *map(str, paths[:2]))
+        write_others(args.name, model, examples, *map(str, paths[:2]))
         if args.name == "MiniLM":  # plain calibration loses its answers
             kqat.auto_quantize(model, examples, target="onnxruntime").save(saved)
         else:
@@ -128,8 +155,8 @@ def main():
     farthest = max(steps for layer in report.layers for steps in layer.steps.values())
     print(report.verdict, f"The farthest operator is {farthest} steps off.")
     print("It runs as", kqat.inspect(paths[2]).kernels)
-    outputs = [kqat.ONNXModel(path).predict(tested) for path in paths]
-    times = milliseconds(paths, tested[:1])
+    outputs = [predict(path, tested) for path in paths]
+    times = milliseconds(paths, tested[0])
     rows = [
         [
             name,

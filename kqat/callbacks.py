@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from kqat.backends.litert.runtime import TFLiteModel
 from kqat.compat.training import loss_totals, next_learning_rate
 from kqat.errors import KqatError
 from kqat.exporting import export
+from kqat.model import feeding
 from kqat.model.replay import Replay
 from kqat.model.scoring import score
 
@@ -33,7 +33,7 @@ class TFLiteMetrics(compat.Callback):
         self, data: Any, y: Any = None, *, kernels: str = "xnnpack", **options: Any
     ) -> None:
         super().__init__()
-        if isinstance(data, Iterator):
+        if feeding.is_read_once(data):
             raise KqatError("TFLiteMetrics reads its data every epoch. Give arrays or a data set.")
         self._data = data if isinstance(data, tuple) and len(data) == 2 and y is None else (data, y)
         self._kernels, self._options = kernels, options

@@ -33,3 +33,9 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def is_same_file(first: PathLike, second: PathLike) -> bool:
+    """Also through links, and where the file system ignores case."""
+    a, b = Path(first), Path(second)
+    return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()

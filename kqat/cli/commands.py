@@ -10,16 +10,18 @@ import kqat
 from kqat.checking import opened
 from kqat.cli.examples import labelled_images, ready_inputs, settings_from_flags
 from kqat.cli.outcome import Outcome
+from kqat.cli.outputs import check_outputs
 from kqat.cli.process import stop_at_once_on_signals
 from kqat.cli.quantizing import quantize
 from kqat.errors import KqatError
+from kqat.files import is_same_file
 from kqat.training import run as training_run
 from kqat.training import run_folder
 from kqat.training.evaluation import accuracy, keras_predictor, tflite_predictor
 from kqat.training.model_files import load_model
 from kqat.training.networks import input_shape_of
 from kqat.training.recipes import RECIPES
-from kqat.training.record import FILE_NAME, Record, read_record
+from kqat.training.record import FILE_NAME, Record, find_record, read_record
 from kqat.training.settings import Settings
 
 _ROW_TITLES = {"float": "float", "qat": "QAT", "tflite": "interpreter"}
@@ -51,9 +53,10 @@ def _explained(error: tf.errors.OpError) -> str | None:
 def train(args: Namespace) -> Outcome | None:
     recipe, flags = RECIPES.get(args.recipe, {}), settings_from_flags(args)
     settings = Settings(**recipe).updated(flags)
-    if args.resume and run_folder.checkpoints_of(args.out, settings).positions():
+    folder = run_folder.to_resume(args.out, settings)
+    if args.resume and run_folder.checkpoints_of(folder, settings).positions():
         changes = {name: getattr(settings, name) for name in (*recipe, *flags)}
-        settings = read_record(args.out / FILE_NAME).settings.resumed_with(changes)
+        settings = read_record(folder / FILE_NAME).settings.resumed_with(changes)
     if settings.distribute == "multi-worker":
         stop_at_once_on_signals()
     record = training_run.train(settings, args.out, args.resume, args.overwrite)
@@ -98,6 +101,8 @@ def evaluate(args: Namespace) -> Outcome:
 
 
 def export(args: Namespace) -> Outcome:
+    if is_same_file(args.file, args.source):
+        raise KqatError(f"'{args.file}' would overwrite the model. Choose a new name.")
     kqat.export(
         load_model(args.source),
         args.file,
@@ -114,6 +119,10 @@ def export(args: Namespace) -> Outcome:
 
 
 def verify(args: Namespace) -> Outcome:
+    record = read_record(args.run) if args.run else find_record(args.source) if args.html else None
+    datasets = getattr(args, "dataset", None), record and record.settings.dataset
+    sources = args.source, args.file, args.inputs, record and record.path, *datasets
+    check_outputs({"--html": args.html}, sources)  # type: ignore[arg-type]
     model = load_model(args.source)
     if args.inputs:
         inputs = ready_inputs(args.inputs, model, args.examples)

@@ -13,7 +13,7 @@ from kqat.cli.pixel_scale import usual_preprocessing
 from kqat.errors import KqatError
 from kqat.model import feeding
 from kqat.training.data.folders import images_under
-from kqat.training.data.image_files import SUFFIXES, read_image
+from kqat.training.data.image_files import SUFFIXES, full_range_kinds, read_image
 from kqat.training.data.numpy_files import read_arrays
 from kqat.training.data.splits import resize
 from kqat.training.networks import input_shape_of, with_flags
@@ -127,14 +127,14 @@ def _images(folder: Path, model: compat.Model, flags: dict[str, Any]) -> Inputs:
             f"The model takes inputs of shape {shape}, not grey or RGB images. Give its inputs as "
             "an .npy or .npz file."
         )
-    channels = shape[2] or 3
+    channels, full_range = shape[2] or 3, full_range_kinds(files)
     sides = settings.image_size or read_image(files[0], channels).shape[:2]
     size = (shape[0] or sides[0], shape[1] or sides[-1])
     if settings.image_size and size != (sides[0], sides[-1]):
         raise KqatError(f"The model takes images of {size[0]}x{size[1]}. Leave out --image-size.")
 
     def pixels(rows: Sequence[int]) -> tf.Tensor:
-        images = (tf.constant(read_image(files[row], channels)) for row in rows)
+        images = (tf.constant(read_image(files[row], channels, full_range)) for row in rows)
         return tf.stack([resize(image, size) for image in images])
 
     preprocessing, reason = with_flags(Preprocessing((*size, channels)), settings), ""

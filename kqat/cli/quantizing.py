@@ -1,7 +1,6 @@
 """`kqat quantize`: from a float model's file to a checked one for a device."""
 
-import importlib.util
-import os
+import importlib
 import tempfile
 import warnings
 from argparse import Namespace
@@ -16,6 +15,7 @@ from kqat.checking import is_onnx
 from kqat.cli.arguments import given_settings
 from kqat.cli.inputs import open_inputs
 from kqat.cli.outcome import Outcome
+from kqat.cli.outputs import check_outputs
 from kqat.deployed.inspection import Inspection
 from kqat.deployed.report import Report
 from kqat.devices import DEVICES, MICRO, ONNX_RUNTIME, ONNX_SUFFIX
@@ -78,29 +78,8 @@ def _check_outputs(args: Namespace) -> None:
         importlib.import_module("kqat.backends.onnx").require("onnxruntime")
     if args.save and args.save.suffix != ".keras":
         raise KqatError(f"--save '{args.save}' must end in .keras.")
-    if args.html and importlib.util.find_spec("matplotlib") is None:
-        raise KqatError("The page needs matplotlib. Install it, or leave out --html.")
-    taken = [args.source, args.data]
-    for flag, path in (("--out", args.out), ("--save", args.save), ("--html", args.html)):
-        if path is None:
-            continue
-        if any(_is_within(path, other) for other in taken):
-            raise KqatError(
-                f"{flag} '{path}' would overwrite another of the files. Choose a new name."
-            )
-        if path.is_dir():
-            raise KqatError(f"{flag} '{path}' is a folder. Give a file's name.")
-        nearest = next(folder for folder in path.absolute().parents if folder.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise KqatError(f"Cannot write {flag} '{path}'. Choose a folder that you can write to.")
-        taken.append(path)
-
-
-def _is_within(path: Path, other: Path) -> bool:
-    """Whether it is the other, or a file that a folder of inputs holds already."""
-    is_input = path.exists() and path.suffix.lower() not in (".tflite", ".html", *_USUAL_TARGETS)
-    inside = is_input and other.resolve() in path.resolve().parents
-    return inside or path.resolve() == other.resolve()
+    outputs = {"--out": args.out, "--save": args.save, "--html": args.html}
+    check_outputs(outputs, [args.source, args.data])
 
 
 def _export_and_check(

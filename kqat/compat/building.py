@@ -1,5 +1,6 @@
 """Making models and layers like those that the user gave."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -61,13 +62,26 @@ def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
     classes = {type(part).__name__: type(part) for part in parts(layer) if not is_stock(part)}
     with module.saving.custom_object_scope(classes):
         try:
-            return type(layer).from_config({**layer.get_config(), "name": name or layer.name})
+            return _from_config(
+                type(layer), {**layer.get_config(), "name": name or layer.name}, layer
+            )
         except (TypeError, NotImplementedError) as error:
             raise KqatError(
                 f"Layer '{layer.name}' ({type(layer).__name__}) cannot be built again from its "
-                "get_config(), so kqat cannot copy it. Let that return the arguments of __init__, "
-                "and let __init__ pass **kwargs on."
+                "get_config(), so kqat cannot copy it. Let that return the arguments of __init__."
             ) from error
+
+
+def _from_config(cls: Any, config: dict[str, Any], like: Layer) -> Layer:
+    """A constructor without **kwargs takes none of the options that every layer's config has."""
+    parameters = inspect.signature(cls.__init__).parameters
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return cls.from_config(config)
+    common = {"name", "trainable", "dtype", "batch_input_shape"} - set(parameters)
+    layer = cls.from_config({key: value for key, value in config.items() if key not in common})
+    setattr(layer, "name" if is_keras3(keras_of(layer)) else "_name", config["name"])
+    set_dtype_policy(layer, like.dtype_policy.name)
+    return layer
 
 
 def built_copy(layer: Layer) -> Layer:

@@ -1,6 +1,7 @@
 """What a layer can learn about the call that it is in, and what it can tell Keras's losses."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ from tensorflow.python.framework import ops
 
 # AutoGraph runs a function under the second name.
 _TEST_STEP = ("test_step", "tf__test_step")
+_EXPORTERS = ("tensorflow.lite.", "tensorflow.python.saved_model.save", "keras.src.export.")
 
 
 def is_taping() -> bool:
@@ -32,6 +34,12 @@ def is_evaluating() -> bool:
     while frame is not None and frame.f_code.co_name not in _TEST_STEP:
         frame = frame.f_back
     return frame is not None
+
+
+def is_converting() -> bool:
+    """Whether TensorFlow's converter is tracing a model, or a SavedModel is being written."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__", "").startswith(_EXPORTERS) for frame in frames)
 
 
 def logits_of(probabilities: tf.Tensor) -> tf.Tensor | None:

@@ -1,6 +1,7 @@
 """Writing a layer once, for both Keras and for tfmot's configs."""
 
 import inspect
+import itertools
 from typing import Any
 
 import keras
@@ -21,6 +22,8 @@ from kqat.compat.kerases import (
     tf_keras,
 )
 from kqat.compat.reading import depthwise_kernel
+
+_WEIGHT_NUMBERS = itertools.count()
 
 
 def register(cls: Any) -> Any:
@@ -93,15 +96,17 @@ def add_variable(layer: Layer, name: str, value: Any, trainable: bool, **options
     """A variable that reads as float32 under any dtype policy."""
     value = np.asarray(value)
     autocast = "autocast" if is_keras3(keras_of(layer)) else "experimental_autocast"
-    return layer.add_weight(
-        name=name,
-        shape=value.shape,
-        dtype=value.dtype.name if value.dtype.kind in "iub" else "float32",
-        initializer=lambda shape, dtype=None, **_: tf.constant(value, dtype),
-        trainable=trainable,
-        **{autocast: False},
-        **options,
-    )
+    # An .h5 file stores the weights of a layer, and of all layers in it, by their full names.
+    with tf.name_scope(f"weight_{next(_WEIGHT_NUMBERS)}"):
+        return layer.add_weight(
+            name=name,
+            shape=value.shape,
+            dtype=value.dtype.name if value.dtype.kind in "iub" else "float32",
+            initializer=lambda shape, dtype=None, **_: tf.constant(value, dtype),
+            trainable=trainable,
+            **{autocast: False},
+            **options,
+        )
 
 
 def variable_like(layer: Layer, variable: Variable) -> Variable:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 
 # Held while a setting of the whole process, or a layer of the user's, is changed for a while. Two
 # threads would otherwise each put back what the other had set.
@@ -55,6 +56,27 @@ def frozen_function(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]
         return convert_variables_to_constants_v2(traced, lower_control_flow=False)
     finally:
         tf.get_logger().removeFilter(matters)
+
+
+def inlined_call(call: tf.Operation) -> list[tf.Tensor] | None:
+    """Copy a called graph's operators into the caller's. None if it changes a variable."""
+    definition = call.graph._get_function(call.get_attr("f").name).cached_definition
+    if any(node.op.startswith(("Assign", "ResourceScatter")) for node in definition.node_def):
+        return None
+    body = function_def_to_graph(definition, input_shapes=[x.shape for x in call.inputs])
+    copies = {x.name: given for x, given in zip(body.inputs, call.inputs, strict=True)}
+    for op in body.get_operations():
+        if op.outputs and op.outputs[0].name not in copies:
+            results = same_operator(op, [copies[x.name] for x in op.inputs])
+            copies.update(zip((y.name for y in op.outputs), results, strict=True))
+    return [copies[y.name] for y in body.outputs]
+
+
+def same_operator(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The results of an operator like `op`, on these inputs in the graph that is being built."""
+    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    dtypes, graph = [y.dtype for y in op.outputs], tf.compat.v1.get_default_graph()
+    return list(graph.create_op(op.type, list(inputs), dtypes, attrs=attrs).outputs)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.convert.custom_gradients import refusing_gradient, with_custom_gradient
-from kqat.convert.expansions import EXPANSIONS
+from kqat.convert.expansions import CALLS, EXPANSIONS
 from kqat.convert.trace import Plan, Trace
 from kqat.errors import KqatError, NoIntegerForm
 from kqat.ir import program
@@ -170,12 +170,20 @@ class _Reader:
             return [constant(inputs[0].shape, result.dtype.name)]
 
         inline = op_named(op.type).reads_shape_only or all(node.inline for node in inputs)
-        if not inline and op.type in EXPANSIONS and not self._in_backward_pass:
+        if (
+            (not inline or op.type in CALLS)
+            and op.type in EXPANSIONS
+            and not self._in_backward_pass
+        ):
             with self.trace.graph.as_default():
                 replacement = EXPANSIONS[op.type](self, op)
             if replacement is not None:
                 self._read(tf.nest.flatten(replacement), scope)
                 return [self._node(x) for x in tf.nest.flatten(replacement)]
+
+        is_constant = all(node.op == "Const" for node in inputs) and not op.op_def.is_stateful
+        if is_constant and not op_named(op.type).in_programs:
+            return _evaluated(op, inputs)
 
         kind, attrs = op.type, _attrs(op) if op_named(op.type).in_programs else {}
         if kind == "ResourceGather":
@@ -252,6 +260,18 @@ def _attrs(op: tf.Operation) -> dict[str, Any]:
     return {
         name: plain(op.get_attr(name)) for name in sorted(names) if not name.startswith("grad_")
     }
+
+
+def _evaluated(op: tf.Operation, constants: list[Node]) -> list[Node]:
+    """The results of any pure operator on constants, of which no trace need stay."""
+
+    def run() -> list[tf.Tensor]:
+        pairs = zip(constants, op.inputs, strict=True)
+        return compat.same_operator(op, [tf.cast(node.payload, x.dtype) for node, x in pairs])
+
+    return [
+        constant(y.numpy()) for y in tf.function(run, autograph=False).get_concrete_function()()
+    ]
 
 
 def _folded(node: Node) -> Node:

@@ -1,6 +1,7 @@
 """Choosing how each node is quantized, from annotations, rules and the scheme."""
 
 import difflib
+import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -162,6 +163,25 @@ class Annotator:
                     f"{rule.title} matches no layer of '{model.name}'{floats}.{hint} A "
                     "pattern is a whole name with * and ? as wildcards, or re.compile(...)."
                 )
+
+    def warn_of_partial_annotation(self, model: compat.Model) -> None:
+        """In tfmot, a layer without an annotation stays in float."""
+        layers = compat.parts(model)[1:]
+        annotations = [x for x in layers if isinstance(x, compat.TfmotAnnotation)]
+        chosen = [*annotations, *(request.layer for request in self.decided)]
+        covered = {id(part) for layer in chosen for part in compat.parts(layer)}
+        others = [
+            x.name
+            for x in layers
+            if annotations and id(x) not in covered and len(compat.parts(x)) == 1 and x.weights
+        ]
+        if others:
+            warnings.warn(
+                f"Only some layers of '{model.name}' have tfmot's annotation, but kqat quantizes "
+                f"the others too: {', '.join(others[:5])}{' and more' * (len(others) > 5)}. To "
+                f'keep one in float, pass rules=[kqat.Rule("{others[0]}", skip=True)].',
+                stacklevel=2,
+            )
 
     def choices(self, graph: Graph) -> dict[Node, Choice]:
         """The scheme and the quantizers of each node."""

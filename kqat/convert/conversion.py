@@ -73,6 +73,7 @@ def convert(original: Original, apart: Sequence[compat.Layer], annotator: Annota
     if len(untied) < len(parts):  # apart, a tied weight would become two
         return convert(original, untied, annotator)
     check_effects(annotator, [each.placed for each in (whole, *parts.values())])
+    annotator.warn_of_partial_annotation(original.model)
     return _with_parts(whole, list(parts.values()))
 
 

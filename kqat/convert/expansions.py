@@ -13,10 +13,13 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from kqat import compat
 from kqat.convert.layouts import channels_last_shape, with_channels_last
 from kqat.convert.trace import Leaf, Trace
 from kqat.numerics.linear import Linear
-from kqat.numerics.volumes import pooled
+from kqat.numerics.volumes import Window, pooled
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")  # of a graph, such as a SavedModel's
 
 
 class Context(Protocol):
@@ -208,11 +211,43 @@ def _one_hot(c: Context, op: tf.Operation) -> Result:
     return tf.cast(is_hot, result.dtype)
 
 
+def _patches(c: Context, op: tf.Operation) -> Result:
+    x, (_, height, width, depth) = op.inputs[0], op.outputs[0].shape
+    if None in x.shape[1:]:
+        return None
+    fields = zip(*(op.get_attr(name)[1:3] for name in ("ksizes", "strides", "rates")), strict=True)
+    rows, columns = (Window(*each, op.get_attr("padding") == b"SAME") for each in fields)
+    padding = [(0, 0), rows.padding(x.shape[1]), columns.padding(x.shape[2]), (0, 0)]
+    x = tf.pad(x, padding) if np.any(padding) else x
+    if all(window.stride == window.taps == window.reach for window in (rows, columns)):
+        if x.shape[1:3] != [height * rows.taps, width * columns.taps]:
+            x = x[:, : height * rows.taps, : width * columns.taps]
+        strips = tf.reshape(x, [-1, rows.taps, width, depth // rows.taps])
+        return tf.reshape(tf.transpose(strips, [0, 2, 1, 3]), [-1, height, width, depth])
+    for axis, window, count in ((2, columns, width), (1, rows, height)):
+        span = (count - 1) * window.stride + 1
+        firsts = range(0, window.reach, window.dilation)
+        x = tf.concat([_along(x, axis, slice(i, i + span, window.stride)) for i in firsts], -1)
+    return x
+
+
+def _frozen_norm(c: Context, op: tf.Operation) -> Result:
+    if op.get_attr("is_training"):
+        return None
+    gamma, beta, mean, variance = op.inputs[1:]
+    gain = gamma * tf.math.rsqrt(variance + op.get_attr("epsilon"))
+    y = _in_layout(op, lambda x: tf.cast(x, gain.dtype) * gain + (beta - mean * gain))
+    return [y, *[mean, variance] * 3][: len(op.outputs)]
+
+
 EXPANSIONS: dict[str, Callable[[Context, tf.Operation], Result]] = {
     **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
     **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), _convolution),
     **dict.fromkeys(("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"), _pool),
     "Conv2DBackpropInput": _transposed_convolution,
+    **dict.fromkeys(CALLS, lambda c, op: compat.inlined_call(op)),
+    **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _frozen_norm),
+    "ExtractImagePatches": _patches,
     "Einsum": _einsum,
     "TopKV2": _top_k,
     "OneHot": _one_hot,

@@ -102,7 +102,7 @@ class Original:
         }
 
     def _first_batch(self) -> Any:
-        if isinstance(self.data, Iterator):
+        if feeding.is_read_once(self.data):
             self.data, copy = itertools.tee(self.data)
             return next(feeding.raw_batches(copy, _DATA))[0]
         return next(feeding.raw_batches(self.data, _DATA))[0]

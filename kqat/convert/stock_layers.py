@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.convert.layouts import channels_last_shape, with_channels_last
+from kqat.convert.lookups import record_integer_lookup
 from kqat.convert.recurrent_layers import record_bidirectional, record_float_recurrence, record_rnn
 from kqat.ir.ops import MASKED_LOGIT
 from kqat.layers.float_recurrence import FloatRecurrence
@@ -206,6 +207,7 @@ _RECORDERS: dict[str, Recorder] = {
     "GroupNormalization": _group_norm,
     "PReLU": _prelu,
     "Embedding": _embedding,
+    "IntegerLookup": record_integer_lookup,
     "Softmax": _softmax,
     "UpSampling1D": _upsampling,
     "UpSampling2D": _upsampling,
@@ -220,6 +222,14 @@ _BY_CLASS = {
     for module in compat.KERASES
     for name, recorder in _RECORDERS.items()
 }
+
+
+def as_computed(layer: compat.Layer, inputs: Any) -> Any:
+    """Integers that meet a layer's weights become floats, as they do in the layer's own `call`."""
+    takes_ids = recorder_for(layer) in (_embedding, record_integer_lookup, _each_time_step)
+    if takes_ids or not layer.weights or not tf.is_tensor(inputs) or inputs.dtype.is_floating:
+        return inputs
+    return tf.cast(inputs, layer.compute_dtype)
 
 
 def recorder_for(layer: compat.Layer) -> Recorder | None:

@@ -164,7 +164,7 @@ class Trace:
         recorder = stock_layers.recorder_for(layer)
         if recorder is not None:
             (_, inputs), *options = bound.arguments.items()
-            return recorder(self, layer, inputs, **dict(options))
+            return recorder(self, layer, stock_layers.as_computed(layer, inputs), **dict(options))
         if (shape := self._training_only_shape(layer, call, bound)) is not None:
             self.training_only.add(self._scope[-1])
             self._kept.add(id(layer))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from kqat.deployed.report_page import write_page
-from kqat.files import PathLike
+from kqat.errors import KqatError
+from kqat.files import PathLike, is_same_file
 from kqat.model.comparison import Comparison
 from kqat.numerics.histogram import Histogram
 from kqat.tables import printable, table
@@ -223,4 +224,8 @@ class Report:
         Args:
             path: The file to write.
         """
+        if is_same_file(path, self.path):
+            raise KqatError(
+                f"The page would overwrite '{path}', which it is about. Choose a new name."
+            )
         write_page(self, path)

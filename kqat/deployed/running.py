@@ -112,9 +112,11 @@ class FileModel:
     def _run(
         self, x: Any, y: Any, needs_labels: bool = False
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        if isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise KqatError(f"{_DATA} repeats without end. Limit it with .take(N).")
         batches, outputs, labels = [], [], []
         is_one_stream = self.file.stream is not None and self.file.stream.batch > 0
-        for batch, targets in feeding.raw_batches(x, _DATA, y):
+        for batch, targets in feeding.raw_batches(x, _DATA, y, most=None):
             if needs_labels and targets is None:
                 raise KqatError("There are no labels. Pass y, or a data set of (inputs, labels).")
             if needs_labels:

@@ -1,5 +1,6 @@
 """The layer that holds an activation's range."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,8 @@ class ActivationGrid(VersionedLayer):
         least: tf.Tensor | None = None,
     ) -> tuple[Signal, tf.Tensor | None]:
         """`floor` bounds this call's scale. A shared grid's range grows toward `least` instead."""
+        if mode is Mode.DEPLOYED and not tf.executing_eagerly() and compat.is_converting():
+            self._warn_if_unseen()
         if self.custom:
             unrounded, moments = finish(None, z, mode, floor, clamp, bias, norm)
             return self._apply_custom(self.custom, unrounded.values, mode), moments
@@ -146,6 +149,15 @@ class ActivationGrid(VersionedLayer):
             self.seen.assign(1.0)
         seen = tf.convert_to_tensor(self.seen)
         return Signal(choose(seen > 0, rounded, x), custom.grid()._replace(active=seen).packed())
+
+    def _warn_if_unseen(self) -> None:
+        with tf.init_scope():
+            if not self.has_seen_data():
+                warnings.warn(
+                    "The quantized model has ranges that have never seen data, so a file that is "
+                    "converted from it computes in float. First train it, or call kqat.calibrate.",
+                    stacklevel=1,
+                )
 
     def _refuse_frozen_guess(self) -> None:
         if self.quantizer.freeze_at != 0:

@@ -1,5 +1,7 @@
 """Whatever `model.predict` takes, as checked batches of arrays in the order of a model's inputs."""
 
+import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -12,6 +14,7 @@ from kqat import compat
 from kqat.errors import KqatError
 
 BATCH_SIZE = 32
+MOST_BATCHES = 512
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,19 @@ def in_order(value: Any, wanted: Sequence[Port], what: str) -> list[Any]:
 
 
 def raw_batches(
-    data: Any, what: str, labels: Any = None, size: int = BATCH_SIZE
+    data: Any,
+    what: str,
+    labels: Any = None,
+    size: int = BATCH_SIZE,
+    most: int | None = MOST_BATCHES,
 ) -> Iterator[tuple[Any, Any]]:
-    """Nested arrays as (inputs, labels or None). It raises if there are none."""
-    if isinstance(data, tf.data.Dataset) and data.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise KqatError(f"{what} repeats without end. Limit it with .take(N).")
+    """Nested arrays as (inputs, labels or None). It raises if there are none.
+
+    Of a stream that does not state its length, it takes at `most` so many batches.
+    """
     stream = _stream(data)
+    if stream is not None and most is not None and batch_count(data) is None:
+        stream = _limited(stream, what, most)
     batches = _slices(data, labels, size, what) if stream is None else map(_split, stream)
     is_empty = True
     for x, y in batches:
@@ -84,21 +94,25 @@ def raw_batches(
 
 
 def batch_count(data: Any) -> int | None:
-    """How many batches `raw_batches` will give, if that is known."""
-    if _stream(data) is None:
+    """How many batches the data has, if that is known."""
+    if not is_stream(data):
         arrays = tf.nest.flatten(data)
         return -(-len(arrays[0]) // BATCH_SIZE) if arrays and np.ndim(arrays[0]) else None
     try:
-        return len(data)
-    except TypeError:
+        return getattr(data, "num_batches", None) or len(data)
+    except (TypeError, NotImplementedError):
         return None
 
 
 def batches(
-    data: Any, inputs: Sequence[Port], what: str, size: int = BATCH_SIZE
+    data: Any,
+    inputs: Sequence[Port],
+    what: str,
+    size: int = BATCH_SIZE,
+    most: int | None = MOST_BATCHES,
 ) -> Iterator[list[np.ndarray]]:
     """Batches with an array for each input. `what` names the data in errors."""
-    for x, _ in raw_batches(data, what, size=size):
+    for x, _ in raw_batches(data, what, size=size, most=most):
         yield conformed(x, inputs, what)
 
 
@@ -136,15 +150,37 @@ def fits(shape: Sequence[int | None], pattern: Sequence[int | None]) -> bool:
 
 def is_stream(data: Any) -> bool:
     """Whether the data comes in batches, and not as arrays."""
-    return _stream(data) is not None
+    return _has_epochs(data) or isinstance(data, (tf.data.Dataset, Iterator))
+
+
+def is_read_once(data: Any) -> bool:
+    """Whether reading the data uses it up."""
+    return isinstance(data, Iterator) and not _has_epochs(data)
+
+
+def _has_epochs(data: Any) -> bool:
+    """True of a PyDataset, a Sequence, and the endless iterators of `ImageDataGenerator`."""
+    return hasattr(data, "on_epoch_end")
 
 
 def _stream(data: Any) -> Iterable[Any] | None:
-    if isinstance(data, (tf.data.Dataset, Iterator)):
-        return data
-    if hasattr(data, "on_epoch_end"):  # Keras's PyDataset and Sequence
-        return (data[index] for index in range(len(data)))
-    return None
+    if _has_epochs(data):
+        count = batch_count(data)
+        return (data[index] for index in (itertools.count() if count is None else range(count)))
+    return data if isinstance(data, (tf.data.Dataset, Iterator)) else None
+
+
+def _limited(stream: Iterable[Any], what: str, most: int) -> Iterator[Any]:
+    for index, batch in enumerate(stream):
+        if index == most:
+            warnings.warn(
+                f"{what} does not state its length, so only its first {most} batches are "
+                "used. To use more, give arrays, a PyDataset, or a data set with "
+                ".apply(tf.data.experimental.assert_cardinality(N)). To use fewer, .take(N).",
+                stacklevel=1,
+            )
+            return
+        yield batch
 
 
 def _split(batch: Any) -> tuple[Any, Any]:

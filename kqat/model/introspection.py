@@ -1,5 +1,7 @@
 """What a quantized model is made of: its grids and its integers."""
 
+from typing import Any
+
 import numpy as np
 
 from kqat import compat
@@ -85,6 +87,23 @@ def _grid(call: LayerCall, result: Signal) -> list[str]:
     return [f"int{call.site.codes.bits} {kind}", limits]
 
 
+class _WeightsByLayer(dict[str, IntegerWeights]):
+    """It also answers to `aliases`, which it does not list, so that no kernel counts twice."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.aliases: dict[str, str] = {}
+
+    def __missing__(self, name: str) -> IntegerWeights:
+        return self[self.aliases[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.aliases
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
 def integer_weights(q: compat.Model) -> dict[str, IntegerWeights]:
     """The integers and scales that an exported file holds, with batch normalization folded in.
 
@@ -93,16 +112,23 @@ def integer_weights(q: compat.Model) -> dict[str, IntegerWeights]:
 
     Returns:
         By the name of each layer with weights, its `kernel`, `scale`, `zero_point`, `bits`, `bias`
-        and `bias_scale`. A layer's second call is "name#2", and a part's layer "part/name".
+        and `bias_scale`. A layer's second call is "name#2", and a part's layer "part/name". A layer
+        that became several, such as a Dense with a softmax, is listed with a suffix, and its own
+        name finds its first kernel too.
     """
     replay = Replay(q)
     replay.check_deployable()
-    found = {}
+    found = _WeightsByLayer()
     for call, signals, _ in replay.sample_walk(Mode.DEPLOYED):
         if isinstance(call.layer, QuantizedLinear):
             found[call.name] = call.layer.integers(signals, call.site_index)
         elif isinstance(call.layer, QuantizedOperator) and call.layer.own and call.site.constants:
             found[call.name] = _constant_integers(call, signals)
+        else:
+            continue
+        site = f"#{call.site_index + 1}" if call.site_index else ""
+        for origin in call.site.origins:
+            found.aliases.setdefault(call.prefix + origin + site, call.name)
     return found
 
 

@@ -36,6 +36,9 @@ def train(
     run.train_final()
     if run.chief:
         run.deliver()
+        if run.out != out:
+            run_folder.replace_earlier_run(run.out, out, settings)
+            run.record.path = out / FILE_NAME
     distribution.wait_for_all(strategy)
     return run.record if run.chief else None
 
@@ -60,7 +63,7 @@ class _Run:
     """One run of `kqat train`, from its data to its exported files.
 
     Attributes:
-        out: The run's folder.
+        out: The folder that it writes to.
         chief: Whether this worker writes to it.
         position: The phase and the step of the checkpoint that it resumes from, if any.
         model: The model as trained so far.
@@ -74,9 +77,10 @@ class _Run:
         resume: bool,
         overwrite: bool,
     ) -> None:
-        self.settings, self.out, self.strategy = settings, out, strategy
+        self.settings, self.strategy = settings, strategy
+        self.out = run_folder.to_work_in(out, settings, resume, overwrite)
         self.chief = distribution.is_chief(strategy)
-        self.checkpoints = run_folder.checkpoints_of(out, settings)
+        self.checkpoints = run_folder.checkpoints_of(self.out, settings)
         self.position = self._last_position(resume)
         if self.chief and not self.position:
             run_folder.check_replaceable(out, settings, overwrite)

@@ -1,6 +1,8 @@
 """Fresh BN statistics for a trained model."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,10 @@ from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.model import feeding
 from kqat.model.replay import LayerCall, Replay
+from kqat.model.sampling import Batch
 from kqat.tuning.progress import with_progress
+
+_FEWEST_VALUES = 8
 
 
 def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) -> None:
@@ -22,7 +27,7 @@ def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) ->
 
     Args:
         q: A quantized model, which is changed in place.
-        data: Whatever `model.predict` takes: some dozens of batches like those of training.
+        data: Whatever `model.predict` takes: some hundreds of examples, in batches of any size.
         verbose: Show a progress bar. By default, only on a terminal.
     """
     replay = Replay(q)
@@ -30,24 +35,48 @@ def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) ->
     before = {norm: _statistics(norm) for norm in norms.values()}
     sums: dict[Any, Any] = defaultdict(float)
 
-    def use_batch_statistics(call: LayerCall, signals: list[Signal]) -> None:
+    def use_statistics_so_far(call: LayerCall, signals: list[Signal]) -> None:
         if call in norms:
             count, mean, variance = call.layer.batch_moments(signals, call.site_index)
             if not np.isfinite(variance).all():
                 raise KqatError(f"Layer '{call.name}' gives NaN or infinite values on the data.")
-            _set_statistics(norms[call], mean, variance)
             sums[norms[call]] += count * np.stack([np.ones_like(mean), mean, variance + mean**2])
+            # Those so far, as one batch's alone may be far from what the later layers will see.
+            _set_statistics(norms[call], *_pooled(sums[norms[call]]))
 
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The data")
     try:
-        for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
-            for _ in replay.walk(batch, Mode.DEPLOYED, use_batch_statistics):
+        for batch in _enlarged(with_progress(batches, q, feeding.batch_count(data), verbose)):
+            for _ in replay.walk(batch, Mode.DEPLOYED, use_statistics_so_far):
                 pass
     finally:
         for norm, statistics in before.items():
             _set_statistics(norm, *statistics)
-    for norm, (count, total, squares) in sums.items():
-        _set_statistics(norm, total / count, np.maximum(squares / count - (total / count) ** 2, 0))
+    for call, norm in norms.items():
+        if (count := int(sums[norm][0].min())) < _FEWEST_VALUES:
+            raise KqatError(
+                f"The data gives layer '{call.name}' only {count} value(s) for each channel, too "
+                "few for a variance. Give some hundreds of examples."
+            )
+    for norm, found in sums.items():
+        _set_statistics(norm, *_pooled(found))
+
+
+def _pooled(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count, total, squares = sums
+    return total / count, np.maximum(squares / count - (total / count) ** 2, 0)
+
+
+def _enlarged(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Small batches of one shape, joined. A single example would normalize to its own mean."""
+    for _, alike in itertools.groupby(batches, lambda batch: [x.shape[1:] for x in batch]):
+        held: list[Batch] = []
+        for batch in alike:
+            if sum(len(part[0]) for part in held) >= feeding.BATCH_SIZE:
+                yield list(map(np.concatenate, zip(*held, strict=True)))
+                held = []
+            held.append(batch)
+        yield list(map(np.concatenate, zip(*held, strict=True)))
 
 
 def _follows_data(call: LayerCall) -> bool:

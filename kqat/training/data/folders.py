@@ -2,14 +2,14 @@
 
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 from kqat.errors import KqatError
-from kqat.training.data.image_files import SUFFIXES, read_header, read_image
+from kqat.training.data.image_files import SUFFIXES, full_range_kinds, read_header, read_image
 from kqat.training.data.splits import ImageData, Split, decode_each, split_named
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
@@ -42,12 +42,28 @@ def read_class_folders(root: Path, known_names: Sequence[str] | None = None) -> 
         if skipped
         else ()
     )
-    splits = {name: _split(by_class, names) for name, by_class in found.items()}
+    every = (x for by_class in found.values() for paths in by_class.values() for x in paths)
+    full_range = full_range_kinds(every)
+    splits = {name: _split(by_class, names, full_range) for name, by_class in found.items()}
     return ImageData(str(root), splits, len(names), names, notes)
+
+
+def _are_classes(folders: Sequence[Path]) -> bool:
+    """A class may be called "train" too. It then stands beside others, and holds images."""
+
+    def holds_classes(folder: Path) -> bool:
+        entries = visible_entries(folder)
+        images = sum(entry.suffix.lower() in SUFFIXES for entry in entries)
+        return sum(map(Path.is_dir, entries)) > images
+
+    named = [folder for folder in folders if split_named(folder.name)]
+    return not named or (len(named) < len(folders) and not any(map(holds_classes, named)))
 
 
 def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
     entries = visible_entries(root)
+    if _are_classes([entry for entry in entries if entry.is_dir()]):
+        return {"train": root}
     splits: dict[str, Path] = {}
     for entry in entries:
         name = split_named(entry.name) if entry.is_dir() else None
@@ -55,8 +71,6 @@ def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
             raise KqatError(
                 f"'{root}' holds both '{splits[name].name}' and '{entry.name}'. Keep one of them."
             )
-    if not splits:
-        return {"train": root}
     others = [entry for entry in entries if entry not in splits.values()]
     if "train" not in splits and (folder := next(filter(Path.is_dir, others), None)):
         raise KqatError(
@@ -110,7 +124,9 @@ def images_under(folder: Path, skipped: list[Path]) -> list[Path]:
     return images
 
 
-def _split(by_class: dict[str, list[Path]], names: Sequence[str]) -> Split:
+def _split(
+    by_class: dict[str, list[Path]], names: Sequence[str], full_range: Collection[str]
+) -> Split:
     labelled = [
         (path, label) for label, name in enumerate(names) for path in by_class.get(name, ())
     ]
@@ -123,7 +139,10 @@ def _split(by_class: dict[str, list[Path]], names: Sequence[str]) -> Split:
 
     def decode_one(path: tf.Tensor) -> tf.Tensor:
         return tf.numpy_function(
-            lambda raw: read_image(Path(os.fsdecode(raw)), channels), [path], tf.uint8, False
+            lambda raw: read_image(Path(os.fsdecode(raw)), channels, full_range),
+            [path],
+            tf.uint8,
+            False,
         )
 
     keys = tf.constant([os.fsencode(path) for path in paths])

@@ -26,7 +26,7 @@ def read_npz(path: Path, known_names: Sequence[str] | None = None) -> ImageData:
 
     names = None
     if all(y.dtype.kind in "US" and y.ndim == 1 for y in labels.values()):
-        words = {name: y.astype(str).tolist() for name, y in labels.items()}
+        words = {name: _as_words(path, y) for name, y in labels.items()}
         present = {word for split in words.values() for word in split}
         names = tuple(known_names or sorted(present))
         for word in sorted(present - set(names)):
@@ -35,6 +35,15 @@ def read_npz(path: Path, known_names: Sequence[str] | None = None) -> ImageData:
         labels = {name: np.array([number[word] for word in words[name]]) for name in words}
     arrays = {name: (images[name], _as_integers(path, labels[name])) for name in pairs}
     return from_arrays(path, arrays, names, one_hot_width)
+
+
+def _as_words(path: Path, labels: np.ndarray) -> list[str]:
+    try:
+        return [x.decode("utf-8") if isinstance(x, bytes) else x for x in labels.tolist()]
+    except UnicodeDecodeError as error:
+        raise KqatError(
+            f"'{path}' has the label {error.object!r}, which is not UTF-8. Save the labels as text."
+        ) from None
 
 
 def _pair_up(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:

@@ -43,7 +43,7 @@ def _one_pass(
     if isinstance(data, Sample):
         yield from data.shuffled(random).batches(feeding.BATCH_SIZE)
     elif feeding.is_stream(data):
-        yield from feeding.batches(data, ports, _DATA)
+        yield from feeding.batches(data, ports, _DATA, most=None)
         getattr(data, "on_epoch_end", lambda: None)()
     else:
         arrays = feeding.as_arrays(data, _DATA)

@@ -29,9 +29,10 @@ class Examples:
         most = _MOST_HELD_OUT_OF_TRAINING if steps else _MOST_HELD_OUT
         size = max(_SAMPLE_SIZE, most * _ONE_HELD_OUT_IN)
         # A generator cannot be read again, so training has only what is kept of it now.
-        is_read_once = isinstance(data, Iterator)
+        is_read_once = feeding.is_read_once(data)
         kept = Sample(max(size, steps * feeding.BATCH_SIZE) if is_read_once else size)
-        for batch in feeding.batches(data, ports, "The data"):
+        batches = max(feeding.MOST_BATCHES, steps if is_read_once else 0)
+        for batch in feeding.batches(data, ports, "The data", most=batches):
             kept.add(batch)
         count = min(max(len(kept) // _ONE_HELD_OUT_IN, _FEWEST_HELD_OUT), most)
         count = count if len(kept) >= 2 * count else 0
