@@ -103,6 +103,21 @@ def write_others(name, model, examples, float_path, static_path):
     )
 
 
+def write_and_check(contender, model, examples, tested, path):
+    saved = path.with_suffix(".keras")
+    if not saved.exists() and contender == "auto_quantize":
+        kqat.auto_quantize(model, examples, target="onnxruntime").save(saved)
+    elif not saved.exists():
+        kqat.quantize_model(model, calibration_data=examples).save(saved)
+    q = keras.models.load_model(saved)
+    kqat.export(q, path, io_dtype="float32")
+    onnx.checker.check_model(path, full_check=True)
+    report = kqat.verify(q, path, tested)
+    farthest = max(steps for layer in report.layers for steps in layer.steps.values())
+    print(report.verdict, f"The farthest operator is {farthest} steps off.")
+    print("It runs as", kqat.inspect(path).kernels)
+
+
 def milliseconds(paths, example):
     """The quartiles of each file's time on one thread, with the runtime's default settings."""
     options = onnxruntime.SessionOptions()
@@ -140,21 +155,13 @@ def main():
     args.cache.mkdir(parents=True, exist_ok=True)
     keras.utils.set_random_seed(0)
     model, examples, tested = trained(args.name, args.data)
-    paths = [args.cache / f"{args.name} {contender}.onnx" for contender in CONTENDERS]
-    saved = args.cache / f"{args.name}.keras"
-    if not saved.exists():
+    # Plain calibration loses MiniLM's answers, with either tool.
+    names = [*CONTENDERS, *["auto_quantize"] * (args.name == "MiniLM")]
+    paths = [args.cache / f"{args.name} {contender}.onnx" for contender in names]
+    if not paths[1].exists():
         write_others(args.name, model, examples, *map(str, paths[:2]))
-        if args.name == "MiniLM":  # plain calibration loses its answers
-            kqat.auto_quantize(model, examples, target="onnxruntime").save(saved)
-        else:
-            kqat.quantize_model(model, calibration_data=examples).save(saved)
-    q = keras.models.load_model(saved)
-    kqat.export(q, paths[2], io_dtype="float32")
-    onnx.checker.check_model(paths[2], full_check=True)
-    report = kqat.verify(q, paths[2], tested[:4])
-    farthest = max(steps for layer in report.layers for steps in layer.steps.values())
-    print(report.verdict, f"The farthest operator is {farthest} steps off.")
-    print("It runs as", kqat.inspect(paths[2]).kernels)
+    for name, path in zip(names[2:], paths[2:], strict=True):
+        write_and_check(name, model, examples, tested[:4], path)
     outputs = [predict(path, tested) for path in paths]
     times = milliseconds(paths, tested[0])
     rows = [
@@ -165,7 +172,7 @@ def main():
             "{1:.3g} ({0:.3g}-{2:.3g})".format(*ms),
             f"{ms[1] / times[1][1]:.2f}",
         ]
-        for name, path, y, ms in zip(CONTENDERS, paths, outputs, times, strict=True)
+        for name, path, y, ms in zip(names, paths, outputs, times, strict=True)
     ]
     print(table([args.name, "MB", "dB", "ms (quartiles)", "/ static"], rows))
     if args.openvino:

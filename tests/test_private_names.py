@@ -62,6 +62,7 @@ HOLDERS = {
     "_constraint": lambda: [tf.Variable(0.0, constraint=tf.abs)],
     "_flatten_layers": both(functional),
     "_functional": lambda: [compiled(keras), keras.Sequential()],
+    "_get_function": lambda: [tf.Graph()],
     "_handle_data": lambda: [tf.Variable(0.0).handle],
     "_inputs_struct": lambda: [functional(keras)],
     "_is_graph_network": lambda: [functional(tf_keras)],

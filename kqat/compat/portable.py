@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tf_keras.src.saving.legacy.saved_model.utils import keras_option_scope, should_save_traces
 
 from kqat.compat.kerases import (
     KERASES,
@@ -133,7 +134,12 @@ def deserialize(module: Keras, config: Any) -> Any:
         known, (TfmotQuantizer, TfmotQuantizeConfig)
     )
     extra = {name: known} if is_portable and not module.saving.get_registered_object(name) else {}
-    return module.saving.deserialize_keras_object(config, custom_objects=extra)
+    is_old_form = "module" not in config  # as in a SavedModel, where it is found by its name alone
+    for package in (module.layers, module.regularizers, module.constraints) if is_old_form else ():
+        extra |= {name: getattr(package, name)} if hasattr(package, name) else {}
+    # tf_keras writes an .h5 file's inner objects in its new form, and would read the old.
+    with keras_option_scope(should_save_traces(), is_old_form):
+        return module.saving.deserialize_keras_object(config, custom_objects=extra)
 
 
 class TfmotView:

@@ -13,6 +13,7 @@ import tensorflow as tf
 _LEAST_SPARSITY = 0.05
 _LEAST_ZEROS = 4
 _MOST_CLUSTERS = 256
+_LEAST_CHANNELS = 4
 _MOST_CLUSTERS_A_CHANNEL = 32
 
 
@@ -113,9 +114,12 @@ def _clusters(matrix: np.ndarray) -> np.ndarray | None:
     whole = _numbered(matrix, _MOST_CLUSTERS)
     if whole is not None:
         return whole
+    # A small kernel may have nearly as many clusters as weights. Chance gives no channel a pair.
+    counts = {len(np.unique(column[column != 0])) for column in matrix.T}
+    is_regular = len(counts) == 1 and matrix.shape[1] >= _LEAST_CHANNELS
     groups, taken = np.zeros(matrix.shape, np.int64), 0
     for channel, column in enumerate(matrix.T):
-        numbers = _numbered(column, _MOST_CLUSTERS_A_CHANNEL)
+        numbers = _numbered(column, _MOST_CLUSTERS_A_CHANNEL, needs_only_a_pair=is_regular)
         if numbers is None:
             return None
         groups[:, channel] = np.where(numbers > 0, numbers + taken, 0)
@@ -123,10 +127,13 @@ def _clusters(matrix: np.ndarray) -> np.ndarray | None:
     return groups
 
 
-def _numbered(weights: np.ndarray, most: int) -> np.ndarray | None:
+def _numbered(weights: np.ndarray, most: int, needs_only_a_pair: bool = False) -> np.ndarray | None:
     """The number of each weight's value, from 1, with 0 for zero. None unless values repeat."""
     values = np.unique(weights[weights != 0])
-    if len(values) > min(most, np.count_nonzero(weights) / 2) or _is_fine_grid(values):
+    count = np.count_nonzero(weights)
+    if len(values) > min(most, count - 1 if needs_only_a_pair else count / 2) or _is_fine_grid(
+        values
+    ):
         return None
     return np.where(weights == 0, 0, np.searchsorted(values, weights) + 1)
 

@@ -74,6 +74,13 @@ def test_the_runtime_runs_it_in_integer_kernels_with_no_needless_node(K, path):
     assert facts.integer_only and facts.latency_ms > 0 and "opset 13" in str(facts)
 
 
+def test_a_wide_dense_runs_exactly_in_two_integer_products(path):
+    model, x = disturbed(chain(keras, L.Dense(128), shape=(3, 128))), noise(8, 3, 128)
+    q = kqat.quantize_model(model, calibration_data=x, bits=(8, 16))
+    kqat.export(q, path)
+    assert kqat.inspect(path).kernels["QGemm"] == 2 and kqat.verify(q, path, 2 * x).ok
+
+
 def test_a_channels_first_model_needs_no_transpose(path):
     first = {"data_format": "channels_first"}
     model = chain(

@@ -1,6 +1,7 @@
 """The ONNX nodes of convolutions, products and pools."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from kqat.backends.onnx.writer import Writer, as_in_model, channels_first
 from kqat.deployed.content import FREE, Operator, Tensor
 from kqat.numerics.volumes import Window
+
+_SPLIT_SIZE = 2**14  # from this many weights, two integer products are faster than one in float
 
 
 def windows_of(op: Operator) -> list[Window]:
@@ -33,8 +36,10 @@ def linear(w: Writer, op: Operator) -> None:
         _convolution(w, op, [Window(1, 1, 1, False)] * (len(x.shape) - 2), kernel)
     else:
         order = w.order_of(x)
-        values, factors, offsets = (w.read(operand, order) for operand in op.inputs)
-        w.finish(op, w.node("Add", [w.node("Mul", [values, factors]), offsets]), order)
+        name = w.node("Mul", [w.read(operand, order) for operand in op.inputs[:2]])
+        if op.tensors[2].array().any():
+            name = w.node("Add", [name, w.read(op.tensors[2], order)])
+        w.finish(op, name, order)
 
 
 def _weights(w: Writer, op: Operator, kernel: np.ndarray) -> list[str]:
@@ -42,7 +47,7 @@ def _weights(w: Writer, op: Operator, kernel: np.ndarray) -> list[str]:
     may_fuse = y.dtype == stored.dtype == "int8"
     arrays = [kernel, *(bias.array() for bias in biases)]
     return [
-        w.constant(x, array, x.axis, may_fuse)
+        w.constant(x, array, x.axis, may_fuse, is_kernel=True)
         for x, array in zip([stored, *biases], arrays, strict=True)
     ]
 
@@ -61,11 +66,29 @@ def _dense(w: Writer, op: Operator) -> None:
     rows = (
         w.read(x) if len(x.shape) == 2 else w.rounded(w.reshaped(w.read(x), [FREE, x.shape[-1]]), x)
     )
-    product = w.node("Gemm", [rows, *_weights(w, op, op.tensors[1].array())], transB=1)
+    weights = _weights(w, op, op.tensors[1].array())
+    is_large = op.tensors[1].dtype == "int8" and np.prod(op.tensors[1].shape) >= _SPLIT_SIZE
+    if x.dtype == "int16" and not x.zero_point[0] and is_large and w.outer is None:
+        high, low = _bytes_of(w, rows, x)
+        halves = (
+            w.node("Gemm", [high, weights[0]], transB=1),
+            w.node("Gemm", [low, *weights], transB=1),
+        )
+        product = w.node("Add", halves)
+    else:
+        product = w.node("Gemm", [rows, *weights], transB=1)
     if len(x.shape) != 2:
         # ONNX Runtime's integer Gemm gives 8 bits or floats, so a wider result is rounded later.
         product = w.reshaped(w.rounded(product, y) if y.dtype == "int8" else product, y.open_shape)
     return w.finish(op, product)
+
+
+def _bytes_of(w: Writer, name: str, x: Tensor) -> tuple[str, str]:
+    """16-bit values as the exact sum of two of 8 bits, for which there are integer kernels."""
+    high = replace(x, dtype="int8", scale=x.scale * 256)
+    low = replace(x, dtype="int8", zero_point=x.zero_point - 128)
+    floored = w.rounded(w.node("Sub", [name, w.array("half", 127.5 * x.scale[0])]), high)
+    return floored, w.rounded(w.node("Sub", [name, floored]), low)
 
 
 def _padded(

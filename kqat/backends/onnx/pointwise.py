@@ -11,6 +11,7 @@ from kqat.deployed.content import Operator, Tensor
 
 # From the writer, the operands' names and the operator's options, to the name of the result.
 Formula = Callable[..., str]
+_WITH_GELU = 20  # the first opset that has it
 _NARROW_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16")  # which few kernels take
 _AS_STORED = ("Cast", "Quantize", "LogicalAnd", "LogicalOr", "LogicalNot")
 
@@ -32,7 +33,8 @@ def _clip(w: Writer, x: str, low: float | None, high: float | None, **_: Any) ->
 
 
 def _gelu(w: Writer, x: str, approximate: bool, **_: Any) -> str:
-    """In the spellings that runtimes recognize. The operator itself needs opset 20."""
+    if w.opset >= _WITH_GELU:
+        return w.node("Gelu", [x], approximate="tanh" if approximate else "none")
     if approximate:
         cubic = w.node("Add", [x, _with(w, "Mul", _with(w, "Pow", x, 3), 0.044715)])
         curve = w.node("Tanh", [_with(w, "Mul", cubic, math.sqrt(2 / math.pi))])

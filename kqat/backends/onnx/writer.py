@@ -20,6 +20,7 @@ from kqat.numerics.grid import NO_CLAMP
 Order = tuple[int, ...]  # for each axis as it is stored, which of the model's it is
 UNSIGNED_OFFSET = 128
 FIRST_OPSET = 13  # the first with a scale for each channel
+_FOLDED_SIZE = 2**14
 WIDE_OPSET = 21  # the first with 4 and 16 bits
 
 
@@ -174,16 +175,26 @@ class Writer:
                 if not x.shape
                 else x.array().reshape((1,) * added + x.shape).transpose(order)
             )
-            return self.constant(x, values, order.index(x.axis + added) if x.shape else 0)
+            axis = order.index(x.axis + added) if x.shape else 0
+            return self.constant(
+                x, values, axis, may_fuse=x.dtype == "int8" and np.size(x.scale) == 1
+            )
         if (x, order) not in self._forms:
             self._forms[x, order] = self._rearranged(x, order, added)
         return self._forms[x, order]
 
-    def constant(self, x: Tensor, values: np.ndarray, axis: int = 0, may_fuse: bool = False) -> str:
-        """The real values of a constant, whose codes are `values`."""
+    def constant(
+        self,
+        x: Tensor,
+        values: np.ndarray,
+        axis: int = 0,
+        may_fuse: bool = False,
+        is_kernel: bool = False,
+    ) -> str:
+        """The real values of a constant, whose codes are `values`. A kernel's bias counts as one."""
         if self.outer is not None and not may_fuse:  # once, and not at each step
             self.outer.layer = self.layer
-            return self.outer.constant(x, values, axis)
+            return self.outer.constant(x, values, axis, is_kernel=is_kernel)
         role = x.name.rpartition("/")[2]
         if x.scale is None:
             return self.array(role, values, x.dtype)
@@ -192,6 +203,17 @@ class Writer:
         key = ("constant", x.dtype, values.shape, x.data, values.strides)
         if key not in self._forms:  # a layer that is called twice has one kernel
             self._forms[key] = self.array(role, values, x.dtype)
+        if (
+            not (may_fuse or is_kernel)
+            and not x.zero_point.any()
+            and x.dtype != "int4"
+            and values.size <= _FOLDED_SIZE
+            and not self.device.is_symmetric
+        ):
+            # Runtimes work this out once, but would run a DequantizeLinear each time.
+            sizes = [-1 if other == axis else 1 for other in range(values.ndim)]
+            reals = self.node("Cast", [self._forms[key]], to=type_code("float32"))
+            return self.node("Mul", [reals, self.array(f"{role}_scale", x.scale.reshape(sizes))])
         options: dict[str, Any] = {"axis": axis} if len(x.scale) > 1 else {}
         return self.node(
             "DequantizeLinear", [self._forms[key], *self.grid(x, role=f"{role}_")], **options
