@@ -38,6 +38,8 @@ def rows(section):
         "docs/targets.md",
         "docs/sequences.md",
         "docs/onnx.md",
+        "docs/pruning.md",
+        "docs/transformers.md",
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
@@ -93,7 +95,8 @@ def model_of(name):
 
     options = {"mean": 0.1, "variance": 2.0} if name == "Normalization" else {}
     layer = getattr(keras.layers, name)(*look_up(ARGUMENTS, ()), **options)
-    dtype = "int32" if name == "Embedding" else None
+    options = {"vocabulary": [3, 7, 1]} if name == "IntegerLookup" else options
+    dtype = "int32" if name in ("Embedding", "IntegerLookup") else None
     a, b = (keras.Input(look_up(SHAPES, (8, 8, 3)), dtype=dtype) for _ in range(2))
     if name in rows("Keras's layers")["Merges"] or name == "Attention":
         return keras.Model([a, b], layer([a, b]))
@@ -121,7 +124,7 @@ def test_the_table_of_layers_is_true(kind, name, tmp_path):
         name
         for kind, names in rows("Keras's layers").items()
         # The recurrent layers share one loop, which is slow to compile.
-        for name in {"Refused": [], "Recurrent": ["GRU"]}.get(kind, names)
+        for name in {"Refused": [], "Lookups": [], "Recurrent": ["GRU"]}.get(kind, names)
     ],
 )
 def test_every_supported_layer_trains_and_evaluates_under_xla(name):

@@ -129,7 +129,7 @@ class _Verifier:
                 _may_match(t.shape[1:], p.shape[1:]) for t, p in pairs
             ):
                 raise KqatError(
-                    f"'{path}' was exported from another model: it has ends of shapes "
+                    f"'{path}' was exported from another model: it has inputs or outputs of shapes "
                     f"{[t.shape for t in others]}, not {[p.shape for p in ports]}."
                 )
         clip = self.file.stream.clip if self.file.stream else None

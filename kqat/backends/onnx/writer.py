@@ -191,7 +191,7 @@ class Writer:
         may_fuse: bool = False,
         is_kernel: bool = False,
     ) -> str:
-        """The real values of a constant, whose codes are `values`. A kernel's bias counts as one."""
+        """The real values of a constant with these codes. A bias counts as a kernel."""
         if self.outer is not None and not may_fuse:  # once, and not at each step
             self.outer.layer = self.layer
             return self.outer.constant(x, values, axis, is_kernel=is_kernel)
