@@ -34,7 +34,15 @@ SLOW = re.compile(
     r"|test_the_table_of_layers_is_true\[Recurrent|channels first in a cell"
     r"|test_two_workers_resume|test_lenet_under_float16|test_resnet_from_scratch"
     r"|test_in_4_and_16_bits\[more-"
-    r"|after_a_plain_import\[after|test_the_speech_example_runs"
+    r"|after_a_plain_import\[after|test_every_sample_at_every_width\[[012]"
+    r"|test_(training|structure|recurrent|parts|custom_gradients|run|losses|ranges|precision)\.py::"
+    r"(?!test_the_standard_callbacks|test_bn_and_ranges|test_a_model_in_tfmot|test_it_answers_as)"
+    r".*\[tf_keras"
+    r"|exports_integers_only\[keras-mixed_float16|test_resnet_on_binary_batches"
+    r"|test_it_answers_as_in_float\[keras-(bidirectional|stacked|convolutional|called|lstm [sro])"
+    r"|test_it_learns_as_the_float_model_does\[keras-(?!conv|att|act|merges|tied|custom|embed)"
+    r"|test_streams\[(?!causal|temporal|strided|steered|spectro)"
+    r"|test_workers_with_other_flags"
 )
 
 

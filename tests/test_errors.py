@@ -41,7 +41,6 @@ def q(model):
         ({"calibration_data": images() * np.nan}, "NaN or infinite"),
         ({"calibration_data": "photos/"}, "not batches of numbers"),
         ({"calibration_data": [images(), images()]}, "holds 2 arrays"),
-        ({"calibration_data": tf.data.Dataset.from_tensors(images()).repeat()}, r"\.take"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -79,7 +78,7 @@ def test_weights_that_are_not_finite(K, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("q.onnx", {}, "End it in one of .tflite"),
+        ("q.mlmodel", {}, "End it in one of .tflite"),
         ("q.tflite", {"io_dtype": "int4"}, "Choose from int8"),
         ("q.tflite", {"target": "gpu"}, "Choose from micro"),
         ("q.tflite", {"batch_size": 0}, "Give 1 or more"),

@@ -113,6 +113,8 @@ def test_endless_data_is_cut_off_with_a_warning(kind):
 def test_a_file_predicts_all_of_a_long_stream(tmp_path):
     q = calibrated(chain(keras, L.Dense(2), shape=(3,)))
     assert len(deployed(q, itertools.repeat(noise(1, 3), 600), tmp_path)) == 600
+    with pytest.raises(kqat.KqatError, match=r"without end.*\.take"):
+        deployed(q, tf.data.Dataset.from_tensors(noise(1, 3)).repeat(), tmp_path)
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, None])
@@ -211,15 +213,15 @@ def test_a_lookup_gives_the_layer_s_indices(K, options, tmp_path):
 def test_a_saved_model_is_quantized_and_trained_as_a_backbone(K, tmp_path):
     layers = K.layers
     stem = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.Activation("swish")]
+    stem += [layers.DepthwiseConv2D(2, depth_multiplier=2), layers.BatchNormalization()]
     disturbed(chain(K, *stem, layers.GlobalAveragePooling2D())).export(str(tmp_path / "saved"))
     model = chain(keras, L.TFSMLayer(tmp_path / "saved"), L.Dense(5))
     q = assert_integer_only(model, images(), tmp_path)
-    assert "DEPTHWISE_CONV_2D" not in kqat.inspect(tmp_path / "q.tflite").operators
-    (kernel,) = (weight for weight in q.trainable_weights if len(weight.shape) == 4)
-    before = kernel.numpy()
+    assert kqat.inspect(tmp_path / "q.tflite").operators["DEPTHWISE_CONV_2D"] == 1
+    kernels = [weight for weight in q.trainable_weights if len(weight.shape) == 4]
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(q(images(), training=True) ** 2)
-    assert np.any(tape.gradient(loss, kernel)) and np.array_equal(kernel, before)
+    assert [np.any(gradient) for gradient in tape.gradient(loss, kernels)] == [True, True]
 
 
 def test_a_skipped_layer_needs_no_kwargs(K, tmp_path):

@@ -19,7 +19,8 @@ from support import (
 )
 
 import kqat
-from kqat.backends.litert import activation_spellings, isolation, verification
+from kqat.backends.litert import activation_spellings, isolation
+from kqat.deployed import verification
 
 L = keras.layers
 LastValue = tfmot.quantization.keras.quantizers.LastValueQuantizer

@@ -92,7 +92,7 @@ def test_the_advice_names_all_that_it_takes_and_works(tmp_path):
     ("make", "dtype"),
     [
         (lambda: odd(sorted_in_python), None),
-        (lambda: L.IntegerLookup(vocabulary=[3, 7], name="odd"), "int64"),
+        (lambda: L.IntegerLookup(vocabulary=[3, 7], num_oov_indices=2, name="odd"), "int64"),
     ],
     ids=["python", "lookup"],
 )

@@ -15,7 +15,7 @@ _SCALE = dataclasses.asdict(Linear("scale"))
 
 def fuse(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> Graph:
     """`may_fold(linear, bn)` is the user's say. A fused node's payload is its BN layer."""
-    graph = _take_paddings(graph.rewrite(_scale_channels).rewrite(_take_bias))
+    graph = _take_paddings(graph.rewrite(_scale_channels).rewrite(_take_bias).rewrite(_take_norm))
     return _fold_batch_norms(graph, may_fold).rewrite(_take_clamp)
 
 
@@ -82,6 +82,29 @@ def _take_bias(node: Node, alone: Alone) -> Node | None:
         bias = computed("AddV2", [linear.inputs[2], bias], (channels,))
     fused = linear.but(inputs=[*linear.inputs[:2], bias], absorbed=(*linear.absorbed, node.scope))
     return reshape.but(inputs=[fused, *reshape.inputs[1:]]) if reshape else fused
+
+
+def _take_norm(node: Node, alone: Alone) -> Node | None:
+    """A BN that comes as arithmetic on its variables, as in a SavedModel, joins the kernel too."""
+    if node.op != "Linear" or node.attrs["kind"] != "scale" or node.bits:
+        return None
+    linear, gain, *offset = node.inputs
+    if linear.op != "Linear" or not alone(linear) or not _holds_inverse_deviation(gain):
+        return None
+    x, kernel, *bias = linear.inputs
+    shape = {"depthwise": kernel.shape[-2:], "transposed": (*gain.shape, 1)}.get(
+        linear.attrs["kind"], gain.shape
+    )
+    factors = computed("Reshape", [gain, constant(shape, "int32")], shape)
+    terms = [*(computed("Mul", [each, gain], gain.shape) for each in bias), *offset]
+    terms = [computed("AddV2", terms, gain.shape)] if len(terms) == 2 else terms
+    inputs = [x, computed("Mul", [kernel, factors], kernel.shape), *terms]
+    return linear.but(inputs=inputs, absorbed=(*linear.absorbed, *node.scopes))
+
+
+def _holds_inverse_deviation(gain: Node) -> bool:
+    roots = [node for node in post_order([gain], _inline_inputs) if node.op == "Rsqrt"]
+    return any(node.op == "Variable" for node in post_order(roots, _inline_inputs))
 
 
 def _take_paddings(graph: Graph) -> Graph:

@@ -32,7 +32,9 @@ def record_integer_lookup(trace: Any, layer: compat.Layer, inputs: tf.Tensor) ->
     if mode == "int":
         return tf.cast(found, tf.int64)
     with tf.init_scope():
-        like = layer(tf.fill([size or 1 for size in x.shape], tf.cast(keys[0], inputs.dtype)))
+        like = type(layer).call(
+            layer, tf.fill([size or 1 for size in x.shape], tf.cast(keys[0], inputs.dtype))
+        )
     hot = tf.one_hot(found, like.shape[-1])
     if len(like.shape) < hot.shape.rank:
         hot = tf.reduce_sum(hot, -2) if mode == "count" else tf.reduce_max(hot, -2)

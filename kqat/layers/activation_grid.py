@@ -195,8 +195,12 @@ def biased_and_clamped(z: tf.Tensor, bias: tf.Tensor | None, clamp: Clamp) -> tf
     return clamped(z if bias is None else tf.nn.bias_add(z, tf.cast(bias, z.dtype)), clamp)
 
 
+def is_only_scored() -> bool:
+    """Whether a graph is for `evaluate`. Any other may yet be converted or differentiated."""
+    return not tf.executing_eagerly() and not compat.is_taping() and compat.is_evaluating()
+
+
 def _deployed(x: tf.Tensor, grid: tf.Tensor, codes: Codes) -> tf.Tensor:
-    # Any other graph may yet be converted or differentiated.
-    if not tf.executing_eagerly() and not compat.is_taping() and compat.is_evaluating():
+    if is_only_scored():
         return shaped_like(run_small(fake_quant_by_branch, x, grid, codes), x)
     return fake_quant(x, Grid.unpack(grid), codes)

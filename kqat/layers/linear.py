@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.devices import Kernel
-from kqat.layers.activation_grid import finish
+from kqat.layers.activation_grid import finish, is_only_scored
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 from kqat.numerics.activations import LiveNorm, moved_statistics, normalize_across_replicas
-from kqat.numerics.convolution import convolve, convolve_fixed
+from kqat.numerics.convolution import convolve, convolve_fixed, convolve_forward
 from kqat.numerics.grid import (
     NARROW,
     Codes,
@@ -247,7 +247,9 @@ class QuantizedLinear(QuantizedLayer):
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
         ending = self.sites[site].clamp
-        if not mode.learns or (self.custom and mode is Mode.TUNING):
+        # The FakeQuant of a large kernel takes longer than its convolution.
+        may_fuse = mode.learns or (mode is Mode.DEPLOYED and is_only_scored())
+        if mode is not Mode.TRAINING and (self.custom or not may_fuse):
             x, kernel, bias, floor = self._standing_operands(signals, site, mode)
             is_kept = (site, mode) in (self.kept_weights.value or ())
             z = convolve_fixed(self.linear, x, kernel) if is_kept else self.linear(x, kernel)
@@ -259,7 +261,7 @@ class QuantizedLinear(QuantizedLayer):
             return self._train(x, p, input_grid, site)
         form = self.rounder.format
         matrix, bias, floor = training_weights(p, input_grid, form, self._epsilon, False, True)
-        z = convolve(self.linear, x, self._as_kernel(matrix))
+        z = (convolve if mode.learns else convolve_forward)(self.linear, x, self._as_kernel(matrix))
         return finish(self.grid_at(site), z, mode, floor, ending, bias)[0]
 
     def _standing_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Any]:

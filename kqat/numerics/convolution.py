@@ -54,6 +54,12 @@ def convolve_fixed(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor
     return with_gradient(lambda: [linear(tf.stop_gradient(x), kernel)], backward, [x])[0]
 
 
+def convolve_forward(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """The same, if nothing needs a gradient. A stock convolution then fuses with bias and clamp."""
+    is_mostly_kernel = _is_whole(linear, x, kernel) and _has_few_positions(x, kernel)
+    return convolve(linear, x, kernel) if is_mostly_kernel else linear(x, kernel)
+
+
 def _is_whole(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> bool:
     """Whether it is a convolution without groups."""
     return linear.kind == "conv" and kernel.shape[-2] == x.shape[-1]

@@ -1,6 +1,7 @@
 """Choosing each weight's code by its effect on the layer's output, not by nearness."""
 
 import functools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -49,6 +50,12 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
     sample = Sample(_MOST_EXAMPLES)
     for batch in feeding.batches(data, feeding.model_ports(q)[0], "The data"):
         sample.add(batch)
+    if len(sample) < _FEWEST_EXAMPLES:
+        warnings.warn(
+            f"The data has {len(sample)} example(s), too few to improve the rounding of a Dense "
+            "layer on vectors, so those stay as they are. Give a few hundred.",
+            stacklevel=2,
+        )
     inputs = held_batch(sample, Probe(replay, sample))
     total = len(replay.calls)
     round_for_inputs(replay, inputs, lambda walk: with_progress(walk, q, total, verbose, "layer"))
@@ -118,6 +125,8 @@ def sampled_inputs(layer: QuantizedLinear, x: tf.Tensor) -> Inputs:
 def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor) -> None:
     matrix, gain = layer.folded(signals)
     inputs = Inputs(layer, signals[0].values, (exact_input, matrix))
+    if inputs.positions < _FEWEST_EXAMPLES:  # a fit to so few would harm all other inputs
+        return
     kernel = _grouped(matrix, inputs.groups)
     structure = layer.structure
     if structure is not None and structure.is_clustered:

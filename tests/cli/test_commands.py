@@ -80,7 +80,7 @@ def test_export_passes_its_options_on(out, tmp_path):
 def test_a_refused_export_keeps_the_earlier_file(out, tmp_path):
     (tmp_path / "model.tflite").write_text("earlier")
     assert "quantize_model" in refusal("export", out / "float.keras", tmp_path / "model.tflite")
-    assert ".onnx" in refusal("export", out / "model.keras", tmp_path / "model.onnx")
+    assert ".mlmodel" in refusal("export", out / "model.keras", tmp_path / "model.mlmodel")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 

@@ -33,8 +33,8 @@ def contents(folder):
 
 def greatest_pixels(folder):
     split = open_data(str(folder)).splits["train"]
-    keys, _ = next(iter(split.records.batch(split.count)))
-    return np.max(split.decode(keys, (16, 16)), (1, 2, 3))[::4].tolist()
+    (pixels,) = split.records.batch(split.count).map(lambda keys, _: split.decode(keys, (16, 16)))
+    return np.max(pixels, (1, 2, 3))[::4].tolist()
 
 
 @pytest.fixture(scope="module")

@@ -100,7 +100,7 @@ IN_FLOAT = [
 def test_a_layer_that_is_kept_in_float(name, tmp_path):
     steps, x, *_ = SAMPLES[name]
     model, path = model_of(steps, x), tmp_path / "q.onnx"
-    rules = [kqat.Rule(model.layers[0].name, skip=True)]
+    rules = [kqat.Rule(getattr(steps, "inner", model.layers[0]).name, skip=True)]
     q = kqat.quantize_model(model, calibration_data=x, rules=rules)
     assert_is_the_model(q, x, path, batch_size=None, io_dtype="float32")
     assert decibels(model(x), kqat.ONNXModel(path).predict(x)) > 90

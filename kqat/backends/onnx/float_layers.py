@@ -48,9 +48,10 @@ def _expanded(view: View, function: Callable[[Sequence[Signal]], list[tf.Tensor]
 
     def on_given(*arguments: tf.Tensor) -> list[tf.Tensor]:
         found = dict(zip(given, arguments, strict=True))
-        return function(
-            [x._replace(values=found.get(i, x.values)) for i, x in enumerate(view.signals[0])]
-        )
+        with compat.functions_inlined():
+            return function(
+                [x._replace(values=found.get(i, x.values)) for i, x in enumerate(view.signals[0])]
+            )
 
     sources: Any = [view.inputs[index] for index in given]
     specs = [

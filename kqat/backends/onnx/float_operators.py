@@ -1,5 +1,6 @@
 """How each of TensorFlow's operators in a float layer becomes those that `writer.py` spells."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -190,6 +191,48 @@ def _split(op: Traced) -> list[Tensor]:
     return parts
 
 
+def _space_to_batch(op: Traced) -> Tensor:
+    """With `_batch_to_space`, how TensorFlow spells a dilated convolution."""
+    b, x, blocks = op.builder, op.tensor(0), op.value(1).tolist()
+    spatial = range(1, 1 + len(blocks))
+    paddings = np.pad(op.value(2), [(1, len(x.shape) - len(blocks) - 1), (0, 0)])
+    sizes = {axis: x.shape[axis] + int(paddings[axis].sum()) for axis in spatial}
+    x = b.add("Pad", [x], b.resized(x, "padded", sizes), paddings=paddings, mode=None)
+    split = [
+        n
+        for axis, block in zip(spatial, blocks, strict=True)
+        for n in (sizes[axis] // block, block)
+    ]
+    x = b.reshaped(x, (FREE, *split, math.prod(x.shape[spatial.stop :])))
+    order = [
+        *(2 * axis for axis in spatial),
+        0,
+        *(2 * axis - 1 for axis in spatial),
+        len(split) + 1,
+    ]
+    return b.reshape(_transposed(b, x, order), op.result())
+
+
+def _batch_to_space(op: Traced) -> Tensor:
+    b, x, blocks, y = op.builder, op.tensor(0), op.value(1).tolist(), op.result()
+    rank = len(blocks)
+    parts = b.reshaped(x, (*blocks, FREE, *x.shape[1 : 1 + rank], math.prod(x.shape[1 + rank :])))
+    order = [rank, *(axis for i in range(rank) for axis in (rank + 1 + i, i)), 2 * rank + 1]
+    sizes = {axis: x.shape[axis] * block for axis, block in enumerate(blocks, 1)}
+    whole = b.reshape(_transposed(b, parts, order), b.resized(y, "uncropped", sizes))
+    spans = [
+        range(first, first + n) for (first, _), n in zip(op.value(2), y.shape[1:], strict=False)
+    ]
+    return _cut(op, whole, [None, *spans], y)
+
+
+def _transposed(b: Builder, x: Tensor, order: list[int]) -> Tensor:
+    shape, signature = (
+        sizes and tuple(sizes[axis] for axis in order) for sizes in (x.shape, x.signature)
+    )
+    return b.add("Transpose", [x], b.like(x, "moved", shape=shape, signature=signature), axes=order)
+
+
 def _pad(op: Traced) -> Tensor:
     mode = op.attr("mode") if op.kind == "MirrorPad" else None
     operands = list(map(op.tensor, range(0, op.count, 2)))
@@ -235,6 +278,8 @@ FLOAT_LOWERINGS: dict[str, Callable[[Traced], Tensor | list[Tensor]]] = {
     **_for("Slice StridedSlice", _slice),
     **_for("Split SplitV Unpack", _split),
     **_for("Pad PadV2 MirrorPad", _pad),
+    "SpaceToBatchND": _space_to_batch,
+    "BatchToSpaceND": _batch_to_space,
     "GatherV2": _gather,
     **_for("Tile BroadcastTo", _with_sizes),
     **_for("ResizeBilinear ResizeNearestNeighbor", _resize),

@@ -98,7 +98,7 @@ def _padded(
     order, stored = channels_first(len(x.shape)), w.stored.get(x)
     pads = np.array([window.padding(n) for window, n in zip(windows, x.shape[1:-1], strict=True)])
     is_left = stored and stored.padding is not None and stored.order == order
-    if stored and is_left and may_add_zeros:
+    if stored and is_left and may_add_zeros and not stored.padding[:2].any():
         name, pads = stored.name, pads + stored.padding[2:]
     else:
         name = w.read(x, order)
