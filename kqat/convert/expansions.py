@@ -216,7 +216,8 @@ def _patches(c: Context, op: tf.Operation) -> Result:
     if None in x.shape[1:]:
         return None
     fields = zip(*(op.get_attr(name)[1:3] for name in ("ksizes", "strides", "rates")), strict=True)
-    rows, columns = (Window(*each, op.get_attr("padding") == b"SAME") for each in fields)
+    is_padded = op.get_attr("padding") == b"SAME"
+    rows, columns = (Window(taps, stride, rate, is_padded) for taps, stride, rate in fields)
     padding = [(0, 0), rows.padding(x.shape[1]), columns.padding(x.shape[2]), (0, 0)]
     x = tf.pad(x, padding) if np.any(padding) else x
     if all(window.stride == window.taps == window.reach for window in (rows, columns)):

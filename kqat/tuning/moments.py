@@ -90,7 +90,7 @@ class Inputs:
 
     def _measure(self, rows: slice) -> Moments:
         misses = self._misses(rows) if self._exact else None
-        count, centre, totals = 0, None, None
+        count, centre, totals = 0, None, list[np.ndarray]()
         for chunk in self._chunks():
             found = self._patches(chunk)[..., rows]
             ones = np.ones((1, found.shape[1]), np.float32)
@@ -99,10 +99,9 @@ class Inputs:
             found = found - centre
             miss = next(misses) if misses else found[..., :0]
             terms = [ones @ found, found.mT @ found, ones @ miss, found.mT @ miss]
-            for place in range(len(totals or ())):
-                totals[place] += terms[place]
+            for total, term in zip(totals, terms, strict=False):
+                total += term
             count, totals = count + found.shape[1], totals or terms
-        assert totals is not None
         offset, gram, miss, cross = (np.divide(total, count, out=total) for total in totals)
         mean = offset + centre
         gram -= offset.mT * offset
