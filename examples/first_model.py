@@ -16,6 +16,6 @@ fashion.train(q, x, y, epochs=1, rate=1e-4)
 kqat.export(q, "model.tflite")
 
 print(kqat.summary(q))
-print(kqat.verify(q, "model.tflite", x_test[:64], reference=model))
+print(kqat.verify(q, "model.tflite", x_test[:64]))
 print("Float:", fashion.accuracy(model(x_test), y_test))
 print("int8: ", fashion.accuracy(kqat.TFLiteModel("model.tflite").predict(x_test), y_test))

@@ -13,6 +13,9 @@ from training.launch import (
     weights_in,
 )
 
+from kqat.numerics import convolution, xla
+from kqat.training.model_files import load_model
+
 
 @pytest.fixture
 def small(tmp_path):
@@ -40,6 +43,21 @@ def test_a_seeded_run_gives_the_same_file_even_if_resumed(tmp_path, small, K):
     assert results["training"]["qat"]["first_step"] == 4
     assert (parts / "model.tflite").read_bytes() == (whole / "model.tflite").read_bytes()
     assert not (parts / "model.pb").exists()
+
+
+def test_the_steps_for_other_devices_give_the_same_weights(tmp_path, small, monkeypatch):
+    model = saved_model(keras, tmp_path / "start.keras")
+    flags = (*small, "--model", model, "--steps", 2, "--optimizer", "sgd", "--learning-rate", 0.01)
+    flags += ("--no-evaluate", "--formats", "tflite")
+    train(tmp_path / "cpu", *flags)
+    for module in (xla, convolution):
+        monkeypatch.setattr(module, "on_cpu", lambda: False)
+    train(tmp_path / "compiled", *flags)
+    start, cpu, compiled = (
+        load_model(path).get_layer("head").kernel.numpy()
+        for path in (model, tmp_path / "cpu/model.keras", tmp_path / "compiled/model.keras")
+    )
+    assert np.abs(compiled - cpu).max() < 0.02 * np.abs(cpu - start).max()
 
 
 def test_the_seed_decides_the_weights(tmp_path, small):
