@@ -94,8 +94,8 @@ def model_of(name):
         return next((v for pattern, v in table.items() if re.fullmatch(pattern, name)), default)
 
     options = {"mean": 0.1, "variance": 2.0} if name == "Normalization" else {}
-    layer = getattr(keras.layers, name)(*look_up(ARGUMENTS, ()), **options)
     options = {"vocabulary": [3, 7, 1]} if name == "IntegerLookup" else options
+    layer = getattr(keras.layers, name)(*look_up(ARGUMENTS, ()), **options)
     dtype = "int32" if name in ("Embedding", "IntegerLookup") else None
     a, b = (keras.Input(look_up(SHAPES, (8, 8, 3)), dtype=dtype) for _ in range(2))
     if name in rows("Keras's layers")["Merges"] or name == "Attention":
