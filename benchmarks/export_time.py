@@ -16,7 +16,8 @@ BLOCKS, SHAPE, TURNS = 100, (8, 8, 8), 3
 
 x = inputs = keras.Input(SHAPE)
 for _ in range(BLOCKS):
-    branch = keras.layers.BatchNormalization()(keras.layers.Conv2D(8, 3, padding="same")(x))
+    norm = keras.layers.BatchNormalization(gamma_initializer=keras.initializers.Constant(0.05))
+    branch = norm(keras.layers.Conv2D(8, 3, padding="same")(x))
     x = keras.layers.Add()([x, keras.layers.ReLU()(branch)])
 q = kqat.quantize_model(keras.Model(inputs, x), calibration_data=batch(SHAPE, 4)[0])
 
