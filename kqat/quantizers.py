@@ -125,20 +125,23 @@ class ActivationQuantizer(_Quantizer):
         tensors = (read(weights["state"]), floor, read(weights.get("log_stretch")))
         arguments = (*tensors, self.codes, self.margin, self.delay if training else None)
         if training and not self.learned:
-            return tf.ensure_shape(run_fused(current_grid, *arguments), [len(Grid._fields)])
+            return run_fused(current_grid, *arguments)
         return current_grid(*arguments)
 
-    def observe(self, weights: Weights, extremes: tf.Tensor, calls_per_step: int = 1) -> None:
-        """Move the range toward a training batch's least and greatest value."""
+    def observe(
+        self, weights: Weights, extremes: tf.Tensor | None, calls_per_step: int = 1
+    ) -> None:
+        """Move the range toward a training batch's least and greatest value, if observed."""
         if not self.follows_data and not self.delay:
             return
+        extremes = tf.zeros(2) if extremes is None else extremes  # the step still counts
         replicas = tf.distribute.get_replica_context()
         if replicas is not None and replicas.num_replicas_in_sync > 1:
             extremes = replicas.all_gather(tf.reshape(extremes, [1, 2]), axis=0)
         freeze_at = self.freeze_at if self.range is None else 0
         state = read(weights["state"])
         state = run_fused(advance, state, extremes, calls_per_step, freeze_at, self.learned)
-        weights["state"].assign(tf.ensure_shape(state, [len(RangeState._fields)]))
+        weights["state"].assign(state)
 
     def has_seen_data(self, weights: Weights) -> bool:
         return bool(RangeState(*weights["state"].numpy()).batches > 0)

@@ -137,7 +137,7 @@ class ActivationGrid(VersionedLayer):
             z, grid, clamp, bias, norm, observe=quantizer.follows_data, learn=quantizer.learned
         )
         extremes = result.extremes
-        if least is not None:
+        if least is not None and extremes is not None:
             extremes = tf.stack([extremes[0], tf.maximum(extremes[1], quantizer.span(least))])
         quantizer.observe(state, extremes, self.calls_per_step)
         return Signal(result.values, tf.stop_gradient(grid)), result.moments

@@ -6,12 +6,12 @@ activation is kept. Channels are on the last axis.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from kqat.numerics.grid import NO_CLAMP, Clamp, Grid, choose, clamped, round_half_up
-from kqat.numerics.xla import Run, run_in_passes, shaped_like, with_gradient
+from kqat.numerics.xla import Run, run_in_passes, run_whole, shaped_like, with_gradient
 
 _UNBOUNDED = float(tf.float32.max)
 
@@ -29,8 +29,8 @@ class Activation(NamedTuple):
     """A rounded tensor, and what was measured on the way."""
 
     values: tf.Tensor
-    extremes: tf.Tensor  # the least and greatest value before rounding
-    moments: tf.Tensor  # a live BN's mean and variance, a row each
+    extremes: tf.Tensor | None  # the least and greatest value before rounding, if observed
+    moments: tf.Tensor | None  # a live BN's mean and variance, a row each
 
 
 @dataclass(frozen=True)
@@ -59,28 +59,44 @@ def activate(
     """
     gamma, beta, epsilon, live = norm or (None, None, 0.0, False)
     options, measured = _Options(clamp, observe, learn, epsilon), []
+    sources = [z, grid if learn else None, bias, gamma, beta]
 
-    def run(stage: Callable, *extra: tf.Tensor) -> Sequence[tf.Tensor]:
-        def with_norm() -> Sequence[tf.Tensor]:
-            return run_in_passes(stage, z, grid, None, gamma, beta, options, *extra)
-
-        def with_bias() -> Sequence[tf.Tensor]:
-            return run_in_passes(stage, z, grid, bias, None, None, options, *extra)
-
+    def either(with_norm: Callable, with_bias: Callable) -> Sequence[Any]:
         if not tf.is_tensor(live):
             return with_norm() if live else with_bias()
         # Outside the kernels, where a branch copies nothing.
-        return [tf.stop_gradient(result) for result in tf.cond(live, with_norm, with_bias)]
+        results = tf.cond(live, with_norm, with_bias)
+        return [None if result is None else tf.stop_gradient(result) for result in results]
+
+    def with_bias() -> list[tf.Tensor | None]:
+        # No later layer needs the extremes, so they are found beside the next one's work.
+        extremes = run_whole(_extremes, z, None, bias, clamp) if observe else None
+        moments = None if gamma is None else tf.zeros([2, *gamma.shape])
+        return [run_whole(_finished, z, grid, None, bias, clamp), extremes, moments]
 
     def forward() -> list[tf.Tensor]:
-        values, *rest = run(_forward)
+        values, *rest = either(
+            lambda: run_in_passes(_normalized, z, grid, gamma, beta, options), with_bias
+        )
         measured.extend(rest)
         return [shaped_like(values, z)]
 
-    def backward(_: object, gradients: Sequence[tf.Tensor]) -> Sequence[tf.Tensor | None]:
-        return run(_backward, gradients[0], measured[1])
+    def for_each_source(found: Sequence[tf.Tensor | None]) -> list[tf.Tensor | None]:
+        return [
+            tf.zeros_like(source) if gradient is None and source is not None else gradient
+            for gradient, source in zip(found, sources, strict=True)
+        ]
 
-    (values,) = with_gradient(forward, backward, [z, grid if learn else None, bias, gamma, beta])
+    def backward(_: object, gradients: Sequence[tf.Tensor]) -> Sequence[tf.Tensor | None]:
+        shared = (z, gradients[0], grid, options)
+        return either(
+            lambda: for_each_source(
+                run_in_passes(_through_norm, *shared, gamma, beta, measured[1])
+            ),
+            lambda: for_each_source(run_whole(_through_bias, *shared, bias)),
+        )
+
+    (values,) = with_gradient(forward, backward, sources)
     return Activation(values, *measured)
 
 
@@ -125,21 +141,16 @@ def _single(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.float32)
 
 
-def _bounds(grid: Grid, clamp: Clamp) -> tuple[tf.Tensor, tf.Tensor]:
-    limits = tf.where(grid.active > 0, [grid.low, grid.high], [-_UNBOUNDED, _UNBOUNDED])
-    return tuple(tf.unstack(clamped(limits, clamp)))
+def _bounds(grid: Grid, clamp: Clamp, margin: tf.Tensor | float = 0.0) -> list[tf.Tensor]:
+    low = tf.where(grid.active > 0, grid.low - margin, -_UNBOUNDED)
+    high = tf.where(grid.active > 0, grid.high + margin, _UNBOUNDED)
+    return [clamped(low, clamp), clamped(high, clamp)]
 
 
 def _affine(
-    moments: tf.Tensor,
-    bias: tf.Tensor | None,
-    gamma: tf.Tensor | None,
-    beta: tf.Tensor | None,
-    epsilon: float,
-) -> tuple[tf.Tensor | None, tf.Tensor | None]:
-    """The gain and the offset of each channel, where there are any."""
-    if gamma is None:
-        return None, bias
+    moments: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """BN as a gain and an offset for each channel."""
     gain = gamma * tf.math.rsqrt(moments[1] + epsilon)
     return gain, beta - moments[0] * gain
 
@@ -149,64 +160,104 @@ def _mapped(rows: tf.Tensor, gain: tf.Tensor | None, offset: tf.Tensor | None) -
     return rows if offset is None else rows + offset
 
 
-def _forward(
+def _normalized(
+    run: Run, z: tf.Tensor, packed: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, options: _Options
+) -> list[tf.Tensor | None]:
+    rows = _as_matrix(z)
+    count = tf.cast(tf.shape(rows)[0], tf.float32)
+    mean = run(_sums, rows) / count
+    # Centred first: far from zero, E[x²] - E[x]² cancels to noise in float32.
+    moments = tf.stack([mean, run(_squared_deviations, rows, mean) / count])
+    ending = (*_affine(moments, gamma, beta, options.epsilon), options.clamp)
+    extremes = _extremes(run, z, *ending) if options.observe else None
+    return [_finished(run, z, packed, *ending), extremes, moments]
+
+
+def _finished(
     run: Run,
     z: tf.Tensor,
     packed: tf.Tensor,
-    bias: tf.Tensor | None,
-    gamma: tf.Tensor | None,
-    beta: tf.Tensor | None,
-    options: _Options,
-) -> Sequence[tf.Tensor]:
-    grid, rows = Grid.unpack(packed), _as_matrix(z)
-    moments, extremes = tf.zeros([2, tf.shape(rows)[1]]), tf.zeros(2)
-    if gamma is not None:
-        count = tf.cast(tf.shape(rows)[0], tf.float32)
-        mean = run(_sums, rows) / count
-        # Centred first: far from zero, E[x²] - E[x]² cancels to noise in float32.
-        moments = tf.stack([mean, run(_squared_deviations, rows, mean) / count])
-    affine = _affine(moments, bias, gamma, beta, options.epsilon)
-    if options.observe:
-        # Each channel's map is monotonic, so the raw extremes suffice, and they are cheaper.
-        ends = _mapped(tf.stack(run(_channel_extremes, rows)), *affine)
-        extremes = clamped(tf.stack([tf.reduce_min(ends), tf.reduce_max(ends)]), options.clamp)
-        extremes = tf.where(tf.reduce_all(tf.math.is_finite(ends)), extremes, float("nan"))
-    rounding = (1 / grid.scale, grid.scale, grid.active)
-    values = run(_rounded, rows, *affine, *_bounds(grid, options.clamp), *rounding)
-    return tf.reshape(values, tf.shape(z)), extremes, moments
+    gain: tf.Tensor | None,
+    offset: tf.Tensor | None,
+    clamp: Clamp,
+) -> tf.Tensor:
+    grid = Grid.unpack(packed)
+    rounding = (*_bounds(grid, clamp), 1 / grid.scale, grid.scale, grid.active)
+    return tf.reshape(run(_rounded, _as_matrix(z), gain, offset, *rounding), tf.shape(z))
 
 
-def _backward(
-    run: Run,
-    z: tf.Tensor,
-    packed: tf.Tensor,
-    bias: tf.Tensor | None,
-    gamma: tf.Tensor | None,
-    beta: tf.Tensor | None,
-    options: _Options,
-    incoming: tf.Tensor,
-    moments: tf.Tensor,
-) -> Sequence[tf.Tensor]:
-    grid, rows, upstream = Grid.unpack(packed), _as_matrix(z), _as_matrix(incoming)
-    affine = _affine(moments, bias, gamma, beta, options.epsilon)
-    # Fitting zero onto the grid moves its ends by up to half its scale, past the extreme values.
-    wider = grid._replace(low=grid.low - grid.scale / 2, high=grid.high + grid.scale / 2)
-    operands = (upstream, rows, *affine, *_bounds(wider, options.clamp))
-    d_grid = run(_grid_gradient, *operands, packed, options.clamp) if options.learn else tf.zeros(4)
-    d_bias = d_gamma = d_beta = tf.zeros(tf.shape(rows)[1:])
-    if gamma is not None:
-        inverse_deviation = tf.math.rsqrt(moments[1] + options.epsilon)
-        passed, d_beta = run(_passed_and_sums, *operands)
-        d_gamma = run(_centred_products, passed, rows, moments[0]) * inverse_deviation
-        count = tf.cast(tf.shape(rows)[0], tf.float32)
-        slope = d_gamma * inverse_deviation / count
-        shift = moments[0] * slope - d_beta / count
-        d_rows = run(_through_statistics, passed, rows, slope, shift, affine[0])
-    elif bias is not None:
-        d_rows, d_bias = run(_passed_and_sums, *operands)
+def _extremes(
+    run: Run, z: tf.Tensor, gain: tf.Tensor | None, offset: tf.Tensor | None, clamp: Clamp
+) -> tf.Tensor:
+    if offset is None:
+        ends = tf.stack([tf.reduce_min(_single(z)), tf.reduce_max(_single(z))])
     else:
-        d_rows = run(_passed, *operands)
-    return [tf.reshape(tf.cast(d_rows, z.dtype), tf.shape(z)), d_grid, d_bias, d_gamma, d_beta]
+        # Each channel's map is monotonic, so the raw extremes suffice, and they are cheaper.
+        ends = _mapped(tf.stack(run(_channel_extremes, _as_matrix(z))), gain, offset)
+        ends = tf.stack([tf.reduce_min(ends), tf.reduce_max(ends)])
+    is_clean = tf.math.is_finite(ends)
+    if gain is None:
+        # XLA's reductions of a large tensor pass over NaN. Under BN, the gain shows it.
+        is_clean &= ~tf.math.is_nan(tf.reduce_sum(_single(z)))
+    return tf.where(is_clean, clamped(ends, clamp), float("nan"))
+
+
+def _through_ending(
+    run: Run,
+    z: tf.Tensor,
+    incoming: tf.Tensor,
+    packed: tf.Tensor,
+    options: _Options,
+    gain: tf.Tensor | None,
+    offset: tf.Tensor | None,
+) -> list[tf.Tensor | None]:
+    """The gradients of the mapped rows, the grid and the offset."""
+    grid = Grid.unpack(packed)
+    # Fitting zero onto the grid moves its ends by up to half its scale, past the extreme values.
+    bounds = _bounds(grid, options.clamp, grid.scale / 2)
+    operands = (_as_matrix(incoming), _as_matrix(z), gain, offset, *bounds)
+    d_grid = run(_grid_gradient, *operands, packed, options.clamp) if options.learn else None
+    if offset is None:
+        return [run(_passed, *operands), d_grid, None]
+    passed, sums = run(_passed_and_sums, *operands)
+    return [passed, d_grid, sums]
+
+
+def _through_bias(
+    run: Run,
+    z: tf.Tensor,
+    incoming: tf.Tensor,
+    packed: tf.Tensor,
+    options: _Options,
+    bias: tf.Tensor | None,
+) -> list[tf.Tensor | None]:
+    passed, d_grid, d_bias = _through_ending(run, z, incoming, packed, options, None, bias)
+    return [_in_form_of(z, passed), d_grid, d_bias, None, None]
+
+
+def _through_norm(
+    run: Run,
+    z: tf.Tensor,
+    incoming: tf.Tensor,
+    packed: tf.Tensor,
+    options: _Options,
+    gamma: tf.Tensor,
+    beta: tf.Tensor,
+    moments: tf.Tensor,
+) -> list[tf.Tensor | None]:
+    rows, (gain, offset) = _as_matrix(z), _affine(moments, gamma, beta, options.epsilon)
+    passed, d_grid, d_beta = _through_ending(run, z, incoming, packed, options, gain, offset)
+    inverse_deviation = tf.math.rsqrt(moments[1] + options.epsilon)
+    d_gamma = run(_centred_products, passed, rows, moments[0]) * inverse_deviation
+    count = tf.cast(tf.shape(rows)[0], tf.float32)
+    slope = d_gamma * inverse_deviation / count
+    shift = moments[0] * slope - d_beta / count
+    d_rows = run(_through_statistics, passed, rows, slope, shift, gain)
+    return [_in_form_of(z, d_rows), d_grid, None, d_gamma, d_beta]
+
+
+def _in_form_of(z: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tf.cast(rows, z.dtype), tf.shape(z))
 
 
 # The passes over a whole activation. Each is one loop at most, beside its sums and extremes.

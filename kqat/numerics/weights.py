@@ -145,20 +145,21 @@ def training_weights(
 
     With `live` BN the matrix is not folded, and the bias is of no use.
     """
-    arguments, floors = (*p, input_grid, form, epsilon, live, rounding), []
-
-    def forward() -> list[tf.Tensor]:
-        matrix, bias, least = run_in_passes(_forward, *arguments)
-        bias.set_shape(p.matrix.shape[1:])
-        floors.append(tf.stop_gradient(least))
-        return [shaped_like(matrix, p.matrix), bias]
+    arguments = (*p, input_grid, form, epsilon, live, rounding)
+    matrix, bias, least = run_in_passes(_forward, *arguments)
+    bias.set_shape(p.matrix.shape[1:])
+    results = [shaped_like(matrix, p.matrix), bias]
 
     def backward(_: object, gradients: Sequence[tf.Tensor]) -> Sequence[tf.Tensor | None]:
-        if p.log_stretch is None and (live is True or p.mean is None):
-            return [gradients[0], gradients[1], None, None, None]
         return run_in_passes(_backward, *arguments, *gradients)
 
-    return [*with_gradient(forward, backward, p[:_LEARNED]), *floors]
+    if p.log_stretch is None and (live is True or p.mean is None):
+        # Rounding passes the gradient straight through, and nothing is folded.
+        count = 1 if p.bias is None else 2
+        results[:count] = with_gradient(lambda: results[:count], lambda _, g: g, p[:count])
+    else:
+        results = with_gradient(lambda: results, backward, p[:_LEARNED])
+    return [*results, tf.stop_gradient(least)]
 
 
 def _forward(run: Run, *arguments: tf.Tensor) -> list[tf.Tensor]:

@@ -1,6 +1,7 @@
 """Running a function of tensors as XLA kernels, with one trace for all layers."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 # From this many values, a pass repays its compilation within a few hundred training steps.
 FUSED_SIZE = 2**16
+_USUAL_SIZE = 32  # stands for a dimension that is left open, such as the batch
 # TensorFlow would otherwise copy a plain function into each caller, and optimize every copy.
 _ONE_COPY = {"_noinline": True}
 
@@ -68,9 +70,9 @@ def run_traced(function: Callable[..., Any], arguments: Sequence[Any], jit: bool
     slots = tuple(
         tf.TensorSpec([None] * a.shape.rank, a.dtype) if tf.is_tensor(a) else a for a in arguments
     )
-    # A tape that watched an argument would make the kernel return all its intermediate values.
-    tensors = [tf.stop_gradient(a) for a in arguments if tf.is_tensor(a)]
-    return _compiled(function, slots, jit)(*tensors)
+    # Unlike a call of the function itself, this one is hidden from tapes, which would make the
+    # kernel return all its intermediate values.
+    return _compiled(function, slots, jit).inference_fn(*filter(tf.is_tensor, arguments))
 
 
 def run_small(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -84,22 +86,22 @@ def run_in_passes(function: Callable[..., Any], large: tf.Tensor, *arguments: An
     On a CPU, XLA takes some 60 ms to compile each loop, however short, for each shape. So only
     those passes are kernels there, and only if the tensor is large. Elsewhere all is one kernel.
     """
-    if on_cpu() or not xla_available():
-        least = FUSED_SIZE if xla_available() else None
-        return run_traced(_by_size, (function, least, large, *arguments), jit=False)
-    return run_fused(_by_size, function, None, large, *arguments)
+    if on_cpu() and _repays_compiling(large):
+        return run_traced(function, (run_fused, large, *arguments), jit=False)
+    return run_whole(function, large, *arguments)
 
 
-def _by_size(
-    function: Callable[..., Any], least: int | None, large: tf.Tensor, *arguments: Any
-) -> Any:
-    def plain() -> Any:
-        return function(run_plain, large, *arguments)
+def run_whole(function: Callable[..., Any], large: tf.Tensor, *arguments: Any) -> Any:
+    """The same for a function that is little else than its passes: as one kernel, or none.
 
-    def fused() -> Any:
-        return function(run_fused, large, *arguments)
+    That saves a call within a call, which on a CPU takes as long as a pass over a megabyte.
+    """
+    return run_traced(function, (run_plain, large, *arguments), _repays_compiling(large))
 
-    return plain() if least is None else tf.cond(tf.size(large, tf.int64) < least, plain, fused)
+
+def _repays_compiling(x: tf.Tensor) -> bool:
+    sizes = [_USUAL_SIZE if size is None else size for size in x.shape]
+    return xla_available() and (math.prod(sizes) >= FUSED_SIZE or not on_cpu())
 
 
 def run_plain(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -112,10 +114,10 @@ def run_pointwise(function: Callable[..., tf.Tensor], x: tf.Tensor, **options: A
     constants = function, tuple(options.items())
 
     def forward() -> list[tf.Tensor]:
-        return [shaped_like(run_in_passes(_one_pass, x, _applied, *constants), x)]
+        return [shaped_like(run_whole(_one_pass, x, _applied, *constants), x)]
 
     def backward(_: object, upstream: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [run_in_passes(_one_pass, x, _pulled_back, upstream[0], *constants)]
+        return [run_whole(_one_pass, x, _pulled_back, upstream[0], *constants)]
 
     return with_gradient(forward, backward, [x])[0]
 
@@ -143,15 +145,15 @@ def with_gradient(
     results = list(forward())
 
     @tf.custom_gradient
-    def attach(*tensors: tf.Tensor) -> Any:
+    def attach(*_: tf.Tensor) -> Any:
         def gradient(*incoming: tf.Tensor) -> list[tf.Tensor | None]:
             outgoing = backward(results, [tf.convert_to_tensor(g) for g in incoming])
-            shaped = [shaped_like(outgoing[i], sources[i]) for i in present]
-            return [None] * len(results) + shaped
+            return [shaped_like(outgoing[i], sources[i]) for i in present]
 
-        return [tf.identity(result) for result in tensors[: len(results)]], gradient
+        # This also ends TensorFlow's search for variables, which would walk the whole graph.
+        return [tf.stop_gradient(result) for result in results], gradient
 
-    return attach(*results, *(sources[i] for i in present))
+    return attach(*(sources[i] for i in present))
 
 
 def shaped_like(result: tf.Tensor | None, model: tf.Tensor) -> tf.Tensor:
