@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from kqat.numerics.grid import NO_CLAMP, Clamp, Grid, choose, clamped, round_half_up
+from kqat.numerics.grid import (
+    NO_CLAMP,
+    Clamp,
+    Grid,
+    choose,
+    clamped,
+    column_extremes,
+    round_half_up,
+)
 from kqat.numerics.xla import Run, run_in_passes, run_whole, shaped_like, with_gradient
 
 _UNBOUNDED = float(tf.float32.max)
@@ -193,7 +201,7 @@ def _extremes(
         ends = tf.stack([tf.reduce_min(_single(z)), tf.reduce_max(_single(z))])
     else:
         # Each channel's map is monotonic, so the raw extremes suffice, and they are cheaper.
-        ends = _mapped(tf.stack(run(_channel_extremes, _as_matrix(z))), gain, offset)
+        ends = _mapped(tf.stack(run(column_extremes, _as_matrix(z))), gain, offset)
         ends = tf.stack([tf.reduce_min(ends), tf.reduce_max(ends)])
     is_clean = tf.math.is_finite(ends)
     if gain is None:
@@ -269,10 +277,6 @@ def _sums(rows: tf.Tensor) -> tf.Tensor:
 
 def _squared_deviations(rows: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.square(_single(rows) - mean), 0)
-
-
-def _channel_extremes(rows: tf.Tensor) -> list[tf.Tensor]:
-    return [tf.reduce_min(_single(rows), 0), tf.reduce_max(_single(rows), 0)]
 
 
 def _rounded(

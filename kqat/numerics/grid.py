@@ -65,6 +65,12 @@ def round_half_up(x: tf.Tensor) -> tf.Tensor:
     return tf.floor(x + 0.5)
 
 
+def column_extremes(matrix: tf.Tensor) -> list[tf.Tensor]:
+    """The least and the greatest value of each column."""
+    single = tf.cast(matrix, tf.float32)
+    return [tf.reduce_min(single, 0), tf.reduce_max(single, 0)]
+
+
 def grid_over(low: tf.Tensor, high: tf.Tensor, codes: Codes, floor: tf.Tensor | float) -> Grid:
     """The finest grid that holds zero and spans `low` to `high`. `floor` is its least scale."""
     low, high = tf.minimum(low, 0.0), tf.maximum(high, 0.0)

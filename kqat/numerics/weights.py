@@ -15,6 +15,7 @@ from kqat.numerics.grid import (
     Codes,
     Grid,
     choose,
+    column_extremes,
     grid_over,
     round_half_up,
     snap,
@@ -76,10 +77,15 @@ def fold(p: Parameters, epsilon: float) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def weight_grid(
-    p: Parameters, gain: tf.Tensor, bias: tf.Tensor, input_grid: Grid, form: WeightFormat
+    p: Parameters,
+    gain: tf.Tensor,
+    bias: tf.Tensor,
+    input_grid: Grid,
+    form: WeightFormat,
+    run: Run = run_plain,
 ) -> Grid:
     """The grid of `p.matrix * gain`, coarse enough that no sum can overflow its accumulator."""
-    least, greatest = tf.reduce_min(p.matrix, 0), tf.reduce_max(p.matrix, 0)
+    least, greatest = run(column_extremes, p.matrix)
     if form.codes.symmetric:
         high = tf.maximum(greatest, -least) * tf.abs(gain)
         low = -high
@@ -168,7 +174,7 @@ def _forward(run: Run, *arguments: tf.Tensor) -> list[tf.Tensor]:
     deployed_gain, bias = fold(p, epsilon)
     live_gain = tf.ones_like(bias) if form.ignores_gain else tf.stop_gradient(deployed_gain)
     gain = choose(live, live_gain, deployed_gain)
-    grid = weight_grid(p, gain, choose(live, 0 * bias, bias), input_grid, form)
+    grid = weight_grid(p, gain, choose(live, 0 * bias, bias), input_grid, form, run)
     if p.log_stretch is None:
         matrix = run(_snapped, p.matrix, gain, rounding, *grid[:3], 1 / grid.scale)
     else:

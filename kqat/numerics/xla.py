@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 # From this many values, a pass repays its compilation within a few hundred training steps.
-FUSED_SIZE = 2**16
+FUSED_SIZE = 2**17
 _USUAL_SIZE = 32  # stands for a dimension that is left open, such as the batch
 # TensorFlow would otherwise copy a plain function into each caller, and optimize every copy.
 _ONE_COPY = {"_noinline": True}
