@@ -17,7 +17,7 @@ from kqat.convert.original import Original
 from kqat.devices import DEVICES
 from kqat.model import feeding
 from kqat.model.sampling import Sample
-from kqat.numerics.gptq import error_after_feedback, round_with_feedback
+from kqat.numerics.gptq import error_after_feedback, factorize, round_with_feedback
 from kqat.scheme import Scheme
 from kqat.tuning.recipe import descent
 from kqat.tuning.recipe.lessons import lessons
@@ -131,8 +131,10 @@ def test_the_noise_model_gives_the_error_that_rounding_leaves():
         own[0, rows[0]] = values - np.round(values)
         return np.round(values)
 
-    rounded = round_with_feedback(kernel, gram, round_row)
-    np.testing.assert_allclose(error_after_feedback(own, gram), kernel - rounded, atol=1e-4)
+    rounded = round_with_feedback(kernel, factorize(gram), round_row)
+    np.testing.assert_allclose(
+        error_after_feedback(own, factorize(gram)), kernel - rounded, atol=1e-4
+    )
 
 
 def with_dropout_and_norm(K, head=None):

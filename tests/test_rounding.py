@@ -5,7 +5,7 @@ import tensorflow as tf
 from support import chain, decibels, disturbed, images, same, state
 
 import kqat
-from kqat.numerics.gptq import round_with_feedback
+from kqat.numerics.gptq import factorize, round_with_feedback, solve
 from kqat.numerics.linear import Linear
 from kqat.tuning import moments, rounding
 
@@ -38,8 +38,18 @@ def test_feedback_is_the_least_squares_update_after_each_row():
         error = expected[row] - np.round(expected[row])
         expected[row] -= error
         expected[rest] += np.outer(np.linalg.solve(gram[rest][:, rest], gram[rest, row]), error)
-    actual = round_with_feedback(kernel[None], gram[None], lambda values, _: np.round(values))
+    actual = round_with_feedback(
+        kernel[None], factorize(gram[None]), lambda values, _: np.round(values)
+    )
     np.testing.assert_allclose(actual[0], expected, atol=1e-9)
+
+
+def test_the_factors_solve_each_groups_equations():
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(2, 50, 9)) * random.uniform(0.2, 3, (2, 1, 9))
+    gram, products = inputs.mT @ inputs, random.normal(size=(2, 9, 4))
+    expected = np.linalg.solve(gram, products)
+    np.testing.assert_allclose(solve(factorize(gram), products), expected, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("options", [{}, {"per_channel": (False, False)}], ids=str)

@@ -82,8 +82,8 @@ class QuantizedLinear(QuantizedLayer):
         shows_matrix: Whether that gets the kernel with a column for each output channel. tfmot's
             per-axis quantizers take the last axis for those, which in some kernels it is not.
         rounder: The `WeightQuantizer` that rounds the kernel, unless `custom` names a grid.
-        kept_weights: While its value is a dict, replays without rounded activations keep their
-            folded weights there, and the kernel gets no gradient.
+        kept_weights: While its value is a dict, replays keep their folded weights there, and
+            the kernel gets no gradient.
     """
 
     def __init__(
@@ -277,7 +277,7 @@ class QuantizedLinear(QuantizedLayer):
         else:
             kernel, grid, _, bias = self._deployed(p, input_grid)
             found = [kernel, bias, least_output_scale(input_grid, grid.scale)]
-        if kept is not None and mode in (Mode.FLOAT, Mode.CALIBRATING) and self.is_fixed_at(site):
+        if kept is not None and not mode.learns and self.is_fixed_at(site):
             kept[site, mode] = found
         return [tf.cast(x, tf.float32), *found]
 
@@ -367,10 +367,11 @@ class QuantizedLinear(QuantizedLayer):
         self, signals: Sequence[Signal], site: int
     ) -> tuple[int, np.ndarray, np.ndarray]:
         """The count, mean and variance of what BN reads, under the deployed kernel."""
-        x, *weights = self.operands(signals, site)
-        p = self._parameters(*weights)
-        rounded = self.linear.as_matrix(self._deployed(p, no_grid()).kernel)
-        z = self.linear(x, self._as_kernel(unfold(rounded, p.matrix, fold(p, self._epsilon)[0])))
+        p = self._parameters(*self.operands(signals, site)[1:])
+        bare = [signal._replace(grid=no_grid()) for signal in signals]
+        x, rounded, *_ = self._standing_operands(bare, site, Mode.CALIBRATING)
+        unfolded = unfold(self.linear.as_matrix(rounded), p.matrix, fold(p, self._epsilon)[0])
+        z = convolve_fixed(self.linear, x, self._as_kernel(unfolded))
         rows = tf.reshape(z if p.bias is None else z + p.bias, [-1, z.shape[-1]])
         mean, variance = np.array(tf.nn.moments(rows, [0]), np.float64)
         return rows.shape[0], mean, variance

@@ -60,8 +60,10 @@ class Reference:
     def answers(self, probe: Probe, batches: Iterable[Batch], mode: Mode) -> Answers:
         """What the probe's model keeps of the answers on these batches."""
         answers = Answers()
-        for batch in batches:
-            answers.add(probe.layouts, self(batch), probe.replay.run(batch, mode), len(batch[0]))
+        with probe.replay.keeping_weights({}):
+            for batch in batches:
+                ours = probe.replay.run(batch, mode)
+                answers.add(probe.layouts, self(batch), ours, len(batch[0]))
         return answers
 
     def differs_from(self, probe: Probe) -> bool:

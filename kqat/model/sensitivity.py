@@ -24,7 +24,8 @@ from kqat.numerics.grid import no_grid
 
 Visit = tuple[LayerCall, list[Signal], list[Signal]]
 
-_VALUES_AT_ONCE = 2**25
+_VALUES_AT_ONCE = 2**26  # of all the tensors that a backward pass keeps
+_LARGEST_AT_ONCE = 2**22
 _MOST_AT_ONCE = 128
 # Their gradient is not their slope, or is no operator's at all.
 _TRANSPARENT = ("StopGradient", "CustomGradient")
@@ -129,7 +130,7 @@ class Probe:
 
     def large_batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
         """The same for a forward pass, which holds only a few tensors at a time."""
-        size = int(np.clip(_VALUES_AT_ONCE // 8 // self.largest_tensor, 1, _MOST_AT_ONCE))
+        size = int(np.clip(_LARGEST_AT_ONCE // self.largest_tensor, 1, _MOST_AT_ONCE))
         return self.sample.batches(size, start, stop)
 
     def answers(self, stop: int | None = None, so_far: Answers | None = None) -> Answers:

@@ -5,9 +5,10 @@ is [groups, inputs, outputs], and the Gram matrix of its inputs is [groups, inpu
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky, solve_triangular
+from scipy.linalg import cholesky, solve_triangular
 
 _BLOCK = 128
 _SWEEPS = 4
@@ -22,43 +23,61 @@ def damp(gram: np.ndarray, examples: int) -> None:
     energy += share * energy + _DAMPING * energy.mean(-1, keepdims=True) + 1e-20
 
 
-def solve(gram: np.ndarray, products: np.ndarray) -> np.ndarray:
-    """The kernel whose outputs have these mean products with the inputs."""
-    pairs = zip(gram, products, strict=True)
-    return np.stack([cho_solve((_root(a), True), b, check_finite=False) for a, b in pairs])
+class Factors(NamedTuple):
+    """A Gram matrix, with its rows and columns in `order`, as carry' diag(energy) carry.
+
+    Attributes:
+        order: That in which the kernel's rows are rounded.
+        carry: The share of each earlier row's error that each one takes up.
+        energy: What the error that is then left in each row costs.
+    """
+
+    order: np.ndarray
+    carry: np.ndarray
+    energy: np.ndarray
 
 
-def _root(gram: np.ndarray) -> np.ndarray:
-    """Cholesky's lower factor. Damping leaves the matrix safe in float32."""
-    return cholesky(gram.T, lower=True, check_finite=False)  # the transpose is in LAPACK's order
-
-
-def _feedback(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order of the rows, and the share of each earlier row's error that each one takes up."""
+def factorize(gram: np.ndarray) -> Factors:
+    """By Cholesky's method. Damping leaves the matrix safe in float32."""
     # The strongest inputs go first, while there are still many rows to absorb their errors.
     order = np.argsort(-np.diagonal(gram, axis1=1, axis2=2), -1)
-    carry = np.empty(gram.shape, np.float32)
+    carry, energy = np.empty(gram.shape, np.float32), np.empty(order.shape, np.float32)
     for group, backward in enumerate(order[:, ::-1]):
         # With gram = U U' and U upper triangular, the error is a sum of squares, one for each row.
-        upper = _root(gram[group].take(backward, 0).take(backward, 1))[::-1, ::-1]
+        turned = gram[group].take(backward, 0).take(backward, 1).T  # which is LAPACK's order
+        upper = cholesky(turned, lower=True, overwrite_a=True, check_finite=False)[::-1, ::-1]
         np.divide(upper.T, np.diagonal(upper)[:, None], out=carry[group], casting="same_kind")
-    return order, carry
+        energy[group] = np.diagonal(upper) ** 2
+    return Factors(order, carry, energy)
 
 
-def error_after_feedback(own_errors: np.ndarray, gram: np.ndarray) -> np.ndarray:
-    """The kernel's error that `round_with_feedback` leaves, from that of each single rounding."""
-    result = np.empty_like(own_errors)
-    for group, (order, carry) in enumerate(zip(*_feedback(gram), strict=True)):
-        result[group, order] = solve_triangular(carry, own_errors[group, order], lower=True)
+def solve(factors: Factors, products: np.ndarray) -> np.ndarray:
+    """The kernel whose outputs have these mean products with the inputs."""
+    result = np.empty_like(products)
+    for group, (order, carry, energy) in enumerate(zip(*factors, strict=True)):
+        halfway = _divided(products[group, order], carry, "T")
+        result[group, order] = _divided(halfway / energy[:, None], carry)
     return result
 
 
+def error_after_feedback(own_errors: np.ndarray, factors: Factors) -> np.ndarray:
+    """The kernel's error that `round_with_feedback` leaves, from that of each single rounding."""
+    result = np.empty_like(own_errors)
+    for group, (order, carry, _) in enumerate(zip(*factors, strict=True)):
+        result[group, order] = _divided(own_errors[group, order], carry)
+    return result
+
+
+def _divided(x: np.ndarray, carry: np.ndarray, turn: str = "N") -> np.ndarray:
+    return solve_triangular(carry, x, turn, lower=True, check_finite=False)
+
+
 def round_with_feedback(
-    kernel: np.ndarray, gram: np.ndarray, round_row: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    kernel: np.ndarray, factors: Factors, round_row: Callable[[np.ndarray, np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """`round_row(values, rows)` rounds one row of each group."""
     groups, size = np.arange(len(kernel))[:, None], kernel.shape[1]
-    order, carry = _feedback(gram)
+    order, carry, _ = factors
     exact = kernel[groups, order].astype(np.float32)
     errors, rounded = np.zeros_like(exact), np.empty_like(exact)
     for start in range(0, size, _BLOCK):

@@ -118,8 +118,11 @@ class Steepness:
         self._counts, self._squares = np.zeros((2, _BINS >> _COARSER))
 
     def add(self, values: np.ndarray, gradients: np.ndarray) -> None:
-        self._counts += _totals(values, len(self._counts))
-        self._squares += _totals(values, len(self._counts), gradients)
+        size = len(self._counts)
+        for part, slopes in zip(_chunks(values), _chunks(gradients), strict=True):
+            bins = _bins_of(part, size)
+            self._counts += np.bincount(bins, minlength=size)
+            self._squares += np.bincount(bins, np.square(slopes, dtype=float), size)
 
     def at(self, values: np.ndarray) -> np.ndarray:
         """The root mean square gradient at each of these values."""
@@ -141,33 +144,28 @@ def _chunks(values: np.ndarray) -> list[np.ndarray]:
     return np.split(flat, range(_VALUES_AT_ONCE, flat.size, _VALUES_AT_ONCE))
 
 
-def _totals(values: np.ndarray, bins: int, gradients: np.ndarray | None = None) -> np.ndarray:
-    """For each bin, how many of the values it holds, or the sum of their squared gradients."""
-    parts, shift = _chunks(values), 33 - bins.bit_length()
-    slopes = [None] * len(parts) if gradients is None else _chunks(gradients)
-    found = (
-        np.bincount(
-            np.right_shift(part.view(np.uint32), shift, dtype=np.intp),
-            None if slope is None else np.square(slope, dtype=float),
-            bins,
-        )
-        for part, slope in zip(parts, slopes, strict=True)
-    )
+def _bins_of(values: np.ndarray, bins: int) -> np.ndarray:
+    return np.right_shift(values.view(np.uint32), 33 - bins.bit_length(), dtype=np.intp)
+
+
+def _totals(values: np.ndarray) -> np.ndarray:
+    """For each bin, how many of the values it holds."""
+    found = (np.bincount(_bins_of(part, _BINS), minlength=_BINS) for part in _chunks(values))
     return functools.reduce(np.add, found)
 
 
 def _counts(values: np.ndarray) -> np.ndarray:
     """The greatest hundredth, which decides a range, is counted exactly. The rest is sampled."""
     if values.size < _SAMPLED_FROM:
-        return _totals(values, _BINS)
+        return _totals(values)
     # A stride that shared a factor with an axis would meet only some of its channels or rows.
     stride = next(n for n in itertools.count(_LEAST_STRIDE) if math.gcd(n, values.size) == 1)
-    sampled = _totals(values.ravel()[::stride], _BINS) * stride
+    sampled = _totals(values.ravel()[::stride]) * stride
     by_size = sampled[: _BINS // 2] + sampled[_BINS // 2 :]
     first = int(np.searchsorted(np.cumsum(by_size), 0.99 * by_size.sum())) + 1
     edge = np.uint32(min(first, _BINS // 2 - 1) << 16).view(np.float32)
     rare = np.concatenate([part[np.abs(part) >= edge] for part in _chunks(values)])
-    return np.where(np.arange(_BINS) % (_BINS // 2) >= first, _totals(rare, _BINS), sampled)
+    return np.where(np.arange(_BINS) % (_BINS // 2) >= first, _totals(rare), sampled)
 
 
 def _running(x: np.ndarray) -> np.ndarray:

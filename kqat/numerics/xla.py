@@ -34,7 +34,7 @@ def on_cpu() -> bool:
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], slots: tuple[Any, ...], jit: bool) -> Any:
+def _compiled(function: Callable[..., Any], slots: tuple[Any, ...], jit: bool, inline: bool) -> Any:
     is_tensor = [isinstance(slot, tf.TensorSpec) for slot in slots]
 
     def with_constants(*tensors: tf.Tensor) -> Any:
@@ -52,7 +52,7 @@ def _compiled(function: Callable[..., Any], slots: tuple[Any, ...], jit: bool) -
             signature,
             jit_compile=jit,
             autograph=False,
-            experimental_attributes=None if jit else _ONE_COPY,
+            experimental_attributes=None if jit or inline else _ONE_COPY,
         )
         return traced.get_concrete_function()
 
@@ -65,14 +65,16 @@ def run_fused(function: Callable[..., Any], *arguments: Any) -> Any:
     return run_traced(function, arguments, xla_available())
 
 
-def run_traced(function: Callable[..., Any], arguments: Sequence[Any], jit: bool) -> Any:
-    """The same, as a plain graph unless `jit`."""
+def run_traced(
+    function: Callable[..., Any], arguments: Sequence[Any], jit: bool, inline: bool = False
+) -> Any:
+    """The same, as a plain graph unless `jit`. With `inline`, that becomes part of the caller's."""
     slots = tuple(
         tf.TensorSpec([None] * a.shape.rank, a.dtype) if tf.is_tensor(a) else a for a in arguments
     )
     # Unlike a call of the function itself, this one is hidden from tapes, which would make the
     # kernel return all its intermediate values.
-    return _compiled(function, slots, jit).inference_fn(*filter(tf.is_tensor, arguments))
+    return _compiled(function, slots, jit, inline).inference_fn(*filter(tf.is_tensor, arguments))
 
 
 def run_small(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -17,7 +17,7 @@ from kqat.model.replay import LayerCall, Replay
 from kqat.model.sampling import Batch, Sample
 from kqat.model.sensitivity import Probe
 from kqat.numerics.gptq import improve_by_descent, round_with_feedback, solve
-from kqat.tuning.moments import MOST_INPUTS, Inputs, Moments
+from kqat.tuning.moments import MOST_INPUTS, Inputs, Moments, grouped
 from kqat.tuning.progress import with_progress
 
 _MOST_EXAMPLES = 2**14
@@ -127,11 +127,11 @@ def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor
     inputs = Inputs(layer, signals[0].values, (exact_input, matrix))
     if inputs.positions < _FEWEST_EXAMPLES:  # a fit to so few would harm all other inputs
         return
-    kernel = _grouped(matrix, inputs.groups)
+    kernel = grouped(matrix, inputs.groups)
     structure = layer.structure
     if structure is not None and structure.is_clustered:
         # Its weights cannot move one by one.
-        rounded = _grouped(layer.linear.as_matrix(layer.deployed(signals).kernel), inputs.groups)
+        rounded = grouped(layer.linear.as_matrix(layer.deployed(signals).kernel), inputs.groups)
         parts: Iterable[tuple[Moments, np.ndarray]] = ((m, rounded[:, m.rows]) for m in inputs)
     else:
         parts = _move_kernel(layer, signals, kernel, gain, inputs)
@@ -153,7 +153,7 @@ def _move_kernel(
     is_on_tokens = layer.linear.kind == "dense" and signals[0].values.shape.rank > 2
     wanted = kernel
     if not is_on_tokens:
-        wanted = kernel + np.concatenate([solve(m.gram, m.cross) for m in inputs], 1)
+        wanted = kernel + np.concatenate([solve(m.factors, m.cross) for m in inputs], 1)
 
     def assign(folded: np.ndarray) -> None:
         old = layer.stored_matrix()
@@ -165,7 +165,7 @@ def _move_kernel(
     may_clip = clips_weights(layer, layer.rounder.bits, inputs.positions)
     layer.fit_weight_range(signals, _WIDEST_RANGE, may_clip)
     scale, low, high = (
-        _grouped(np.broadcast_to(field, (1, len(gain))), groups)
+        grouped(np.broadcast_to(field, (1, len(gain))), groups)
         for field in layer.deployed(signals).grid[:3]
     )
     # The grid follows each column's extremes, so those keep their values and nearest codes.
@@ -188,15 +188,14 @@ def _move_kernel(
 
     rounded = np.empty_like(wanted)
     for m in inputs:
-        problem = (wanted[:, m.rows], m.gram, functools.partial(round_row, m.rows.start))
-        part = nearest(start[:, m.rows]) if is_pruned else round_with_feedback(*problem)
+        goal, rounder = wanted[:, m.rows], functools.partial(round_row, m.rows.start)
+        if is_pruned:
+            part = nearest(start[:, m.rows])
+        else:
+            part = round_with_feedback(goal, m.factors, rounder)
         if is_pruned or layer.rounder.bits < 8:
-            part = improve_by_descent(part, *problem)
+            part = improve_by_descent(part, goal, m.gram, rounder)
         rounded[:, m.rows] = part
         yield m, part
     leaning = rounded + _OFF_CENTRE * np.clip(wanted - rounded, -scale / 2, scale / 2)
     assign(np.where(stays, start, np.clip(leaning, least, greatest)))
-
-
-def _grouped(matrix: np.ndarray, groups: int) -> np.ndarray:
-    return np.stack(np.split(matrix, groups, -1))

@@ -9,6 +9,8 @@ from support import chain, disturbed, images, output_grid
 
 import kqat
 from kqat.numerics import convolution, xla
+from kqat.numerics.activations import LiveNorm, activate
+from kqat.numerics.grid import no_grid
 
 EPSILON, MOMENTUM = 0.05, 0.8
 
@@ -71,6 +73,32 @@ def all_passes_compiled(monkeypatch):
 @pytest.mark.parametrize("live", [True, False], ids=["live", "frozen"])
 def test_the_kernels_for_large_tensors(all_passes_compiled, live, per_channel):
     check_against_reference(keras, live=live, per_channel=per_channel)
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+@pytest.mark.parametrize("rows", [8, 4096], ids=["small", "large"])
+@pytest.mark.parametrize("ending", ["bare", "bias", "norm"])
+def test_one_faulty_value_shows_in_the_extremes_at_any_size(ending, rows, fault):
+    z, ones = np.float32(np.random.default_rng(0).normal(size=(rows, 64))), tf.ones(64)
+    options = {"bare": {}, "bias": {"bias": ones}, "norm": {"norm": LiveNorm(ones, ones, 0.0)}}
+    exact = {"bare": z, "bias": z + 1, "norm": (z - z.mean(0)) / z.std(0) + 1}[ending]
+
+    def extremes():
+        return activate(tf.constant(z), no_grid(), (0, 6), observe=True, **options[ending]).extremes
+
+    np.testing.assert_allclose(extremes(), [0, min(exact.max(), 6)], rtol=1e-4)
+    z[3, 5] = fault
+    assert not np.isfinite(extremes()).all()
+
+
+@pytest.mark.parametrize(("width", "is_compiled"), [(16, False), (8192, True)])
+def test_an_open_batch_is_taken_for_a_usual_one(width, is_compiled):
+    def rounded(z):
+        return activate(z, no_grid()).values
+
+    graph = tf.function(rounded).get_concrete_function(tf.TensorSpec([None, width])).graph
+    (call,) = [op for op in graph.get_operations() if op.type == "PartitionedCall"]
+    assert call.node_def.attr["_XlaMustCompile"].b == is_compiled
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from kqat.model.sensitivity import Damage, Probe, Slopes
 from kqat.numerics.gptq import error_after_feedback
 from kqat.numerics.grid import NARROW
 from kqat.numerics.row_scales import round_rows
+from kqat.tuning.moments import grouped
 from kqat.tuning.rounding import can_move_weights, clips_weights, sampled_inputs
 from kqat.tuning.search.formats import NARROW_TABLE, Format, Menu
 from kqat.tuning.search.survey import Progress, slope_examples
@@ -69,10 +70,10 @@ def _shaped(
     if not can_move_weights(call.layer):
         return white, np.zeros(white.shape[1], np.float32)
     inputs = sampled_inputs(call.layer, signals[0].values)
-    error = np.stack(np.split(white, inputs.groups, -1))
+    error = grouped(white, inputs.groups)
     taken_up = np.zeros(white.shape[1], np.float32)
     for m in inputs:
-        error[:, m.rows] = error_after_feedback(error[:, m.rows], m.gram)
+        error[:, m.rows] = error_after_feedback(error[:, m.rows], m.factors)
         taken_up += (m.mean @ error[:, m.rows]).ravel() if call.layer.can_shift else 0
     return np.concatenate(error, -1), taken_up
 
