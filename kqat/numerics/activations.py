@@ -19,7 +19,14 @@ from kqat.numerics.grid import (
     column_extremes,
     round_half_up,
 )
-from kqat.numerics.xla import Run, run_in_passes, run_whole, shaped_like, with_gradient
+from kqat.numerics.xla import (
+    Run,
+    has_costly_calls,
+    run_in_passes,
+    run_whole,
+    shaped_like,
+    with_gradient,
+)
 
 _UNBOUNDED = float(tf.float32.max)
 
@@ -65,6 +72,8 @@ def activate(
 
     `observe` measures the extremes; `learn` sends the grid a gradient.
     """
+    if norm is None and not learn and has_costly_calls(z):
+        return _activate_by_mask(z, grid, clamp, bias, observe)
     gamma, beta, epsilon, live = norm or (None, None, 0.0, False)
     options, measured = _Options(clamp, observe, learn, epsilon), []
     sources = [z, grid if learn else None, bias, gamma, beta]
@@ -108,6 +117,20 @@ def activate(
     return Activation(values, *measured)
 
 
+def _activate_by_mask(
+    z: tf.Tensor, grid: tf.Tensor, clamp: Clamp, bias: tf.Tensor | None, observe: bool
+) -> Activation:
+    """The same with a mask in place of `z`, so that the layers wait for just one kernel each."""
+    values = shaped_like(run_whole(_finished, z, grid, None, bias, clamp), z)
+    mask, extremes = run_whole(_mask_and_extremes, z, grid, bias, clamp, observe)
+
+    def backward(_: object, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor | None]:
+        passed = shaped_like(tf.math.multiply_no_nan(gradients[0], mask), z)
+        return [passed, None if bias is None else run_whole(_bias_gradient, passed)]
+
+    return Activation(with_gradient(lambda: [values], backward, [z, bias])[0], extremes, None)
+
+
 def normalize_across_replicas(
     z: tf.Tensor, bias: tf.Tensor | None, norm: LiveNorm, total: Callable[[tf.Tensor], tf.Tensor]
 ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -149,10 +172,18 @@ def _single(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.float32)
 
 
-def _bounds(grid: Grid, clamp: Clamp, margin: tf.Tensor | float = 0.0) -> list[tf.Tensor]:
-    low = tf.where(grid.active > 0, grid.low - margin, -_UNBOUNDED)
-    high = tf.where(grid.active > 0, grid.high + margin, _UNBOUNDED)
+def _bounds(grid: Grid, clamp: Clamp) -> list[tf.Tensor]:
+    low = tf.where(grid.active > 0, grid.low, -_UNBOUNDED)
+    high = tf.where(grid.active > 0, grid.high, _UNBOUNDED)
     return [clamped(low, clamp), clamped(high, clamp)]
+
+
+def _gradient_bounds(packed: tf.Tensor, clamp: Clamp) -> list[tf.Tensor]:
+    # Fitting zero onto the grid moves its ends by up to half its scale, past the extreme values.
+    grid = Grid.unpack(packed)
+    return _bounds(
+        grid._replace(low=grid.low - grid.scale / 2, high=grid.high + grid.scale / 2), clamp
+    )
 
 
 def _affine(
@@ -210,6 +241,17 @@ def _extremes(
     return tf.where(is_clean, clamped(ends, clamp), float("nan"))
 
 
+def _mask_and_extremes(
+    run: Run, z: tf.Tensor, packed: tf.Tensor, bias: tf.Tensor | None, clamp: Clamp, observe: bool
+) -> list[tf.Tensor | None]:
+    mask = run(_passed, tf.ones_like(z), z, None, bias, *_gradient_bounds(packed, clamp))
+    return [tf.cast(mask, z.dtype), _extremes(run, z, None, bias, clamp) if observe else None]
+
+
+def _bias_gradient(run: Run, passed: tf.Tensor) -> tf.Tensor:
+    return run(_sums, _as_matrix(passed))
+
+
 def _through_ending(
     run: Run,
     z: tf.Tensor,
@@ -220,9 +262,7 @@ def _through_ending(
     offset: tf.Tensor | None,
 ) -> list[tf.Tensor | None]:
     """The gradients of the mapped rows, the grid and the offset."""
-    grid = Grid.unpack(packed)
-    # Fitting zero onto the grid moves its ends by up to half its scale, past the extreme values.
-    bounds = _bounds(grid, options.clamp, grid.scale / 2)
+    bounds = _gradient_bounds(packed, options.clamp)
     operands = (_as_matrix(incoming), _as_matrix(z), gain, offset, *bounds)
     d_grid = run(_grid_gradient, *operands, packed, options.clamp) if options.learn else None
     if offset is None:

@@ -21,11 +21,9 @@ def convolve(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """The same values and gradients as `linear(x, kernel)`, which is what other devices get."""
     if not on_cpu():
         return linear(x, kernel)
-    is_whole = _is_whole(linear, x, kernel)
-    if is_whole and kernel.shape[:-2].num_elements() == 1:
-        if max(linear.strides) > 1:
-            x = x[(slice(None), *(slice(None, None, stride) for stride in linear.strides))]
-        return _per_position(x, tf.reshape(kernel, kernel.shape[-2:]))
+    is_whole = _is_whole(linear, x, kernel.shape)
+    if _is_pointwise(linear, x, kernel.shape):
+        return _per_position(linear, x, linear.as_matrix(kernel))
     if is_whole and _has_few_positions(x, kernel):
         return _by_patches(linear, x, kernel)
     is_channelwise = linear.kind == "depthwise" and kernel.shape[-1] == 1
@@ -40,11 +38,24 @@ def convolve(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     return linear(x, kernel)
 
 
+def convolve_matrix(
+    linear: Linear, x: tf.Tensor, matrix: tf.Tensor, shape: tf.TensorShape
+) -> tf.Tensor:
+    """The same from the kernel's matrix, which spares a pointwise layer two reshapes."""
+    if on_cpu() and _is_pointwise(linear, x, shape):
+        return _per_position(linear, x, matrix)
+    return convolve(linear, x, linear.as_kernel(matrix, shape))
+
+
 def convolve_fixed(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """The same, if the kernel needs no gradient. A tape would compute a convolution's anyway."""
-    if not _is_whole(linear, x, kernel) or len(linear.strides) != 2 or max(linear.dilations) > 1:
+    if (
+        not _is_whole(linear, x, kernel.shape)
+        or len(linear.strides) != 2
+        or max(linear.dilations) > 1
+    ):
         return linear(x, kernel)
-    if kernel.shape[:-2].num_elements() == 1:
+    if _is_pointwise(linear, x, kernel.shape):
         return convolve(linear, x, kernel)
 
     def backward(_: object, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -56,13 +67,17 @@ def convolve_fixed(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor
 
 def convolve_forward(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """The same, if nothing needs a gradient. A stock convolution then fuses with bias and clamp."""
-    is_mostly_kernel = _is_whole(linear, x, kernel) and _has_few_positions(x, kernel)
+    is_mostly_kernel = _is_whole(linear, x, kernel.shape) and _has_few_positions(x, kernel)
     return convolve(linear, x, kernel) if is_mostly_kernel else linear(x, kernel)
 
 
-def _is_whole(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> bool:
+def _is_whole(linear: Linear, x: tf.Tensor, shape: tf.TensorShape) -> bool:
     """Whether it is a convolution without groups."""
-    return linear.kind == "conv" and kernel.shape[-2] == x.shape[-1]
+    return linear.kind == "conv" and shape[-2] == x.shape[-1]
+
+
+def _is_pointwise(linear: Linear, x: tf.Tensor, shape: tf.TensorShape) -> bool:
+    return _is_whole(linear, x, shape) and shape[:-2].num_elements() == 1
 
 
 def _has_few_positions(x: tf.Tensor, kernel: tf.Tensor) -> bool:
@@ -83,7 +98,9 @@ def _by_patches(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     return tf.reshape(rows, [-1, *linear.output_sizes(sizes, kernel.shape), matrix.shape[1]])
 
 
-def _per_position(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+def _per_position(linear: Linear, x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    if max(linear.strides) > 1:
+        x = x[(slice(None), *(slice(None, None, stride) for stride in linear.strides))]
     rows = tf.matmul(tf.reshape(x, [-1, matrix.shape[0]]), matrix)
     if x.shape[1:].is_fully_defined():
         return tf.reshape(rows, [-1, *x.shape[1:-1], matrix.shape[1]])

@@ -7,6 +7,8 @@ import tensorflow as tf
 
 from kqat.numerics.grid import Grid, round_half_up
 
+GATE_SCALE = 2.0**-12  # of what goes into the gates of a fused integer LSTM
+
 Tensors = Sequence[tf.Tensor]
 # From the states, one frame of each sequence, and what is the same at all times: the next states.
 Step = Callable[[Tensors, Tensors, Tensors], Tensors]

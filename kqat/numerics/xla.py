@@ -9,6 +9,7 @@ import tensorflow as tf
 
 # From this many values, a pass repays its compilation within a few hundred training steps.
 FUSED_SIZE = 2**17
+_CACHED_SIZE = 2**20  # about as many as stay in the cache from one pass to the next
 _USUAL_SIZE = 32  # stands for a dimension that is left open, such as the batch
 # TensorFlow would otherwise copy a plain function into each caller, and optimize every copy.
 _ONE_COPY = {"_noinline": True}
@@ -88,22 +89,30 @@ def run_in_passes(function: Callable[..., Any], large: tf.Tensor, *arguments: An
     On a CPU, XLA takes some 60 ms to compile each loop, however short, for each shape. So only
     those passes are kernels there, and only if the tensor is large. Elsewhere all is one kernel.
     """
-    if on_cpu() and _repays_compiling(large):
-        return run_traced(function, (run_fused, large, *arguments), jit=False)
-    return run_whole(function, large, *arguments)
+    if not on_cpu():
+        return run_whole(function, large, *arguments)
+    is_large = xla_available() and _usual_size(large) >= FUSED_SIZE
+    return run_traced(function, (run_fused if is_large else run_plain, large, *arguments), False)
 
 
 def run_whole(function: Callable[..., Any], large: tf.Tensor, *arguments: Any) -> Any:
-    """The same for a function that is little else than its passes: as one kernel, or none.
-
-    That saves a call within a call, which on a CPU takes as long as a pass over a megabyte.
-    """
-    return run_traced(function, (run_plain, large, *arguments), _repays_compiling(large))
+    """The same for a function that is little else than its passes: as one kernel, or none."""
+    return run_traced(function, (run_plain, large, *arguments), _repays_one_kernel(large))
 
 
-def _repays_compiling(x: tf.Tensor) -> bool:
-    sizes = [_USUAL_SIZE if size is None else size for size in x.shape]
-    return xla_available() and (math.prod(sizes) >= FUSED_SIZE or not on_cpu())
+def has_costly_calls(x: tf.Tensor) -> bool:
+    """Whether `run_whole` takes longer to start a kernel on this tensor than to pass over it."""
+    return on_cpu() and _repays_one_kernel(x) and _usual_size(x) <= _CACHED_SIZE
+
+
+def _repays_one_kernel(x: tf.Tensor) -> bool:
+    # Even a tiny tensor does, if its shape comes back at every step.
+    recurs = not tf.executing_eagerly() and x.shape[1:].is_fully_defined()
+    return xla_available() and (recurs or _usual_size(x) >= FUSED_SIZE or not on_cpu())
+
+
+def _usual_size(x: tf.Tensor) -> int:
+    return math.prod(_USUAL_SIZE if size is None else size for size in x.shape)
 
 
 def run_plain(function: Callable[..., Any], *arguments: Any) -> Any:

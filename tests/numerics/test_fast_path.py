@@ -10,7 +10,7 @@ from support import chain, disturbed, images, output_grid
 import kqat
 from kqat.numerics import convolution, xla
 from kqat.numerics.activations import LiveNorm, activate
-from kqat.numerics.grid import no_grid
+from kqat.numerics.grid import Grid, no_grid
 
 EPSILON, MOMENTUM = 0.05, 0.8
 
@@ -59,9 +59,10 @@ def test_values_and_gradients(K, live, per_channel):
     check_against_reference(K, live=live, per_channel=per_channel)
 
 
+@pytest.mark.parametrize("live", [True, False], ids=["live", "frozen"])
 @pytest.mark.parametrize("jit", [False, True], ids=["graph", "xla"])
-def test_compiled_steps_round_to_the_same_grid(K, jit):
-    check_against_reference(K, lambda f: tf.function(f, jit_compile=jit, autograph=False))
+def test_compiled_steps_round_to_the_same_grid(K, jit, live):
+    check_against_reference(K, lambda f: tf.function(f, jit_compile=jit, autograph=False), live)
 
 
 @pytest.fixture
@@ -91,14 +92,36 @@ def test_one_faulty_value_shows_in_the_extremes_at_any_size(ending, rows, fault)
     assert not np.isfinite(extremes()).all()
 
 
-@pytest.mark.parametrize(("width", "is_compiled"), [(16, False), (8192, True)])
-def test_an_open_batch_is_taken_for_a_usual_one(width, is_compiled):
+@pytest.mark.parametrize(
+    ("shape", "is_compiled"),
+    [([None, 4], True), ([None, None, 4], False), ([None, None, 512], True)],
+    ids=["fixed", "small and of any length", "large and of any length"],
+)
+def test_small_tensors_are_not_compiled_anew_for_each_length(shape, is_compiled):
     def rounded(z):
         return activate(z, no_grid()).values
 
-    graph = tf.function(rounded).get_concrete_function(tf.TensorSpec([None, width])).graph
-    (call,) = [op for op in graph.get_operations() if op.type == "PartitionedCall"]
-    assert call.node_def.attr["_XlaMustCompile"].b == is_compiled
+    graph = tf.function(rounded).get_concrete_function(tf.TensorSpec(shape)).graph
+    calls = [op for op in graph.get_operations() if op.type == "PartitionedCall"]
+    assert {call.node_def.attr["_XlaMustCompile"].b for call in calls} == {is_compiled}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rows", [5, 2**18], ids=["by a mask", "recomputed"])
+def test_what_clips_gets_no_gradient_not_even_an_infinite_one(rows, dtype):
+    z = tf.cast(tf.tile([[-3.0, -1.0, -0.5, 0.5, 1.0, 3.0]], [rows, 1]), dtype)
+    bias, grid = tf.ones(6), Grid(0.25, -1.0, 2.0).packed()
+    upstream = tf.cast(tf.tile([[np.inf, np.inf, 2, 3, 4, np.inf]], [rows, 1]), dtype)
+
+    @tf.function
+    def run(z, bias):
+        values = activate(z, grid, (0, None), bias).values
+        return values, *tf.gradients(values, [z, bias], upstream)
+
+    values, d_z, d_bias = (tf.cast(x, tf.float32) for x in run(z, bias))
+    np.testing.assert_array_equal(values[-1], [0, 0, 0.5, 1.5, 2, 2])
+    np.testing.assert_array_equal(d_z[-1], [0, 0, 2, 3, 4, 0])
+    np.testing.assert_array_equal(d_bias, np.float32([0, 0, 2, 3, 4, 0]) * rows)
 
 
 @pytest.fixture
