@@ -16,9 +16,10 @@ from kqat import compat
 from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.numerics.grid import NARROW
 from kqat.numerics.linear import Linear
+from kqat.numerics.recurrence import GATE_SCALE
 
 # The fused integer LSTM holds what goes into its gates in this range.
-_GATE_LIMITS = (-8.0, 8 - 2.0**-12)
+_GATE_LIMITS = (-8.0, 8 - GATE_SCALE)
 _UNIT_LIMITS = (-1.0, 1 - 2.0**-15)
 _DENSE = dataclasses.asdict(Linear("dense"))
 # In tf_keras these keep what they return, which would outlive the trace.

@@ -186,3 +186,8 @@ class File:
     def operators(self) -> Iterator[Operator]:
         for subgraph in self.subgraphs:
             yield from subgraph.operators
+
+
+def for_kinds(kinds: str, entry: Any) -> dict[str, Any]:
+    """A part of a table of operators: the same entry for each of these space-separated kinds."""
+    return dict.fromkeys(kinds.split(), entry)

@@ -11,7 +11,7 @@ from kqat.devices import Kernel
 from kqat.layers.activation_grid import finish, is_only_scored
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 from kqat.numerics.activations import LiveNorm, moved_statistics, normalize_across_replicas
-from kqat.numerics.convolution import convolve, convolve_fixed, convolve_forward
+from kqat.numerics.convolution import convolve, convolve_fixed, convolve_forward, convolve_matrix
 from kqat.numerics.grid import (
     NARROW,
     Codes,
@@ -158,56 +158,6 @@ class QuantizedLinear(QuantizedLayer):
         variable = None if source is None else self.own.entries[source][1]
         return variable if variable is not None and np.prod(variable.shape) == size else None
 
-    def as_matrix(self, stored: Any) -> tf.Tensor:
-        """Values in the shape of `stored_kernel`, with one column for each output channel."""
-        return self.linear.as_matrix(tf.reshape(tf.convert_to_tensor(stored), self.kernel_shape))
-
-    def as_stored(self, matrix: Any) -> tf.Tensor:
-        """The reverse."""
-        assert self.stored_kernel is not None
-        return tf.reshape(self._as_kernel(matrix), self.stored_kernel.shape)
-
-    def stored_matrix(self) -> np.ndarray:
-        return self.as_matrix(self.stored_kernel).numpy()
-
-    def store_matrix(self, matrix: np.ndarray) -> None:
-        assert self.stored_kernel is not None
-        self.stored_kernel.assign(self.as_stored(np.float32(matrix)))
-
-    @property
-    def can_scale_inputs(self) -> bool:
-        """Whether `scale_inputs` can change the kernel, with no other effect."""
-        if self.stored_kernel is None or len(self.sites) > 1 or self.custom:
-            return False
-        is_clustered = self.structure is not None and self.structure.is_clustered
-        return not is_clustered and not any(spec.constraint for spec, _ in self.own.entries)
-
-    @property
-    def can_scale_outputs(self) -> bool:
-        """Likewise for `scale_outputs`."""
-        if self.norm is not None:
-            is_free = not (self.norm.gamma_constraint or self.norm.beta_constraint)
-            return self.can_scale_inputs and self.norm.scale and is_free
-        has_bias = len(self.sites[0].program.results) > 2
-        return self.can_scale_inputs and (not has_bias or self.stored_bias is not None)
-
-    def scale_inputs(self, factors: np.ndarray) -> None:
-        """Act as if each input channel were multiplied by its factor first."""
-        self.store_matrix(
-            self.stored_matrix() * self.linear.by_input_channel(factors, self.kernel_shape)
-        )
-
-    def scale_outputs(self, factors: np.ndarray) -> None:
-        """Multiply each output channel by its factor, before the clamp."""
-        if self.norm is None:
-            self.store_matrix(self.stored_matrix() * factors)
-            vectors = [self.stored_bias]
-        else:
-            vectors = [self.norm.gamma, self.norm.beta]
-        for vector in vectors:
-            if vector is not None:
-                vector.assign(vector.numpy() * np.float32(factors).reshape(vector.shape))
-
     def _own_operand(self, index: int) -> compat.Variable | None:
         program = self.sites[0].program
         source = program.source(index, "Weight") if index < len(program.results) else None
@@ -323,24 +273,11 @@ class QuantizedLinear(QuantizedLayer):
         return Kernel(kind, shape.num_elements(), bits, has_several, is_wide)
 
     def kernel_steps(self, signals: Sequence[Signal]) -> tf.Tensor:
-        """For each column of `stored_matrix`, the change that moves a weight by one code."""
+        """For each output channel, the change that moves a weight by one code."""
         p = self._parameters(*self.operands(signals, 0)[1:])
         gain, bias = fold(p, self._epsilon)
         grid = weight_grid(p, gain, bias, Grid.unpack(signals[0].grid), self.rounder.format)
         return tf.math.divide_no_nan(grid.scale, tf.abs(gain))
-
-    @property
-    def can_shift(self) -> bool:
-        """Whether there is a variable that `shift_by` may change."""
-        return self.stored_bias is not None or (self.norm is not None and self.norm.trainable)
-
-    def shift_by(self, offsets: np.ndarray, gain: np.ndarray) -> None:
-        """Add to the folded bias, if there is a variable to hold it."""
-        raw = np.divide(offsets, gain, out=np.zeros_like(gain), where=gain != 0)
-        if (bias := self.stored_bias) is not None:
-            bias.assign_add(raw.reshape(bias.shape))
-        elif self.can_shift:
-            self.norm.moving_mean.assign_sub(raw)
 
     def deployed(self, signals: Sequence[Signal], site: int = 0) -> Deployed:
         """The kernel and the bias as the file holds them, in real values."""
@@ -452,11 +389,13 @@ class QuantizedLinear(QuantizedLayer):
             matrix, bias, floor = training_weights(
                 p, input_grid, self.rounder.format, self._epsilon, live, rounding
             )
-        z = convolve(self.linear, x, tf.cast(self._as_kernel(matrix), x.dtype))
+        z = convolve_matrix(self.linear, x, tf.cast(matrix, x.dtype), self.kernel_shape)
         ending = (Mode.TRAINING, floor, self.sites[site].clamp)
         if live is False:
             return finish(self.grid_at(site), z, *ending, bias)[0]
 
+        if live is True and p.bias is None:
+            bias = None  # it is only BN's, folded
         norm = LiveNorm(p.gamma, p.beta, self._epsilon, live)
         replicas = tf.distribute.get_replica_context()
         is_replicated = replicas is not None and replicas.num_replicas_in_sync > 1

@@ -11,6 +11,7 @@ import tensorflow as tf
 from kqat.layers.linear import QuantizedLinear
 from kqat.numerics.convolution import convolve_fixed
 from kqat.numerics.gptq import Factors, damp, factorize
+from kqat.tuning.kernel_edits import can_shift
 
 # A Gram matrix of this many inputs takes 85 MB. More are split into parts, whose weights make up
 # only for the errors within that part.
@@ -129,7 +130,7 @@ class Inputs:
         cross -= offset.mT * miss
         diagonal = np.einsum("gii->gi", gram)
         diagonal += _ROUND_OFF * (np.abs(diagonal) + mean[:, 0] ** 2)
-        if not self._layer.can_shift:
+        if not can_shift(self._layer):
             gram += mean.mT * mean
             cross += mean.mT * miss
         damp(gram, self.positions)

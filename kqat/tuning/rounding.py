@@ -17,6 +17,7 @@ from kqat.model.replay import LayerCall, Replay
 from kqat.model.sampling import Batch, Sample
 from kqat.model.sensitivity import Probe
 from kqat.numerics.gptq import improve_by_descent, round_with_feedback, solve
+from kqat.tuning.kernel_edits import shift_by, store_matrix, stored_matrix
 from kqat.tuning.moments import MOST_INPUTS, Inputs, Moments, grouped
 from kqat.tuning.progress import with_progress
 
@@ -136,7 +137,7 @@ def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor
     else:
         parts = _move_kernel(layer, signals, kernel, gain, inputs)
     shift = sum(m.miss + m.mean @ (kernel[:, m.rows] - rounded) for m, rounded in parts)
-    layer.shift_by(np.ravel(shift), gain)
+    shift_by(layer, np.ravel(shift), gain)
 
 
 def _move_kernel(
@@ -156,8 +157,8 @@ def _move_kernel(
         wanted = kernel + np.concatenate([solve(m.factors, m.cross) for m in inputs], 1)
 
     def assign(folded: np.ndarray) -> None:
-        old = layer.stored_matrix()
-        layer.store_matrix(np.divide(np.concatenate(folded, -1), gain, out=old, where=gain != 0))
+        old = stored_matrix(layer)
+        store_matrix(layer, np.divide(np.concatenate(folded, -1), gain, out=old, where=gain != 0))
 
     is_pruned = layer.structure is not None
     start = kernel if is_pruned else wanted

@@ -10,10 +10,10 @@ from kqat.backends.litert.codes import centred_grid
 from kqat.deployed.content import Operator, Tensor
 from kqat.deployed.loops import Loop, ends_of
 from kqat.layers.linear import IntegerWeights
+from kqat.numerics.recurrence import GATE_SCALE
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _GATES = ("input", "forget", "cell", "output")
-_GATE_SCALE = 2.0**-12
 _FINEST_CELL, _COARSEST_CELL = -15, -9  # its scale is a power of two between these
 _PEEPHOLES, _PROJECTIONS, _NORMALIZATIONS = 3, 2, 4  # operands that Keras's cell has not
 
@@ -57,7 +57,7 @@ def as_fused_lstm(b: Builder, op: Operator) -> bool:
         fusedActivationFunction=schema.ActivationFunctionType.TANH,
         cellClip=float(c.scale[0]) * np.iinfo(np.int16).max,
     )
-    gates = [b.like(cell, gate, **centred_grid(_GATE_SCALE)) for gate in _GATES]
+    gates = [b.like(cell, gate, **centred_grid(GATE_SCALE)) for gate in _GATES]
     b.graph.operators[-1].intermediates = inner = [*gates, b.like(hidden, "unprojected")]
     for tensor in inner:
         tensor.shape, tensor.is_variable = (0,), False

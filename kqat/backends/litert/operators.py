@@ -15,6 +15,7 @@ from kqat.backends.litert.reductions import mean_or_sum
 from kqat.backends.litert.spellings import Lowering
 from kqat.backends.litert.versions import Versions
 from kqat.deployed.content import Operator
+from kqat.numerics.recurrence import GATE_SCALE
 
 # The targets that have a kernel.
 ALL = ("micro", "ethos-u", "edgetpu")
@@ -24,7 +25,6 @@ NO_TARGET = ()
 
 _ROOT_TOLERANCE = 64  # a normalization's inverse root is made of straight pieces
 # On an LSTM's gates, LiteRT's fast int16 kernels compute in fixed point, and not by a table.
-_GATE_SCALE = 2.0**-12
 _LSTM_GATE_ERROR = 2.0**-10
 _COORDINATE_FRACTIONS = 1024  # the integer resize holds its scale factors in ten binary places
 
@@ -82,12 +82,12 @@ def _tanh_tolerance(operator: Operator) -> int:
     x = operator.tensors[0]
     if x.dtype != "int16":
         return 1
-    return 16 if x.scale[0] in (_GATE_SCALE, 2 * _GATE_SCALE) else 4
+    return 16 if x.scale[0] in (GATE_SCALE, 2 * GATE_SCALE) else 4
 
 
 def _sigmoid_tolerance(operator: Operator) -> int:
     x = operator.tensors[0]
-    return 8 if x.dtype == "int16" and x.scale[0] == _GATE_SCALE else 1
+    return 8 if x.dtype == "int16" and x.scale[0] == GATE_SCALE else 1
 
 
 def _lstm_tolerance(operator: Operator) -> int:

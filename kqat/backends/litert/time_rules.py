@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kqat.deployed import reaches
-from kqat.deployed.content import Operator, packed
+from kqat.deployed.content import Operator, for_kinds, packed
 from kqat.deployed.timing import Reach, Read, TimeRules, Unstreamable
 
 _ELEMENTWISE = (
@@ -54,23 +53,19 @@ def _resize(op: Operator, read: Read) -> Reach:
     return reaches.enlargement(op, read, 0, [math.inf if interpolates else 1] * 2)
 
 
-def _for(kinds: str, rule: Callable[[Operator, Read], Reach]) -> dict:
-    return dict.fromkeys(kinds.split(), rule)
-
-
 _REACHES = {
-    **_for(_ELEMENTWISE, reaches.elementwise),
-    **_for("QUANTIZE DEQUANTIZE", functools.partial(reaches.elementwise, keeps_zeros=True)),
-    **_for(_REDUCTIONS, lambda op, read: reaches.reduction(op, read, _parameter(op).ravel())),
-    **_for(_RESHAPES, reaches.reshape),
-    **_for(
+    **for_kinds(_ELEMENTWISE, reaches.elementwise),
+    **for_kinds("QUANTIZE DEQUANTIZE", functools.partial(reaches.elementwise, keeps_zeros=True)),
+    **for_kinds(_REDUCTIONS, lambda op, read: reaches.reduction(op, read, _parameter(op).ravel())),
+    **for_kinds(_RESHAPES, reaches.reshape),
+    **for_kinds(
         " ".join(_FILLS), lambda op, read: reaches.pad(op, read, _parameter(op), _FILLS[op.kind])
     ),
-    **_for("SLICE STRIDED_SLICE", _slice),
-    **_for("CONV_2D DEPTHWISE_CONV_2D MAX_POOL_2D AVERAGE_POOL_2D", _windowed),
-    **_for("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", _resize),
-    **_for("SOFTMAX LOG_SOFTMAX L2_NORMALIZATION TOPK_V2", reaches.on_last_axis),
-    **_for("TILE BROADCAST_TO DEPTH_TO_SPACE SPACE_TO_DEPTH", reaches.rearrangement),
+    **for_kinds("SLICE STRIDED_SLICE", _slice),
+    **for_kinds("CONV_2D DEPTHWISE_CONV_2D MAX_POOL_2D AVERAGE_POOL_2D", _windowed),
+    **for_kinds("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", _resize),
+    **for_kinds("SOFTMAX LOG_SOFTMAX L2_NORMALIZATION TOPK_V2", reaches.on_last_axis),
+    **for_kinds("TILE BROADCAST_TO DEPTH_TO_SPACE SPACE_TO_DEPTH", reaches.rearrangement),
     "REVERSE_V2": lambda op, read: reaches.rearrangement(op, read, _parameter(op).tolist()),
     "TRANSPOSE_CONV": lambda op, read: reaches.enlargement(op, read, 2, op.tensors[1].shape[1:3]),
     "CONCATENATION": lambda op, read: reaches.concatenation(op, read, op.options.axis),

@@ -12,7 +12,7 @@ from kqat.backends.onnx.builder import Builder
 from kqat.backends.onnx.lowerings import in_onnx_layout
 from kqat.backends.onnx.pointwise import ON_FLOATS
 from kqat.deployed.builder import Fixed, with_shapes
-from kqat.deployed.content import FREE, Tensor
+from kqat.deployed.content import FREE, Tensor, for_kinds
 from kqat.deployed.slices import kept_spans
 from kqat.numerics.linear import Linear
 
@@ -253,34 +253,30 @@ def _resize(op: Traced) -> Tensor:
     return op.add(op.kind, [op.tensor(0)], **op.attrs("align_corners", "half_pixel_centers"))
 
 
-def _for(kinds: str, lowering: Callable[[Traced], Any]) -> dict:
-    return dict.fromkeys(kinds.split(), lowering)
-
-
 FLOAT_LOWERINGS: dict[str, Callable[[Traced], Tensor | list[Tensor]]] = {
     **dict.fromkeys(ON_FLOATS, _on_all()),
-    **_for("Softmax LogSoftmax", _on_all()),
-    **_for("Identity StopGradient EnsureShape CheckNumerics", lambda op: op.tensor(0)),
+    **for_kinds("Softmax LogSoftmax", _on_all()),
+    **for_kinds("Identity StopGradient EnsureShape CheckNumerics", lambda op: op.tensor(0)),
     "IdentityN": lambda op: list(map(op.tensor, range(op.count))),
     "LeakyRelu": _on_all("alpha"),
     "Einsum": _on_all("equation"),
     "BiasAdd": _bias,
     "AddN": _sum_of_all,
-    **_for("Conv2D Conv3D DepthwiseConv2dNative Conv2DBackpropInput", _convolution),
+    **for_kinds("Conv2D Conv3D DepthwiseConv2dNative Conv2DBackpropInput", _convolution),
     "FusedBatchNormV3": _batch_norm,
-    **_for("MatMul BatchMatMulV2", _product),
-    **_for("MaxPool AvgPool", _windowed("ksize", "strides", "padding")),
-    **_for("DepthToSpace SpaceToDepth", _windowed("block_size")),
-    **_for("Mean Sum Max Min All Any ArgMax ArgMin Transpose", _along_axes),
-    **_for("Reshape Squeeze ExpandDims", _reshape),
+    **for_kinds("MatMul BatchMatMulV2", _product),
+    **for_kinds("MaxPool AvgPool", _windowed("ksize", "strides", "padding")),
+    **for_kinds("DepthToSpace SpaceToDepth", _windowed("block_size")),
+    **for_kinds("Mean Sum Max Min All Any ArgMax ArgMin Transpose", _along_axes),
+    **for_kinds("Reshape Squeeze ExpandDims", _reshape),
     "ConcatV2": _concatenation,
     "Pack": _pack,
-    **_for("Slice StridedSlice", _slice),
-    **_for("Split SplitV Unpack", _split),
-    **_for("Pad PadV2 MirrorPad", _pad),
+    **for_kinds("Slice StridedSlice", _slice),
+    **for_kinds("Split SplitV Unpack", _split),
+    **for_kinds("Pad PadV2 MirrorPad", _pad),
     "SpaceToBatchND": _space_to_batch,
     "BatchToSpaceND": _batch_to_space,
     "GatherV2": _gather,
-    **_for("Tile BroadcastTo", _with_sizes),
-    **_for("ResizeBilinear ResizeNearestNeighbor", _resize),
+    **for_kinds("Tile BroadcastTo", _with_sizes),
+    **for_kinds("ResizeBilinear ResizeNearestNeighbor", _resize),
 }

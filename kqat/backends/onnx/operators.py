@@ -11,7 +11,7 @@ from kqat.backends.onnx.lowerings import Lowering, along_axes, as_it_is
 from kqat.backends.onnx.pointwise import FORMULAS, pointwise
 from kqat.backends.onnx.writer import Writer
 from kqat.deployed import reaches
-from kqat.deployed.content import RESHAPE, Operator, packed
+from kqat.deployed.content import RESHAPE, Operator, for_kinds, packed
 from kqat.deployed.loops import LOOP
 from kqat.deployed.timing import Reach, Read, TimeRules
 
@@ -29,24 +29,20 @@ class Row:
     reach: Callable[[Operator, Read], Reach] | None = None
 
 
-def _for(kinds: str, value: object) -> dict:
-    return dict.fromkeys(kinds.split(), value)
-
-
 # For each of kqat's operators, how a call of it becomes operators of `ROWS`.
 LOWERINGS: dict[str, Lowering] = {
     "Linear": lowerings.linear,
-    **_for("AddV2 Sub Mul Maximum Minimum Prelu BatchMatMulV2 Cast TopK", as_it_is),
-    **_for("Clamp LeakyRelu HardSwish Elu Gelu Sigmoid Tanh Softmax LogSoftmax", as_it_is),
-    **_for("L2Normalize MaxPool AvgPool DepthToSpace SpaceToDepth", as_it_is),
-    **_for("Equal NotEqual Less LessEqual Greater GreaterEqual", lowerings.on_all),
-    **_for("LogicalAnd LogicalOr LogicalNot", lowerings.on_all),
-    **_for("Mean Sum Max Min All Any ArgMax ArgMin Transpose", along_axes),
-    **_for("Reshape Squeeze ExpandDims EveryStep", lowerings.reshape),
-    **_for("Slice StridedSlice", lowerings.sliced),
-    **_for("Pad PadV2 MirrorPad", lowerings.pad),
-    **_for("Tile BroadcastTo", lowerings.with_sizes),
-    **_for("ResizeBilinear ResizeNearestNeighbor", lowerings.resize),
+    **for_kinds("AddV2 Sub Mul Maximum Minimum Prelu BatchMatMulV2 Cast TopK", as_it_is),
+    **for_kinds("Clamp LeakyRelu HardSwish Elu Gelu Sigmoid Tanh Softmax LogSoftmax", as_it_is),
+    **for_kinds("L2Normalize MaxPool AvgPool DepthToSpace SpaceToDepth", as_it_is),
+    **for_kinds("Equal NotEqual Less LessEqual Greater GreaterEqual", lowerings.on_all),
+    **for_kinds("LogicalAnd LogicalOr LogicalNot", lowerings.on_all),
+    **for_kinds("Mean Sum Max Min All Any ArgMax ArgMin Transpose", along_axes),
+    **for_kinds("Reshape Squeeze ExpandDims EveryStep", lowerings.reshape),
+    **for_kinds("Slice StridedSlice", lowerings.sliced),
+    **for_kinds("Pad PadV2 MirrorPad", lowerings.pad),
+    **for_kinds("Tile BroadcastTo", lowerings.with_sizes),
+    **for_kinds("ResizeBilinear ResizeNearestNeighbor", lowerings.resize),
     "LastStep": lowerings.last_step,
     "ReverseV2": lowerings.reverse,
     "ConcatV2": lowerings.concatenation,
@@ -99,10 +95,10 @@ ROWS: dict[str, Row] = {
         kernels.product, lambda op, read: reaches.product(op, read, op.options["adj_x"])
     ),
     "Einsum": Row(kernels.einsum),
-    **_for("MaxPool AvgPool", Row(kernels.pool, _windowed)),
-    **_for("Mean Sum Max Min All Any", Row(reductions.reduction, _along_axes)),
-    **_for("ArgMax ArgMin", Row(reductions.position, _along_axes)),
-    **_for("Softmax LogSoftmax", Row(reductions.softmax, reaches.on_last_axis)),
+    **for_kinds("MaxPool AvgPool", Row(kernels.pool, _windowed)),
+    **for_kinds("Mean Sum Max Min All Any", Row(reductions.reduction, _along_axes)),
+    **for_kinds("ArgMax ArgMin", Row(reductions.position, _along_axes)),
+    **for_kinds("Softmax LogSoftmax", Row(reductions.softmax, reaches.on_last_axis)),
     "TopK": Row(reductions.top_k, reaches.on_last_axis),
     "L2Normalize": Row(reductions.unit_vector, reaches.on_last_axis),
     "InverseDeviation": Row(reductions.inverse_deviation, _along_axes),
@@ -120,9 +116,9 @@ ROWS: dict[str, Row] = {
         movements.gather,
         lambda op, read: reaches.gather(op, read, op.options["axis"], op.options["batch_dims"]),
     ),
-    **_for("Tile BroadcastTo", Row(movements.repeated, reaches.rearrangement)),
-    **_for("DepthToSpace SpaceToDepth", Row(movements.blocks, reaches.rearrangement)),
-    **_for("ResizeBilinear ResizeNearestNeighbor", Row(movements.resize, _resize)),
+    **for_kinds("Tile BroadcastTo", Row(movements.repeated, reaches.rearrangement)),
+    **for_kinds("DepthToSpace SpaceToDepth", Row(movements.blocks, reaches.rearrangement)),
+    **for_kinds("ResizeBilinear ResizeNearestNeighbor", Row(movements.resize, _resize)),
     "FromBatchSize": Row(movements.from_batch_size),
 }
 

@@ -16,6 +16,7 @@ from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.model.replay import LayerCall, Replay
 from kqat.numerics.grid import Grid
+from kqat.tuning.kernel_edits import as_matrix, as_stored, stored_matrix
 
 _KERNEL_RATE = 0.008  # in quantization steps
 _GREATEST_FACTOR = 20.0  # on that, for a kernel whose codes matter less than the others'
@@ -71,7 +72,7 @@ class _Kernel:
     def __init__(self, call: LayerCall, gain_rate: float) -> None:
         self.call, self._layer, self._gain_rate = call, call.layer, gain_rate
         self.variable = call.layer.stored_kernel
-        matrix = np.abs(self._layer.stored_matrix())
+        matrix = np.abs(stored_matrix(self._layer))
         # A grid follows its channel's extreme weight, and must not shift from under the others.
         self._is_anchor = matrix == matrix.max(0)
         self._adam = _Adam(matrix.shape)
@@ -82,7 +83,7 @@ class _Kernel:
     def move(self, gradient: tf.Tensor, signals: list[Signal], step: tf.Tensor) -> _Move:
         layer, highest = self._layer, self._layer.rounder.codes.highest
         steps = layer.kernel_steps(signals)
-        weights, gradient = map(layer.as_matrix, (self.variable, gradient))
+        weights, gradient = as_matrix(layer, self.variable), as_matrix(layer, gradient)
         units = tf.math.divide_no_nan(weights, steps)
         codes = tf.clip_by_value(tf.round(units), -highest, highest)
         ascent, size = self._adam(gradient * steps, step)
@@ -96,7 +97,7 @@ class _Kernel:
             # Beyond the range a weight would get no gradient, and could never come back.
             moved = tf.clip_by_value(moved, -_INSIDE * highest, _INSIDE * highest) * steps
             moved = tf.where(self._is_anchor | (steps == 0), weights, moved)
-            return layer.as_stored(moved * (1 - share * self._gain_rate * gain_ascent))
+            return as_stored(layer, moved * (1 - share * self._gain_rate * gain_ascent))
 
         return _Move(tf.reduce_mean(size), result)
 

@@ -7,6 +7,7 @@ from kqat.convert.equalizers import equalizer, split_activation, storable
 from kqat.ir.node import Node
 from kqat.model.replay import Key
 from kqat.numerics.grid import WIDE
+from kqat.tuning.kernel_edits import scale_inputs, scale_outputs
 from kqat.tuning.search.equalization import repeated
 from kqat.tuning.search.flow import Flow, Link
 from kqat.tuning.search.formats import Formats
@@ -66,8 +67,8 @@ def apply_plan(conversion: Conversion, flow: Flow, plan: Plan, formats: Formats)
 
     def move_factors_into_weights(sites: Sites) -> None:
         for node, factors in on_inputs.items():
-            sites[node][0].scale_inputs(factors)
+            scale_inputs(sites[node][0], factors)
         for node, factors in on_outputs.items():
-            sites[node][0].scale_outputs(1 / factors)
+            scale_outputs(sites[node][0], 1 / factors)
 
     return conversion.rebuilt(graph, move_factors_into_weights)

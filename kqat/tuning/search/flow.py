@@ -10,6 +10,7 @@ from kqat.ir.ops import Placement
 from kqat.layers.linear import QuantizedLinear
 from kqat.model.replay import Key, LayerCall, Replay
 from kqat.numerics.grid import NARROW, NO_CLAMP
+from kqat.tuning.kernel_edits import can_scale_inputs, can_scale_outputs
 
 # A factor on each channel passes through these, whatever their options.
 _BLIND_TO_FACTORS = ("MaxPool", "AvgPool", "ResizeNearestNeighbor", "ResizeBilinear", "Quantize")
@@ -129,14 +130,14 @@ class Flow:
     def takes_factors(self, call: LayerCall | None) -> bool:
         """Whether a factor on each channel of its input can go into its kernel."""
         is_linear = call is not None and isinstance(call.layer, QuantizedLinear)
-        return is_linear and call in self.nodes and not call.loop and call.layer.can_scale_inputs  # type: ignore[union-attr]
+        return is_linear and call in self.nodes and not call.loop and can_scale_inputs(call.layer)  # type: ignore[union-attr]
 
     def gives_factors(self, call: LayerCall) -> bool:
         """Whether a factor on each channel of its result can go into its weights, and be undone."""
         if call not in self.nodes or not isinstance(call.layer, QuantizedLinear):
             return False
         is_homogeneous = call.site.clamp in (NO_CLAMP, (0, None)) and not call.loop
-        if not (is_homogeneous and call.layer.can_scale_outputs) or self.is_chosen(call):
+        if not (is_homogeneous and can_scale_outputs(call.layer)) or self.is_chosen(call):
             return False
         links = [link for link in self.links if link.maker is call]
         undoable = (

@@ -21,6 +21,7 @@ from kqat.model.sensitivity import Damage, Probe, Slopes
 from kqat.numerics.gptq import error_after_feedback
 from kqat.numerics.grid import NARROW
 from kqat.numerics.row_scales import round_rows
+from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.moments import grouped
 from kqat.tuning.rounding import can_move_weights, clips_weights, sampled_inputs
 from kqat.tuning.search.formats import NARROW_TABLE, Format, Menu
@@ -74,7 +75,7 @@ def _shaped(
     taken_up = np.zeros(white.shape[1], np.float32)
     for m in inputs:
         error[:, m.rows] = error_after_feedback(error[:, m.rows], m.factors)
-        taken_up += (m.mean @ error[:, m.rows]).ravel() if call.layer.can_shift else 0
+        taken_up += (m.mean @ error[:, m.rows]).ravel() if can_shift(call.layer) else 0
     return np.concatenate(error, -1), taken_up
 
 
