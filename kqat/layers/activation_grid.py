@@ -22,7 +22,7 @@ from kqat.numerics.grid import (
     fake_quant_by_branch,
     no_grid,
 )
-from kqat.numerics.xla import run_traced, shaped_like
+from kqat.numerics.xla import run_inline, shaped_like
 from kqat.quantizers import ActivationQuantizer, CustomQuantizer
 
 
@@ -202,7 +202,5 @@ def is_only_scored() -> bool:
 
 def _deployed(x: tf.Tensor, grid: tf.Tensor, codes: Codes) -> tf.Tensor:
     if is_only_scored():
-        return shaped_like(
-            run_traced(fake_quant_by_branch, (x, grid, codes), jit=False, inline=True), x
-        )
+        return shaped_like(run_inline(fake_quant_by_branch, x, grid, codes), x)
     return fake_quant(x, Grid.unpack(grid), codes)

@@ -1,7 +1,7 @@
 """What follows an operator in training: bias or BN, clamp, rounding and range.
 
-The backward pass recomputes the clamp's mask from the operator's result, so no other copy of the
-activation is kept. Channels are on the last axis.
+The backward pass keeps either the operator's result or the mask of what did not clip, never both.
+Channels are on the last axis.
 """
 
 from collections.abc import Callable, Sequence

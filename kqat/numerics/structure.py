@@ -114,10 +114,10 @@ def _clusters(matrix: np.ndarray) -> np.ndarray | None:
     whole = _numbered(matrix, _MOST_CLUSTERS)
     if whole is not None:
         return whole
-    # A small kernel may have nearly as many clusters as weights. Chance gives no channel a pair.
     first = matrix[:, 0]
     if first.any() and _numbered(first, _MOST_CLUSTERS_A_CHANNEL, needs_only_a_pair=True) is None:
         return None
+    # A small kernel may have nearly as many clusters as weights. Chance gives no channel a pair.
     counts = {len(np.unique(column[column != 0])) for column in matrix.T}
     is_regular = len(counts) == 1 and matrix.shape[1] >= _LEAST_CHANNELS
     groups, taken = np.zeros(matrix.shape, np.int64), 0

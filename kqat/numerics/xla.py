@@ -83,6 +83,11 @@ def run_small(function: Callable[..., Any], *arguments: Any) -> Any:
     return run_traced(function, arguments, xla_available() and not on_cpu())
 
 
+def run_inline(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The same for a few operators that the next layer waits for, where a call would cost more."""
+    return run_traced(function, arguments, xla_available() and not on_cpu(), inline=True)
+
+
 def run_in_passes(function: Callable[..., Any], large: tf.Tensor, *arguments: Any) -> Any:
     """Call `function(run, large, *arguments)`, which makes each pass over `large` through `run`.
 
