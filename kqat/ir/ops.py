@@ -155,7 +155,9 @@ def _custom_gradient(
 
     The program `backward` computes their gradients from the result's and from the operands.
     """
-    result, sources = operands[0], operands[1 : 1 + arguments]
+    result = operands[0]
+    # A refusal has no arguments, and a tape skips a step that leads back to nothing.
+    sources = operands[1 : 1 + arguments] if refusal is None else [result]
 
     def gradients(_: object, upstream: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         if refusal is not None:
