@@ -3,11 +3,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import chain, decibels, disturbed, images, same, state
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import kqat
 from kqat.numerics.gptq import factorize, round_with_feedback, solve
 from kqat.numerics.linear import Linear
 from kqat.tuning import moments, rounding
+from kqat.tuning.threads import serial_blas, worker_count
 
 
 @pytest.mark.parametrize(
@@ -112,3 +114,48 @@ def test_only_a_sample_of_much_data_is_held(monkeypatch):
     kqat.optimize_rounding(q, x)
     places = [np.flatnonzero((x == row).all(1))[0] for row in held[0]]
     assert len(set(places)) == 50 and max(places) > 150
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("filters", [2, 16], ids=["errors after the kernel", "and before it"])
+def test_the_moments_are_those_of_all_chunks_on_any_number_of_threads(
+    threads, filters, monkeypatch
+):
+    x = images(23, (5, 5, 3)) + 2
+    exact, matrix = x + images(23, (5, 5, 3), seed=1) * x, images(12, (filters,), seed=2)
+    model = chain(keras, keras.layers.Conv2D(filters, 2, name="it"), shape=(5, 5, 3))
+    layer = kqat.quantize_model(model).get_layer("it")
+    monkeypatch.setattr(moments, "_VALUES_AT_ONCE", 1200)
+    monkeypatch.setattr(moments, "damp", lambda *_: None)
+    with threadpool_limits(threads), serial_blas():
+        assert worker_count() == threads
+        (found,) = moments.Inputs(layer, tf.constant(x), (tf.constant(exact), matrix))
+
+    def patches(values):
+        windows = [values[:, i : i + 2, j : j + 2] for i in range(4) for j in range(4)]
+        return np.float64(windows).reshape(-1, 12)
+
+    read, error = patches(x), patches(exact - x) @ matrix
+    expected = np.cov(read.T, error.T, bias=True)
+    np.testing.assert_allclose(found.mean[0, 0], read.mean(0), atol=1e-5)
+    np.testing.assert_allclose(found.miss[0, 0], error.mean(0), atol=1e-4)
+    np.testing.assert_allclose(found.gram[0], expected[:12, :12], atol=1e-4)
+    np.testing.assert_allclose(found.cross[0], expected[:12, 12:], atol=1e-4)
+
+
+def test_numpy_gets_its_threads_back_even_after_an_interrupt(monkeypatch):
+    x, during = images(20, (12,)), []
+    q = kqat.quantize_model(chain(keras, keras.layers.Dense(4), shape=(12,)), calibration_data=x)
+
+    def counts():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    def interrupt(*_):
+        during.append(counts())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(moments, "damp", interrupt)
+    with threadpool_limits(2):
+        with pytest.raises(KeyboardInterrupt):
+            kqat.optimize_rounding(q, x)
+        assert (during, counts()) == ([{1}], {2})

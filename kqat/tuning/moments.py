@@ -1,7 +1,8 @@
 """The statistics of a kernel's inputs by which its rounding is optimized, in bounded memory."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,11 +13,14 @@ from kqat.layers.linear import QuantizedLinear
 from kqat.numerics.convolution import convolve_fixed
 from kqat.numerics.gptq import Factors, damp, factorize
 from kqat.tuning.kernel_edits import can_shift
+from kqat.tuning.threads import worker_count
 
 # A Gram matrix of this many inputs takes 85 MB. More are split into parts, whose weights make up
 # only for the errors within that part.
 MOST_INPUTS = 4608
 _VALUES_AT_ONCE = 2**24  # of patches, or of the input if that has more
+_GRAM_VALUES_AT_ONCE = 2**27  # over all threads, each of which sums a matrix of its own
+_VALUES_FOR_CENTRE = 2**18
 # An input that varies by less than this share of its energy cannot be trusted with a correction.
 _ROUND_OFF = 1e-5
 
@@ -68,10 +72,10 @@ class Inputs:
         stands_for: int | None = None,
     ) -> None:
         self._layer, self._x, self._exact = layer, np.asarray(x), exact
-        self.groups, each, size = self._patches(self._x[:1]).shape
-        self.positions = each * (stands_for or len(x))
-        values = max(self.groups * each * size, x.shape[1:].num_elements())
-        self._step = max(_VALUES_AT_ONCE // values, 1)
+        first = self._patches(self._x[:1])
+        self.groups, self._positions_each, size = first.shape
+        self.positions = self._positions_each * (stands_for or len(x))
+        self._values = max(first.size, x.shape[1:].num_elements())  # for each example
         edges = np.linspace(0, size, -(-size // MOST_INPUTS) + 1).astype(int).tolist()
         self._parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
         self._whole = self._measure(self._parts[0]) if len(self._parts) == 1 else None
@@ -82,23 +86,31 @@ class Inputs:
     def _patches(self, x: np.ndarray) -> np.ndarray:
         return self._layer.linear.patches(x, self._layer.kernel_shape)
 
-    def _errors(self, rows: slice, before_kernel: bool) -> Iterator[np.ndarray]:
+    def _errors(self, rows: slice, before_kernel: bool) -> Callable[[slice], np.ndarray]:
         """Each chunk's, as [groups, positions, outputs], or with the kernel's rows for outputs."""
         assert self._exact is not None
         (exact, matrix), linear = self._exact, self._layer.linear
         part = np.zeros_like(matrix)
         part[rows] = matrix[rows]
         kernel = linear.as_kernel(tf.constant(part), self._layer.kernel_shape)
-        for chunk in self._chunks():
-            error = np.asarray(exact)[chunk] - self._x[chunk]
-            if before_kernel:
-                yield self._patches(error)[..., rows]
-            else:
-                miss = np.asarray(convolve_fixed(linear, tf.convert_to_tensor(error), kernel))
-                yield miss.reshape(-1, self.groups, miss.shape[-1] // self.groups).swapaxes(0, 1)
+        exact = np.asarray(exact)
 
-    def _chunks(self) -> list[slice]:
-        return [slice(start, start + self._step) for start in range(0, len(self._x), self._step)]
+        def of_chunk(chunk: slice) -> np.ndarray:
+            error = exact[chunk] - self._x[chunk]
+            if before_kernel:
+                return self._patches(error)[..., rows]
+            miss = np.asarray(convolve_fixed(linear, tf.convert_to_tensor(error), kernel))
+            return miss.reshape(-1, self.groups, miss.shape[-1] // self.groups).swapaxes(0, 1)
+
+        return of_chunk
+
+    def _shares(self, rows: slice) -> list[list[slice]]:
+        """For each thread, its chunks of the examples."""
+        examples, gram = len(self._x), self.groups * (rows.stop - rows.start) ** 2
+        threads = max(min(worker_count(), examples, _GRAM_VALUES_AT_ONCE // gram), 1)
+        step = max(min(_VALUES_AT_ONCE // self._values, examples + threads - 1) // threads, 1)
+        chunks = [slice(start, start + step) for start in range(0, examples, step)]
+        return [chunks[thread::threads] for thread in range(min(threads, len(chunks)))]
 
     def _narrow_kernel(self, rows: slice) -> np.ndarray | None:
         """These rows by group, if they are so few that it is quicker to apply them to the sums."""
@@ -110,18 +122,20 @@ class Inputs:
     def _measure(self, rows: slice) -> Moments:
         kernel = self._narrow_kernel(rows)
         errors = self._errors(rows, kernel is not None) if self._exact else None
-        count, centre, totals = 0, None, list[np.ndarray]()
-        for chunk in self._chunks():
-            found = self._patches(self._x[chunk])[..., rows]
+        # The sums are in float32. About zero, a small variance is lost in its squared mean.
+        stride = max(len(self._x) * self._values // _VALUES_FOR_CENTRE, 1)
+        centre = self._patches(self._x[::stride])[..., rows].mean(1, np.float64, keepdims=True)
+        centre = centre.astype(np.float32)
+
+        def sums(chunk: slice) -> list[np.ndarray]:
+            found = self._patches(self._x[chunk])[..., rows] - centre
             ones = np.ones((1, found.shape[1]), np.float32)
-            # The sums are in float32. About zero, a small variance is lost in its squared mean.
-            centre = ones @ found / found.shape[1] if centre is None else centre
-            found = found - centre
-            error = next(errors) if errors else found[..., :0]
-            terms = [ones @ found, found.mT @ found, ones @ error, found.mT @ error]
-            for total, term in zip(totals, terms, strict=False):
-                total += term
-            count, totals = count + found.shape[1], totals or terms
+            error = errors(chunk) if errors else found[..., :0]
+            return [ones @ found, found.mT @ found, ones @ error, found.mT @ error]
+
+        shares, count = self._shares(rows), self._positions_each * len(self._x)
+        with ThreadPoolExecutor(len(shares)) as pool:
+            totals = _added(pool.map(lambda chunks: _added(map(sums, chunks)), shares))
         offset, gram, miss, cross = (np.divide(total, count, out=total) for total in totals)
         if kernel is not None:
             miss, cross = miss @ kernel, cross @ kernel
@@ -135,6 +149,15 @@ class Inputs:
             cross += mean.mT * miss
         damp(gram, self.positions)
         return Moments(rows, mean, gram, miss, cross)
+
+
+def _added(terms: Iterator[list[np.ndarray]]) -> list[np.ndarray]:
+    """The sums of several lists of arrays, in the memory of the first."""
+    totals = next(terms)
+    for arrays in terms:
+        for total, array in zip(totals, arrays, strict=True):
+            total += array
+    return totals
 
 
 def grouped(matrix: np.ndarray, groups: int) -> np.ndarray:

@@ -20,6 +20,7 @@ from kqat.numerics.gptq import improve_by_descent, round_with_feedback, solve
 from kqat.tuning.kernel_edits import shift_by, store_matrix, stored_matrix
 from kqat.tuning.moments import MOST_INPUTS, Inputs, Moments, grouped
 from kqat.tuning.progress import with_progress
+from kqat.tuning.threads import serial_blas
 
 _MOST_EXAMPLES = 2**14
 _HELD_VALUES = 2**27  # of the largest tensor, for all the examples that are held at once
@@ -67,6 +68,7 @@ def held_batch(sample: Sample, probe: Probe) -> Batch:
     return next(sample.batches(max(_HELD_VALUES // probe.largest_tensor, 1)))
 
 
+@serial_blas()
 def round_for_inputs(
     replay: Replay,
     inputs: Sequence[np.ndarray],

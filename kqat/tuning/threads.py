@@ -1,0 +1,31 @@
+"""Sharing the cores between NumPy's linear algebra and TensorFlow's kernels.
+
+NumPy and SciPy each bring an OpenBLAS, whose threads spin for a while after every product. Where
+products and TensorFlow's operators alternate, that wastes over a quarter of the cores' time. So
+rounding holds each library to one thread, and spreads its large products over threads that sleep.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from threadpoolctl import ThreadpoolController
+
+_workers = ContextVar("workers", default=1)
+
+
+@contextlib.contextmanager
+def serial_blas() -> Iterator[None]:
+    """While this lasts, each product runs on the thread that asks for it."""
+    blas = ThreadpoolController().select(user_api="blas")
+    token = _workers.set(min((library["num_threads"] for library in blas.info()), default=1))
+    try:
+        with blas.limit(limits=1):
+            yield
+    finally:
+        _workers.reset(token)
+
+
+def worker_count() -> int:
+    """How many threads should multiply side by side: as many as `serial_blas` took away."""
+    return _workers.get()
