@@ -1,4 +1,4 @@
-"""The states that a float model's recurrent layers keep between calls."""
+"""The states that recurrent layers keep between calls."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,14 +6,30 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.compat.kerases import Model, Variable, is_model
-from kqat.compat.reading import parts
+from kqat.compat.kerases import Layer, Model, Variable, is_model, keras_of
+from kqat.compat.reading import parts, producer
 
 
 def kept_states(model: Model) -> list[Variable]:
     layers = (x for x in parts(model) if not is_model(x) and getattr(x, "stateful", False))
     states = (state for layer in layers for state in tf.nest.flatten(getattr(layer, "states", [])))
     return [state for state in states if hasattr(state, "assign")]
+
+
+def connected_layers(layer: Any) -> list[Layer]:
+    """The layers of the functional graph that this one was called in, itself included."""
+    found, pending = {id(layer): layer}, [layer]
+    while pending:
+        current = pending.pop()
+        if isinstance(current, keras_of(current).layers.InputLayer):
+            continue  # other models may have been built on it
+        for node in (*current._inbound_nodes, *current._outbound_nodes):
+            ends = tf.nest.flatten([node.input_tensors, node.outputs])
+            for other in (producer(x) for x in ends if hasattr(x, "_keras_history")):
+                if id(other) not in found:
+                    found[id(other)] = other
+                    pending.append(other)
+    return list(found.values())
 
 
 def run_for_inference(model: Model, inputs: Any) -> Any:

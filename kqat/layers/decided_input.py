@@ -1,0 +1,66 @@
+"""The layer that rounds an input which the model also compares, unrounded, with thresholds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat import compat
+from kqat.ir.program import apply
+from kqat.layers.activation_grid import ActivationGrid
+from kqat.layers.base import Mode, Signal
+from kqat.layers.operator import QuantizedOperator
+from kqat.numerics.grid import Grid, snap
+
+_UNSEEN = 1e30  # finite, as a model with infinite weights counts as diverged
+# Later data may hold frames that are quieter than any so far.
+_QUIETER = 0.25
+
+
+class DecidedInput(QuantizedOperator):
+    """Remembers how near the data has come to each threshold.
+
+    A file that takes this input as integers sees it only rounded. That makes the same decisions
+    if the nearest values stay on their side of each threshold.
+
+    The site's attribute `tests` lists each comparison's `op`, its `limits`, and its `frame_axes`:
+    the axes over which any one value decides, as in a `Masking` layer. The variable `gaps` has a
+    row for each: the least distance above the limit, the least below, and the least of all.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        unseen = np.full((len(self.sites[0].attrs["tests"]), 3), _UNSEEN, np.float32)
+        self.gaps = compat.add_variable(self, "gaps", unseen, False)
+
+    def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
+        if mode in (Mode.TRAINING, Mode.CALIBRATING):
+            x = tf.stop_gradient(tf.cast(signals[0].values, tf.float32))
+            found = tf.stack([_gaps(x, test) for test in self.sites[0].attrs["tests"]])
+            self.gaps.assign(tf.minimum(tf.convert_to_tensor(self.gaps), found))
+        return super().forward(signals, site, mode)
+
+    def changes_decisions(self, grid: ActivationGrid) -> bool:
+        """Whether rounding to `grid` would have taken any value so far across a threshold."""
+        points = Grid.unpack(grid.apply(tf.zeros([1]), Mode.DEPLOYED)[0].grid)
+        for test, gaps in zip(self.sites[0].attrs["tests"], self.gaps.numpy(), strict=True):
+            above, below, least = gaps
+            offsets = [x for x in (above, -below) if abs(x) < _UNSEEN / 2] + [0.0] * int(least == 0)
+            limits = tf.constant(np.ravel(test["limits"])[:, None], tf.float32)
+            nearest = limits + np.array(offsets, "f") * (_QUIETER if test["frame_axes"] else 1)
+            exact, rounded = (
+                apply(test["op"], [x, limits], {}) for x in (nearest, snap(nearest, points))
+            )
+            if not np.array_equal(exact, rounded):
+                return True
+        return False
+
+
+def _gaps(x: tf.Tensor, test: dict[str, Any]) -> tf.Tensor:
+    offsets = x - np.float32(test["limits"])
+    if axes := list(test["frame_axes"]):
+        high, low = tf.reduce_max(offsets, axes), tf.reduce_min(offsets, axes)
+        offsets = tf.where(high > -low, high, low)
+    sides = [tf.where(side > 0, side, _UNSEEN) for side in (offsets, -offsets)]
+    return tf.stack([tf.reduce_min(distances) for distances in (*sides, tf.abs(offsets))])
