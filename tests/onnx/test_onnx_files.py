@@ -50,7 +50,8 @@ def residual(K):
 
 
 @pytest.mark.parametrize(
-    ("bits", "opset", "dtype"), [(8, 13, "int8"), (4, 21, "int4"), (12, 21, "int16")]
+    ("bits", "opset", "dtype"),
+    [(8, 13, "uint8"), (7, 13, "int8"), (4, 21, "int4"), (12, 21, "int16")],
 )
 def test_it_holds_the_trained_numbers_in_the_lowest_opset(K, bits, opset, dtype, path):
     q = calibrated(classifier(K), bits=(bits, 8))
@@ -58,7 +59,8 @@ def test_it_holds_the_trained_numbers_in_the_lowest_opset(K, bits, opset, dtype,
     stored, weights = constants(path), kqat.integer_weights(q)["conv"]
     assert onnx.load(path).opset_import[0].version == opset
     assert (stored["conv/kernel"].dtype.name, stored["conv/bias"].dtype.name) == (dtype, "int32")
-    assert np.array_equal(np.int16(stored["conv/kernel"]).transpose(2, 3, 1, 0), weights.kernel)
+    kernel = np.int16(stored["conv/kernel"]).transpose(2, 3, 1, 0)
+    assert np.array_equal(kernel - np.int16(stored["conv/kernel_zero_point"]), weights.kernel)
     assert np.array_equal(stored["conv/kernel_scale"], weights.scale)
     assert np.array_equal(stored["conv/bias"], weights.bias)
     assert stored["conv/scale"] == output_grid(q, "conv")[0]

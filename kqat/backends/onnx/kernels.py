@@ -42,14 +42,32 @@ def linear(w: Writer, op: Operator) -> None:
         w.finish(op, name, order)
 
 
-def _weights(w: Writer, op: Operator, kernel: np.ndarray) -> list[str]:
+def _weights(w: Writer, op: Operator, kernel: np.ndarray, bias_axes: int) -> list[str]:
+    """The kernel and any bias. A bias of floats is shaped to broadcast over `bias_axes` axes.
+
+    ONNX Runtime would round a vector of floats to int32, in which it may overflow. It would also
+    run the signed kernels of a file for TensorRT in integers, where their sums saturate.
+    """
     _, stored, *biases, y = op.tensors
     may_fuse = y.dtype == stored.dtype == "int8"
-    arrays = [kernel, *(bias.array() for bias in biases)]
-    return [
-        w.constant(x, array, x.axis, may_fuse, is_kernel=True)
-        for x, array in zip([stored, *biases], arrays, strict=True)
-    ]
+    names = [w.constant(stored, kernel, stored.axis, may_fuse, is_kernel=True)]
+    for bias in biases:
+        shape = (1, -1, *[1] * (bias_axes - 2)) if bias.is_float else (-1,)
+        names.append(w.constant(bias, bias.array().reshape(shape), 0, may_fuse, is_kernel=True))
+    return names
+
+
+def _convolved(
+    w: Writer, op: Operator, kind: str, x: str, kernel: np.ndarray, **attrs: Any
+) -> None:
+    """Write a Conv or a ConvTranspose, which takes a bias only as a vector."""
+    weights = _weights(w, op, kernel, kernel.ndim)
+    if len(weights) > 1 and op.tensors[2].is_float:
+        # ONNX Runtime would drop an Add of a single zero.
+        name = w.node("Sum", [w.node(kind, [x, weights[0]], **attrs), weights[1]])
+    else:
+        name = w.node(kind, [x, *weights], **attrs)
+    w.finish(op, name, channels_first(kernel.ndim))
 
 
 def _dense(w: Writer, op: Operator) -> None:
@@ -60,13 +78,13 @@ def _dense(w: Writer, op: Operator) -> None:
     """
     x, y = op.tensors[0], op.outputs[0]
     if y.open_shape.count(FREE) > 1:  # no Reshape could undo the rows
-        kernel, bias = _weights(w, op, op.tensors[1].array())
+        kernel, bias = _weights(w, op, op.tensors[1].array(), 2)
         product = w.node("Einsum", [w.read(x), kernel], equation="...i,oi->...o")
         return w.finish(op, w.node("Add", [product, bias]))
     rows = (
         w.read(x) if len(x.shape) == 2 else w.rounded(w.reshaped(w.read(x), [FREE, x.shape[-1]]), x)
     )
-    weights = _weights(w, op, op.tensors[1].array())
+    weights = _weights(w, op, op.tensors[1].array(), 2)
     is_large = op.tensors[1].dtype == "int8" and np.prod(op.tensors[1].shape) >= _SPLIT_SIZE
     if x.dtype == "int16" and not x.zero_point[0] and is_large and w.outer is None:
         high, low = _bytes_of(w, rows, x)
@@ -115,9 +133,7 @@ def _convolution(w: Writer, op: Operator, windows: Sequence[Window], kernel: np.
     attrs.update(
         dilations=[window.dilation for window in windows], group=x.shape[-1] // kernel.shape[1]
     )
-    w.finish(
-        op, w.node("Conv", [name, *_weights(w, op, kernel)], **attrs), channels_first(len(x.shape))
-    )
+    _convolved(w, op, "Conv", name, kernel, **attrs)
 
 
 def _transposed(w: Writer, op: Operator) -> None:
@@ -127,15 +143,17 @@ def _transposed(w: Writer, op: Operator) -> None:
         [(old - 1) * window.stride + window.reach - new for window, old, new in sizes]
     )
     cut, order = np.maximum(excess, 0), channels_first(len(x.shape))
-    name = w.node(
+    _convolved(
+        w,
+        op,
         "ConvTranspose",
-        [w.read(x, order), *_weights(w, op, op.tensors[1].array())],
+        w.read(x, order),
+        op.tensors[1].array(),
         strides=[window.stride for window in windows],
         dilations=[window.dilation for window in windows],
         pads=[*(cut // 2).tolist(), *(cut - cut // 2).tolist()],
         output_padding=(cut - excess).tolist(),
     )
-    w.finish(op, name, order)
 
 
 def pool(w: Writer, op: Operator) -> None:
@@ -156,8 +174,11 @@ def product(w: Writer, op: Operator) -> None:
         *batch, rows, columns = as_in_model(len(x.shape))
         return w.read(x, (*batch, columns, rows) if is_turned else None)
 
-    operands = map(operand, op.tensors[:2], (op.options["adj_x"], op.options["adj_y"]))
-    w.finish(op, w.node("MatMul", list(operands)))
+    left, right = map(operand, op.tensors[:2], (op.options["adj_x"], op.options["adj_y"]))
+    if w.device.is_symmetric and op.tensors[1].dtype == "int8" and not op.tensors[1].zero_point[0]:
+        # ONNX Runtime makes only codes with one reader unsigned, and signed ones would saturate.
+        right = w.rounded(w.fenced(right), op.tensors[1])
+    w.finish(op, w.node("MatMul", [left, right]))
 
 
 def einsum(w: Writer, op: Operator) -> None:

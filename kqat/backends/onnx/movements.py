@@ -122,7 +122,7 @@ def gather(w: Writer, op: Operator) -> None:
 
 def _rows(w: Writer, table: Tensor, indices: str, axis: int) -> str:
     """Codes are looked up first, so that no runtime dequantizes the whole table at each run."""
-    codes = w.array("table", table.array(), table.dtype)
+    codes = w.codes("table", table, table.array())
     codes = (
         cast(w, codes, "int4", "int8") if table.dtype == "int4" else codes
     )  # Gather takes no int4
@@ -130,7 +130,7 @@ def _rows(w: Writer, table: Tensor, indices: str, axis: int) -> str:
     if len(table.scale) == 1 and table.dtype != "int4":
         return w.node("DequantizeLinear", [rows, *w.grid(table, role="table_")])
     scales = w.node("Gather", [w.array("table_scale", table.scale[:, None]), indices])
-    return w.node("Mul", [cast(w, rows, "int8", "float32"), scales])
+    return w.node("Mul", [w.steps(rows, table), scales])
 
 
 def blocks(w: Writer, op: Operator) -> None:

@@ -1,6 +1,5 @@
 """ONNX Runtime on the CPU, and `ONNXModel`, which takes and gives real values."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ def session_for(
     threads: int | None = None,
     optimized_path: str = "",
 ) -> Any:
-    """`path` names the file if the runtime refuses it."""
+    """A session that computes as a default one does. `path` names the file in an error."""
     if kernels not in KERNELS:
         raise KqatError(f"kernels={kernels!r} is not valid. Choose from {', '.join(KERNELS)}.")
     require("onnxruntime")
@@ -34,8 +33,6 @@ def session_for(
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or 0, _ONLY_FATAL
     options.optimized_model_filepath = optimized_path
-    if _products_saturate():
-        options.add_session_config_entry("session.x64quantprecision", "1")
     if kernels == "reference":
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
@@ -44,23 +41,6 @@ def session_for(
         )
     except Exception as error:  # its exceptions have no common base
         raise KqatError(f"ONNX Runtime cannot run '{path}': {error}") from None
-
-
-@functools.cache
-def _products_saturate() -> bool:
-    """Whether the integer kernels add pairs of products in 16 bits, as on x86 without VNNI."""
-    import onnxruntime
-
-    text = """
-        <ir_version: 7, opset_import: ["" : 13]>
-        products (uint8[4, 16] x, int8[16, 16] kernel) => (int32[4, 16] y) {
-            y = MatMulInteger(x, kernel)
-        }
-    """
-    content = onnx.parser.parse_model(text).SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    inputs = {"x": np.full((4, 16), 255, np.uint8), "kernel": np.full((16, 16), 127, np.int8)}
-    return bool(np.any(session.run(None, inputs)[0] != 16 * 255 * 127))
 
 
 def runs_of(session: Any) -> Runs:

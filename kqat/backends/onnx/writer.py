@@ -18,7 +18,8 @@ from kqat.ir.names import Names
 from kqat.numerics.grid import NO_CLAMP
 
 Order = tuple[int, ...]  # for each axis as it is stored, which of the model's it is
-UNSIGNED_OFFSET = 128
+_UNSIGNED_OFFSET = 128
+_SAFE_CODE = 64  # two products of this and 255 still add up within 16 bits
 FIRST_OPSET = 13  # the first with a scale for each channel
 _FOLDED_SIZE = 2**14
 WIDE_OPSET = 21  # the first with 4 and 16 bits
@@ -85,6 +86,7 @@ class Writer:
     layer: str = ""
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     _forms: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    _codes: dict[tuple[Any, ...], str] = field(default_factory=dict)
 
     def inner(self) -> "Writer":
         return replace(self, outer=self, nodes=[], _forms={})
@@ -112,19 +114,37 @@ class Writer:
     def integers(self, role: str, values: Any) -> str:
         return self.array(role, values, "int64")
 
+    def held(self, x: Tensor) -> tuple[str, int]:
+        """The type in which the file holds the codes of `x`, and what that adds to each of them.
+
+        ONNX Runtime's x86 kernels need unsigned activations. Without VNNI, they add pairs of
+        uint8 x int8 products in 16 bits, which saturates. With an unsigned kernel they are exact,
+        but slower, so a kernel whose codes are too small to saturate stays signed.
+        """
+        if x.dtype != "int8" or self.device.is_symmetric:
+            return x.dtype, 0
+        if x.data is not None and x.array().min() >= -_SAFE_CODE and x.array().max() <= _SAFE_CODE:
+            return x.dtype, 0
+        return "uint8", _UNSIGNED_OFFSET
+
     def grid(self, x: Tensor, is_port: bool = False, role: str = "") -> list[str]:
-        """The scale and the zero point of a tensor."""
-        dtype, zero = x.dtype, x.zero_point
-        if dtype == "int8" and not is_port and x.data is None and not self.device.is_symmetric:
-            # ONNX Runtime's x86 kernels take unsigned activations. It converts only some itself.
-            dtype, zero = "uint8", zero + UNSIGNED_OFFSET
-        shape = () if len(x.scale) == 1 else (-1,)
+        """The scale and the zero point of a tensor. A port has them in its own type."""
+        dtype, offset = (x.dtype, 0) if is_port else self.held(x)
+        zero, shape = x.zero_point + offset, () if len(x.scale) == 1 else (-1,)
         key = ("grid", dtype, x.scale.tobytes(), zero.tobytes())
-        # Where ONNX Runtime makes kernels unsigned, it fails on two that share a zero point.
         if key not in self._forms or x.data is not None:
             scale = self.array(f"{role}scale", x.scale.reshape(shape))
             self._forms[key] = [scale, self.array(f"{role}zero_point", zero.reshape(shape), dtype)]
         return self._forms[key]
+
+    def codes(self, role: str, x: Tensor, values: np.ndarray) -> str:
+        """The initializer of a constant's codes. Layers with the same ones share it."""
+        dtype, offset = self.held(x)
+        key = (dtype, values.shape, values.tobytes())
+        # Asked for precise sums, ONNX Runtime fails on signed codes that two nodes read.
+        if key not in self._codes or self.device.is_symmetric:
+            self._codes[key] = self.array(role, values.astype(np.int32) + offset, dtype)
+        return self._codes[key]
 
     def rounded(self, name: str, x: Tensor) -> str:
         """Values on the grid of `x`, if it has one."""
@@ -132,6 +152,10 @@ class Writer:
             return name
         grid = self.grid(x)
         return self.node("DequantizeLinear", [self.node("QuantizeLinear", [name, *grid]), *grid])
+
+    def fenced(self, name: str) -> str:
+        """The same values, behind a node that ONNX Runtime neither removes nor fuses across."""
+        return self.node("Sum", [name])
 
     def put(self, y: Tensor, name: str, order: Order | None = None) -> None:
         """Round an operator's result, and note where it is."""
@@ -200,9 +224,6 @@ class Writer:
             return self.array(role, values, x.dtype)
         if self.device.is_symmetric and len(x.scale) == 1 and x.zero_point[0]:
             return self.array(role, x.real(values))
-        key = ("constant", x.dtype, values.shape, x.data, values.strides)
-        if key not in self._forms:  # a layer that is called twice has one kernel
-            self._forms[key] = self.array(role, values, x.dtype)
         if (
             not (may_fuse or is_kernel)
             and not x.zero_point.any()
@@ -212,12 +233,16 @@ class Writer:
         ):
             # Runtimes work this out once, but would run a DequantizeLinear each time.
             sizes = [-1 if other == axis else 1 for other in range(values.ndim)]
-            reals = self.node("Cast", [self._forms[key]], to=type_code("float32"))
+            reals = self.steps(self.codes(role, x, values), x)
             return self.node("Mul", [reals, self.array(f"{role}_scale", x.scale.reshape(sizes))])
         options: dict[str, Any] = {"axis": axis} if len(x.scale) > 1 else {}
-        return self.node(
-            "DequantizeLinear", [self._forms[key], *self.grid(x, role=f"{role}_")], **options
-        )
+        operands = [self.codes(role, x, values), *self.grid(x, role=f"{role}_")]
+        return self.node("DequantizeLinear", operands, **options)
+
+    def steps(self, codes: str, x: Tensor) -> str:
+        """Codes of the constant `x`, which has no zero point, as signed floats."""
+        name, offset = self.node("Cast", [codes], to=type_code("float32")), self.held(x)[1]
+        return self.node("Sub", [name, self.array("offset", offset)]) if offset else name
 
     def reshaped(self, name: str, shape: Sequence[int]) -> str:
         return self.node("Reshape", [name, self.integers("shape", shape)])
