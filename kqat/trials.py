@@ -36,11 +36,17 @@ _ALWAYS_CONVERTED = (
 Converter = Callable[[Sequence[Rule]], Conversion]  # from rules that go before the user's
 
 
-def trial_file(q: compat.Model, batch: Batch, target: str | None) -> tuple[bytes, Sequence[Trial]]:
-    """The default export of a model that may have no ranges yet, and its float layers' trials."""
+def trial_file(
+    q: compat.Model, batch: Batch, target: str | None, *, streaming: bool = False
+) -> tuple[bytes, Sequence[Trial]]:
+    """The default export of a model that may have no ranges yet, and its float layers' trials.
+
+    With `streaming`, it is the file of `export(streaming=True)`. A stateful model has no other.
+    """
     replay, device = Replay(q), DEVICES[target or LITERT]
     io_dtype = "float32" if replay.needs_float_ports or device.is_symmetric else "int8"
-    form = Form([array.shape[1:] for array in batch], 1, io_dtype, bool(replay.stateful_layers))
+    streaming = streaming or bool(replay.stateful_layers)
+    form = Form([array.shape[1:] for array in batch], 1, io_dtype, streaming)
     with _rough_ranges(replay, batch):
         if target is not None and device.reads_onnx:
             return onnx_bytes(replay, form, target), []
