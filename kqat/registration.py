@@ -18,7 +18,7 @@ SAVED_CLASSES = {
     "kqat.layers": (
         *("ConvBnAct", "DenseBnAct", "ActivationGrid", "Weights", "QuantizedLinear"),
         *("QuantizedOperator", "QuantizedPart", "FloatLayer", "FloatOperator", "Passthrough"),
-        *("TrainingOnly", "Recurrence", "FloatRecurrence"),
+        *("TrainingOnly", "Recurrence", "FloatRecurrence", "DecidedInput"),
     ),
 }
 

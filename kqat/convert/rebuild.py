@@ -18,6 +18,7 @@ from kqat.ir.node import Node
 from kqat.ir.ops import Placement
 from kqat.layers.activation_grid import ActivationGrid
 from kqat.layers.base import Site, Weights, WeightSpec
+from kqat.layers.decided_input import DecidedInput
 from kqat.layers.kept import (
     FloatLayer,
     QuantizedPart,
@@ -273,7 +274,8 @@ class _Builder:
             return self._kept(first, sites, options)
         if first.op != "Linear":
             counts = any(site.delay and site.constants for site in sites)
-            return QuantizedOperator.of(self.keras)(sites, counts_steps=counts, **options)
+            kind = DecidedInput if "tests" in first.attrs else QuantizedOperator
+            return kind.of(self.keras)(sites, counts_steps=counts, **options)
         return self._linear(first, sites, options)
 
     def _kept(self, node: Node, sites: list[Site], options: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from kqat.layers.activation_grid import ActivationGrid
 from kqat.layers.blocks import ConvBnAct, DenseBnAct
+from kqat.layers.decided_input import DecidedInput
 from kqat.layers.float_operator import FloatOperator
 from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.layers.kept import FloatLayer, QuantizedPart, TrainingOnly
@@ -13,6 +14,7 @@ from kqat.layers.recurrence import Recurrence
 __all__ = [
     "ActivationGrid",
     "ConvBnAct",
+    "DecidedInput",
     "DenseBnAct",
     "FloatLayer",
     "FloatOperator",

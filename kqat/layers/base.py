@@ -17,6 +17,7 @@ from kqat import compat
 from kqat.errors import KqatError
 from kqat.ir.ops import Op, Placement, op_named
 from kqat.ir.program import Program
+from kqat.layers.resetting import ResetsStates
 from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
 from kqat.numerics.structure import Structure
 from kqat.numerics.xla import with_gradient
@@ -202,7 +203,7 @@ def _with_projected_gradient(variable: compat.Variable, structure: Structure) ->
     return with_gradient(lambda: [weights], lambda _, g: [structure(g[0])], [weights])[0]
 
 
-class QuantizedLayer(VersionedLayer):
+class QuantizedLayer(VersionedLayer, ResetsStates):
     """One operator of the deployed model.
 
     Args:

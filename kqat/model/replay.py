@@ -17,6 +17,7 @@ from kqat.ir.node import post_order
 from kqat.ir.ops import Op
 from kqat.layers.activation_grid import ActivationGrid, finish
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Site, values_of
+from kqat.layers.decided_input import DecidedInput
 from kqat.layers.float_operator import FloatOperator
 from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.layers.kept import FloatLayer, QuantizedPart, fill
@@ -267,8 +268,12 @@ class Replay:
 
     @property
     def needs_float_ports(self) -> bool:
-        """Whether `auto_quantize` found that no integer input or output keeps the answers."""
-        return any(call.site.attrs.get("needs_floats") for call in self.calls)
+        """Whether integer inputs or outputs would lose the answers, or change a decision."""
+        return any(
+            call.site.attrs.get("needs_floats")
+            or (isinstance(call.layer, DecidedInput) and call.layer.changes_decisions(call.grid))
+            for call in self.calls
+        )
 
     @property
     def target(self) -> str | None:
