@@ -16,6 +16,8 @@ from kqat.errors import KqatError
 from kqat.model.replay import Replay
 
 _LARGEST_FILE = 2**31 - 2**20
+# These take real values as they are, where rounding would change what they decide.
+_DECISIONS = ("CAST", "EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 
 class Written(NamedTuple):
@@ -42,9 +44,10 @@ def written(replay: Replay, form: Form, target: str, checks_target: bool = True)
 
 
 def check_integer_only(file: File) -> None:
-    """Floats may appear only in skipped layers, in conversions, and where only a shape is read."""
+    """Floats may appear only in skipped layers, conversions and decisions, or for their shape."""
     for operator in file.operators():
         is_expected = operator.in_island or operator.kind in ("QUANTIZE", "DEQUANTIZE", "SHAPE")
+        is_expected |= operator.kind in _DECISIONS and not operator.outputs[0].is_float
         if not is_expected and any(tensor.is_float for tensor in operator.tensors):
             raise KqatError(
                 f"Layer '{operator.layer}' would leave the float operator {operator.kind} in the "

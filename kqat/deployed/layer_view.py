@@ -95,7 +95,8 @@ class LayerView:
             grid = self.builder.on_grid("", self._operands[0][index].grid, constant_codes(site))
             row = self.builder.codes_like(grid, "constant", grid.codes(operand.value))
         else:
-            values = np.floor(operand.value) if operand.value.dtype.kind == "f" else operand.value
+            is_id = operand.value.dtype.kind == "f" and dtype != "float32"
+            values = np.floor(operand.value) if is_id else operand.value
             dtype = dtype or self.builder.plain_type(values.dtype.name)
             row = self.builder.constant("constant", values, dtype)
         return self.builder.repeated(row, operand)

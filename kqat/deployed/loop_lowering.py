@@ -14,6 +14,8 @@ from kqat.deployed.loops import LOOP, Loop, PlainLstm
 from kqat.devices import Storage
 from kqat.layers.base import Signal
 from kqat.model.replay import Key, LayerCall, Replay
+from kqat.numerics.grid import Grid
+from kqat.numerics.recurrence import GATE_SCALE
 
 _ROW_BY_ROW = ("Linear", "Quantize", "Dropped", "StridedSlice")
 
@@ -167,7 +169,8 @@ def _plain_lstm(cell: Cell, views: Mapping[LayerCall, LayerView]) -> PlainLstm |
         weights = view.weights()
         facts = call.layer.kernel_facts(None, weights.bits, len(weights.scale) > 1, True)
         is_whole = view.builder.device.storage(facts) == Storage(8)
-        if facts.per_channel or not is_whole or not (call.grid and call.grid.is_pinned):
+        has_gate_scale = Grid.unpack(view.results[0][0].grid).scale == GATE_SCALE
+        if facts.per_channel or not is_whole or not has_gate_scale:
             return None
         found.append(weights)
     return PlainLstm(*found) if len(found) == 2 else None

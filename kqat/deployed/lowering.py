@@ -129,6 +129,8 @@ def _lower_calls(
                 _check_grids(view)
             if batch_size is None and call in needed and call not in cells:
                 check_any_batch(view)
+            if call in needed and call.site.op in ("Cast", "Equal", "NotEqual"):
+                _check_unrounded(view)
             if (cell := cells.get(call)) is not None:
                 waiting[call] = view
                 if call is cell.inner[-1]:
@@ -171,6 +173,16 @@ def _check_scales(layer: str, what: str, scales: np.ndarray) -> None:
         raise KqatError(
             f"Training has diverged at layer '{layer}': the scale of its {what} is {greatest:.2g}. "
             "Load a checkpoint from before that, and train with a lower learning rate."
+        )
+
+
+def _check_unrounded(view: LayerView) -> None:
+    """Refuse a cast of real values, or a test for one value, that would get integer codes."""
+    x = view.computed(0)
+    if x is not None and x.scale is not None and view.signals[0][0].values.dtype.is_floating:
+        raise view.builder.refusal(
+            "it needs the exact values of an input, which integer codes do not hold. Export with "
+            "io_dtype='float32', or give the model that column as an input of integers."
         )
 
 
