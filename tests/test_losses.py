@@ -164,3 +164,15 @@ def test_a_tape_without_the_training_flag_is_told(K):
             q(images(), training=True)
     with pytest.warns(UserWarning, match="training=True"), tf.GradientTape():
         q(images())
+
+
+@pytest.mark.parametrize("inner", ["dense", "model", "custom"])
+def test_losses_under_time_distributed_count_as_in_float(K, inner):
+    layers, x = layers_with_losses(K), images(16, (3, 8))
+    layers["model"] = chain(K, layers["dense"], shape=(8,))
+    model = chain(K, K.layers.TimeDistributed(layers[inner]), shape=(3, 8))
+    totals = []
+    for network in (model, kqat.quantize_model(model, calibration_data=x)):
+        network.compile("sgd", lambda y, p: 0 * p)
+        totals.append(network.evaluate(x, x, batch_size=10, verbose=0))
+    assert totals[1] == pytest.approx(totals[0], rel=0.02)

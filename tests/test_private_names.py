@@ -49,6 +49,11 @@ def mixed_kernel():
     return chain(tf_keras, tf_keras.layers.Dense(2, dtype="mixed_float16"), shape=(3,)).weights[0]
 
 
+def mirrored_variable():
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        return tf.Variable(0.0)
+
+
 def both(make):
     return lambda: [make(keras), make(tf_keras)]
 
@@ -56,7 +61,9 @@ def both(make):
 # For each private attribute, objects that must have it.
 HOLDERS = {
     "__internal__": lambda: [tf],
+    "_autocast": lambda: [keras.Variable(0.0)],
     "_callable_losses": lambda: [tf_keras.layers.Dense(1)],
+    "_common_name": lambda: [mirrored_variable()],
     "_compile_metrics": lambda: [compiled(keras)],
     "_compute_loss_has_training_arg": lambda: [functional(keras)],
     "_constraint": lambda: [tf.Variable(0.0, constraint=tf.abs)],
@@ -64,6 +71,8 @@ HOLDERS = {
     "_functional": lambda: [compiled(keras), keras.Sequential()],
     "_get_function": lambda: [tf.Graph()],
     "_handle_data": lambda: [tf.Variable(0.0).handle],
+    "_handle_name": lambda: [tf.Variable(0.0)],
+    "_inbound_nodes": both(lambda K: K.layers.Dense(1)),
     "_inputs_struct": lambda: [functional(keras)],
     "_is_graph_network": lambda: [functional(tf_keras)],
     "_keras_history": both(lambda K: K.Input((1,))),
@@ -71,12 +80,16 @@ HOLDERS = {
     "_keras_mask": both(lambda K: K.layers.Masking()(tf.ones((1, 2, 2)))),
     "_learning_rate": lambda: [tf_keras.optimizers.SGD()],
     "_loss_scale": lambda: [tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.SGD())],
+    "_metric_obj": lambda: [tf_keras.metrics.Mean()(1.0)],
+    "_metrics": both(lambda K: K.layers.Dense(1)),
     "_nested_inputs": lambda: [functional(tf_keras)],
     "_nested_outputs": lambda: [functional(tf_keras)],
     "_nodes_by_depth": both(functional),
     "_non_trainable_variables": lambda: [keras.layers.Dense(1)],
     "_non_trainable_weights": lambda: [tf_keras.layers.Dense(1)],
+    "_outbound_nodes": both(lambda K: K.layers.Dense(1)),
     "_outputs_struct": lambda: [functional(keras)],
+    "_path": lambda: [keras.Variable(0.0)],
     "_set_dtype_policy": lambda: [tf_keras.layers.Dense(1)],
     "_symbolic_build": lambda: [compiled(keras)],
     "_trainable_variables": lambda: [keras.layers.Dense(1)],
@@ -109,6 +122,7 @@ def test_it_has_not_moved(name):
 
 def test_tf_keras_still_asks_a_layer_for_its_outputs_by_this_name():
     assert hasattr(tf_keras.layers.Layer, "_infer_output_signature")
+    assert hasattr(tf_keras.layers.Layer, "_expects_mask_arg")
 
 
 def test_tf_keras_still_keeps_regularizers_where_kqat_finds_them():

@@ -5,7 +5,6 @@ raises an error. `tests/test_private_names.py` checks each against the installed
 """
 
 from kqat.compat.building import (
-    add_constraint,
     built_copy,
     copy_state,
     fresh_inputs,
@@ -22,11 +21,15 @@ from kqat.compat.calling import (
     has_mask,
     is_converting,
     is_evaluating,
+    is_metric_result,
     is_taping,
     logits_of,
+    mask_of,
+    set_mask,
     wants_only_shapes,
     with_logits,
 )
+from kqat.compat.copying import Copier
 from kqat.compat.kerases import (
     KERASES,
     Callback,
@@ -66,10 +69,12 @@ from kqat.compat.reading import (
     depthwise_kernel,
     ends,
     handles,
+    held_metrics,
     layer_calls,
     objectives,
     output_names,
     parts,
+    path_of,
     producer,
     untracked,
     weight_facts,
@@ -80,6 +85,7 @@ from kqat.compat.subclassing import (
     framework_attributes,
     graph_config,
     graph_members,
+    own_attributes,
     own_members,
     set_attribute,
 )
@@ -95,12 +101,14 @@ from kqat.compat.tracing import (
     same_operator,
     with_autograph,
 )
+from kqat.compat.variables import add_constraint, set_path
 from kqat.compat.wrappers import shadowed, tfmot_wrappers_bypassed
 
 __all__ = [
     "EXCLUSIVE",
     "KERASES",
     "Callback",
+    "Copier",
     "DeclaredLayer",
     "Keras",
     "Layer",
@@ -135,6 +143,7 @@ __all__ = [
     "handles",
     "has_custom_gradient",
     "has_mask",
+    "held_metrics",
     "in_float32",
     "in_full_precision",
     "inlined_call",
@@ -142,6 +151,7 @@ __all__ = [
     "is_evaluating",
     "is_keras3",
     "is_layer",
+    "is_metric_result",
     "is_model",
     "is_stock",
     "is_stock_class",
@@ -156,11 +166,14 @@ __all__ = [
     "load_model",
     "load_saved_model",
     "logits_of",
+    "mask_of",
     "new_graph",
     "objectives",
     "output_names",
+    "own_attributes",
     "own_members",
     "parts",
+    "path_of",
     "producer",
     "reason_of",
     "register",
@@ -171,6 +184,8 @@ __all__ = [
     "serialize",
     "set_attribute",
     "set_dtype_policy",
+    "set_mask",
+    "set_path",
     "shadowed",
     "tfmot",
     "tfmot_wrappers_bypassed",

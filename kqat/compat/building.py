@@ -1,24 +1,22 @@
 """Making models and layers like those that the user gave."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from kqat.compat.copying import Copier
 from kqat.compat.kerases import (
-    AutoCastVariable,
     Layer,
     Model,
-    Variable,
     is_keras3,
     is_layer,
     is_stock,
     keras_of,
 )
-from kqat.compat.reading import ends, parts, producer, replica_copies, untracked
+from kqat.compat.reading import ends, parts, producer, untracked
 from kqat.compat.tracing import recursion_room
 from kqat.errors import KqatError
 
@@ -55,9 +53,9 @@ def fresh_inputs(model: Model) -> Any:
 
 
 def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
-    """A fresh layer of the same configuration. One without state serves as its own copy."""
+    """A fresh layer of the same configuration. One without variables needs no `get_config`."""
     if not (is_layer(layer) and layer.variables) and name in (None, layer.name):
-        return layer
+        return Copier(layer)(layer) if is_layer(layer) else layer
     module = keras_of(layer)
     classes = {type(part).__name__: type(part) for part in parts(layer) if not is_stock(part)}
     with module.saving.custom_object_scope(classes):
@@ -126,28 +124,3 @@ def in_float32(layer: Layer) -> Iterator[None]:
     finally:
         for part, name in zip(layers, before, strict=True):
             set_dtype_policy(part, name)
-
-
-class _AsConstraint(keras.constraints.Constraint):
-    """Keras 3.12 takes no plain function as a variable's constraint."""
-
-    def __init__(self, function: Callable[[Any], tf.Tensor]) -> None:
-        self._function = function
-
-    def __call__(self, weights: Any) -> tf.Tensor:
-        return self._function(weights)
-
-
-def add_constraint(variable: Variable, constraint: Callable[[Any], tf.Tensor]) -> None:
-    """Have optimizers apply `constraint` after the one that the variable may already have."""
-    first = variable.constraint or (lambda weights: weights)
-
-    def both(weights: Any) -> tf.Tensor:
-        return constraint(first(weights))
-
-    if isinstance(variable, keras.Variable):
-        variable.constraint = _AsConstraint(both)
-        return
-    inner = variable._variable if isinstance(variable, AutoCastVariable) else variable
-    for copy in replica_copies(inner):
-        copy._constraint = both  # tf.Variable has no setter

@@ -3,6 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
@@ -57,6 +58,21 @@ def with_logits(probabilities: tf.Tensor, logits: tf.Tensor | None) -> tf.Tensor
 def has_mask(tensor: tf.Tensor) -> bool:
     """Whether Keras has attached a mask to a layer's result."""
     return getattr(tensor, "_keras_mask", None) is not None
+
+
+def mask_of(tensor: Any) -> tf.Tensor | None:
+    """The mask that Keras has attached to a layer's result, if any."""
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
+    """Attach the mask that later layers, losses and metrics take for this tensor's."""
+    tensor._keras_mask = mask
+
+
+def is_metric_result(value: Any) -> bool:
+    """Whether calling one of tf_keras's metrics gave this value."""
+    return hasattr(value, "_metric_obj")
 
 
 def has_custom_gradient(op: tf.Operation) -> bool:

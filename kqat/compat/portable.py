@@ -1,7 +1,6 @@
 """Writing a layer once, for both Keras and for tfmot's configs."""
 
 import inspect
-import itertools
 from typing import Any
 
 import keras
@@ -23,8 +22,6 @@ from kqat.compat.kerases import (
     tf_keras,
 )
 from kqat.compat.reading import depthwise_kernel
-
-_WEIGHT_NUMBERS = itertools.count()
 
 
 def register(cls: Any) -> Any:
@@ -63,6 +60,9 @@ class PortableLayer(LayerBase):
 class DeclaredLayer(PortableLayer):
     """A layer that states its outputs, which spares Keras a trace of `call` to find them."""
 
+    # tf_keras would pass a skipped layer's mask on, as a decorated `call` seems to take anything.
+    _expects_mask_arg = False
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(autocast=False, **kwargs)
         self.built = True
@@ -97,17 +97,15 @@ def add_variable(layer: Layer, name: str, value: Any, trainable: bool, **options
     """A variable that reads as float32 under any dtype policy."""
     value = np.asarray(value)
     autocast = "autocast" if is_keras3(keras_of(layer)) else "experimental_autocast"
-    # An .h5 file stores the weights of a layer, and of all layers in it, by their full names.
-    with tf.name_scope(f"weight_{next(_WEIGHT_NUMBERS)}"):
-        return layer.add_weight(
-            name=name,
-            shape=value.shape,
-            dtype=value.dtype.name if value.dtype.kind in "iub" else "float32",
-            initializer=lambda shape, dtype=None, **_: tf.constant(value, dtype),
-            trainable=trainable,
-            **{autocast: False},
-            **options,
-        )
+    return layer.add_weight(
+        name=name,
+        shape=value.shape,
+        dtype=value.dtype.name if value.dtype.kind in "iub" else "float32",
+        initializer=lambda shape, dtype=None, **_: tf.constant(value, dtype),
+        trainable=trainable,
+        **{autocast: False},
+        **options,
+    )
 
 
 def variable_like(layer: Layer, variable: Variable) -> Variable:

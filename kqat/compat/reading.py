@@ -74,6 +74,16 @@ def weight_facts(model: Model | None) -> Iterator[WeightFacts]:
             )
 
 
+def path_of(variable: Variable) -> str:
+    """The variable's name, behind those of the layers in which it was made."""
+    return variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
+
+
+def held_metrics(layer: Layer) -> list[Any]:
+    """The list of the metrics that this very layer reports. Appending to it adds one."""
+    return layer._metrics if is_layer(layer) else []
+
+
 def handles(variable: Variable) -> list[tf.Tensor]:
     """The resources by which a traced graph may read the variable, one a replica."""
     backing = variable._value if isinstance(variable, keras.Variable) else variable

@@ -8,6 +8,12 @@ from kqat.compat.kerases import Keras, Model, is_keras3, is_stock_class, keras_o
 from kqat.compat.reading import ends
 from kqat.compat.tracing import recursion_room
 
+# The attributes that Keras gives a model only once it is built, called, trained or saved.
+_SET_IN_USE = (
+    *("history", "stop_training", "stop_evaluating", "stop_predicting", "_initial_epoch"),
+    *("_eval_epoch_iterator", "_eval_data_handler", "_initial_step", "_build_input_shape"),
+)
+
 
 def own_members(cls: type) -> dict[str, Any]:
     """By name, what a model class and its bases define beyond Keras's own classes."""
@@ -47,10 +53,20 @@ def graph_config(model: Model) -> dict[str, Any]:
     return {**config, "trainable": model.trainable}
 
 
+def own_attributes(model: Model) -> dict[str, Any]:
+    """By name, the attributes of a model that are not Keras's."""
+    taken = framework_attributes(keras_of(model))
+    return {name: value for name, value in vars(model).items() if name not in taken}
+
+
 @functools.cache
 def framework_attributes(module: Keras) -> frozenset[str]:
-    """The attributes that Keras itself keeps on a compiled model."""
+    """The attributes that Keras itself keeps on a model."""
     x = module.Input((1,), name="input")
-    model = module.Model(x, module.layers.Identity(name="output")(x), name="blank")
-    model.compile(module.optimizers.SGD(name="SGD"), "mse", metrics=["mae"])
-    return frozenset(vars(model)) | {"history"}
+    models = [
+        module.Model(x, module.layers.Identity(name="output")(x), name="blank"),
+        module.Sequential([x, module.layers.Identity(name="output")], name="blank"),
+    ]
+    for model in models:
+        model.compile(module.optimizers.SGD(name="SGD"), "mse", metrics=["mae"])
+    return frozenset(_SET_IN_USE).union(*map(vars, models))

@@ -1,5 +1,6 @@
 """A Keras model as one flat graph."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def capture(model: compat.Model, inputs: Any, plan: Plan) -> tuple[Graph, Any]:
     readers = [_Reader(trace, variables) for trace in traces]
     deployed, training = (reader.graph(model) for reader in readers)
     _check_weights_found(model, deployed, readers[0].untracked)
-    _merge_training(deployed, training, model)
+    deployed = _merged(deployed, training, model)
     _inline_losses(deployed)
     for node, tensor in zip(deployed.inputs, tf.nest.flatten(inputs), strict=True):
         node.scope = (Call(compat.producer(tensor)),)
@@ -107,7 +108,8 @@ class _Reader:
         outputs = tf.nest.flatten(self.trace.outputs)
         if not outputs or not all(isinstance(y, tf.Tensor) for y in outputs):
             raise KqatError(f"Model '{model.name}' must return tensors, or a list or dict of them.")
-        ends = [self.trace.inputs, outputs, self.trace.losses]
+        reports = [*self.trace.losses, *self.trace.masks, *self.trace.updates]
+        ends = [self.trace.inputs, outputs, reports]
         self._captured = {inner.name: outer for outer, inner in self.trace.graph.captures}
         side_effects = list(self._side_effects())
         self._read([tensor for group in ends for tensor in group], None)
@@ -292,6 +294,29 @@ def _folded(node: Node) -> Node:
         return node
     value = program.apply(node.op, [tf.constant(array) for array in arrays], node.attrs).numpy()
     return node if picks_sizes and np.any(value < 0) else constant(value)
+
+
+def _merged(deployed: Graph, training: Graph, model: compat.Model) -> Graph:
+    """One graph for both traces. Only the metrics that they update may differ."""
+    ours, theirs = ([x for x in g.losses if x.op == "MetricUpdate"] for g in (deployed, training))
+    if [x.payload for x in ours] == [x.payload for x in theirs]:
+        _merge_training(deployed, training, model)
+        return deployed
+    common = [
+        replace(graph, losses=[x for x in graph.losses if x.op != "MetricUpdate"])
+        for graph in (deployed, training)
+    ]
+    _merge_training(common[0], common[1], model)
+    known = dict(zip(common[1].nodes(), common[0].nodes(), strict=False))
+    variables = {id(x.payload): x for x in deployed.nodes() if x.op == "Variable"}
+    for node in post_order(theirs, lambda x: [] if x in known else x.inputs):
+        if node not in known:
+            node.inputs = [known[source] for source in node.inputs]
+            known[node] = variables.get(id(node.payload), node)
+    for flag, updates in ((False, ours), (True, theirs)):
+        for node in updates:
+            node.attrs["training"] = flag
+    return replace(deployed, losses=deployed.losses + theirs)
 
 
 def _merge_training(deployed: Graph, training: Graph, model: compat.Model) -> None:

@@ -21,8 +21,9 @@ from kqat.convert.rebuild import rebuild
 from kqat.convert.simplify import simplify
 from kqat.convert.support import check_supported
 from kqat.ir.node import Graph, Node
+from kqat.layers.base import name_variables
 
-Variables = dict[int, compat.Variable]  # by the id of a float variable, its copy
+Variables = dict[int, compat.Variable]  # by the id of a float variable or metric, its copy
 Sites = dict[Node, tuple[compat.Layer, int]]
 
 
@@ -110,6 +111,13 @@ def _convert(
         return attempt(finds_masks=False)
 
 
+def _name_as_in(model: compat.Model, q: compat.Model, copies: Variables) -> None:
+    """Give each copy its original's path, so that an optimizer's rules find it."""
+    originals = (facts.variable for facts in compat.weight_facts(model))
+    paths = {id(copies[id(x)]): compat.path_of(x) for x in originals if id(x) in copies}
+    name_variables(q.layers, paths)
+
+
 def _build(
     original: Original,
     annotator: Annotator,
@@ -122,6 +130,7 @@ def _build(
     built = rebuild(placed, model, tf.nest.flatten(original.inputs), original.output_names(results))
     outputs = tf.nest.pack_sequence_as(results, built.outputs)
     q = compat.functional_like(model, original.inputs, outputs)
+    _name_as_in(model, q, built.variables)
     sites = {node: built.sites[copy] for node, copy in copies.items() if copy in built.sites}
     if adjust is not None:
         adjust(sites)

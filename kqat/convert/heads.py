@@ -31,11 +31,27 @@ def unround_heads(placed: Placed) -> Placed:
         if is_last and sources <= set(node.inputs):
             node.unrounded = twins[node]
             return node
-        return Node("Passthrough", [node], node.shape, attrs={"losses": 0}, unrounded=twins[node])
+        return Node("Passthrough", [node], node.shape, unrounded=twins[node])
+
+    def for_keras(node: Node) -> Node:
+        if node.op == "MetricUpdate":
+            return node.but(inputs=[twins.get(source, source) for source in node.inputs])
+        return _from_exact_inputs(node) if node.op == "OutputMask" else twins.get(node, node)
 
     outputs = [with_twin(node) for node in graph.outputs]
-    losses = [twins.get(node, node) for node in graph.losses]
+    losses = [for_keras(node) for node in graph.losses]
     return replace(placed, graph=replace(graph, outputs=outputs, losses=losses))
+
+
+def _from_exact_inputs(mask: Node) -> Node:
+    """A mask's arithmetic on the model's inputs as they were given. Rounding would change it."""
+    copies: dict[Node, Node] = {}
+    for node in reach([mask]):
+        if node.inline and node.inputs:
+            copies[node] = node.but(inputs=[copies.get(x, x) for x in node.inputs])
+        elif node.op == "Quantize" and node.inputs[0].op == "Input" and node.inputs[0].is_float:
+            copies[node] = node.inputs[0]
+    return copies[mask]
 
 
 def _twin(node: Node, twins: dict[Node, Node]) -> Node | None:

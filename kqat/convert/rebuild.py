@@ -20,10 +20,12 @@ from kqat.layers.activation_grid import ActivationGrid
 from kqat.layers.base import Site, Weights, WeightSpec
 from kqat.layers.decided_input import DecidedInput
 from kqat.layers.kept import (
+    TENSOR,
     FloatLayer,
     QuantizedPart,
     TrainingOnly,
     activity_regularizers_of,
+    fill,
 )
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.operator import QuantizedOperator
@@ -71,13 +73,46 @@ def _frozen_as_a_whole(layer: Any) -> Any:
     return layer
 
 
+def _reporter(node: Node) -> int:
+    """The output whose layer hands Keras this loss, update of a metric, or mask."""
+    return node.attrs["output"] if node.op == "OutputMask" else 0
+
+
+class _Reports:
+    """Losses, updates of metrics and a mask, in the form that `layers/reports.py` reads.
+
+    Attributes:
+        count: How many there are.
+        operands: The layer's operands after its first.
+        attrs: Its site's attributes.
+        metrics: The float model's metrics that are updated.
+    """
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.count = len(nodes)
+        self.operands: list[Node] = []
+        self.attrs: dict[str, Any] = {"losses": [], "updates": []}
+        self.metrics = list(dict.fromkeys(x.payload for x in nodes if x.op == "MetricUpdate"))
+        for node in nodes:
+            start = 1 + len(self.operands)
+            self.operands += node.inputs if node.op in ("MetricUpdate", "OutputMask") else [node]
+            if node.op == "MetricUpdate":
+                slots = [{TENSOR: start + index} for index in range(len(node.inputs))]
+                update = {**fill(node.attrs, slots), "metric": self.metrics.index(node.payload)}
+                self.attrs["updates"].append(update)
+            elif node.op == "OutputMask":
+                self.attrs["mask"] = start
+            else:
+                self.attrs["losses"].append(start)
+
+
 class _Builder:
     """Makes a layer for each node, or for each group of nodes that are calls of one layer.
 
     Attributes:
         placed: What it builds from.
         keras: The float model's Keras.
-        copies: By the id of each float variable, the new one that took its value.
+        copies: By the id of each float variable or metric, the new one that stands for it.
         sites: For each node, its layer and which call of that it is.
     """
 
@@ -87,12 +122,14 @@ class _Builder:
         self.placed = placed
         self.keras = compat.keras_of(model)
         self._facts = {id(facts.variable): facts for facts in compat.weight_facts(model)}
+        self._copier = compat.Copier(model)
         self._structures = find_structures(placed)
         self.copies: dict[int, compat.Variable] = {}
         self.sites: dict[Node, tuple[compat.Layer, int]] = {}
         self._inputs = dict(zip(placed.graph.inputs, inputs, strict=True))
         self._examples = inputs[0].shape[0]
         self._names = Names(compat.producer(x).name for x in inputs)
+        self._reports: dict[Node, _Reports] = defaultdict(lambda: _Reports([]))  # by output
         # The nodes of the outputs, with the names that their layers must have.
         self._ends = self._end_nodes([self._names.claim(name) for name in outputs])
 
@@ -177,12 +214,16 @@ class _Builder:
         return lambda node: None if node in self._tied else own.setdefault(node, len(own))
 
     def _end_nodes(self, names: Sequence[str]) -> dict[Node, str]:
-        """The outputs under their names. The first also carries the losses and unused inputs."""
+        """The outputs under their names, each with its mask.
+
+        The first also carries the losses, the metrics and the unused inputs.
+        """
         graph, readers = self.placed.graph, self.placed.graph.readers()
         unused = [node for node in graph.inputs if not readers[node]]
         ends: dict[Node, str] = {}
-        for node, name in zip(graph.outputs, names, strict=True):
-            extras = [] if ends else [*graph.losses, *unused]
+        for index, (node, name) in enumerate(zip(graph.outputs, names, strict=True)):
+            mine = [x for x in graph.losses if _reporter(x) == index]
+            extras = [*mine, *([] if ends else unused)]
             can_be_named = node.op not in ("Input", "Item") and not self._shares_grid(node)
             is_only_call = _identity(node) is node or not any(
                 other.op == node.op and other is not node and _identity(other) == _identity(node)
@@ -194,8 +235,8 @@ class _Builder:
                 or node in ends
                 or not (is_new or (can_be_named and is_only_call and owner_name(node) == name))
             ):
-                attrs = {"losses": 0 if ends else len(graph.losses)}
-                node = Node("Passthrough", [node, *extras], node.shape, node.dtype, attrs)
+                node = Node("Passthrough", [node, *extras], node.shape, node.dtype)
+                self._reports[node] = _Reports(mine)
             ends[node] = name
         return ends
 
@@ -269,7 +310,8 @@ class _Builder:
             "dtype": self._policies[first],
         }
         if first.op == "Passthrough":
-            return Passthrough.of(self.keras)(sites, **options)
+            metrics = [self._metric(metric) for metric in self._reports[first].metrics]
+            return Passthrough.of(self.keras)(sites, metrics=metrics, **options)
         if first.op in _KEPT:
             return self._kept(first, sites, options)
         if first.op != "Linear":
@@ -277,6 +319,11 @@ class _Builder:
             kind = DecidedInput if "tests" in first.attrs else QuantizedOperator
             return kind.of(self.keras)(sites, counts_steps=counts, **options)
         return self._linear(first, sites, options)
+
+    def _metric(self, metric: Any) -> Any:
+        copy = self.copies[id(metric)] = self._copier(metric)
+        copy.reset_state()
+        return copy
 
     def _kept(self, node: Node, sites: list[Site], options: dict[str, Any]) -> Any:
         kind = QuantizedPart if "is_part" in node.attrs else _KEPT[node.op]
@@ -296,6 +343,9 @@ class _Builder:
         compat.copy_state(source, copy)
         pairs = zip(compat.weight_facts(source), compat.weight_facts(copy), strict=True)
         self.copies.update({id(old.variable): new.variable for old, new in pairs})
+        for ours, theirs in zip(compat.parts(source), compat.parts(copy), strict=False):
+            metrics = zip(compat.held_metrics(ours), compat.held_metrics(theirs), strict=False)
+            self.copies.update({id(old): new for old, new in metrics if old.name == new.name})
 
     def _linear(self, node: Node, sites: list[Site], options: dict[str, Any]) -> Any:
         choice, norm = self.placed.choices[node], node.payload
@@ -315,15 +365,19 @@ class _Builder:
         return layer
 
     def _site(self, node: Node, weight_index: Any) -> Site:
-        # After its value and its losses, a Passthrough lists inputs that the model never uses.
-        used = 1 + node.attrs["losses"] if node.op == "Passthrough" else len(node.inputs)
-        program, sources = compile_program(node.inputs[:used], weight_index)
+        operands, unused = node.inputs, []
+        if node.op == "Passthrough":
+            reports = self._reports[node]
+            operands, unused = [node.inputs[0], *reports.operands], node.inputs[1 + reports.count :]
+        program, sources = compile_program(operands, weight_index)
         unrounded = None
         if node.unrounded is not None:
             unrounded, sources = compile_program([node.unrounded], weight_index, sources)
-        self._sources[node] = sources + node.inputs[used:]
+        self._sources[node] = sources + unused
         if node.op == "Passthrough":
-            return Site(node.op, program, node.shape, node.dtype, unrounded=unrounded)
+            return Site(
+                node.op, program, node.shape, node.dtype, reports.attrs, unrounded=unrounded
+            )
         placement = self.placed.placements.get(node, Placement.NONE)
         has_data = placement is not Placement.NONE and node.op not in ("Linear", "Quantize")
         data = node.data_positions if has_data else ()

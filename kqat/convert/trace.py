@@ -8,7 +8,6 @@ import bisect
 import functools
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -57,6 +56,8 @@ class Trace:
         inputs: The graph's placeholders for the model's inputs, in the flat order.
         outputs: What the model returned.
         losses: The tensors that its layers added as losses.
+        updates: A leaf for each update of a metric.
+        masks: A leaf for each output that has a Keras mask.
         leaves: By the name of the placeholder that stands for each.
         training_only: The calls of dropout and its like.
         loop_numbers: Gives each recurrence its own.
@@ -66,6 +67,8 @@ class Trace:
         self.graph = compat.new_graph("capture")
         self.leaves: dict[str, Leaf] = {}
         self.losses: list[tf.Tensor] = []
+        self.updates: list[tf.Tensor] = []
+        self.masks: list[tf.Tensor] = []
         self.training_only: set[Call] = set()
         self.loop_numbers = itertools.count()
         self._plan = plan
@@ -77,6 +80,7 @@ class Trace:
         self._is_aside = False  # while a layer runs into a graph that is thrown away
         # The layers that the quantized model runs as they are. They add their own losses there.
         self._kept: set[int] = set()
+        self._reporting: set[int] = set()  # those of them that have added a loss or a metric
         with (
             self.graph.as_default(),
             compat.functions_inlined(),
@@ -90,6 +94,9 @@ class Trace:
                     self._add_loss(part, compat.deferred_losses(part))
             except Exception as error:
                 raise self._failure(model, error) from error
+            for index, output in enumerate(tf.nest.flatten(self.outputs)):
+                if (mask := compat.mask_of(output)) is not None:
+                    self.masks.append(self._report("OutputMask", [mask], {"output": index}))
         self._positions = {op.name: i for i, op in enumerate(self.graph.get_operations())}
 
     def scope_of(self, op: tf.Operation) -> Scope:
@@ -126,12 +133,43 @@ class Trace:
     def _hooks(self, model: compat.Model) -> Iterator[tuple[compat.Layer, str, Callable]]:
         for part in compat.parts(model):
             yield part, "add_loss", functools.partial(self._add_loss, part)
-            yield part, "add_metric", _drop_metric
+            yield part, "add_metric", functools.partial(self._add_metric, part)
+            for metric in compat.held_metrics(part):
+                yield metric, "update_state", functools.partial(self._update, part, metric)
+                yield metric, "result", self._metric_result
             if part is not model:
                 yield part, "call", self._hook(part)
 
+    def _report(self, op: str, inputs: list[Any], attrs: dict, payload: Any = None) -> tf.Tensor:
+        return self.emit(Leaf(op, inputs, attrs, payload, fields={"inline": True}), (), tf.float32)
+
+    def _add_metric(self, layer: compat.Layer, value: Any, name: Any = None, **_: Any) -> None:
+        if not compat.is_metric_result(value):  # or it has been updated already
+            # The model has run before, which made the metric.
+            known = (metric for metric in compat.held_metrics(layer) if metric.name == name)
+            metric = next(known, None) or compat.keras_of(layer).metrics.Mean(name=name)
+            self._update(layer, metric, value)
+
+    @tf.autograph.experimental.do_not_convert
+    def _update(self, layer: compat.Layer, metric: Any, /, *args: Any, **kwargs: Any) -> None:
+        if id(layer) in self._kept:
+            self._reporting.add(id(layer))
+        elif not self._is_aside:
+            tensors: list[tf.Tensor] = []
+            attrs = {"args": _slotted(args, tensors), "kwargs": _slotted(kwargs, tensors)}
+            self.updates.append(self._report("MetricUpdate", tensors, attrs, metric))
+
+    @tf.autograph.experimental.do_not_convert
+    def _metric_result(self) -> tf.Tensor:
+        if self._is_aside:
+            return tf.zeros(())
+        leaf = Leaf("Refused", [], {"reason": "computes with a metric's result"})
+        return self.emit(leaf, (), tf.float32)
+
     def _add_loss(self, layer: compat.Layer, loss: Any, **_: Any) -> None:
-        if not self._is_aside and id(layer) not in self._kept:
+        if id(layer) in self._kept:
+            self._reporting.add(id(layer))
+        elif not self._is_aside:
             losses = [item() if callable(item) else item for item in tf.nest.flatten(loss)]
             self.losses += [tf.convert_to_tensor(item) for item in losses if item is not None]
 
@@ -145,10 +183,13 @@ class Trace:
             outer = self._scope
             self._enter((*outer, Call(layer)))
             result = self._run(layer, original, signature.bind(*args, **kwargs))
+            mask = compat.mask_of(result)
             if self._plan.rounds_output(self._scope) and _is_among(result, (args, kwargs)):
                 result = self.record("Quantize", [result], result.shape)  # to carry that grid
-            quantizer = self._plan.traced_quantizer(self._scope)
-            result = result if quantizer is None else quantizer(result)
+            if (quantizer := self._plan.traced_quantizer(self._scope)) is not None:
+                result = quantizer(result)
+            if mask is not None:
+                compat.set_mask(result, mask)
             self._enter(outer)  # not after an error, whose message names the layer
             return result
 
@@ -164,15 +205,20 @@ class Trace:
         recorder = stock_layers.recorder_for(layer)
         if recorder is not None:
             (_, inputs), *options = bound.arguments.items()
-            return recorder(self, layer, stock_layers.as_computed(layer, inputs), **dict(options))
+            counts = len(self.losses), len(self.updates)
+            result = recorder(self, layer, stock_layers.as_computed(layer, inputs), **dict(options))
+            is_repeater = isinstance(layer, compat.keras_of(layer).layers.TimeDistributed)
+            if not is_repeater or counts == (len(self.losses), len(self.updates)):
+                return result
+            # What the inner layer adds depends on how often, and on what shape, Keras calls it.
+            del self.losses[counts[0] :], self.updates[counts[1] :]
+            return call(*bound.args, **bound.kwargs)
         if (shape := self._training_only_shape(layer, call, bound)) is not None:
             self.training_only.add(self._scope[-1])
             self._kept.add(id(layer))
             attrs, tensors, training = _template(layer, bound)
-            added: list[Any] = []
-            with compat.shadowed([(layer, "add_loss", lambda loss, **_: added.append(loss))]):
-                deployed = _with_training(call, bound, False)
-            attrs["adds_losses"] = bool(added or layer.activity_regularizer)
+            deployed = _with_training(call, bound, False)
+            attrs["adds_losses"] = bool(id(layer) in self._reporting or layer.activity_regularizer)
             leaf = Leaf("TrainingOnly", [deployed, *tensors], attrs, layer, training)
             return self.emit(leaf, shape, deployed.dtype)
         return call(*bound.args, **bound.kwargs)
@@ -205,7 +251,18 @@ class Trace:
         for index, result in enumerate(flat):
             item = Leaf("Item", [island], {"index": index, "has_probabilities": has_probabilities})
             items.append(self.emit(item, result.shape, result.dtype))
+        if any(compat.mask_of(result) is not None for result in flat):
+            for item, mask in zip(items, self._masks_from(call, bound), strict=True):
+                compat.set_mask(item, mask)
         return tf.nest.pack_sequence_as(results, items)
+
+    def _masks_from(self, call: Callable, bound: Any) -> list[tf.Tensor | None]:
+        """The masks that a kept layer's `call` gives its results. No more of that trace is read."""
+        self.training_only.add(self._scope[-1])  # its updates of variables are not the graph's
+        self._is_aside = True
+        results = _with_training(call, bound, False)
+        self._is_aside = False
+        return [compat.mask_of(result) for result in tf.nest.flatten(results)]
 
     def _training_only_shape(self, layer: compat.Layer, call: Callable, bound: Any) -> Any:
         """The shape of the result of dropout, noise or augmentation. None for any other layer."""
@@ -267,21 +324,17 @@ def _spec(tensor: tf.Tensor) -> list[Any]:
     return [tensor.shape.as_list(), "float32" if tensor.dtype.is_floating else tensor.dtype.name]
 
 
-def _drop_metric(value: Any, name: str | None = None, **_: Any) -> None:
-    warnings.warn(
-        f"The quantized model does not report the metric '{name}' that add_metric adds. "
-        "Pass metrics to compile().",
-        stacklevel=2,
-    )
-
-
 def _with_training(call: Callable, bound: inspect.BoundArguments, training: bool) -> Any:
     graph = tf.compat.v1.get_default_graph()
 
     def local(value: Any) -> Any:
         """`tf.custom_gradient` refuses to return tensors of two graphs."""
         is_foreign = tf.is_symbolic_tensor(value) and value.graph is not graph
-        return graph.capture(value) if is_foreign else value
+        if not is_foreign:
+            return value
+        captured = graph.capture(value)
+        compat.set_mask(captured, compat.mask_of(value))
+        return captured
 
     changed = bound.signature.bind(*map(local, bound.args), **bound.kwargs)
     if "training" in bound.signature.parameters:
@@ -290,20 +343,21 @@ def _with_training(call: Callable, bound: inspect.BoundArguments, training: bool
     return compat.with_autograph(call)(*changed.args, **changed.kwargs)
 
 
+def _slotted(value: Any, tensors: list[tf.Tensor]) -> Any:
+    """The value with a slot in place of each tensor, which is appended to `tensors`."""
+    if tf.is_tensor(value) or isinstance(value, np.ndarray) or compat.is_variable(value):
+        tensors.append(tf.convert_to_tensor(value))
+        return {TENSOR: len(tensors) - 1}
+    if isinstance(value, dict):
+        return {key: _slotted(item, tensors) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_slotted(item, tensors) for item in value]
+    return value
+
+
 def _template(layer: compat.Layer, bound: inspect.BoundArguments) -> tuple[dict, list, bool]:
     """A call's arguments as data with slots, the tensors for the slots, and its training flag."""
     tensors: list[tf.Tensor] = []
-
-    def slotted(value: Any) -> Any:
-        if tf.is_tensor(value) or isinstance(value, np.ndarray):
-            tensors.append(tf.convert_to_tensor(value))
-            return {TENSOR: len(tensors) - 1}
-        if isinstance(value, dict):
-            return {key: slotted(item) for key, item in value.items()}
-        if isinstance(value, (list, tuple)):
-            return [slotted(item) for item in value]
-        return value
-
     flag = bound.arguments.get("training", bound.kwargs.get("training"))
     others = bound.signature.bind_partial()
     for name, value in bound.arguments.items():
@@ -312,7 +366,7 @@ def _template(layer: compat.Layer, bound: inspect.BoundArguments) -> tuple[dict,
         if name != "training" and not is_default:
             others.arguments[name] = value
     kwargs = {k: v for k, v in others.kwargs.items() if k != "training" and v is not None}
-    attrs = {"args": slotted(others.args), "kwargs": slotted(kwargs)}
+    attrs = {"args": _slotted(others.args, tensors), "kwargs": _slotted(kwargs, tensors)}
     attrs["takes_training"] = flag is not None or "training" in bound.signature.parameters
     attrs["specs"] = [_spec(tensor) for tensor in tensors]
     return attrs, tensors, bool(flag)

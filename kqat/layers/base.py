@@ -5,7 +5,7 @@ Each takes a flat list `[values, grid, values, grid, ...]` and returns `[values,
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
 from kqat.numerics.structure import Structure
 from kqat.numerics.xla import with_gradient
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 class Mode(Enum):
@@ -102,30 +102,59 @@ class Untracked:
 
 
 class VersionedLayer(compat.DeclaredLayer):
-    """Saves the format version, and the constructor's arguments that `arguments` lists."""
+    """Saves the format version, its variables' paths, and the arguments that `arguments` lists."""
 
     def arguments(self) -> dict[str, Any]:
         return {}
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "format": FORMAT_VERSION, **self.arguments()}
+        paths = [compat.path_of(facts.variable) for facts in compat.weight_facts(self)]
+        own = {"format": FORMAT_VERSION, "paths": paths}
+        return {**super().get_config(), **own, **self.arguments()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         arguments = dict(config)
-        version = arguments.pop("format")
+        version, paths = arguments.pop("format"), arguments.pop("paths", None)
         if version > FORMAT_VERSION:
             raise KqatError(
                 f"Layer '{config['name']}' was saved in kqat's format {version}, and this kqat "
                 f"reads up to format {FORMAT_VERSION}. Upgrade kqat."
             )
-        return cls(**arguments)
+        layer = cls(**arguments)
+        if paths is None:  # up to format 5
+            name_variables([layer], {})
+        for facts, path in zip(compat.weight_facts(layer), paths or (), strict=False):
+            compat.set_path(facts.variable, path)
+        return layer
 
     def restored(self, value: Any) -> Any:
         return compat.deserialize(self.keras, value)
 
     def saved(self, value: Any) -> Any:
         return compat.serialize(self.keras, value)
+
+
+def name_variables(layers: Sequence[compat.Layer], wanted: Mapping[int, str]) -> None:
+    """Give each variable of these layers a path of its own.
+
+    Args:
+        layers: Those of one model.
+        wanted: By the id of a variable, the path of the one that it copies. A layer's other
+            variables, such as its ranges, go beside its first such one, or else under its name.
+    """
+    taken: set[str] = set()
+    for layer in layers:
+        held = {id(facts.variable): facts for facts in compat.weight_facts(layer)}
+        folders = (wanted[key].rpartition("/")[0] for key in held if key in wanted)
+        home = next(folders, "") or layer.name
+        for key, facts in held.items():
+            is_inner = facts.owner is not layer and not isinstance(facts.owner, Weights)
+            path = wanted.get(key) or "/".join([home, *[facts.owner.name] * is_inner, facts.name])
+            while path in taken:
+                path = f"{layer.name}/{path}"
+            taken.add(path)
+            compat.set_path(facts.variable, path)
 
 
 @dataclass(frozen=True)
@@ -212,6 +241,7 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         own: Its `Weights`, if its programs read any.
         counts_steps: Whether something switches at a given training step. The variable `calls`
             then counts its calls in training.
+        metrics: The metrics that it updates.
     """
 
     _has_warned = False
@@ -222,6 +252,7 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         grids: Sequence[Any] = (),
         own: Any = None,
         counts_steps: bool = False,
+        metrics: Sequence[Any] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -230,6 +261,7 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         for index, grid in enumerate(grids):
             setattr(self, f"grid_{index}", self.restored(grid))
         self.calls = compat.add_variable(self, "calls", 0.0, False) if counts_steps else None
+        compat.held_metrics(self).extend(map(self.restored, metrics))
 
     @property
     def sites(self) -> list[Site]:
@@ -245,6 +277,7 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
             "grids": [self.saved(self.grid_at(site)) for site in range(len(self.sites))],
             "own": self.saved(self.own),
             "counts_steps": self.calls is not None,
+            "metrics": list(map(self.saved, compat.held_metrics(self))),
         }
 
     def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
@@ -266,8 +299,7 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
             results = [self._unrounded(results[0], signals, site)]
         for result, spec in zip(results, values_of(specs), strict=True):
             result.values.set_shape(spec.shape)
-        for loss in self.losses_at(signals, site, mode_of(training)):
-            self.add_loss(loss)
+        self.report(results[0].values, signals, site, mode_of(training))
         return [tensor for result in results for tensor in result]
 
     def _warn_of_missing_flag(self) -> None:
@@ -299,9 +331,8 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         """The results of one call. Only a layer that is kept whole has several."""
         return [self.forward(signals, site, mode)]
 
-    def losses_at(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[tf.Tensor]:
-        """The losses that one call adds to the model's."""
-        return []
+    def report(self, result: tf.Tensor, signals: Sequence[Signal], site: int, mode: Mode) -> None:
+        """Give Keras the losses, the metrics and the mask of one call. A replay leaves this out."""
 
     def operands(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
         """Run the site's program on the call's inputs and the layer's weights."""

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from kqat.ir.program import apply
 from kqat.layers.base import QuantizedLayer, Signal
+from kqat.layers.reports import report
 from kqat.numerics.linear import Linear
 
 
@@ -22,9 +23,9 @@ class FloatOperator(QuantizedLayer):
         if spec.op == "Linear":
             result = sum(operands[2:], Linear(**spec.attrs)(*operands[:2]))
         elif spec.op == "Passthrough":
-            result = operands[0]
-            for loss in operands[1:]:
-                self.add_loss(loss)
+            result = tf.ensure_shape(operands[0], spec.shape)
+            report(self, spec.attrs, result, operands, bool(training))
+            return [result]
         else:
             draws = spec.record.draws and training and spec.follows_training
             result = apply(

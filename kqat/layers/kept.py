@@ -1,17 +1,21 @@
 """Layers that run a layer of the user's as it is: dropout, a float layer, a quantized part."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
 
 from kqat import compat
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
+from kqat.layers.secants import has_gradient, with_secants
 from kqat.numerics.grid import Grid, no_grid
 from kqat.numerics.structure import Structure
 
 TENSOR = "__tensor__"
+_CALLED_BY_KERAS = ContextVar("called_by_keras", default=False)
 
 
 def fill(template: Any, tensors: Sequence[Any]) -> Any:
@@ -79,14 +83,25 @@ class KeptLayer(QuantizedLayer):
             "activity_regularizers": list(map(self.saved, activity_regularizers_of(self.layer))),
         }
 
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: list[tf.Tensor], training: Any = None, site: int = 0) -> list[tf.Tensor]:
+        token = _CALLED_BY_KERAS.set(True)
+        try:
+            return super().call(inputs, training, site)
+        finally:
+            _CALLED_BY_KERAS.reset(token)
+
     def _arguments(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
         return self.operands(signals, site)[self.first_argument :]
 
     def run(self, tensors: Sequence[Any], site: int, training: bool) -> Any:
         spec = self.sites[site]
-        return call_from_template(
-            self.layer, spec.attrs, tensors, training and spec.follows_training
-        )
+        metrics = [x for part in compat.parts(self.layer) for x in compat.held_metrics(part)]
+        muted = [(metric, "update_state", lambda *_, **__: None) for metric in metrics]
+        # A replay or an export counts for no metric, and no file could hold the update.
+        with compat.shadowed(muted) if muted and not _CALLED_BY_KERAS.get() else nullcontext():
+            training = training and spec.follows_training
+            return call_from_template(self.layer, spec.attrs, tensors, training)
 
 
 class TrainingOnly(KeptLayer):
@@ -100,15 +115,18 @@ class TrainingOnly(KeptLayer):
         values = self.run(self._arguments(signals, site), site, True)
         return Signal(values, signals[0].grid)
 
-    def losses_at(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[tf.Tensor]:
+    def report(self, result: tf.Tensor, signals: Sequence[Signal], site: int, mode: Mode) -> None:
         spec = self.sites[site]
         if spec.attrs.get("adds_losses") and not (mode is Mode.TRAINING and spec.follows_training):
             self.run(self._arguments(signals, site), site, False)  # it adds them itself
-        return []
 
 
 class FloatLayer(KeptLayer):
     """A layer that stays in float, at the user's request. It returns a pair for each result."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._has_gradient = Untracked({})  # by site, once a backward pass has asked
 
     def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
         grid = tf.TensorSpec([len(Grid._fields)])
@@ -116,12 +134,23 @@ class FloatLayer(KeptLayer):
         return [spec for result in results for spec in (tf.TensorSpec(*result), grid)]
 
     def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
-        training = mode is Mode.TRAINING
+        operands = self._arguments(signals, site)
+        function = functools.partial(self._results, site, mode is Mode.TRAINING)
+        # kqat's own backward passes can do with an estimate. The user's get the layer as it is.
+        if mode not in (Mode.TRAINING, Mode.DEPLOYED) and compat.is_taping():
+            known = self._has_gradient.value
+            if site not in known:
+                known[site] = has_gradient(function, operands)
+            if not known[site]:
+                function = functools.partial(with_secants, function)
+        return [Signal(values, no_grid()) for values in function(operands)]
+
+    def _results(self, site: int, training: bool, operands: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         with nullcontext() if training else compat.in_float32(self.layer):
-            results = self.run(self._arguments(signals, site), site, training)
+            results = self.run(operands, site, training)
         dtypes = [dtype for _, dtype in self.sites[site].attrs["results"]]
         pairs = zip(tf.nest.flatten(results), dtypes, strict=True)
-        return [Signal(tf.cast(values, dtype), no_grid()) for values, dtype in pairs]
+        return [tf.cast(values, dtype) for values, dtype in pairs]
 
 
 class QuantizedPart(FloatLayer):

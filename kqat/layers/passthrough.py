@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from kqat import compat
+from kqat.layers import reports
 from kqat.layers.base import Mode, QuantizedLayer, Signal
 from kqat.numerics.grid import no_grid
 
@@ -12,7 +13,7 @@ from kqat.numerics.grid import no_grid
 class Passthrough(QuantizedLayer):
     """Names an output, takes in an input that has no grid, or lends a tied weight.
 
-    Its first operand is its result. Any others are losses, which it adds to the model's.
+    Its first operand is its result. Any others are for Keras: see `reports.py`.
     """
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
@@ -22,5 +23,6 @@ class Passthrough(QuantizedLayer):
         values, grid = signals[source]
         return Signal(compat.with_logits(tf.identity(values), compat.logits_of(values)), grid)
 
-    def losses_at(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[tf.Tensor]:
-        return self.operands(signals, site)[1:]
+    def report(self, result: tf.Tensor, signals: Sequence[Signal], site: int, mode: Mode) -> None:
+        operands = self.operands(signals, site)
+        reports.report(self, self.sites[site].attrs, result, operands, mode is Mode.TRAINING)

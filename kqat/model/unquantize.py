@@ -9,7 +9,7 @@ import tensorflow as tf
 from kqat import compat
 from kqat.ir.names import Names
 from kqat.ir.program import Instruction, Program
-from kqat.layers.base import Site, Weights
+from kqat.layers.base import QuantizedLayer, Site, Weights, name_variables
 from kqat.layers.float_operator import FloatOperator
 from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.layers.kept import KeptLayer, call_from_template
@@ -51,7 +51,9 @@ def to_float(q: compat.Model) -> compat.Model:
         builder.named(tensors[key], port) for key, port in zip(replay.outputs, ports, strict=True)
     ]
     structure = compat.ends(q).outputs  # type: ignore[union-attr]
-    return compat.functional_like(q, inputs, tf.nest.pack_sequence_as(structure, outputs))
+    model = compat.functional_like(q, inputs, tf.nest.pack_sequence_as(structure, outputs))
+    name_variables([layer for layer in model.layers if isinstance(layer, QuantizedLayer)], {})
+    return model
 
 
 class _FloatBuilder:
@@ -112,7 +114,10 @@ class _FloatBuilder:
 
     def _generic(self, call: LayerCall, inputs: list[Any], name: str) -> Any:
         if call.layer not in self._stages:
-            self._stages[call.layer] = [self._operator(call.layer.sites, call.layer.own, name)]
+            layer = self._operator(call.layer.sites, call.layer.own, name)
+            metrics = compat.Copier(call.layer)(compat.held_metrics(call.layer))
+            compat.held_metrics(layer).extend(metrics)
+            self._stages[call.layer] = [layer]
         return self._stages[call.layer][0](inputs, site=call.site_index)[0]
 
     def _operator(self, sites: Sequence[Site], own: Any, name: str) -> Any:
