@@ -1,6 +1,7 @@
-"""Finding the pruned and the clustered kernels of a graph."""
+"""Finding the pruned and the clustered kernels of a graph, and telling the user of them."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,7 @@ from kqat.ir.node import Node
 from kqat.numerics.structure import Structure, find_structure
 
 _READ_KERNELS = ("Linear", "BatchMatMulV2", "GatherV2")
+_MOST_NAMED = 5
 
 
 def find_structures(placed: Placed) -> dict[int, Structure]:
@@ -22,6 +24,30 @@ def find_structures(placed: Placed) -> dict[int, Structure]:
             if id(variable) not in found and not _is_kept_nonnegative(variable):
                 found[id(variable)] = find_structure(variable.numpy(), is_table)
     return {key: structure for key, structure in found.items() if structure is not None}
+
+
+def warn_of_structures(model: compat.Model, graphs: Sequence[Placed]) -> None:
+    """Name the kernels whose pattern training will keep, as only their values speak for that."""
+    structures = {key: x for placed in graphs for key, x in find_structures(placed).items()}
+    kept = [(x, structures.get(id(x.variable))) for x in compat.weight_facts(model)]
+    found = [(facts.owner.name, structure) for facts, structure in kept if structure]
+    if not found:
+        return
+    # Those that are likeliest to be something else come first, so that they are named.
+    found.sort(key=lambda pair: not pair[1].has_zero_rows)
+    listed = ", ".join(f"'{name}' ({structure})" for name, structure in found[:_MOST_NAMED])
+    more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
+    doubt = (
+        f" Layer '{found[0][0]}' has whole rows of zeros, which may be new inputs."
+        if found[0][1].has_zero_rows
+        else ""
+    )
+    warnings.warn(
+        f"kqat takes the kernels of these layers as pruned or clustered: {listed}{more}. Training "
+        f"keeps their zeros at zero, and their equal weights equal.{doubt} To let all weights "
+        "learn, pass keep_structure=False, or a kqat.Rule with it for one layer.",
+        stacklevel=2,
+    )
 
 
 def _kernels(node: Node) -> Iterator[tuple[compat.Variable, bool]]:

@@ -52,6 +52,12 @@ class Structure:
         shares[0] = 0
         return shares
 
+    @property
+    def has_zero_rows(self) -> bool:
+        """Whether all the weights of some input channel are held at zero."""
+        by_input = np.moveaxis(self.groups, -2, 0).reshape(self.groups.shape[-2], -1)
+        return not by_input.any(1).all()
+
     def __str__(self) -> str:
         zeros = np.mean(self.groups == 0)
         pruned = [f"{zeros:.0%} pruned"] if zeros else []
