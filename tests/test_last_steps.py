@@ -56,5 +56,5 @@ def test_a_model_that_ends_in_one_saves_and_loads(K, tmp_path):
 def test_ids_are_not_made_from_rounded_values():
     table = np.float32(np.arange(1000))
     model = function_model(lambda x: tf.gather(table, tf.cast(x * 999, tf.int32)), X)
-    with pytest.raises(kqat.KqatError, match="Cast on real values"):
+    with pytest.raises(kqat.KqatError, match="takes ids or categories from computed real values"):
         kqat.quantize_model(model)

@@ -73,19 +73,6 @@ def test_it_trains_saves_and_freezes(K, tmp_path):
     assert decibels(q(x), frozen) > 40
 
 
-def test_frames_of_zeros_are_masked(K, tmp_path):
-    def padded(value):
-        return disturbed(chain(K, K.layers.Masking(value), K.layers.GRU(4), shape=(6, 3)))
-
-    model, x = padded(0.0), noise(16, 6, 3)
-    x[::2, 3:] = 0
-    q = kqat.quantize_model(model, calibration_data=x, target="micro")
-    assert decibels(model(x), q(x)) > 30
-    checked(q, x, tmp_path / "q.tflite")
-    with pytest.raises(kqat.KqatError, match="use mask_value=0"):
-        kqat.quantize_model(padded(-1.0))
-
-
 def test_the_state_is_rounded_inside_the_loop():
     """By an independent recurrence: h = round(h + x). Unrounded, the small steps would add up."""
     model = chain(keras, L.SimpleRNN(1, None, use_bias=False, name="sum"), shape=(40, 1))
@@ -157,16 +144,87 @@ def test_a_fused_lstm_starts_each_run_at_zero(tmp_path):
         assert np.abs(np.int32(found) - expected).max() <= 2
 
 
-def test_gates_beyond_the_fused_range_warn_and_16_bits_mend_that(tmp_path):
-    """The two terms of each gate are large, and cancel."""
+@pytest.mark.parametrize("kind", [L.LSTM, L.GRU])
+def test_large_gate_terms_cancel(kind, tmp_path):
+    """One input is about 20 at each step. Unit 0 is always on, and takes that from all gates."""
     keras.utils.set_random_seed(0)
-    model = chain(keras, L.LSTM(4, name="memory"), shape=(8, 3))
-    model.set_weights([30 * w for w in model.get_weights()[:2]] + [np.zeros(16, "f")])
-    x = noise(64, 8, 3)
-    with pytest.warns(kqat.AccuracyWarning, match="'memory'"):
-        plain = kqat.quantize_model(model, calibration_data=x)
-    wide = kqat.quantize_model(model, calibration_data=x, bits=(8, 16))
-    assert decibels(model(x), wide(x)) > decibels(model(x), plain(x)) + 3
+    body = kind(4, return_sequences=True)
+    model = chain(keras, body, L.Lambda(lambda h: h[:, 1:, 1:]), shape=(5, 2))
+    kernel, recurrent, bias = model.get_weights()
+    kernel[0], recurrent[0] = 0, 0
+    kernel[:, ::4], recurrent[:, ::4] = 0, 0
+    first_bias = bias if kind is L.LSTM else bias[0]
+    first_bias[::4] = 9 if kind is L.LSTM else (-9, 0, 9)
+    gates = slice(13, 16) if kind is L.LSTM else slice(5, 8)
+    kernel[0, gates], recurrent[0, gates] = 10, -10
+    model.set_weights([kernel, recurrent, bias])
+    x = noise(32, 5, 2)
+    x[..., 0] = 1
+    q = kqat.quantize_model(model, calibration_data=x)
+    assert decibels(model(x), q(x)) > 20
+    checked(q, x, tmp_path / "q.tflite")
+    assert FUSED not in operators(tmp_path / "q.tflite")
+
+
+def cell_with_a_start(K):
+    class Decaying(K.layers.Layer):
+        state_size = 3
+
+        def build(self, shape):
+            self.start = self.add_weight(name="start", shape=(1, 3), initializer="ones")
+            self.built = True
+
+        def get_initial_state(self, inputs=None, batch_size=None, dtype=None):
+            return [tf.tile(self.start * [2.0, -1.0, 0.5], [batch_size, 1])]
+
+        def call(self, x, states):
+            h = 0.8 * states[0] + 0.2 * x
+            return h, [h]
+
+    return Decaying()
+
+
+def test_a_cell_starts_from_its_own_state_and_learns_it(K, tmp_path):
+    model, x = chain(K, K.layers.RNN(cell_with_a_start(K)), shape=(2, 3)), noise(16, 2, 3)
+    q = kqat.quantize_model(model, calibration_data=x)
+    expected = 0.64 * np.array([2, -1, 0.5]) + 0.16 * x[:, 0] + 0.2 * x[:, 1]
+    assert decibels(expected, q(x)) > 30
+    with tf.GradientTape() as tape:
+        total = tf.reduce_sum(tf.reduce_mean(q(x / 2, training=True), 0))
+    (gradient,) = tape.gradient(total, q.trainable_weights)
+    np.testing.assert_allclose(gradient, [[1.28, -0.64, 0.32]], rtol=0.02)
+    checked(q, x, tmp_path / "q.tflite", streaming=K is keras)
+
+
+def dropping_cell(K, how):
+    class Dropping(K.layers.SimpleRNNCell):
+        """It counts, in units that dropout doubles or clears."""
+
+        def __init__(self):
+            super().__init__(32, recurrent_dropout=0.5)
+            self.drop = K.layers.Dropout(0.5)
+
+        def call(self, x, states, training=False):
+            h = states[0]
+            if how == "layer":
+                h = self.drop(h, training=training)
+            elif training and K is keras:
+                h = self.get_recurrent_dropout_mask(h) * h
+            elif training:
+                h = h * self.get_recurrent_dropout_mask_for_cell(h, training)
+            h = h + x
+            return h, [h]
+
+    return Dropping()
+
+
+@pytest.mark.parametrize(("how", "counts"), [("mask", {1, 7}), ("layer", {1, 3, 7})])
+def test_dropout_inside_a_custom_cell(K, how, counts):
+    """One mask for the clip keeps a unit at all steps or at none. A layer draws at each."""
+    model, x = chain(K, K.layers.RNN(dropping_cell(K, how)), shape=(3, 1)), np.ones((4, 3, 1), "f")
+    q = kqat.quantize_model(model, calibration_data=np.r_[x, 4 * x])
+    np.testing.assert_allclose(q(x), 3, atol=0.1)
+    assert set(np.round(q(x, training=True)).ravel()) == counts
 
 
 @pytest.mark.parametrize(("name", "tensor"), [("lstm", "forget_kernel"), ("gru", "input/kernel")])
@@ -214,6 +272,38 @@ def test_a_stateful_layer_goes_on_from_its_last_batch(K, batch, tmp_path):
     kqat.export(q, path, streaming=True)
     assert decibels(expected, kqat.TFLiteModel(path).predict(x)) > 25
     assert kqat.verify(q, path, x, reference=model).ok and kqat.compare(model, path, x).ok
+
+
+def test_a_reset_reaches_both_directions(K, tmp_path):
+    both = K.layers.Bidirectional(K.layers.GRU(3, stateful=True), name="both")
+    model, x = K.Sequential([K.Input((2, 3), 4), both]), noise(4, 2, 3)
+    kqat.quantize_model(model, calibration_data=x).save(tmp_path / "q.keras")
+    q = K.models.load_model(tmp_path / "q.keras")
+    first, second = q(x).numpy(), q(x).numpy()
+    assert np.abs(first - second).max(0).min() > 0
+    q.get_layer("both").reset_states()
+    assert np.array_equal(q(x), first)
+    q.get_layer("both").reset_states([first[:, :3], np.zeros((4, 3))])
+    assert decibels(np.c_[second[:, :3], first[:, 3:]], q(x)) > 30
+
+
+@pytest.mark.parametrize("start", ["given", "the cell's"])
+def test_a_stateful_layer_takes_its_start_as_its_keras_does(K, start, tmp_path):
+    x, state = K.Input((2, 3), 4), K.Input((3,), 4)
+    if start == "given":
+        y = K.layers.GRU(3, stateful=True, name="memory")(x, initial_state=state)
+    else:
+        y = K.layers.RNN(cell_with_a_start(K), stateful=True, name="memory")(x) + state
+    model, data = K.Model([x, state], y), [noise(12, 2, 3), noise(12, 3)]
+    q = kqat.quantize_model(model, calibration_data=[np.r_[x, 2 * x] for x in data])
+    kqat.export(q, tmp_path / "q.tflite", streaming=True)
+    for is_new in (True, False):
+        expected = model.predict(data, 4, verbose=0)
+        if is_new:
+            assert decibels(expected, kqat.TFLiteModel(tmp_path / "q.tflite").predict(data)) > 25
+        assert decibels(expected, q.predict(data, 4, verbose=0)) > 25
+        for network in (model, q):
+            network.get_layer("memory").reset_states()
 
 
 def test_the_speech_example_runs(tmp_path):

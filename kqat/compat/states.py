@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.compat.kerases import Layer, Model, Variable, is_model, keras_of
+from kqat.compat.kerases import Layer, Model, Variable, is_keras3, is_model, keras_of
 from kqat.compat.reading import parts, producer
 
 
@@ -14,6 +14,16 @@ def kept_states(model: Model) -> list[Variable]:
     layers = (x for x in parts(model) if not is_model(x) and getattr(x, "stateful", False))
     states = (state for layer in layers for state in tf.nest.flatten(getattr(layer, "states", [])))
     return [state for state in states if hasattr(state, "assign")]
+
+
+def first_states(layer: Any) -> list[tf.Tensor]:
+    """The states with which a stateful layer of Keras's was built."""
+    kept = tf.nest.flatten(layer.states)
+    if hasattr(layer.cell, "filters"):  # a ConvLSTM's are zeros, of a shape that its input gives
+        return [tf.zeros(state.shape) for state in kept]
+    batch = kept[0].shape[0]
+    argument = batch if is_keras3(keras_of(layer)) else tf.zeros((batch, batch))
+    return tf.nest.flatten(layer.get_initial_state(argument))
 
 
 def connected_layers(layer: Any) -> list[Layer]:
@@ -50,12 +60,17 @@ def run_for_inference(model: Model, inputs: Any) -> Any:
 
 @contextmanager
 def from_zero_states(model: Model) -> Iterator[None]:
-    """Start them at zero, and put them back afterwards."""
+    """Start the states at zero, or at a cell's own initial state, and put them back afterwards."""
     states = kept_states(model)
     before = [state.numpy() for state in states]
     try:
         for state in states:
             state.assign(tf.zeros(state.shape, state.dtype))
+        for layer in parts(model):
+            if hasattr(layer, "cell") and getattr(layer, "stateful", False):
+                own = [x for x in tf.nest.flatten(layer.states) if hasattr(x, "assign")]
+                for state, first in zip(own, first_states(layer) if own else (), strict=True):
+                    state.assign(tf.cast(first, state.dtype))
         yield
     finally:
         for state, values in zip(states, before, strict=True):

@@ -1,5 +1,7 @@
 """The steps that turn real values into a model's decisions: indices, flags and whole numbers."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from kqat.convert.support import holds_ids
@@ -11,7 +13,11 @@ _MIRRORED = {
     "Greater": "Less",
     "GreaterEqual": "LessEqual",
 }
-_PADDING = "looks for a value that no grid is sure to hold: pad with zeros, and use mask_value=0"
+_WHOLE = ("Round", "Rint")
+_ROUNDED_IDS = (
+    "takes ids or categories from computed real values, and rounding would change them: give "
+    "them to the model as an input, or keep all the layers that compute them in float"
+)
 
 
 def drop_zero_guard(node: Node, alone: Alone) -> Node | None:
@@ -30,7 +36,9 @@ def drop_detour(node: Node, alone: Alone) -> Node | None:
     if node.op != "Cast" or node.inputs[0].op != "Cast" or node.inputs[0].dtype != "int64":
         return None
     x = node.inputs[0].inputs[0]
-    return x if x.dtype == node.dtype == "int32" else None
+    if node.dtype != "int32":
+        return None
+    return node.but(inputs=[x]) if x.is_float else x if x.dtype == "int32" else None
 
 
 def against_constants(node: Node, alone: Alone) -> Node | None:
@@ -46,32 +54,30 @@ def against_constants(node: Node, alone: Alone) -> Node | None:
     return node.becomes(node.op, [difference, constant(0.0)])
 
 
-def any_but_zero(node: Node, alone: Alone) -> Node | None:
-    """A `Masking` layer's mask, by two thresholds. Zero is the one value on every grid."""
-    test = node.inputs[0] if node.op == "Any" else None
-    if test is None or test.op != "NotEqual" or not test.inputs[0].is_float:
-        return None
-    if test.inputs[1].scalar != 0:
-        return test.becomes("Refused", test.inputs[:1], reason=_PADDING).but(shape=node.shape)
-    sides = [test.becomes(op, list(test.inputs)) for op in ("Greater", "Less")]
-    return node.but(inputs=[test.becomes("LogicalOr", sides), *node.inputs[1:]])
-
-
 def tabulate_casts(graph: Graph) -> Graph:
     """A cast of real values to integers becomes a table, together with a table before it.
 
     A grid between a `round` and its cast would put whole numbers just below themselves.
     """
     nodes, readers = graph.nodes(), graph.readers()
-    indices = [node.inputs[1] for node in nodes if node.op == "GatherV2"]
-    # A grid holds too few ids, so a cast that makes them stays, and is refused.
-    ids = set(post_order(indices, lambda node: [] if node.is_float else node.inputs))
+    # A grid holds too few ids. It will do for categories, if they are rounded and not cut off.
+    ids = _integer_sources(node.inputs[1] for node in nodes if node.op == "GatherV2")
+    categories = _integer_sources(node for node in nodes if node.op in ("Equal", "NotEqual"))
     for node in nodes:
-        if node.op != "Cast" or node.inline or node.is_float or node in ids:
+        if node.op != "Cast" or node.inline or node.is_float or node.reads_unrounded:
             continue
         (x,) = node.inputs
-        if x.is_float and not holds_ids(x, readers[x]):
-            source, values = x.inputs if x.op == "Table" else (x, x)
+        if not x.is_float or holds_ids(x, readers[x]):
+            continue
+        source, values = x.inputs if x.op == "Table" else (x, x)
+        if node in ids or (node in categories and values.op not in _WHOLE):
+            node.op, node.attrs = "Refused", {"reason": _ROUNDED_IDS}
+        else:
             node.inputs = [source, node.but(inputs=[values], inline=True)]
             node.op, node.attrs = "Table", {}
     return graph
+
+
+def _integer_sources(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes and all the integers that they are computed from, as far as any real values."""
+    return set(post_order(nodes, lambda node: [] if node.is_float else node.inputs))

@@ -1,4 +1,7 @@
-"""`IntegerLookup` as a binary search, since integer runtimes have no hash tables."""
+"""Categories: `IntegerLookup` as a binary search, and `CategoryEncoding` as comparisons.
+
+Integer runtimes have no hash tables, and no operator that counts into bins.
+"""
 
 from typing import Any
 
@@ -35,10 +38,27 @@ def record_integer_lookup(trace: Any, layer: compat.Layer, inputs: tf.Tensor) ->
         like = type(layer).call(
             layer, tf.fill([size or 1 for size in x.shape], tf.cast(keys[0], inputs.dtype))
         )
-    hot = tf.one_hot(found, like.shape[-1])
-    if len(like.shape) < hot.shape.rank:
-        hot = tf.reduce_sum(hot, -2) if mode == "count" else tf.reduce_max(hot, -2)
-    return hot
+    return _encoded(found, like.shape, mode)
+
+
+def record_category_encoding(
+    trace: Any, layer: compat.Layer, inputs: tf.Tensor, count_weights: Any = None
+) -> tf.Tensor:
+    if layer.sparse or count_weights is not None:
+        return type(layer).call(layer, inputs, count_weights)
+    with tf.init_scope():
+        like = type(layer).call(layer, tf.zeros([size or 2 for size in inputs.shape], tf.int32))
+    hot = _encoded(tf.cast(inputs, tf.int32), like.shape, layer.output_mode)
+    return tf.cast(hot, like.dtype)
+
+
+def _encoded(ids: tf.Tensor, shape: tf.TensorShape, mode: str) -> tf.Tensor:
+    """The ids in one of Keras's output modes, which gives a result of this rank and last size."""
+    hot = tf.one_hot(ids, shape[-1])
+    if len(shape) == hot.shape.rank:
+        return hot
+    axis = min(ids.shape.rank - 1, 1)
+    return tf.reduce_sum(hot, axis) if mode == "count" else tf.reduce_max(hot, axis)
 
 
 def _looked_up(x: tf.Tensor, keys: list[int], indices: list[int], default: int) -> tf.Tensor:

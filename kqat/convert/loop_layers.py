@@ -115,5 +115,7 @@ def wire(
         results=[slots[node] for node in body.results],
         kept_examples=(examples or 0) if kept else 0,
         kept=kept,
+        first_kept=[first for index in kept if (first := previous[index].attrs["first"])],
+        resumes=True,
     )
     return Wired(program, layers, wiring, sources)

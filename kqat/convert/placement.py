@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kqat.convert.choices import Choice
+from kqat.convert.decisions import port_needs
 from kqat.convert.support import holds_ids
 from kqat.ir.inlining import reach
 from kqat.ir.node import Alone, Graph, Node
@@ -123,6 +124,15 @@ def _is_float_layer(node: Node | None) -> bool:
     return node is not None and node.op == "FloatLayer" and "is_part" not in node.attrs
 
 
+def _decides(node: Node | None) -> bool:
+    return node is not None and node.reads_unrounded and not node.inline
+
+
+def _reads_floats(node: Node | None) -> bool:
+    """Whether it takes an input, or a float layer's result, before that is rounded."""
+    return _is_float_layer(node) or _decides(node)
+
+
 def _is_free(group: GridGroup) -> bool:
     return isinstance(group.quantizer, ActivationQuantizer) and group.quantizer.range is None
 
@@ -158,7 +168,7 @@ class _Placer:
         if node.op == "Input":
             has_reals = node.is_float and not holds_ids(node, self._readers[node])
             return self._taken_in(node) if has_reals else node
-        if _is_float_layer(node):
+        if _reads_floats(node):
             node.inputs = [self._unrounded.get(source, source) for source in node.inputs]
         if not node.is_float and not choice.allows_16_bits(node):
             self._narrow_operand(node)
@@ -196,18 +206,21 @@ class _Placer:
         return node
 
     def _taken_in(self, node: Node) -> Node:
-        """An input, or a float layer's result, on a grid. Float layers get it as it is."""
+        """An input, or a float layer's result, on a grid. Float layers and decisions skip that."""
         choice, readers = self.choices[node], self._readers[node]
         rounded = self._requantized(node, self._quantizer(node, choice), node)
         rounded.notes = node.notes
-        if choice.is_explicit:
+        decisions = [x for x in readers if x and _decides(x)]
+        if choice.is_explicit and not decisions:
             return rounded
-        others = [x for x in readers if not _is_float_layer(x) and not (x and x.inline)]
-        is_at_float_layer = node.op == "Item" or any(map(_is_float_layer, readers))
+        others = [x for x in readers if not _reads_floats(x) and not (x and x.inline)]
+        is_at_float_layer = node.op == "Item" or any(map(_reads_floats, readers))
         if is_at_float_layer and not any(others):
             rounded.attrs = {"only_observes": True, "needs_floats": "needs_floats" in node.attrs}
         else:
             self._unrounded[rounded] = node
+        if node.op == "Input":
+            rounded.attrs = rounded.attrs | port_needs(decisions)
         return rounded
 
     def _is_left_to_parts(self, node: Node) -> bool:
@@ -238,6 +251,8 @@ class _Placer:
             return replace(quantizer, range=limits, learned=False)
         if not choice.allows_16_bits(node) and not _needs_width(node):
             return _at_width(quantizer, 8) if quantizer.bits > 8 else quantizer
+        if node.least_scale and choice.suits_fused_kernel:
+            quantizer = replace(quantizer, least_scale=node.least_scale)
         return self._widened(node, quantizer)
 
     @staticmethod
@@ -249,7 +264,8 @@ class _Placer:
     def _fixed(self, node: Node, choice: Choice) -> ActivationQuantizer | None:
         op, (_, bits) = node.record, choice.scheme.bits
         delay = choice.scheme.quant_delay[1]
-        if node.limits is not None and choice.suits_fused_kernel:
+        is_pinned = choice.has_chosen_bits or not node.least_scale
+        if node.limits is not None and choice.suits_fused_kernel and is_pinned:
             return ActivationQuantizer(WIDE, range=node.limits, delay=delay)
         if op.limits is None or bits not in (8, 16):
             return None

@@ -24,6 +24,8 @@ _KNOWN: list[tuple[str, dict[str, Any]]] = [
 ]
 # `simplify` spells these with operators that have an integer form.
 _RESPELLED = ("Neg", "Square", "Relu", "Relu6")
+# Each of their results stands for a whole span of operands, so a table can test it for equality.
+_FEW_VALUES = ("Round", "Rint", "Floor", "Ceil", "FloorDiv", "Sign", "Cast")
 
 Replace = Callable[[Node, Node, list[Node]], bool]
 
@@ -102,8 +104,25 @@ def _as_known_function(source: Node, end: Node, run: list[Node]) -> bool:
 def _as_table(source: Node, end: Node, run: list[Node]) -> bool:
     if all(node.is_float and (node.record.placement or node.op in _RESPELLED) for node in run):
         return False
+    if _needs_exact_values(source, run):
+        return False
     for node in run[:-1]:
         node.inline = True
     end.inputs = [source, end.but(inline=True)]
     end.op, end.attrs = "Table", {}
     return True
+
+
+def _needs_exact_values(source: Node, run: list[Node]) -> bool:
+    """Whether the run makes a decision that a table, which reads rounded values, would change.
+
+    A threshold that only joins the pieces of a function is no such decision.
+    """
+    for node in run:
+        is_equality = node.op in ("Equal", "NotEqual") and node.inputs[0].is_float
+        if is_equality and node.inputs[1].scalar and node.inputs[0].op not in _FEW_VALUES:
+            return True  # only zero is on every grid
+    readers = [node for node in run if source in node.inputs]
+    exact = [node for node in readers if node.reads_unrounded]
+    joins_pieces = len(exact) < len(readers) and all(x.record.is_threshold for x in exact)
+    return bool(exact) and not joins_pieces

@@ -5,14 +5,19 @@ stand for what each step finds, so the graph has no cycle, and later stages trea
 like any others. `loops.py` then finds those that must run a step at a time.
 """
 
+import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from kqat import compat
+from kqat.compat.states import first_states
+from kqat.ir.ops import DROPOUT_MASK
 from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.numerics.grid import NARROW
 from kqat.numerics.linear import Linear
@@ -22,10 +27,21 @@ from kqat.numerics.recurrence import GATE_SCALE
 _GATE_LIMITS = (-8.0, 8 - GATE_SCALE)
 _UNIT_LIMITS = (-1.0, 1 - 2.0**-15)
 _DENSE = dataclasses.asdict(Linear("dense"))
-# In tf_keras these keep what they return, which would outlive the trace.
-_MASK_GETTERS = ("get_dropout_mask_for_cell", "get_recurrent_dropout_mask_for_cell")
+_RATES = ("dropout", "recurrent_dropout")
 
 Tensors = Sequence[tf.Tensor]
+
+
+class _Start(NamedTuple):
+    """Where a state starts, if not at zero.
+
+    Attributes:
+        given: Its value before the first step of a call.
+        first_kept: What a stateful layer holds before its first call, as nested lists.
+    """
+
+    given: tf.Tensor | None = None
+    first_kept: list[Any] | None = None
 
 
 @dataclass
@@ -42,11 +58,11 @@ class _Loop:
         self._number = next(self.trace.loop_numbers)
         self.feedbacks: list[tf.Tensor] = []
 
-    def state(self, shape: Any, dtype: Any, initial: Any = None, **fields: Any) -> tf.Tensor:
-        """What each step finds. It starts at `initial`, or at zero."""
-        attrs = {"loop": self._number, "is_stateful": self.is_stateful}
+    def state(self, shape: Any, dtype: Any, start: _Start, **fields: Any) -> tf.Tensor:
+        """What each step finds."""
+        attrs = {"loop": self._number, "is_stateful": self.is_stateful, "first": start.first_kept}
         attrs["is_plain_lstm"] = self.is_plain_lstm
-        inputs = [self.sizes, *(() if initial is None else [initial])]
+        inputs = [self.sizes, *(() if start.given is None else [start.given])]
         previous = self.trace.record("Previous", inputs, (None, *shape), dtype, attrs=attrs)
         return self.trace.record(
             "Quantize", [previous], previous.shape, fields={"role": "state", **fields}
@@ -64,12 +80,16 @@ class _Loop:
         inputs = [rows, self.sizes, *self.feedbacks]
         return self.trace.record(op, inputs, (*leading, *rows.shape[1:]))
 
-    def dropout(self, rows: tf.Tensor, rate: float) -> tf.Tensor:
+    def factors(self, shape: Any, rate: float, each_step: bool = False) -> tf.Tensor:
+        """Dropout's factors for rows of this shape. Unless `each_step`, a clip's are all alike."""
+        sizes = tf.stack([tf.reduce_prod(self.sizes), 1]) if each_step else self.sizes
+        options = {"attrs": {"rate": rate, "shape": list(shape[1:])}, "training": self.training}
+        return self.trace.record("DropoutFactors", [sizes], shape, tf.int32, **options)
+
+    def dropout(self, rows: tf.Tensor, rate: float, each_step: bool = False) -> tf.Tensor:
         if not 0 < rate < 1:
             return rows
-        attrs = {"rate": rate, "shape": rows.shape[1:].as_list()}
-        options = {"attrs": attrs, "training": self.training}
-        factors = self.trace.record("DropoutFactors", [self.sizes], rows.shape, tf.int32, **options)
+        factors = self.factors(rows.shape, rate, each_step)
         return self.trace.record("Dropped", [rows, factors], rows.shape)
 
     def dense(self, rows: tf.Tensor, kernel: Any, bias: Any, **fields: Any) -> tf.Tensor:
@@ -93,9 +113,11 @@ def _lstm(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.Ten
     h, c = states
     fixed = {"limits": _GATE_LIMITS} if _is_standard_lstm(cell) else {}
     x, h = loop.dropout(x, cell.dropout), loop.dropout(h, cell.recurrent_dropout)
+    # Large terms may cancel, so their grids grow where they must. Their sum saturates the gates.
+    growing = {**fixed, "least_scale": GATE_SCALE} if fixed else {}
     terms = [
-        loop.dense(x, cell.kernel, cell.bias, role="input", **fixed),
-        loop.dense(h, cell.recurrent_kernel, None, role="recurrent", **fixed),
+        loop.dense(x, cell.kernel, cell.bias, role="input", **growing),
+        loop.dense(h, cell.recurrent_kernel, None, role="recurrent", **growing),
     ]
     gates = loop.trace.record("AddV2", terms, terms[0].shape, fields={"role": "gates", **fixed})
     admit, keep, news, show = tf.split(gates, 4, -1)
@@ -134,18 +156,62 @@ def _simple(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.T
 
 
 def _traced(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.Tensor, Tensors]:
-    """Any other cell. Keras's own dropout would draw its mask once, and keep it in Python."""
-    rates = [getattr(cell, name, 0) for name in ("dropout", "recurrent_dropout")]
-    if all(isinstance(rate, float | int) for rate in rates) and any(rates):
-        read = (
-            [loop.dropout(states[0], rates[1]), *states[1:]] if _is_convolutional(cell) else states
-        )
-        unmasked: list[Any] = [(cell, name, 0.0) for name in ("dropout", "recurrent_dropout")]
-        unmasked += [(cell, name, lambda *_, **__: None) for name in _MASK_GETTERS]
-        with compat.shadowed(unmasked):
-            return _traced(loop, cell, loop.dropout(x, rates[0]), read)
-    output, following = cell(x, list(states))
+    """Any other cell. Its dropout is recorded in both traces, and acts only in training."""
+    hooks = list(_dropout_layer_hooks(loop, cell))
+    options = {}
+    if _is_convolutional(cell):  # one mask for its four gates lets them share their operands
+        x = loop.dropout(x, cell.dropout)
+        states = [loop.dropout(states[0], cell.recurrent_dropout), *states[1:]]
+        hooks += [(cell, rate, 0.0) for rate in _RATES]
+    elif masks := list(_mask_hooks(loop, cell)):
+        hooks += masks
+        takes_flag = "training" in inspect.signature(cell.call).parameters
+        options = {"training": True} if takes_flag else {}
+    with compat.shadowed(hooks):
+        output, following = cell(x, list(states), **options)
     return output, tf.nest.flatten(following)
+
+
+def _dropout_layer_hooks(loop: _Loop, cell: Any) -> Iterator[tuple[Any, str, Any]]:
+    """Hooks for the `Dropout` layers in a cell, which draw anew at each step."""
+
+    def hook(layer: Any) -> Callable[..., tf.Tensor]:
+        def call(inputs: tf.Tensor, training: Any = None) -> tf.Tensor:
+            acting = copy.copy(loop)
+            acting.training = loop.training and bool(training)
+            return acting.dropout(inputs, layer.rate, each_step=True)
+
+        return tf.autograph.experimental.do_not_convert(call)
+
+    plain = compat.keras_of(cell).layers.Dropout
+    for part in compat.parts(cell) if compat.is_layer(cell) else ():
+        if type(part) is plain and part.noise_shape is None:
+            yield part, "call", hook(part)
+
+
+def _mask_hooks(loop: _Loop, cell: Any) -> Iterator[tuple[Any, str, Any]]:
+    """Hooks for the methods by which a cell asks Keras for masks that last for a whole clip.
+
+    Keras would keep such a mask in Python. `simplify` makes "Dropped" of each product with these.
+    """
+
+    def getter(rate: float) -> Callable[..., Any]:
+        drawn: list[tf.Tensor] = []
+
+        def get(inputs: tf.Tensor, training: Any = None, count: int | None = None) -> Any:
+            count = getattr(cell, "dropout_mask_count", None) if count is None else count
+            while len(drawn) < (count or 1):
+                factors = loop.factors(inputs.shape, rate)
+                drawn.append(loop.trace.record(DROPOUT_MASK, [factors], inputs.shape, inputs.dtype))
+            return list(drawn) if count and (count > 1 or is_keras3) else drawn[0]
+
+        return tf.autograph.experimental.do_not_convert(get)
+
+    is_keras3 = compat.is_keras3(compat.keras_of(cell))
+    for name in _RATES:
+        method = f"get_{name}_mask" if is_keras3 else f"get_{name}_mask_for_cell"
+        if hasattr(cell, method) and 0 < getattr(cell, name) < 1:
+            yield cell, method, getter(getattr(cell, name))
 
 
 def _is_convolutional(cell: Any) -> bool:
@@ -181,9 +247,30 @@ def _with_initial_states(inputs: Any, options: dict[str, Any]) -> tuple[tf.Tenso
     return x, given if named is None else tf.nest.flatten(named)
 
 
+def _starts(layer: Any, x: tf.Tensor, given: Tensors) -> list[_Start]:
+    """Where each state starts, in the flat order. Any that are left out start at zero."""
+    if given or _is_convolutional(layer.cell):
+        return [_Start(state) for state in given]
+    is_keras3 = compat.is_keras3(compat.keras_of(layer))
+    own = tf.nest.flatten(layer.get_initial_state(tf.shape(x)[0] if is_keras3 else x))
+    own = [tf.cast(state, x.dtype) for state in own]
+    if not layer.stateful or all(map(_is_zeros, own)):
+        return [_Start(None if _is_zeros(state) else state) for state in own]
+    # Keras starts a stateful layer from the cell's own state just once. A reset gives zeros.
+    with tf.init_scope():
+        first = [np.asarray(state, "float32").tolist() for state in first_states(layer)]
+    return list(map(_Start, own, first))
+
+
+def _is_zeros(x: tf.Tensor) -> bool:
+    while tf.is_symbolic_tensor(x) and x.op.type in ("Cast", "Identity", "Fill"):
+        x = x.op.inputs[-1]
+    value = tf.get_static_value(x)
+    return value is not None and not np.any(value)
+
+
 def record_rnn(trace: Any, layer: Any, inputs: Any, **options: Any) -> Any:
     x, given = _with_initial_states(inputs, options)
-    starts = iter(given)
     mask = next(iter(tf.nest.flatten(options.get("mask"))), None)
     if options.get("constants") is not None or None in x.shape[2:]:
         reason = "has constants, or frames of open size"
@@ -191,16 +278,19 @@ def record_rnn(trace: Any, layer: Any, inputs: Any, **options: Any) -> Any:
             layer, trace.record("Refused", [x], x.shape, attrs={"reason": reason}), **options
         )
     x = tf.cast(x, layer.compute_dtype)
+    starts = iter(_starts(layer, x, given))
+    # Keras 3 starts each call from a given state, and tf_keras only until it has kept one.
+    is_stateful = layer.stateful and not (given and compat.is_keras3(compat.keras_of(layer)))
     is_time_major = getattr(layer, "time_major", False)
     x, mask = (_oriented(y, is_time_major, layer.go_backwards) for y in (x, mask))
     sizes, rows = tf.shape(x)[:2], _rows(x)
     is_stack = isinstance(layer.cell, compat.keras_of(layer).layers.StackedRNNCells)
     final_states = []
     for cell in layer.cell.cells if is_stack else [layer.cell]:
-        loop = _Loop(trace, sizes, layer.stateful, bool(options.get("training")))
+        loop = _Loop(trace, sizes, is_stateful, bool(options.get("training")))
         loop.is_plain_lstm = _is_standard_lstm(cell) and mask is None
         shapes = _state_shapes(layer, cell, x)
-        initial = [next(starts, None) for _ in shapes]
+        initial = [next(starts, _Start()) for _ in shapes]
         rows, states = _record_cell(
             loop, layer, cell, rows, mask, zip(shapes, initial, strict=True)
         )
@@ -253,13 +343,13 @@ def _record_cell(
     is_state = [output is state for state in following]
     output = fed[is_state.index(True)] if any(is_state) else output
     starts_at_zero = (
-        any(is_state) and starts[is_state.index(True)][1] is None and not loop.is_stateful
+        any(is_state) and starts[is_state.index(True)][1].given is None and not loop.is_stateful
     )
     if mask is not None and layer.zero_output_for_mask:
         output = unless_masked(output, 0.0, **fields[0])
     elif mask is not None and not starts_at_zero:  # a masked step repeats the last output
         loop.is_stateful = False
-        before = loop.state(output.shape[1:], output.dtype)
+        before = loop.state(output.shape[1:], output.dtype, _Start())
         output = loop.feed_back(unless_masked(output, before), before)
     return output, fed
 
@@ -294,7 +384,7 @@ def record_float_recurrence(trace: Any, layer: FloatRecurrence, inputs: Tensors,
     sizes, initial = layer.sizes_and_initial(inputs)
     loop = _Loop(trace, sizes, layer.wiring.is_stateful)
     starts = zip(layer.wiring.state_shapes, initial, strict=True)
-    states = [loop.state(shape, tf.float32, start) for shape, start in starts]
+    states = [loop.state(shape, tf.float32, _Start(start)) for shape, start in starts]
     slots = layer.step([*inputs, *states])
     for slot, state in zip(layer.wiring.feedbacks, states, strict=True):
         slots[slot] = loop.feed_back(slots[slot], state)

@@ -2,18 +2,14 @@
 
 from collections.abc import Collection
 
-from kqat.convert.last_steps import (
-    against_constants,
-    any_but_zero,
-    drop_detour,
-    drop_zero_guard,
-    tabulate_casts,
-)
+from kqat.convert.decisions import decide_before_rounding
+from kqat.convert.last_steps import against_constants, drop_detour, drop_zero_guard, tabulate_casts
 from kqat.convert.layouts import delay_transposes, has_channels_first
 from kqat.convert.masks import recognize_masks
 from kqat.convert.normalizations import recognize_normalizations, recognize_unit_vector
 from kqat.convert.pointwise import recognize_activations, tabulate
 from kqat.ir.node import Alone, Graph, Node, computed, constant, with_constant
+from kqat.ir.ops import DROPOUT_MASK
 
 
 def simplify(graph: Graph, penalty_inputs: Collection[Node] | None = ()) -> Graph:
@@ -22,15 +18,15 @@ def simplify(graph: Graph, penalty_inputs: Collection[Node] | None = ()) -> Grap
     `penalty_inputs` are those that hold a mask to add. With None, nothing is taken for a mask.
     """
     graph = graph.rewrite(drop_zero_guard).rewrite(drop_detour).rewrite(against_constants)
-    graph = graph.rewrite(any_but_zero)
     if has_channels_first(graph.nodes()):
         graph = graph.rewrite(delay_transposes)
     graph = graph.rewrite(_drop_idle).rewrite(_recognize).rewrite(recognize_unit_vector)
     graph = graph.rewrite(_divide)
+    own = set(graph.nodes())  # the thresholds that recognized masks add are safe on any grid
     if penalty_inputs is not None:
         graph = recognize_masks(graph, penalty_inputs)
-    graph = recognize_normalizations(graph.rewrite(_cast_to_grid))
-    graph = tabulate_casts(tabulate(recognize_activations(graph)))
+    graph = recognize_activations(recognize_normalizations(graph.rewrite(_cast_to_grid)))
+    graph = tabulate_casts(tabulate(decide_before_rounding(graph, own)))
     return graph.rewrite(_respell).rewrite(_merge_clamps).rewrite(_scale_before_product)
 
 
@@ -58,6 +54,9 @@ def _drop_idle(node: Node, alone: Alone) -> Node | None:
 def _recognize(node: Node, alone: Alone) -> Node | None:
     if node.op == "Select" and node.inputs[0].shape == node.shape:
         return node.becomes("SelectV2", node.inputs)
+    for x, mask in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
+        if mask.op == DROPOUT_MASK and x.shape[1:] == node.shape[1:]:
+            return node.becomes("Dropped", [x, *mask.inputs])
     if node.op == "Pow" and node.inputs[1].scalar == 2:
         return node.becomes("Square", node.inputs[:1])
     if node.op == "Pow" and node.inputs[1].scalar == -0.5:

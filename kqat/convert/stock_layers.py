@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.convert.layouts import channels_last_shape, with_channels_last
-from kqat.convert.lookups import record_integer_lookup
+from kqat.convert.lookups import record_category_encoding, record_integer_lookup
 from kqat.convert.recurrent_layers import record_bidirectional, record_float_recurrence, record_rnn
 from kqat.ir.ops import MASKED_LOGIT
 from kqat.layers.float_recurrence import FloatRecurrence
@@ -208,6 +208,7 @@ _RECORDERS: dict[str, Recorder] = {
     "PReLU": _prelu,
     "Embedding": _embedding,
     "IntegerLookup": record_integer_lookup,
+    "CategoryEncoding": record_category_encoding,
     "Softmax": _softmax,
     "UpSampling1D": _upsampling,
     "UpSampling2D": _upsampling,

@@ -3,6 +3,7 @@
 from kqat import compat
 from kqat.errors import KqatError, NoIntegerForm
 from kqat.ir.node import Graph, Node
+from kqat.ir.ops import DROPOUT_MASK
 
 _ALWAYS_FINE = ("Input", "FloatLayer", "Item", "TrainingOnly", "Previous", "DropoutFactors")
 _READS_IDS = ("Cast", "Equal", "NotEqual", "Greater", "Shape")
@@ -11,6 +12,8 @@ _READS_IDS = ("Cast", "Equal", "NotEqual", "Greater", "Shape")
 def holds_ids(node: Node, readers: list[Node | None]) -> bool:
     """Whether a float input only carries integers, as Keras's default does for an Embedding."""
     kinds = ["Cast" if _looks_up(reader) else reader and reader.op for reader in readers]
+    if any(reader and reader.reads_unrounded and reader.op != "Cast" for reader in readers):
+        return False
     return node.op == "Input" and "Cast" in kinds and all(kind in _READS_IDS for kind in kinds)
 
 
@@ -56,7 +59,12 @@ def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None
     if node.op == "Refused":
         return node.attrs["reason"]
     if node.loop is not None and node.payload is not None:
-        return "is inside a recurrent cell, which can hold no BN, no dropout and no skipped layer"
+        return (
+            "is inside a recurrent cell, which can hold no BN, no skipped layer, and no random "
+            "layer but a plain Dropout"
+        )
+    if node.op == DROPOUT_MASK:
+        return "does more with a cell's dropout mask than multiply by it"
     if node.inline or node.op in _ALWAYS_FINE:
         return None
     if node.op.endswith("While") or node.op.startswith("TensorList"):
@@ -68,7 +76,7 @@ def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None
         data = [x for x in node.inputs if not x.inline]
         reads_reals = any(x.is_float and not holds_ids(x, readers[x]) for x in data)
         is_threshold = op.is_threshold and node.inputs[1].inline
-        may_read_reals = op.integers_from_reals or is_threshold
+        may_read_reals = op.integers_from_reals or is_threshold or node.reads_unrounded
         return f"{unsupported} on real values" if reads_reals and not may_read_reals else None
     if op.placement is None:
         return unsupported

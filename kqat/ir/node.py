@@ -54,7 +54,10 @@ class Node:
     bits: int | None = None  # a width that overrides the scheme's
     weight_format: tuple[int, bool] | None = None  # likewise its weights' width and `per_channel`
     limits: tuple[float, float] | None = None  # a 16-bit range that a fused kernel dictates
+    least_scale: float = 0.0  # that kernel's scale, for values that may outgrow its range
     reads_8_bits: bool = False  # for a 16-bit kernel: it takes an 8-bit operand as it is
+    reads_unrounded: bool = False  # for a decision: it takes its operand before any rounding
+    frame_axes: tuple[int, ...] = ()  # for a comparison: those over which any one result counts
     loop: int | None = None  # the recurrence in which it is computed a step at a time
     stays_wide: bool = False  # for an output: it has 16 bits, whatever the scheme gives outputs
     role: str = ""  # for a node that `auto_quantize` added: what its layer's name ends in

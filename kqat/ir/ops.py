@@ -19,6 +19,8 @@ from kqat.numerics.resizing import resize_for_training
 from kqat.numerics.xla import with_gradient
 
 MASKED_LOGIT = -1e9
+# The factors of a cell's dropout as real values. It lasts only until `simplify`, and has no record.
+DROPOUT_MASK = "DropoutMask"
 
 
 class Placement(Enum):

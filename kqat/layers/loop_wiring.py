@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kqat import compat
@@ -36,6 +37,9 @@ class Wiring:
         results: The slots that are read outside the loop.
         kept_examples: For how many examples a stateful layer keeps states.
         kept: Which states those are.
+        first_kept: Their values in a new layer whose cell has an initial state, as nested lists.
+            A call then never goes back to that state, not even after a reset.
+        resumes: Whether kept states go before initial ones, once any of their values is not zero.
     """
 
     calls: Sequence[InnerCall]
@@ -46,6 +50,8 @@ class Wiring:
     results: Sequence[int]
     kept_examples: int = 0
     kept: Sequence[int] = ()
+    first_kept: Sequence[Any] = ()
+    resumes: bool = False
 
     @property
     def is_stateful(self) -> bool:
@@ -72,13 +78,14 @@ class LoopLayer(QuantizedLayer):
         for index, layer in enumerate(self.inner):
             setattr(self, f"inner_{index}", layer)
         self.stateful = self.wiring.is_stateful
-        shapes = {
-            i: (self.wiring.kept_examples, *self.wiring.state_shapes[i]) for i in self.wiring.kept
-        }
+        examples, shapes = self.wiring.kept_examples, self.wiring.state_shapes
+        first = self.wiring.first_kept or [
+            np.zeros((examples, *shapes[i])) for i in self.wiring.kept
+        ]
         self._kept = Untracked(
             {
-                i: compat.add_variable(self, f"state_{i}", tf.zeros(shape), False)
-                for i, shape in shapes.items()
+                i: compat.add_variable(self, f"state_{i}", np.float32(values), False)
+                for i, values in zip(self.wiring.kept, first, strict=True)
             }
         )
 
@@ -91,15 +98,13 @@ class LoopLayer(QuantizedLayer):
         return self._inner.value
 
     @property
-    def states(self) -> list[compat.Variable]:
-        """Those that a stateful layer keeps from one call to the next."""
+    def own_states(self) -> list[compat.Variable]:
         return list(self._kept.value.values())
 
-    def reset_states(self) -> None:
-        for variable in self.states:
-            variable.assign(tf.zeros(variable.shape))
-
-    reset_state = reset_states  # Keras 3's name
+    @property
+    def states(self) -> list[compat.Variable]:
+        """Those that a stateful layer keeps from one call to the next, in all of its loops."""
+        return self.origin_states() if self.stateful else []
 
     def arguments(self) -> dict[str, Any]:
         inner = [self.saved(layer) for layer in self.inner]
@@ -125,6 +130,15 @@ class LoopLayer(QuantizedLayer):
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The number of frames, and where each state starts. `kept` has some of them by index."""
         sizes, initial = self.sizes_and_initial(inputs)
+        if kept and self.wiring.resumes and any(given is not None for given in initial):
+            has_run = tf.reduce_any([tf.reduce_any(tf.not_equal(x, 0)) for x in kept.values()])
+            has_run |= bool(self.wiring.first_kept)
+            initial = [
+                tf.where(has_run, kept[index], tf.cast(given, tf.float32))
+                if index in kept and given is not None
+                else given
+                for index, given in enumerate(initial)
+            ]
         starts = []
         for index, (shape, given) in enumerate(zip(self.wiring.state_shapes, initial, strict=True)):
             start = kept.get(index, 0.0) if given is None else given
