@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from kqat.errors import KqatError
-from kqat.files import PathLike
+from kqat.files import PathLike, expanded
 
 ImageShape = Sequence[int | None]
 IMAGENET_CLASSES = 1000
@@ -33,7 +32,7 @@ def check_arguments(
                 f"The ImageNet weights of {network} are for 3 channels, not {input_shape[2]}. "
                 "Convert the images to RGB."
             )
-    elif weights is not None and not Path(weights).is_file():
+    elif weights is not None and not expanded(weights).is_file():
         raise KqatError(
             f"There is no weights file '{weights}'. Give None, 'imagenet' or the path of a file."
         )
@@ -42,7 +41,7 @@ def check_arguments(
 def load_keras_weights(model: Any, path: PathLike) -> None:
     """Load a `.weights.h5` or `.keras` file that was saved from the same network."""
     try:
-        model.load_weights(str(path))
+        model.load_weights(str(expanded(path)))
     except (OSError, ValueError, KeyError) as error:
         cause = str(error).partition("\n")[0]
         raise KqatError(

@@ -11,7 +11,7 @@ from kqat.applications.arguments import (
     load_keras_weights,
 )
 from kqat.applications.timm_weights import download_resnet50, load_timm_weights
-from kqat.files import PathLike
+from kqat.files import PathLike, expanded
 
 # Width and number of blocks.
 _STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))
@@ -55,8 +55,8 @@ def ResNet50(
     logits = layers.Dense(classes, kernel_initializer=head_start, name="fc")(x)
     model = tf.keras.Model(images, logits, name="resnet50")
 
-    if str(weights).endswith(".safetensors"):
-        load_timm_weights(model, str(weights))
+    if weights is not None and str(weights).endswith(".safetensors"):
+        load_timm_weights(model, str(expanded(weights)))
     elif weights is not None:
         load_keras_weights(model, weights)
     return model

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import json
 import struct
-from pathlib import Path
 from typing import Any
 
 import flatbuffers
@@ -15,7 +14,7 @@ from kqat.backends.litert.compression import without_decoders
 from kqat.backends.litert.interpreter import load
 from kqat.deployed.content import File, Operator, Stream, Subgraph, Tensor
 from kqat.errors import KqatError
-from kqat.files import PathLike
+from kqat.files import PathLike, expanded
 
 SUBGRAPH_FIELDS = [f"{role}SubgraphIndex" for role in ("cond", "body", "then", "else", "init")]
 _IDENTIFIER = b"TFL3"
@@ -145,7 +144,7 @@ def _encode_tensor(tensor: Tensor, buffers: dict) -> Any:
 def read(path: PathLike) -> tuple[File, bytes]:
     """A file's content and its bytes, with any kernels unpacked that LiteRT could not read."""
     try:
-        content = Path(path).read_bytes()
+        content = expanded(path).read_bytes()
     except OSError as error:
         raise KqatError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
     try:

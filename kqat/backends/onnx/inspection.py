@@ -14,7 +14,7 @@ from kqat.backends.onnx.runtime import runs_of, session_for
 from kqat.deployed.content import File, Operator, Tensor
 from kqat.deployed.inspection import Inspection, described, median_milliseconds
 from kqat.errors import KqatError
-from kqat.files import PathLike
+from kqat.files import PathLike, expanded
 
 _WITH_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear")
@@ -57,7 +57,7 @@ def inspection(path: PathLike) -> Inspection:
     opset = max((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=1)
     latency, fused = _as_run(path, model, file)
     return Inspection(
-        os.path.getsize(path),
+        expanded(path).stat().st_size,
         dict(Counter(op.kind for op in runs).most_common()),
         dict(Counter(tensors.values()).most_common()),
         list(map(described, file.input_names, file.main.inputs)),

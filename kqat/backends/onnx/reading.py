@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,16 @@ from onnx import helper, numpy_helper
 
 from kqat.deployed.content import FREE, File, Operator, Stream, Subgraph, Tensor
 from kqat.errors import KqatError
-from kqat.files import PathLike
+from kqat.files import PathLike, expanded
 
 TARGET_KEY, STREAM_KEY = "kqat.target", "kqat.stream"
 
 
 def load(path: PathLike) -> onnx.ModelProto:
-    if not Path(path).is_file():
+    if not expanded(path).is_file():
         raise KqatError(f"There is no file '{path}'. Write one with kqat.export.")
     try:
-        model = onnx.load(Path(path), "protobuf")
+        model = onnx.load(expanded(path), "protobuf")
     except (DecodeError, onnx.checker.ValidationError) as error:
         raise KqatError(f"'{path}' is not a whole ONNX file: {error}. Export it again.") from None
     if not model.graph.output:
