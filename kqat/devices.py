@@ -88,6 +88,7 @@ class Device:
         reads_onnx: Whether its files are ONNX, and not TFLite.
         is_symmetric: Whether all its zero points are 0, with floats at a file's inputs and outputs.
         has_float_biases: Whether it takes no biases as integers.
+        has_float_loops: Whether a loop's body must round in floats, with no integer codes.
         keeps_16_bits_in_float: Whether a tensor of 16 bits is a float there, clamped to its range.
     """
 
@@ -104,6 +105,7 @@ class Device:
     reads_onnx: bool = False
     is_symmetric: bool = False
     has_float_biases: bool = False
+    has_float_loops: bool = False
     keeps_16_bits_in_float: bool = False
 
     def runs(self, kernel: Kernel) -> bool:
@@ -141,6 +143,7 @@ DEVICES = {
         reads_onnx=True,
         is_symmetric=True,
         has_float_biases=True,
+        has_float_loops=True,
         keeps_16_bits_in_float=True,
     ),
 }

@@ -58,16 +58,16 @@ class _Streamer:
             self._add(op)
             for added in graph.operators[start:] if op.in_island else ():
                 added.in_island = True
-        ends, clips = [self._streamed.get(y) for y in graph.outputs], graph.outputs
+        axes, clips = list(map(self._time_axis, graph.outputs)), graph.outputs
         graph.outputs = [self._output(y) for y in clips]
         b.file.stream = Stream(
             len(self._states),
             None if self._is_open else self._clip,
             self._is_timed,
-            [end and end.timing.axis for end in ends],
+            axes,
             [
-                None if self._is_open or not end else y.shape[end.timing.axis]
-                for y, end in zip(clips, ends, strict=True)
+                None if self._is_open or axis is None else y.shape[axis]
+                for y, axis in zip(clips, axes, strict=True)
             ],
             self._kept,
             self._batch,
@@ -77,6 +77,12 @@ class _Streamer:
         ]
         self._add_ports()
         return self._streamed
+
+    def _time_axis(self, y: Tensor) -> int | None:
+        """That of an output. A model of one frame has no timings, but its sequences still show."""
+        if y in self._streamed:
+            return self._streamed[y].timing.axis
+        return 1 if self._clip == 1 and len(y.shape) > 2 and y.shape[1] == 1 else None
 
     def _add_ports(self) -> None:
         b, file = self.b, self.b.file

@@ -5,10 +5,11 @@ import onnx
 import pytest
 import sequence_models
 from conformance.samples import ON_REALS, SAMPLES, model_of
-from support import decibels, disturbed
+from support import decibels, disturbed, noise
 
 import kqat
 from kqat.backends.onnx.operators import LOWERINGS
+from kqat.backends.onnx.reading import graphs_in
 from kqat.deployed.lowering import UNWRITTEN
 from kqat.ir.ops import OPS
 
@@ -69,6 +70,28 @@ def test_for_tensorrt(name, tmp_path):
     constants = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer}
     zero_points = [constants[n.input[2]] for n in graph.node if n.op_type.endswith("izeLinear")]
     assert zero_points and all(z.dtype == "int8" and not z.any() for z in zero_points)
+
+
+def test_a_loop_for_tensorrt_has_no_codes_and_carries_only_floats(tmp_path):
+    model, path = disturbed(sequence_models.MODELS["masked lstm"](keras)), tmp_path / "q.onnx"
+    x = sequence_models.data_of(model, 4)
+    assert_is_the_model(kqat.quantize_model(model, calibration_data=x, target="tensorrt"), x, path)
+    _, body = graphs_in(onnx.load(path).graph)
+    types = {port.type.tensor_type.elem_type for port in (*body.input, *body.output)}
+    assert types == {onnx.TensorProto.FLOAT}
+    assert not [node.name for node in body.node if node.op_type.endswith("izeLinear")]
+
+
+def test_a_model_of_one_frame_streams_a_longer_clip(tmp_path):
+    frame = keras.Input((1, 3), batch_size=1)
+    layer = keras.layers.GRU(4, return_sequences=True, return_state=True, stateful=True)
+    model, x = keras.Model(frame, layer(frame)), noise(24, 1, 3)
+    q = kqat.quantize_model(model, calibration_data=x)
+    steps, states = model.predict(x, 1, verbose=0)
+    for name, opened in (("q.onnx", kqat.ONNXModel), ("q.tflite", kqat.TFLiteModel)):
+        kqat.export(q, tmp_path / name, streaming=True)
+        found = opened(tmp_path / name).predict(x.reshape(1, 24, 3))
+        assert decibels([steps, states[-1]], found) > 30
 
 
 @pytest.mark.parametrize("name", sequence_models.STREAMS)

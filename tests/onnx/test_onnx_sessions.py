@@ -1,12 +1,14 @@
 """A file in the sessions that its users open: the default one, and the one for precise sums."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 from onnx import numpy_helper
-from support import data_for, decibels, disturbed, graph
+from support import chain, data_for, decibels, disturbed, graph, noise
 
 import kqat
 from kqat.backends.onnx.reading import graphs_in
@@ -75,3 +77,22 @@ def test_no_product_can_saturate_on_any_processor(options, tmp_path):
         y, optimized = run(path, x, is_precise)
         assert max(greatest_pairs(optimized), default=0) < 2**15
         assert decibels(q(x), y) > 35
+
+
+@pytest.mark.parametrize(
+    "make", [L.Dense, partial(L.Conv1D, kernel_size=1), partial(L.Conv1DTranspose, kernel_size=1)]
+)
+def test_a_skipped_layer_keeps_its_float_weights(make, tmp_path):
+    """One row of its kernel is huge and meets only zeros, so one grid would lose all the others."""
+    kept, path = make(8, activation="relu", name="kept"), tmp_path / "q.onnx"
+    shape = (4,) if make is L.Dense else (3, 4)
+    model, x = chain(keras, L.Dense(8), kept, L.Dense(4), shape=shape), noise(32, *shape)
+    model.layers[0].kernel.assign(model.layers[0].kernel * (np.arange(8) > 0))
+    first = np.arange(8) == 0
+    kept.kernel.assign(
+        kept.kernel + 300.0 * (first if "Transpose" in str(make) else first[:, None])
+    )
+    q = kqat.quantize_model(model, calibration_data=x, rules=[kqat.Rule("kept", skip=True)])
+    kqat.export(q, path, batch_size=None, io_dtype="float32")
+    for is_precise in (False, True):
+        assert decibels(model(x), run(path, x, is_precise)[0]) > 28

@@ -35,7 +35,9 @@ class Builder(builder.Builder):
         spans = [
             None if size == whole else range(first, first + size) for first, whole, size in sizes
         ]
-        return self.add("Slice", [x], output, spans=spans)
+        return (
+            self.add("Slice", [x], output, spans=spans) if any(spans) else self.reshape(x, output)
+        )
 
     def concatenate(self, parts: Sequence[Tensor], axis: int, output: Tensor) -> Tensor:
         return self.add("ConcatV2", parts, output, axis=axis)

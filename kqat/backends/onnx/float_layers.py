@@ -4,6 +4,7 @@ It is traced into TensorFlow's operators, and whatever does not depend on the da
 """
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,14 @@ def lower_float_layer(view: View) -> list[Tensor]:
     def results(signals: Sequence[Signal]) -> list[tf.Tensor]:
         return [result.values for result in view.call.run(signals, Mode.DEPLOYED)]
 
-    return _expanded(view, results)
+    def fenced(x: Tensor | None) -> Tensor | None:
+        """ONNX Runtime would round the weights of a node that reads a DequantizeLinear."""
+        if x is None or x.scale is None:
+            return x
+        floats = view.builder.like(x, "floats", dtype="float32", scale=None, zero_point=None)
+        return view.builder.add("Fence", [x], floats)
+
+    return _expanded(replace(view, inputs=list(map(fenced, view.inputs))), results)
 
 
 def lower_table(view: View) -> Tensor:

@@ -14,7 +14,7 @@ from kqat.backends.onnx.builder import Builder
 from kqat.backends.onnx.float_layers import lower_float_layer
 from kqat.backends.onnx.lowerings import View
 from kqat.backends.onnx.operators import LOWERINGS, ROWS, TIME_RULES
-from kqat.backends.onnx.pointwise import held_as
+from kqat.backends.onnx.pointwise import cast, held_as
 from kqat.backends.onnx.reading import STREAM_KEY, TARGET_KEY
 from kqat.backends.onnx.tensorrt import check_for_tensorrt
 from kqat.backends.onnx.writer import (
@@ -142,28 +142,31 @@ def _write(w: Writer, graph: Subgraph) -> None:
 
 
 def _scan(w: Writer, op: Operator) -> None:
-    """States and frames pass as real values, as not every runtime's Scan carries integers."""
+    """States and frames pass as floats, as TensorRT's Scan takes no other type, masks included."""
     (starts, sequences), body, inner = ends_of(op), op.options.body, w.inner()
+
+    def as_floats(writer: Writer, x: Tensor) -> str:
+        return cast(writer, writer.read(x), held_as(x), "float32")
 
     def start_of(state: Tensor, given: Tensor | None) -> str:
         if given is not None:
-            return w.read(given)
+            return as_floats(w, given)
         batch = w.node("Gather", [w.node("Shape", [w.read(sequences[0])]), w.integers("axis", [0])])
         shape = w.node("Concat", [batch, w.integers("sizes", state.shape[1:])], axis=0)
-        return w.node("Expand", [w.array("zero", 0, held_as(state)), shape])
+        return w.node("Expand", [w.array("zero", 0), shape])
 
     def described(x: Tensor, name: str) -> onnx.ValueInfoProto:
         shape = [None if size == FREE else size for size in x.open_shape]
-        return helper.make_tensor_value_info(name, type_code(held_as(x)), shape)
+        return helper.make_tensor_value_info(name, type_code("float32"), shape)
 
     operands = list(map(start_of, body.inputs, starts))
-    operands += [w.node("Unsqueeze", [w.read(x), w.integers("axes", [2])]) for x in sequences]
+    operands += [w.node("Unsqueeze", [as_floats(w, x), w.integers("axes", [2])]) for x in sequences]
     inputs = [described(x, inner.name("carried")) for x in body.inputs]
     for x, port in zip(body.inputs, inputs, strict=True):
-        inner.put(x, port.name)
+        inner.put(x, cast(inner, port.name, "float32", held_as(x)))
     _write(inner, body)
     w.layer = inner.layer = op.layer
-    outputs = [described(y, inner.node("Identity", [inner.read(y)])) for y in body.outputs]
+    outputs = [described(y, inner.node("Identity", [as_floats(inner, y)])) for y in body.outputs]
     results = w.several(
         "Scan",
         operands,
@@ -174,4 +177,4 @@ def _scan(w: Writer, op: Operator) -> None:
         scan_output_axes=[1] * len(op.outputs),
     )
     for y, name in zip(op.outputs, results[len(starts) :], strict=True):
-        w.put(y, w.node("Squeeze", [name, w.integers("axes", [2])]))
+        w.put(y, cast(w, w.node("Squeeze", [name, w.integers("axes", [2])]), "float32", held_as(y)))

@@ -89,7 +89,9 @@ def _along_axes(op: Operator, read: Read) -> Reach:
 
 ROWS: dict[str, Row] = {
     **dict.fromkeys(FORMULAS, Row(pointwise, reaches.elementwise)),
-    "Quantize": Row(pointwise, functools.partial(reaches.elementwise, keeps_zeros=True)),
+    **for_kinds(
+        "Quantize Fence", Row(pointwise, functools.partial(reaches.elementwise, keeps_zeros=True))
+    ),
     "Linear": Row(kernels.linear, _linear),
     "BatchMatMulV2": Row(
         kernels.product, lambda op, read: reaches.product(op, read, op.options["adj_x"])

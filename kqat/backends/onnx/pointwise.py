@@ -100,6 +100,7 @@ ON_FLOATS: dict[str, Formula] = {
 FORMULAS: dict[str, Formula] = {
     **ON_FLOATS,
     "Quantize": ON_FLOATS["Cast"],
+    "Fence": lambda w, x, **_: w.fenced(x),
     "Clamp": _clip,
     "Prelu": _node("PRelu"),
     "LeakyRelu": lambda w, x, alpha, **_: w.node("LeakyRelu", [x], alpha=float(alpha)),

@@ -91,6 +91,11 @@ class Writer:
     def inner(self) -> "Writer":
         return replace(self, outer=self, nodes=[], _forms={})
 
+    @property
+    def _has_only_floats(self) -> bool:
+        """Whether this is a loop's body on a target that has no integer codes there."""
+        return self.outer is not None and self.device.has_float_loops
+
     def name(self, role: str) -> str:
         return self.names.claim(f"{self.layer}/{role}")
 
@@ -150,6 +155,13 @@ class Writer:
         """Values on the grid of `x`, if it has one."""
         if x.scale is None:
             return name
+        if self._has_only_floats:
+            scale, stored = self.array("scale", x.scale[0]), np.iinfo(x.dtype)
+            ends = [self.array("limit", end) for end in (stored.min, stored.max)]
+            codes = self.node(
+                "Clip", [self.node("Round", [self.node("Div", [name, scale])]), *ends]
+            )
+            return self.node("Mul", [codes, scale])
         grid = self.grid(x)
         return self.node("DequantizeLinear", [self.node("QuantizeLinear", [name, *grid]), *grid])
 
@@ -216,8 +228,8 @@ class Writer:
         is_kernel: bool = False,
     ) -> str:
         """The real values of a constant with these codes. A bias counts as a kernel."""
-        if self.outer is not None and not may_fuse:  # once, and not at each step
-            self.outer.layer = self.layer
+        if self.outer is not None and (self._has_only_floats or not may_fuse):
+            self.outer.layer = self.layer  # once, and not at each step
             return self.outer.constant(x, values, axis, is_kernel=is_kernel)
         role = x.name.rpartition("/")[2]
         if x.scale is None:
