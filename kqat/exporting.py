@@ -1,6 +1,5 @@
 """`export`: the arguments, the choice of format, and putting the file in place."""
 
-import warnings
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,11 @@ from kqat.backends.graphdef import pb_bytes
 from kqat.backends.litert.c_array import c_source
 from kqat.backends.litert.self_test import input_codes
 from kqat.backends.litert.trial_runs import check_runs
-from kqat.deployed.lowering import Form
-from kqat.devices import DEVICES, LITERT, MICRO, ONNX_RUNTIME, ONNX_SUFFIX, check_target_name
+from kqat.deployed.lowering import Form, default_io_dtype
+from kqat.devices import DEVICES, LITERT, ONNX_RUNTIME, ONNX_SUFFIX, check_target_name
 from kqat.errors import KqatError
 from kqat.export_onnx import onnx_bytes
-from kqat.export_tflite import written
+from kqat.export_tflite import written, written_for_firmware
 from kqat.files import PathLike, atomic_path
 from kqat.model import feeding
 from kqat.model.replay import Replay
@@ -46,10 +45,12 @@ def export(
             or a dict of shapes for several inputs.
         batch_size: None leaves the batch free.
         io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs. The
-            default is "int8", but for TensorRT and where `auto_quantize` had to keep them in float.
+            default is "int8". It is "float32" for TensorRT, and for a model that does not round an
+            input or an output, as when its first or last layer is skipped.
         target: "litert", "micro", "micro-compressed", "ethos-u" or "edgetpu", and for ONNX
             "onnxruntime" or "tensorrt": store the weights in forms that run there, and refuse what
             will not. The default is the target that `q` was made for, or else the format's first.
+            A C array must run on TFLite Micro, unless this says "litert".
         example: For a C file, the input of its self-test: whatever `model.predict` takes, of which
             it uses the first. The default is noise.
         streaming: Write a file that takes one frame a call, and that takes and gives its states.
@@ -60,7 +61,9 @@ def export(
     device = _target_for(replay, target, suffix)
     only_floats = suffix == ".pb" or (device is not None and DEVICES[device].is_symmetric)
     if io_dtype is None:
-        io_dtype = "float32" if only_floats else _default_io_dtype(replay)
+        io_dtype = (
+            "float32" if suffix == ".pb" else default_io_dtype(replay, DEVICES[device or LITERT])
+        )
     io_dtype = (
         np.dtype(io_dtype).name
         if isinstance(io_dtype, (type, np.dtype))
@@ -102,9 +105,10 @@ def export(
         elif suffix == ONNX_SUFFIX:
             content = onnx_bytes(replay, form, device or ONNX_RUNTIME)
         else:
-            # Firmware is most likely for TFLite Micro, which cannot read LiteRT's 2-bit kernels.
-            stored_for = device or (MICRO if suffix in C_SUFFIXES else LITERT)
-            file, content, trials = written(replay, form, stored_for, bool(device))
+            if suffix in C_SUFFIXES and target != LITERT:
+                file, content, trials = written_for_firmware(replay, form, device)
+            else:
+                file, content, trials = written(replay, form, device or LITERT)
             check_runs(file, content, trials)
             if suffix in C_SUFFIXES:
                 content = c_source(file, content, Path(path), input_codes(file, example))
@@ -145,16 +149,3 @@ def _check_streaming(replay: Replay, streaming: bool, suffix: str, batch_size: i
             f"Layer '{replay.stateful_layers[0].name}' is stateful, so the file must take and give "
             "its states. Export to .tflite, .onnx, .h or .cc with streaming=True."
         )
-
-
-def _default_io_dtype(replay: Replay) -> str:
-    if replay.needs_float_ports:
-        return "float32"
-    if names := replay.float_inputs:
-        warnings.warn(
-            f"A float layer reads the input '{names[0]}', but the file takes that as integers, "
-            "which rounds it first. Pass io_dtype='float32' to give the layer its values whole, or "
-            "io_dtype='int8' if the rounding is meant.",
-            stacklevel=3,
-        )
-    return "int8"

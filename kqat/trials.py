@@ -14,7 +14,7 @@ from kqat.backends.litert.builder import Trial
 from kqat.backends.litert.islands import Unconvertible, trial_of
 from kqat.backends.litert.trial_runs import check_islands
 from kqat.convert.conversion import Conversion
-from kqat.deployed.lowering import Form
+from kqat.deployed.lowering import Form, default_io_dtype
 from kqat.devices import DEVICES, LITERT
 from kqat.errors import KqatError, NoIntegerForm
 from kqat.export_onnx import onnx_bytes
@@ -44,7 +44,7 @@ def trial_file(
     With `streaming`, it is the file of `export(streaming=True)`. A stateful model has no other.
     """
     replay, device = Replay(q), DEVICES[target or LITERT]
-    io_dtype = "float32" if replay.needs_float_ports or device.is_symmetric else "int8"
+    io_dtype = default_io_dtype(replay, device)
     streaming = streaming or bool(replay.stateful_layers)
     form = Form([array.shape[1:] for array in batch], 1, io_dtype, streaming)
     with _rough_ranges(replay, batch):

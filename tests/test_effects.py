@@ -16,8 +16,10 @@ def test_a_skipped_first_and_last_layer_work_on_floats(tmp_path):
     rules = [kqat.Rule("norm", skip=True), kqat.Rule("head", skip=True)]
     q = assert_file_keeps(model, x, 28, tmp_path, rules=rules)
     assert len(np.unique(kqat.TFLiteModel(path).predict(x))) > 200
-    with pytest.warns(UserWarning, match="io_dtype='float32'"):
-        kqat.export(q, path)
+    expected = kqat.TFLiteModel(path).predict(x)
+    kqat.export(q, path)
+    assert np.array_equal(kqat.TFLiteModel(path).predict(x), expected)
+    kqat.export(q, path, io_dtype="int8")
     facts = kqat.inspect(path)
     assert facts.inputs[0]["dtype"] == facts.outputs[0]["dtype"] == "int8"
     assert kqat.verify(q, path, x).ok

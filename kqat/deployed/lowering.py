@@ -15,7 +15,9 @@ from kqat.deployed.layer_view import LayerView
 from kqat.deployed.loop_lowering import Cell, cells_of, lower_loop
 from kqat.deployed.loops import LOOP, Loop
 from kqat.deployed.streaming import Streamed, make_streaming
+from kqat.deployed.streams import model_ends
 from kqat.deployed.timing import TimeRules, Unstreamable
+from kqat.devices import Device
 from kqat.errors import KqatError
 from kqat.layers.base import Mode
 from kqat.model import feeding
@@ -235,10 +237,19 @@ def _output(builder: Builder, inner: Tensor, name: str, io_dtype: str) -> Tensor
     return inner
 
 
+def default_io_dtype(replay: Replay, device: Device) -> str:
+    """Floats if the model leaves an input or an output unrounded, which integer ports would not."""
+    unrounded: set[Key] = set()
+    for call in replay.deployed_calls():
+        if call.site.only_observes or (call.op.passes_on and unrounded.intersection(call.reads)):
+            unrounded.update(call.outputs)
+    has_floats = replay.float_inputs or unrounded.intersection(replay.outputs)
+    return "float32" if has_floats or replay.needs_float_ports or device.is_symmetric else "int8"
+
+
 def io_dtype_of(file: File) -> str:
     """The `io_dtype` that a file was exported with."""
-    ends = {*file.main.inputs, *file.main.outputs}
-    if any(tensor.is_float for tensor in ends):
+    if any(tensor.is_float for ends in model_ends(file) for tensor in ends):
         return "float32"
     is_shifted = (t.dtype == "uint8" and t.scale is not None for t in file.main.outputs)
     return "uint8" if any(is_shifted) else "int8"

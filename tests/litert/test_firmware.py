@@ -63,13 +63,39 @@ def test_the_arena_is_enough_and_not_much_more(name, bits, target, tmp_path):
     assert loads_on_micro(path, arena) and not loads_on_micro(path, int(arena / 1.15))
 
 
-def test_what_micro_lacks_is_said_and_has_no_arena(tmp_path):
+def test_what_micro_lacks_is_only_for_litert(tmp_path):
     q = calibrated(chain(keras, L.Lambda(lambda x: keras.ops.top_k(x, 2).indices)))
-    for suffix in (".tflite", ".h"):
-        kqat.export(q, tmp_path / f"q{suffix}")
+    kqat.export(q, tmp_path / "q.tflite")
     assert kqat.inspect(tmp_path / "q.tflite").arena_bytes is None
-    source = (tmp_path / "q.h").read_text()
-    assert "it lacks TOPK_V2" in source and "resolver" not in source
+    with pytest.raises(kqat.KqatError, match=r"(?s)needs the operator TOPK_V2.*target='litert'"):
+        kqat.export(q, tmp_path / "q.h")
+    kqat.export(q, tmp_path / "q.h", target="litert")
+    assert "resolver" not in (tmp_path / "q.h").read_text()
+
+
+def array_in(path):
+    """The model of a C file, and the arena that it states."""
+    text = path.read_text()
+    content = bytes.fromhex("".join(re.findall(r"0x(\w\w),", text)))
+    return content, int(re.search(r"arena_size = (\d+)", text)[1])
+
+
+def test_a_c_file_runs_in_its_arena_or_is_refused_with_a_remedy(tmp_path):
+    model, path = chain(keras, L.Dense(4, "softplus", name="soft"), shape=(6,)), tmp_path / "q.h"
+    with pytest.raises(kqat.KqatError, match=r"(?s)'soft.*looks up int16.*target='micro'"):
+        kqat.export(calibrated(model, bits=(8, 16)), path)
+    assert not path.exists()
+    kqat.export(calibrated(model, bits=(8, 16), target="micro"), path)
+    content, arena = array_in(path)
+    micro_runtime().Interpreter.from_bytes(content, arena_size=arena).invoke()
+
+
+def test_a_c_file_is_no_larger_than_the_file_that_the_model_was_made_for(tmp_path):
+    q = calibrated(chain(keras, L.Dense(32), shape=(32,)), bits=(2, 8), target="litert")
+    with pytest.raises(kqat.KqatError, match=r"made for LiteRT.*target='micro'"):
+        kqat.export(q, tmp_path / "q.h")
+    kqat.export(q, tmp_path / "q.h", target="micro")
+    micro_runtime().Interpreter.from_bytes(array_in(tmp_path / "q.h")[0]).invoke()
 
 
 @pytest.mark.parametrize(("compiler", "suffix"), [("gcc", ".h"), ("g++", ".h"), ("g++", ".cc")])

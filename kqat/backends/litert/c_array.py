@@ -10,9 +10,10 @@ import numpy as np
 from kqat.backends.litert.arena import arena_bytes
 from kqat.backends.litert.compression import DECODER, with_decoders
 from kqat.backends.litert.self_test import expected_outputs
-from kqat.backends.litert.targets import missing_on_micro
+from kqat.backends.litert.targets import faults_on
 from kqat.deployed.content import File, Tensor
 from kqat.deployed.streams import first_states, model_ends
+from kqat.devices import MICRO
 
 _PER_LINE = 16
 _LITERALS = [f"0x{byte:02x}," for byte in range(256)]
@@ -44,11 +45,8 @@ def c_source(file: File, content: bytes, path: Path, example: Sequence[np.ndarra
     source.scalar("unsigned int", "_len", str(len(content)))
     _add_ports(source, file, example)
     stored = with_decoders(file)
-    if missing := missing_on_micro(file):
-        source.lines += [
-            "",
-            f"// TFLite Micro cannot run this model: it lacks {', '.join(missing)}.",
-        ]
+    if faults_on(file, MICRO):
+        source.lines += ["", "// This model is for LiteRT. TFLite Micro cannot run it."]
     else:
         source.arena = arena_bytes(stored)
         _add_micro_functions(source, stored)
@@ -99,7 +97,8 @@ class _Source:
             yield from [self._state_size(), ""]
         if arena:
             yield "// Enough for TFLite Micro's reference kernels. Others, such as CMSIS-NN's, can"
-            yield "// need more: the interpreter's arena_used_bytes() says what a board needs."
+            yield "// need more: raise it until AllocateTensors() succeeds. Do not lower it to"
+            yield "// arena_used_bytes(), which leaves out what that call borrows while it plans."
             yield from [*arena, ""]
 
 

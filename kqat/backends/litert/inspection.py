@@ -1,6 +1,5 @@
 """What a `.tflite` file holds, and how fast it runs here."""
 
-import os
 from collections import Counter
 
 import numpy as np
@@ -11,29 +10,27 @@ from kqat.backends.litert.compression import with_decoders
 from kqat.backends.litert.footprint import layer_footprints
 from kqat.backends.litert.interpreter import Runner
 from kqat.backends.litert.releases import least_release
-from kqat.backends.litert.targets import missing_on_micro
+from kqat.backends.litert.targets import faults_on
 from kqat.deployed.content import File
 from kqat.deployed.inspection import Inspection, described, median_milliseconds
-from kqat.files import PathLike
+from kqat.devices import MICRO
+from kqat.files import PathLike, expanded
 
 
 def inspection(path: PathLike) -> Inspection:
     file, content = flatbuffer.read(path)
     tensors = [tensor for subgraph in file.subgraphs for tensor in subgraph.tensors()]
     stored, layers = with_decoders(file), layer_footprints(file)
-    has_arena = not missing_on_micro(file) and not any(
-        x.signature for graph in file.subgraphs[1:] for x in graph.tensors()
-    )
     release, is_compressed = least_release(file), any(x.decoded_bits for x in tensors)
     return Inspection(
-        os.path.getsize(path),
+        expanded(path).stat().st_size,
         dict(Counter(op.custom or op.kind for op in stored.operators()).most_common()),
         dict(Counter(tensor.dtype for tensor in tensors).most_common()),
         list(map(described, file.input_names, file.main.inputs)),
         list(map(described, file.output_names, file.main.outputs)),
         _latency(file, content),
         sum(layer["macs"] for layer in layers),
-        arena_bytes(stored) if has_arena else None,
+        None if faults_on(file, MICRO) else arena_bytes(stored),
         layers,
         file.target,
         release.version,

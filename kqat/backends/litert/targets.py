@@ -16,6 +16,8 @@ from kqat.errors import KqatError
 
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
 _ETHOS_U_LONGEST_AXIS = 2**16
+_ON_THE_CPU = "Change them, or use target='litert' and let the device's CPU run them."
+_WITH_KERNEL = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _CAST_TYPES = ("int8", "int16", "int32", "float32")
 _ONLY_8_BITS_ON_MICRO = ("REDUCE_MAX", "REDUCE_MIN", "RESIZE_BILINEAR", "MIRROR_PAD")
 
@@ -26,8 +28,11 @@ def _axes(op: Operator) -> set[int]:
 
 def _micro(op: Operator) -> Iterator[str]:
     x, y = op.tensors[0], op.outputs[0]
-    if any(tensor.signature for tensor in op.tensors):
-        yield "has sizes that change as it runs, as a float recurrent layer's sequence does"
+    if op.kind in _WITH_KERNEL and op.tensors[1].dtype == "int4":
+        if y.dtype == "int16":
+            yield "has 4-bit weights beside 16-bit activations"
+        if op.kind == "FULLY_CONNECTED" and np.size(op.tensors[1].scale) > 1:
+            yield "is a Dense with 4-bit weights and a scale for each channel"
     if op.kind == "GATHER" and (
         x.dtype not in ("int8", "float32") or op.tensors[1].dtype != "int32"
     ):
@@ -161,36 +166,32 @@ TARGETS = {
 }
 
 
-def missing_on_micro(file: File) -> list[str]:
-    """The operators and the types of weights that the file has, and TFLite Micro has not."""
-    kinds = {op.custom or op.kind for op in file.operators()}
-    types = {tensor.dtype for tensor in file.tensors()}
-    missing = [
-        kind for kind in kinds if kind not in BUILTINS or MICRO not in BUILTINS[kind].targets
-    ]
-    return sorted([*missing, *types.intersection(TARGETS[MICRO].refused_types)])
-
-
-def check_target(file: File, name: str) -> None:
-    """Raise one error that names each layer which will not run on the target."""
-    target = TARGETS[name]
+def faults_on(file: File, name: str) -> dict[str, str]:
+    """For each layer that will not run on the target as it is written, the reason."""
+    target, faults = TARGETS[name], {}
     if target.runtime is None:
-        return
-    if any(tensor.signature for tensor in file.main.inputs):
-        raise KqatError(f"target='{name}' needs static shapes. Export with batch_size=1.")
+        return {}
     supported = {kind for kind, row in BUILTINS.items() if target.runtime in row.targets}
-    problems = {}
+    # A free batch is taken at its stated size, but no other size can follow the data.
+    has_free_batch = any(x.signature for x in file.main.inputs)
+    may_be_open = set(file.main.operators if has_free_batch else ())
     for op in file.operators():
         foreign = sorted({tensor.dtype for tensor in op.tensors}.intersection(target.refused_types))
         if op.kind not in supported:
-            problems[op.layer] = f"needs the operator {op.kind}"
+            faults[op.layer] = f"needs the operator {op.custom or op.kind}"
         elif foreign:
-            problems[op.layer] = f"holds {foreign[0]} values"
+            faults[op.layer] = f"holds {foreign[0]} values"
+        elif op not in may_be_open and any(x.signature for x in op.tensors):
+            faults[op.layer] = "has sizes that change as it runs, as in a float recurrent layer"
         elif reason := next(target.objections(op), None):
-            problems[op.layer] = reason
-    if problems:
-        lines = "".join(f"\n  '{layer}' {reason}" for layer, reason in problems.items())
-        raise KqatError(
-            f"These layers will not run on {DEVICES[name].title}:{lines}\nChange them, or use "
-            "target='litert' and let the device's CPU run them."
-        )
+            faults[op.layer] = reason
+    return faults
+
+
+def check_target(file: File, name: str, remedy: str = _ON_THE_CPU) -> None:
+    """Raise one error that names each layer which will not run on the target."""
+    if TARGETS[name].runtime and any(tensor.signature for tensor in file.main.inputs):
+        raise KqatError(f"target='{name}' needs static shapes. Export with batch_size=1.")
+    if faults := faults_on(file, name):
+        lines = "".join(f"\n  '{layer}' {reason}" for layer, reason in faults.items())
+        raise KqatError(f"These layers will not run on {DEVICES[name].title}:{lines}\n{remedy}")

@@ -9,8 +9,17 @@ from kqat.backends.litert import flatbuffer
 from kqat.backends.litert.arithmetic_limits import check_rescaling
 from kqat.backends.litert.builder import Trial
 from kqat.backends.litert.islands import Unconvertible
-from kqat.backends.litert.isolation import Job, JobFailed, litert_job, run_isolated
+from kqat.backends.litert.isolation import (
+    Job,
+    JobFailed,
+    has_micro,
+    litert_job,
+    micro_job,
+    run_isolated,
+)
+from kqat.backends.litert.targets import check_target
 from kqat.deployed.content import File, Operator, Subgraph
+from kqat.devices import MICRO
 from kqat.errors import KqatError
 
 _FLOAT_TOLERANCE = 1e-3
@@ -36,11 +45,24 @@ def check_runs(file: File, content: bytes, trials: Sequence[Trial]) -> None:
         ) from None
 
 
+def check_runs_on_micro(file: File, remedy: str) -> None:
+    """Refuse a file that TFLite Micro cannot run, by its known limits and a trial run."""
+    check_target(file, MICRO, remedy)
+    if has_micro():  # it is optional
+        try:
+            run_isolated([micro_job(file, [_zeros(file)])])
+        except JobFailed as failure:
+            raise KqatError(f"TFLite Micro cannot run the model: {failure}\n{remedy}") from None
+
+
+def _zeros(file: File) -> list[np.ndarray]:
+    return [tensor.codes(np.zeros(tensor.shape, np.float32)) for tensor in file.main.inputs]
+
+
 def _jobs(file: File, content: bytes) -> list[Job]:
-    zeros = [tensor.codes(np.zeros(tensor.shape, np.float32)) for tensor in file.main.inputs]
     # The reference kernels only load it, as a run would take seconds.
     return [
-        litert_job(file, content, "AUTO", [zeros]),
+        litert_job(file, content, "AUTO", [_zeros(file)]),
         litert_job(file, content, "BUILTIN_REF", []),
     ]
 
