@@ -106,7 +106,12 @@ class Flow:
     def channels(self, key: Key) -> int | None:
         """The size of a tensor's last axis, if it has a known one besides the batch."""
         shape = self._makers[key].site.shape
-        return shape[-1] if len(shape) > 1 else None
+        if len(shape) < 2:
+            return None
+        # A reshape to computed sizes leaves it open, but a Dense that reads the result fixes it.
+        readers = (x.reader.layer for x in self.links if x.key == key and x.reader)
+        dense = (x for x in readers if isinstance(x, QuantizedLinear) and x.linear.kind == "dense")
+        return shape[-1] or next((x.kernel_shape[0] for x in dense), None)
 
     def is_wide(self, call: LayerCall) -> bool:
         assert call.site.codes is not None
