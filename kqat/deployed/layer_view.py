@@ -117,6 +117,14 @@ class LayerView:
         """Those of a layer with a kernel."""
         return self.call.layer.integers(self.signals[0], self.call.site_index)
 
+    @property
+    def is_bare_head(self) -> bool:
+        """Whether it reuses an embedding table as its kernel, and has no bias.
+
+        Zeros for a whole vocabulary would take a large part of what the sharing saves.
+        """
+        return self.call.layer.rounder.format.is_table and self.count == 2
+
     def results_for(self, values: np.ndarray) -> np.ndarray:
         """What a function of one value makes of these, as the file holds its result."""
         signal = Signal(tf.constant(values), self.signals[0][0].grid)

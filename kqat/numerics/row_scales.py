@@ -28,7 +28,12 @@ class RowScaled(NamedTuple):
 def round_rows(table: tf.Tensor, bits: int) -> RowScaled:
     """Symmetric codes of this width, on the finest scales that clip nothing."""
     table = tf.stop_gradient(tf.cast(table, tf.float32))
-    needed = tf.reduce_max(tf.abs(table), 1, keepdims=True) / (2 ** (bits - 1) - 1)
-    unit = tf.maximum(tf.reduce_max(needed) / _MOST_MULTIPLES, MIN_ACTIVATION_SCALE)
-    multiples = tf.clip_by_value(tf.math.ceil(needed / unit), 1, _MOST_MULTIPLES)
+    multiples, unit = row_scales(tf.reduce_max(tf.abs(table), 1, keepdims=True), bits)
     return RowScaled(round_half_up(table / (multiples * unit)), multiples, unit)
+
+
+def row_scales(extremes: tf.Tensor, bits: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """For rows with these greatest magnitudes: each one's multiple, and the unit of them all."""
+    needed = extremes / (2 ** (bits - 1) - 1)
+    unit = tf.maximum(tf.reduce_max(needed) / _MOST_MULTIPLES, MIN_ACTIVATION_SCALE)
+    return tf.clip_by_value(tf.math.ceil(needed / unit), 1, _MOST_MULTIPLES), unit

@@ -22,6 +22,7 @@ from kqat.numerics.grid import (
     snap_learning_range,
     straight_through,
 )
+from kqat.numerics.row_scales import row_scales
 from kqat.numerics.xla import (
     Run,
     run_fused,
@@ -40,10 +41,14 @@ _MOST_CODE_SUM = (2**31 - 2 * MAX_BIAS_CODE) / 255
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """The codes of a kernel, and whether each channel has its own scale."""
+    """The codes of a kernel, and whether each channel has its own scale.
+
+    `is_table` says that the channels are also an embedding's rows, whose scales they then take.
+    """
 
     codes: Codes
     per_channel: bool
+    is_table: bool = False
 
     @property
     def ignores_gain(self) -> bool:
@@ -104,6 +109,9 @@ def weight_grid(
     if not form.per_channel:
         low, high, floor = tf.reduce_min(low), tf.reduce_max(high), tf.reduce_max(floor)
     low, high, floor = map(tf.stop_gradient, (low, high, floor))
+    if form.is_table:
+        multiples, unit = row_scales(high, form.codes.bits)
+        return grid_over(0 * low, 0 * high, form.codes, tf.maximum(multiples * unit, floor))
     if p.log_stretch is not None:
         low, high = low * tf.exp(p.log_stretch), high * tf.exp(p.log_stretch)
     return grid_over(low, high, form.codes, floor)
@@ -128,8 +136,12 @@ def has_short_sums(codes: np.ndarray, bias: np.ndarray) -> bool:
 
     LiteRT's 16-bit Dense is then ten times as fast. A small one is not worth another form.
     """
-    greatest = np.abs(np.float64(codes)).sum(0) * 2**15 + np.abs(bias)
-    return codes.size >= 2**16 and bool(greatest.max() < 2**31)
+    return codes.size >= 2**16 and sums_fit_32_bits(codes, bias)
+
+
+def sums_fit_32_bits(codes: np.ndarray, bias: np.ndarray) -> bool:
+    """Whether no input of 16 bits takes a sum of this matrix of codes beyond 32."""
+    return bool((np.abs(np.float64(codes)).sum(0) * 2**15 + np.abs(bias)).max() < 2**31)
 
 
 def unfold(rounded: tf.Tensor, matrix: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:

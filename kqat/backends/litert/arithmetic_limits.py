@@ -18,7 +18,7 @@ def check_rescaling(operators: Sequence[Operator]) -> None:
     for op in operators:
         *scales, own = (0.0 if x.scale is None else float(x.scale.max()) for x in op.tensors)
         if op.kind in _KERNEL_CHANNELS:
-            scales = scales[-1:]  # the bias has the scale of the sums
+            scales = [float(_input_of(op).scale[0] * op.tensors[1].scale.max())] if own else [0.0]
         read = math.prod(scales) if op.kind in ("MUL", "BATCH_MATMUL") else max(scales)
         if own and read > 1.1 * MAX_MULTIPLIER * own:
             raise KqatError(
@@ -65,11 +65,14 @@ def _room(op: Operator) -> int:
 
 
 def _greatest_product(op: Operator) -> int:
-    kernel, bias = op.tensors[1], op.tensors[-2].array()
-    x = op.tensors[2 if op.kind == "TRANSPOSE_CONV" else 0]
-    columns = np.moveaxis(kernel.array(), _KERNEL_CHANNELS[op.kind], 0).reshape(len(bias), -1)
-    sums = np.abs(columns).sum(1, dtype=np.int64) * _reach(x)
-    return int(np.max(sums + np.abs(np.float64(bias))))
+    kernel, bias = np.moveaxis(op.tensors[1].array(), _KERNEL_CHANNELS[op.kind], 0), op.inputs[-1]
+    sums = np.abs(kernel.reshape(len(kernel), -1)).sum(1, dtype=np.int64) * _reach(_input_of(op))
+    return int(np.max(sums + (np.abs(np.float64(bias.array())) if bias else 0)))
+
+
+def _input_of(op: Operator) -> Tensor:
+    """The activations that an operator with a kernel reads."""
+    return op.tensors[2 if op.kind == "TRANSPOSE_CONV" else 0]
 
 
 def _greatest_sum(op: Operator) -> int:

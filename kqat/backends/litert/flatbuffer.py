@@ -69,7 +69,8 @@ def encode(file: File) -> bytes:
     buffers: dict[tuple[bytes, bytes], int] = {(b"", b""): 0}
     codes: dict[tuple[str, int, Any], int] = {}
     model = schema.ModelT(version=3, description=file.producer)
-    model.subgraphs = [_encode_subgraph(subgraph, buffers, codes) for subgraph in file.subgraphs]
+    places = {x: buffers.setdefault(key, len(buffers)) for x, key in buffer_keys(file).items()}
+    model.subgraphs = [_encode_subgraph(subgraph, places, codes) for subgraph in file.subgraphs]
     model.subgraphs[0].name = "main"
     model.metadata = []
     texts = {name: getattr(file, field) for field, name in _METADATA.items()}
@@ -98,9 +99,25 @@ def encode(file: File) -> bytes:
     return bytes(builder.Output())
 
 
-def _encode_subgraph(subgraph: Subgraph, buffers: dict, codes: dict) -> Any:
+def buffer_keys(file: File) -> dict[Tensor, tuple[bytes, bytes]]:
+    """For each tensor, its data and scales. Tensors with equal keys share a buffer.
+
+    XNNPACK's cache knows a kernel by its buffer, so kernels with other scales may not share one.
+    A table that is looked up never gets there, and takes the key of any kernel with its data.
+    """
+
+    def key(x: Tensor) -> tuple[bytes, bytes]:
+        has_scales = x.data and x.scale is not None
+        return x.data or b"", np.float32(x.scale).tobytes() if has_scales else b""
+
+    tables = {op.inputs[0] for op in file.operators() if op.kind == "GATHER"}
+    others = {x.data: key(x) for x in file.tensors() if x.data and x not in tables}
+    return {x: others.get(x.data or b"", key(x)) if x in tables else key(x) for x in file.tensors()}
+
+
+def _encode_subgraph(subgraph: Subgraph, buffers: dict[Tensor, int], codes: dict) -> Any:
     positions: dict[Tensor | None, int] = {t: i for i, t in enumerate(subgraph.tensors())}
-    tensors = [_encode_tensor(tensor, buffers) for tensor in subgraph.tensors()]
+    tensors = [_encode_tensor(tensor, buffers[tensor]) for tensor in subgraph.tensors()]
     positions[None] = -1
     operators = []
     for operator in subgraph.operators:
@@ -120,13 +137,11 @@ def _encode_subgraph(subgraph: Subgraph, buffers: dict, codes: dict) -> Any:
     return schema.SubGraphT(tensors, *ends, operators)
 
 
-def _encode_tensor(tensor: Tensor, buffers: dict) -> Any:
-    # XNNPACK's cache knows a kernel by its buffer, so only those with equal scales may share one.
-    scales = np.float32(tensor.scale).tobytes() if tensor.data and tensor.scale is not None else b""
+def _encode_tensor(tensor: Tensor, buffer: int) -> Any:
     encoded = schema.TensorT(
         shape=np.array(tensor.shape, np.int32),
         type=type_code(tensor.dtype),
-        buffer=buffers.setdefault((tensor.data or b"", scales), len(buffers)),
+        buffer=buffer,
         name=tensor.name,
         isVariable=tensor.is_variable,
         shapeSignature=tensor.signature and list(tensor.signature),

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from kqat.backends.litert.flatbuffer import buffer_keys
 from kqat.deployed.content import File, Operator, Tensor
 
 
@@ -13,15 +14,15 @@ def layer_footprints(file: File) -> list[dict[str, Any]]:
     runs = runs_of(file)
     for operator in (x for x in runs if x.outputs):
         layers[_layer_of(operator, file.producer == "kqat")].append(operator)
-    counted: set[bytes] = set()
+    keys, counted = buffer_keys(file), set()
 
     def stored_bytes(tensor: Tensor) -> int:
         if tensor.data is None:
             return 0
         scales = b"" if tensor.scale is None else tensor.scale.tobytes()
-        if tensor.data + scales in counted:  # the file holds a shared kernel once
+        if keys[tensor] in counted:  # the file holds a shared kernel once
             return len(scales)
-        counted.add(tensor.data + scales)
+        counted.add(keys[tensor])
         packed = -(-len(tensor.data) * (tensor.decoded_bits or 8) // 8)
         return packed + len(scales)
 

@@ -18,7 +18,7 @@ from kqat.devices import Storage
 from kqat.layers.linear import IntegerWeights
 from kqat.numerics.linear import Linear
 from kqat.numerics.volumes import plane_kernel
-from kqat.numerics.weights import has_short_sums
+from kqat.numerics.weights import has_short_sums, sums_fit_32_bits
 
 PB_ONLY = "Export to .pb or .onnx, which hold any scheme."
 
@@ -53,7 +53,12 @@ def lower_linear(view: LayerView) -> Tensor:
 
     def emit(output: Tensor, fused: int) -> None:
         if linear.kind == "dense" or storage == Storage(2):
-            operands = [x, *stored(kernel.reshape(kernel.shape[-2:]).T, 0)]
+            codes, bias = stored(kernel.reshape(kernel.shape[-2:]).T, 0)
+            # Without a 64-bit bias, LiteRT adds in 32 bits.
+            is_bare = view.is_bare_head and (
+                x.dtype == "int8" or sums_fit_32_bits(kernel, weights.bias)
+            )
+            operands = [x, codes, None if is_bare else bias]
             options = {"fusedActivationFunction": fused, "keepNumDims": len(x.shape) != 2}
             b.add("FULLY_CONNECTED", operands, output, "FullyConnected", **options)
         elif len(linear.strides) == 3:

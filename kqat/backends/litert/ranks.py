@@ -39,7 +39,11 @@ def _padded(x: Tensor, rank: int) -> tuple[int, ...]:
 
 
 def _add(
-    b: Builder, op: Operator, inputs: Sequence[Tensor], sizes: Sequence[int], **options: object
+    b: Builder,
+    op: Operator,
+    inputs: Sequence[Tensor | None],
+    sizes: Sequence[int],
+    **options: object,
 ) -> bool:
     y = op.outputs[0]
     b.reshape(b.add_like(op, inputs, b.like(y, "merged", open_shape=sizes), **options), y)
@@ -78,7 +82,7 @@ def _around(op: Operator, touched: Sequence[int]) -> Groups:
 
 
 def _on_rows(b: Builder, op: Operator) -> bool:
-    x, *others = op.tensors[:-1]
+    x, others = op.tensors[0], op.inputs[1:]
     return _add(
         b, op, [b.reshaped(x, (FREE, x.shape[-1])), *others], (FREE, op.outputs[0].shape[-1])
     )

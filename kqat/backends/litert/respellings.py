@@ -102,9 +102,11 @@ def dense_as_convolution(b: Builder, op: Operator) -> bool:
     """With TFLite Micro and CMSIS-NN, only an int8 FULLY_CONNECTED has a scale for each channel."""
     if not _is_per_channel_dense(op):
         return False
-    x, kernel, bias, y = op.tensors
+    (x, kernel), y = op.tensors[:2], op.outputs[0]
     if x.dtype == kernel.dtype == "int8":
         return False
+    grid = {"scale": x.scale * kernel.scale, "zero_point": kernel.zero_point}
+    bias = op.inputs[2] or b.constant("bias", np.zeros(y.shape[-1]), **grid)
     operands = [
         b.reshaped(x, (1, 1, FREE, x.shape[-1])),
         replace(kernel, shape=(kernel.shape[0], 1, 1, kernel.shape[1])),

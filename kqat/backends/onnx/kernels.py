@@ -78,9 +78,9 @@ def _dense(w: Writer, op: Operator) -> None:
     """
     x, y = op.tensors[0], op.outputs[0]
     if y.open_shape.count(FREE) > 1:  # no Reshape could undo the rows
-        kernel, bias = _weights(w, op, op.tensors[1].array(), 2)
+        kernel, *biases = _weights(w, op, op.tensors[1].array(), 2)
         product = w.node("Einsum", [w.read(x), kernel], equation="...i,oi->...o")
-        return w.finish(op, w.node("Add", [product, bias]))
+        return w.finish(op, w.node("Add", [product, *biases]) if biases else product)
     rows = (
         w.read(x) if len(x.shape) == 2 else w.rounded(w.reshaped(w.read(x), [FREE, x.shape[-1]]), x)
     )

@@ -171,6 +171,8 @@ def linear(view: View) -> Tensor:
     codes, axis = in_onnx_layout(form, weights.kernel)
     grid = {"scale": weights.scale, "zero_point": weights.zero_point.astype(np.int64)}
     kernel = b.constant("kernel", codes, _weight_type(b, weights.bits), axis=axis, **grid)
+    if view.is_bare_head and not b.device.has_float_biases:
+        return view.add("Linear", [view.tensor(0), kernel], form=form)
     # DequantizeLinear takes no int64, and TensorRT's no int32.
     if b.device.has_float_biases or np.abs(np.int64(weights.bias)).max() >= 2**31:
         bias = b.constant("bias", np.float32(weights.bias) * weights.bias_scale, "float32")

@@ -129,7 +129,8 @@ def _rows(w: Writer, table: Tensor, indices: str, axis: int) -> str:
     rows = w.node("Gather", [codes, indices], axis=axis)
     if len(table.scale) == 1 and table.dtype != "int4":
         return w.node("DequantizeLinear", [rows, *w.grid(table, role="table_")])
-    scales = w.node("Gather", [w.array("table_scale", table.scale[:, None]), indices])
+    scales = w.node("Gather", [w.scales("table_scale", table), indices])
+    scales = w.node("Unsqueeze", [scales, w.integers("axes", [-1])])
     return w.node("Mul", [w.steps(rows, table), scales])
 
 

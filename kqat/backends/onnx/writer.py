@@ -86,7 +86,7 @@ class Writer:
     layer: str = ""
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     _forms: dict[tuple[Any, ...], Any] = field(default_factory=dict)
-    _codes: dict[tuple[Any, ...], str] = field(default_factory=dict)
+    _shared: dict[tuple[Any, ...], str] = field(default_factory=dict)
 
     def inner(self) -> "Writer":
         return replace(self, outer=self, nodes=[], _forms={})
@@ -138,18 +138,27 @@ class Writer:
         zero, shape = x.zero_point + offset, () if len(x.scale) == 1 else (-1,)
         key = ("grid", dtype, x.scale.tobytes(), zero.tobytes())
         if key not in self._forms or x.data is not None:
-            scale = self.array(f"{role}scale", x.scale.reshape(shape))
+            scale = self.scales(f"{role}scale", x)
             self._forms[key] = [scale, self.array(f"{role}zero_point", zero.reshape(shape), dtype)]
         return self._forms[key]
+
+    def scales(self, role: str, x: Tensor) -> str:
+        """The initializer of a tensor's scales. A table shares its rows' with a tied kernel."""
+        if len(x.scale) == 1:
+            return self.array(role, x.scale[0])
+        key = ("scales", x.scale.tobytes())
+        if key not in self._shared:
+            self._shared[key] = self.array(role, x.scale)
+        return self._shared[key]
 
     def codes(self, role: str, x: Tensor, values: np.ndarray) -> str:
         """The initializer of a constant's codes. Layers with the same ones share it."""
         dtype, offset = self.held(x)
         key = (dtype, values.shape, values.tobytes())
         # Asked for precise sums, ONNX Runtime fails on signed codes that two nodes read.
-        if key not in self._codes or self.device.is_symmetric:
-            self._codes[key] = self.array(role, values.astype(np.int32) + offset, dtype)
-        return self._codes[key]
+        if key not in self._shared or self.device.is_symmetric:
+            self._shared[key] = self.array(role, values.astype(np.int32) + offset, dtype)
+        return self._shared[key]
 
     def rounded(self, name: str, x: Tensor) -> str:
         """Values on the grid of `x`, if it has one."""

@@ -51,7 +51,7 @@ class Kernels:
         self._magnitudes: dict[LayerCall, np.ndarray] = {}
         for call, signals, _ in flow.replay.sample_walk(Mode.FLOAT):
             is_known = call in self._inputs and np.ndim(survey.result_weights[call])
-            is_known = is_known and flow.channels(self._inputs[call])
+            is_known = is_known and flow.channels(self._inputs[call]) is not None
             if isinstance(call.layer, QuantizedLinear) and is_known:
                 self._magnitudes[call] = np.abs(call.layer.folded(signals)[0])
 
