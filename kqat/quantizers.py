@@ -39,11 +39,15 @@ class _Quantizer(compat.TfmotQuantizer):
 @compat.register
 @dataclass(frozen=True)
 class WeightQuantizer(_Quantizer):
-    """Rounds a kernel, whose channels are on the last axis, on a range from its extremes."""
+    """Rounds a kernel, whose channels are on the last axis, on a range from its extremes.
+
+    With `is_table`, the channels are also the rows of an embedding, and take the scales of those.
+    """
 
     symmetric: bool = True
     narrow_range: bool = True
     per_channel: bool = True
+    is_table: bool = False
 
     @classmethod
     def of(cls, scheme: Scheme) -> "WeightQuantizer":
@@ -58,7 +62,7 @@ class WeightQuantizer(_Quantizer):
 
     @property
     def format(self) -> WeightFormat:
-        return WeightFormat(self.codes, self.per_channel)
+        return WeightFormat(self.codes, self.per_channel, self.is_table)
 
     def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
         if self.bits >= 8 and not self.learned:

@@ -7,6 +7,7 @@ from typing import Any
 from kqat.convert.choices import Choice
 from kqat.convert.decisions import port_needs
 from kqat.convert.support import holds_ids
+from kqat.convert.tied_tables import table_width, with_tied_tables
 from kqat.ir.inlining import reach
 from kqat.ir.node import Alone, Graph, Node
 from kqat.ir.ops import Placement
@@ -15,7 +16,6 @@ from kqat.quantizers import ActivationQuantizer, CustomQuantizer
 
 # A masked logit takes the lowest code, which must then vanish in the softmax: exp(-12) does.
 _MASK_MARGIN = 12.0
-_NARROWEST_TABLE = 4  # a row's range is not clipped, so fewer bits would round most weights to 0
 _SIGNED = ("Linear", "AddV2", "Sub", "Mul", "Quantize")  # as a rule, unless a ReLU follows
 
 
@@ -54,7 +54,7 @@ class Placed:
 
 def place_grids(graph: Graph, choices: dict[Node, Choice]) -> Placed:
     """Give each real-valued tensor a grid that is free, fixed, shared or derived."""
-    placer = _Placer(graph, dict(choices))
+    placer = _Placer(graph, with_tied_tables(choices, list(filter(is_embedding, choices))))
     wide = [node.stays_wide for node in graph.outputs]
     graph = graph.rewrite(placer.place)
     graph = replace(graph, outputs=list(map(placer.as_output, graph.outputs, wide)))
@@ -81,12 +81,12 @@ def _is_learned(lookup: Node) -> bool:
 
 
 def table_bits(node: Node, choice: Choice) -> int | None:
-    """The width of an embedding that is narrower than its result, and so has a scale a row."""
+    """The width of an embedding with a scale a row: a tied one, or one narrower than its result."""
     weights = choice.kernel_quantizer
     if not is_embedding(node) or not weights.per_channel or weights.bits > NARROW:
         return None
-    bits = _NARROWEST_TABLE if weights.bits <= _NARROWEST_TABLE else NARROW
-    return bits if bits < choice.scheme.bits[1] else None
+    bits = table_width(weights.bits)
+    return bits if weights.is_table or bits < choice.scheme.bits[1] else None
 
 
 def _centre(group: GridGroup, choices: dict[Node, Choice]) -> None:
