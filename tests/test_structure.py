@@ -1,5 +1,7 @@
 """Pruned and clustered kernels stay so."""
 
+import warnings
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,6 +11,8 @@ from support import chain, decibels, disturbed, images, same, state
 import kqat
 from kqat.compat import tfmot
 from kqat.numerics.structure import find_structure
+
+pytestmark = pytest.mark.filterwarnings("ignore:kqat takes the kernels")
 
 RANDOM = np.random.default_rng(0)
 DENSE = np.float32(RANDOM.normal(0, 0.2, (3, 3, 8, 6)))
@@ -153,3 +157,14 @@ def test_a_model_in_tfmot_s_wrappers(wrap, strip, tmp_path):
     assert len(np.unique(kernel)) <= DENSE.size / 2 + 1
     assert_keeps(kernel, trained(tf_keras, q).get_layer("conv").kernel.numpy())
     kqat.export(q, tmp_path / "q.tflite")
+
+
+def test_the_conversion_says_what_it_keeps(K):
+    widened = DENSE * (np.arange(8) < 6)[:, None]
+    said = r"'conv' \(25% pruned\).*whole rows of zeros.*keep_structure=False"
+    with pytest.warns(UserWarning, match=said):
+        kqat.quantize_model(model_with(K, widened))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        kqat.quantize_model(model_with(K, DENSE))
+        q = kqat.quantize_model(model_with(K, widened), keep_structure=False)
+    assert np.all(trained(K, q).get_layer("conv").kernel.numpy()[:, :, 6:] != 0)

@@ -5,10 +5,10 @@ import dataclasses
 import re
 from collections.abc import Collection
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NoReturn
 
 from kqat.devices import DEVICES
+from kqat.files import expanded
 from kqat.training.recipes import RECIPES
 from kqat.training.settings import Settings, flag
 
@@ -52,9 +52,17 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
 def _quantize(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kqat quantize MODEL DATA --out FILE [options]"
     add = parser.add_argument
-    add("source", type=Path, metavar="MODEL", help="a .keras or .h5 file, or a Keras SavedModel")
-    add("data", type=Path, metavar="DATA", help="an .npy or .npz file, or a folder of images")
-    add("--out", required=True, type=Path, metavar="FILE", help="a .tflite, .onnx, .h or .cc file")
+    add(
+        "source", type=expanded, metavar="MODEL", help="a .keras or .h5 file, or a Keras SavedModel"
+    )
+    add("data", type=expanded, metavar="DATA", help="an .npy or .npz file, or a folder of images")
+    add(
+        "--out",
+        required=True,
+        type=expanded,
+        metavar="FILE",
+        help="a .tflite, .onnx, .h or .cc file",
+    )
     add("--target", dest="device", choices=DEVICES, help="choose only what runs there")
     add("--max-bytes", type=size, metavar="SIZE", help="the model's limit, such as 65000 or 65kB")
     add(
@@ -74,14 +82,17 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
         help="fix the widths",
     )
     add("--streaming", action="store_true", help="one frame a call, with states")
-    add("--html", type=Path, metavar="FILE", help="also write a report page")
-    add("--save", type=Path, metavar="FILE", help="also save the quantized model as .keras")
+    add("--trust-data", action="store_true", help="take data that the model's statistics oppose")
+    add("--html", type=expanded, metavar="FILE", help="also write a report page")
+    add("--save", type=expanded, metavar="FILE", help="also save the quantized model as .keras")
     _add_settings(parser, ("image_size", "white", "mean", "std"))
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kqat train --out DIR [options]"
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument(
+        "--out", required=True, type=expanded, metavar="DIR", help="the run's folder"
+    )
     parser.add_argument("--recipe", choices=RECIPES, help="named settings, which flags override")
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--resume", action="store_true", help="go on from DIR's last checkpoint")
@@ -90,15 +101,17 @@ def _train(parser: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a .keras, .tflite or .onnx file")
+    parser.add_argument("file", type=expanded, help="a .keras, .tflite or .onnx file")
     _add_kernels(parser)
     _add_run(parser)
     _add_settings(parser, (*_IMAGE_SETTINGS, "eval_examples"))
 
 
 def _export(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, metavar="model", help="a quantized .keras file")
-    parser.add_argument("file", type=Path, help="the file to write; its suffix chooses the format")
+    parser.add_argument("source", type=expanded, metavar="model", help="a quantized .keras file")
+    parser.add_argument(
+        "file", type=expanded, help="the file to write; its suffix chooses the format"
+    )
     parser.add_argument(
         "--input-shape", type=int, nargs="+", metavar="N", help="without the batch axis"
     )
@@ -115,26 +128,26 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 
 def _verify(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, metavar="model", help="a quantized .keras file")
+    parser.add_argument("source", type=expanded, metavar="model", help="a quantized .keras file")
     parser.add_argument(
-        "file", type=Path, help="the .tflite or .onnx file that was exported from it"
+        "file", type=expanded, help="the .tflite or .onnx file that was exported from it"
     )
     parser.add_argument(
         "--inputs",
-        type=Path,
+        type=expanded,
         metavar="FILE",
         help="an .npy or .npz file of ready model inputs, in place of a data set",
     )
     parser.add_argument(
         "--examples", type=positive, default=64, metavar="N", help="how many to run (64)"
     )
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report page")
+    parser.add_argument("--html", type=expanded, metavar="FILE", help="also write a report page")
     _add_run(parser)
     _add_settings(parser, _IMAGE_SETTINGS)
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a .tflite or .onnx file")
+    parser.add_argument("file", type=expanded, help="a .tflite or .onnx file")
 
 
 def _add_kernels(parser: argparse.ArgumentParser) -> None:
@@ -148,7 +161,7 @@ def _add_kernels(parser: argparse.ArgumentParser) -> None:
 def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--run",
-        type=Path,
+        type=expanded,
         metavar="FILE",
         help="the run.json that gives the data and its preprocessing (the one beside the model)",
     )

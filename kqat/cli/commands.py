@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -80,19 +81,20 @@ def _summary(record: Record) -> str:
 
 
 def evaluate(args: Namespace) -> Outcome:
+    model: Any
     if args.file.suffix in (".tflite", ".onnx"):
-        file = opened(args.file, args.kernels)
-        if len(file.input_shapes) != 1:
+        model = opened(args.file, args.kernels)
+        if len(model.input_shapes) != 1:
             raise KqatError(
-                f"'{args.file}' takes several inputs. Use {type(file).__name__} in Python."
+                f"'{args.file}' takes several inputs. Use {type(model).__name__} in Python."
             )
-        predict, shape = tflite_predictor(file), tuple(file.input_shapes[0][1:])
+        predict, shape = tflite_predictor(model), tuple(model.input_shapes[0][1:])
     elif args.file.suffix == ".keras":
         model = load_model(args.file)
         predict, shape = keras_predictor(model), input_shape_of(model)
     else:
         raise KqatError(f"Cannot evaluate '{args.file}'. Give a .keras, .tflite or .onnx file.")
-    examples = labelled_images(args, args.file, shape)
+    examples = labelled_images(args, args.file, model, shape)
     scores = accuracy(predict, examples.batches, examples.guessed_classes)
     return Outcome(
         f"top-1 {scores['top1']:.2%}  top-5 {scores['top5']:.2%}  on {scores['examples']:,} images",
@@ -132,7 +134,7 @@ def verify(args: Namespace) -> Outcome:
         shape = input_shape_of(model)
         if None in shape:  # the export has fixed what the model leaves open
             shape = tuple(opened(args.file, "reference").input_shapes[0][1:])
-        examples = labelled_images(args, args.source, shape, args.examples)
+        examples = labelled_images(args, args.source, model, shape, args.examples)
         inputs = np.concatenate([images for images, _ in examples.batches])
     report = kqat.verify(model, args.file, inputs)
     if args.html:

@@ -1,7 +1,7 @@
 """Unlabelled inputs for any model, from NumPy files or a folder of images."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from kqat import compat
-from kqat.cli.pixel_scale import usual_preprocessing
 from kqat.errors import KqatError
 from kqat.model import feeding
 from kqat.training.data.folders import images_under
@@ -18,7 +17,11 @@ from kqat.training.data.numpy_files import read_arrays
 from kqat.training.data.splits import resize
 from kqat.training.networks import input_shape_of, with_flags
 from kqat.training.pipeline import Preprocessing
+from kqat.training.pixel_scale import ASK_FOR_WHITE, stated_scale
+from kqat.training.record import Record
 from kqat.training.settings import Settings, flag
+
+_SAMPLE_VALUES, _FEWEST_SAMPLED, _MOST_SAMPLED = 2**21, 16, 1024
 
 
 @dataclass(frozen=True)
@@ -29,24 +32,27 @@ class Inputs:
         count: How many there are.
         read: From their numbers, the examples as the model takes them.
         description: What they are, in a few words.
-        is_on_disk: Whether reading them all could exhaust the memory.
+        arrays: All of them, if the model takes them as they are stored.
+        takes_flags: Whether they are pixels in 0..255, which `--white` and the like can scale.
     """
 
     count: int
     read: Callable[[Sequence[int]], Any]
     description: str
-    is_on_disk: bool = False
+    arrays: Any = None
+    takes_flags: bool = True
 
-    def data(self, rows: np.ndarray) -> Any:
-        """These examples, as `model.predict` takes them."""
-        return _Batches(self.read, rows) if self.is_on_disk else self.read(rows.tolist())
+    def whole(self) -> Any:
+        """All the examples, as `model.predict` takes them."""
+        return _Batches(self.read, self.count) if self.arrays is None else self.arrays
 
 
 class _Batches:
     """Keras's protocol for data that is read a batch at a time."""
 
-    def __init__(self, read: Callable[[Sequence[int]], Any], rows: np.ndarray) -> None:
-        self._read, self._rows, self._random = read, rows, np.random.default_rng(0)
+    def __init__(self, read: Callable[[Sequence[int]], Any], count: int) -> None:
+        self._read, self._random = read, np.random.default_rng(0)
+        self._rows = self._random.permutation(count)
 
     def __len__(self) -> int:
         return -(-len(self._rows) // feeding.BATCH_SIZE)
@@ -58,27 +64,66 @@ class _Batches:
         self._rows = self._random.permutation(self._rows)
 
 
-def open_inputs(path: Path, model: compat.Model, flags: dict[str, Any]) -> Inputs:
-    """`flags` are the given ones of those that say how to read images."""
+def random_rows(count: int, most: int) -> list[int]:
+    """The same few of these examples each time."""
+    return np.random.default_rng(0).choice(count, min(count, most), replace=False).tolist()
+
+
+def sample_of(read: Callable[[Sequence[int]], Any], count: int) -> Any:
+    """Enough examples to show how the data is scaled, and few enough to run as one batch."""
+    values = sum(np.size(x) for x in tf.nest.flatten(read([0])))
+    size = np.clip(_SAMPLE_VALUES // max(values, 1), _FEWEST_SAMPLED, _MOST_SAMPLED)
+    return read(random_rows(count, int(size)))
+
+
+def open_inputs(
+    path: Path, model: compat.Model, flags: dict[str, Any], record: Record | None
+) -> Inputs:
+    """The examples in a NumPy file or a folder of images.
+
+    Args:
+        path: That file or folder.
+        model: The float model that is to take them.
+        flags: The given ones of those that say how to read images.
+        record: That of the run which trained the model, if there is one.
+    """
     if path.is_dir():
-        return _images(path, model, flags)
+        return _images(path, model, Settings(**flags), record)
     if path.suffix.lower() not in (".npy", ".npz"):
         raise KqatError(f"'{path}' is not an .npy or .npz file, nor a folder of images. Give one.")
-    if given := list(map(flag, flags)):
-        raise KqatError(
-            f"{given[0]} is for a folder of images, and arrays go into the model as they are. "
-            "Leave it out, and save them as the model takes them."
-        )
-    arrays = arrays_for(path, model)
-    lengths = {len(array) for array in arrays.values()}
-    if len(lengths) > 1:
-        raise KqatError(f"'{path}' has arrays of different lengths: {sorted(lengths)}.")
+    named = arrays_for(path, model)
+    arrays = list(named.values())
+    count, *others = lengths = sorted({len(array) for array in arrays})
+    if others:
+        raise KqatError(f"'{path}' has arrays of different lengths: {lengths}.")
+    if not count:
+        raise KqatError(f"'{path}' holds no examples. Give a few hundred.")
+    source = f"{path} ({', '.join(named)})" if path.suffix.lower() == ".npz" else path
+    ends = compat.ends(model)
+    ports = None if ends is None else feeding.ports(ends.inputs)
 
     def read(rows: Sequence[int]) -> Any:
-        return nested_for(model, [array[list(rows)] for array in arrays.values()])
+        batch = [array[list(rows)] for array in arrays]
+        if ports is not None:
+            batch = feeding.conformed(nested_for(model, batch), ports, f"'{path}'")
+        return nested_for(model, batch)
 
-    named = f" ({', '.join(arrays)})" if path.suffix.lower() == ".npz" else ""
-    return Inputs(lengths.pop(), read, f"examples from {path}{named}")
+    are_pixels = len(arrays) == 1 and arrays[0].dtype == np.uint8
+    if not flags:
+        return Inputs(count, read, f"examples from {source}", nested_for(model, arrays), are_pixels)
+    if not are_pixels or "image_size" in flags:
+        raise KqatError(
+            f"{flag('image_size' if are_pixels else next(iter(flags)))} is for a folder of images, "
+            "and only arrays of uint8 can be scaled. Leave it out, and save the arrays as the "
+            "model takes them."
+        )
+    channels = tf.nest.flatten(read([0]))[0].shape[-1]
+    scaling = with_flags(Preprocessing((1, 1, channels)), Settings(**flags))
+
+    def read_scaled(rows: Sequence[int]) -> Any:
+        return tf.nest.map_structure(lambda x: np.float32(scaling.scaled(x)), read(rows))
+
+    return Inputs(count, read_scaled, f"examples from {source}, scaled by {scaling.flags}")
 
 
 def nested_for(model: compat.Model, arrays: list[np.ndarray]) -> Any:
@@ -114,14 +159,14 @@ def _fits(array: np.ndarray, port: feeding.Port) -> bool:
     return any(feeding.fits(shape, port.shape[1:]) for shape in shapes)
 
 
-def _images(folder: Path, model: compat.Model, flags: dict[str, Any]) -> Inputs:
+def _images(folder: Path, model: compat.Model, settings: Settings, record: Record | None) -> Inputs:
     skipped: list[Path] = []
     files = images_under(folder, skipped)
     if not files:
         raise KqatError(
             f"'{folder}' has no images ({', '.join(SUFFIXES)}). Give a folder with some."
         )
-    shape, settings = input_shape_of(model), Settings(**flags)
+    shape = input_shape_of(model)
     if len(shape) != 3 or shape[2] not in (None, 1, 3):
         raise KqatError(
             f"The model takes inputs of shape {shape}, not grey or RGB images. Give its inputs as "
@@ -138,14 +183,19 @@ def _images(folder: Path, model: compat.Model, flags: dict[str, Any]) -> Inputs:
         return tf.stack([resize(image, size) for image in images])
 
     preprocessing, reason = with_flags(Preprocessing((*size, channels)), settings), ""
-    if not flags.keys() & {"white", "mean", "std"}:
-        some = np.random.default_rng(0).permutation(len(files))[:16].tolist()
-        preprocessing, reason = usual_preprocessing(model, pixels(some))
-        reason = f" ({reason}; --white, --mean and --std change that)"
+    if record and record.preprocessing.shape[2] == channels:
+        recorded = replace(record.preprocessing, shape=preprocessing.shape)
+        preprocessing, reason = with_flags(recorded, settings), f" (from {record.path})"
+    elif not settings.scales_pixels:
+        if (stated := stated_scale(model, sample_of(pixels, len(files)))) is None:
+            raise KqatError(f"The model does not show how its pixels are scaled. {ASK_FOR_WHITE}")
+        preprocessing, reason = stated.preprocessing, f" ({stated.reason})"
+    ends = compat.ends(model)
+    takes_reals = ends is None or feeding.ports(ends.inputs)[0].is_float
+
+    def read(rows: Sequence[int]) -> np.ndarray:
+        images = preprocessing(pixels(rows)).numpy()
+        return images if takes_reals else images.round()
+
     others = f"; skipped {len(skipped)} other files" if skipped else ""
-    return Inputs(
-        len(files),
-        lambda rows: preprocessing(pixels(rows)).numpy(),
-        f"{preprocessing}{reason}{others}",
-        is_on_disk=True,
-    )
+    return Inputs(len(files), read, f"{preprocessing}{reason}{others}")

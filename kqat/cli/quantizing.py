@@ -1,21 +1,22 @@
 """`kqat quantize`: from a float model's file to a checked one for a device."""
 
 import importlib
+import shutil
 import tempfile
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 import kqat
 from kqat.checking import is_onnx
 from kqat.cli.arguments import given_settings
-from kqat.cli.inputs import open_inputs
+from kqat.cli.inputs import Inputs, open_inputs, random_rows, sample_of
 from kqat.cli.outcome import Outcome
 from kqat.cli.outputs import check_outputs
+from kqat.cli.plausibility import check_plausible
 from kqat.deployed.inspection import Inspection
 from kqat.deployed.report import Report
 from kqat.devices import DEVICES, MICRO, ONNX_RUNTIME, ONNX_SUFFIX
@@ -23,9 +24,10 @@ from kqat.errors import KqatError
 from kqat.exporting import C_SUFFIXES
 from kqat.files import atomic_path
 from kqat.training.model_files import load_any_model
+from kqat.training.record import find_record
 
 _USUAL_TARGETS = {ONNX_SUFFIX: ONNX_RUNTIME, **dict.fromkeys(C_SUFFIXES, MICRO)}
-_ONE_CHECKED_IN, _FEWEST_CHECKED, _MOST_CHECKED = 5, 4, 128
+_MOST_CHECKED = 128
 _MOST_REFERENCE_MACS = 2**32  # for all the checked examples, as those kernels are slow
 
 
@@ -34,37 +36,51 @@ def quantize(args: Namespace) -> Outcome:
     model = load_any_model(args.source)
     if kqat.is_quantized(model):
         raise KqatError(f"'{args.source}' is quantized already. Write its file with kqat export.")
-    inputs = open_inputs(args.data, model, given_settings(args))
-    if not inputs.count:
-        raise KqatError(f"'{args.data}' holds no examples. Give a few hundred.")
+    inputs = open_inputs(args.data, model, given_settings(args), find_record(args.source))
     print(f"Data: {inputs.count:,} {inputs.description}", flush=True)
-    order = np.random.default_rng(0).permutation(inputs.count)
-    held_out = min(inputs.count // _ONE_CHECKED_IN, _MOST_CHECKED)
-    held_out = held_out if held_out >= _FEWEST_CHECKED else 0
-    checked = inputs.read(order[: held_out or None].tolist())
+    if not args.trust_data:
+        check_plausible(model, sample_of(inputs.read, inputs.count), inputs.takes_flags)
 
+    q, loss = _searched(model, inputs, args)
+    if args.save:
+        with atomic_path(args.save) as temporary:
+            q.save(temporary)
+    print("Checking the file", flush=True)
+    checked = inputs.read(random_rows(inputs.count, _MOST_CHECKED))
+    facts, report = _export_and_check(q, model, checked, args)
+    if args.html:
+        report.to_html(args.html)
+    ok = report.ok and loss is None
+    data = {"ok": ok, "file": str(args.out), "inspect": facts.to_dict(), "verify": report.to_dict()}
+    return Outcome(_summary(args, facts, report, loss), data, ok)
+
+
+def _searched(model: Any, inputs: Inputs, args: Namespace) -> tuple[Any, str | None]:
+    """The quantized model, and what the search says of its answers if they are lost.
+
+    The search sees all the examples, as any that were held out might be the only rare events.
+    """
     options: dict[str, Any] = {"bits": tuple(args.bit_widths)} if args.bit_widths else {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", kqat.AccuracyWarning)  # the summary says that
+    losses, show = [], warnings.showwarning
+
+    def show_or_keep(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, kqat.AccuracyWarning):
+            losses.append(str(message))
+        else:
+            show(message, category, *place, **more)
+
+    with warnings.catch_warnings(action="always", category=kqat.AccuracyWarning):
+        warnings.showwarning = show_or_keep
         q = kqat.auto_quantize(
             model,
-            inputs.data(order[held_out:]),
+            inputs.whole(),
             target=args.device or _USUAL_TARGETS.get(args.out.suffix.lower()),
             max_bytes=args.max_bytes,
             steps=args.training_steps,
             verbose=True,
             **options,
         )
-    if args.save:
-        with atomic_path(args.save) as temporary:
-            q.save(temporary)
-    print("Checking the file", flush=True)
-    facts, report = _export_and_check(q, model, checked, args)
-    if args.html:
-        report.to_html(args.html)
-    data = {"ok": report.ok, "file": str(args.out), "held_out": held_out}
-    data |= {"inspect": facts.to_dict(), "verify": report.to_dict()}
-    return Outcome(_summary(args, facts, report, bool(held_out)), data, report.ok)
+    return q, next(iter(losses), None)
 
 
 def _check_outputs(args: Namespace) -> None:
@@ -91,23 +107,31 @@ def _export_and_check(
     options["streaming"] = args.streaming
     with tempfile.TemporaryDirectory() as folder:
         is_c = args.out.suffix.lower() in C_SUFFIXES
-        path = Path(folder, "model.tflite") if is_c else args.out
+        path = Path(folder, "model.tflite" if is_c else args.out.name)
         kqat.export(q, path, **options)
         facts = kqat.inspect(path)
+        if args.max_bytes and facts.bytes > args.max_bytes:
+            raise KqatError(
+                f"The file would take {facts.bytes:,} bytes, and --max-bytes allows "
+                f"{args.max_bytes:,}. Raise that, or use a smaller model."
+            )
         is_small = facts.macs * len(tf.nest.flatten(checked)[0]) <= _MOST_REFERENCE_MACS
         kernels = None if is_small or is_onnx(path) else ("xnnpack",)
         report = kqat.verify(q, path, checked, kernels=kernels, reference=model)
-    if is_c:
-        kqat.export(q, args.out, example=checked, **options)
-        report.path = str(args.out)
+        if is_c:
+            kqat.export(q, args.out, example=checked, **options)
+        else:
+            with atomic_path(args.out) as temporary:
+                shutil.copyfile(path, temporary)
+    report.path = str(args.out)
     return facts, report
 
 
-def _summary(args: Namespace, facts: Inspection, report: Report, is_held_out: bool) -> str:
-    lines = ["", f"Wrote {args.out}: {facts.headline}", report.verdict, report.answers_verdict]
-    if not is_held_out:
-        lines.append("There were too few examples to hold any out, so that flatters the file.")
-    if not report.answers.ok:
+def _summary(args: Namespace, facts: Inspection, report: Report, loss: str | None) -> str:
+    # The search also checks the rare examples, which those for the report may lack.
+    answers = loss if loss and report.answers.ok else report.answers_verdict
+    lines = ["", f"Wrote {args.out}: {facts.headline}", report.verdict, answers]
+    if loss or not report.answers.ok:
         ways = ["--max-bytes"] * bool(args.max_bytes) + ["--bits"] * bool(args.bit_widths)
         lines.append(f"Raise {' or '.join([*ways, '--steps'])}, and check the data's scale.")
     lines += [f"Wrote {path}" for path in (args.save, args.html) if path]

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.errors import KqatError
+from kqat.files import expanded
 from kqat.ir.ops import OPS
 from kqat.training.data.limits import check_size, open_archive
 
@@ -42,9 +43,10 @@ _PURE_MODULES = frozenset(
 
 def load_model(path: str | Path) -> Any:
     """Open a `.keras` file of either Keras, within the size limit and in safe mode."""
-    if Path(path).suffix != ".keras":
+    path = expanded(path)
+    if path.suffix != ".keras":
         raise KqatError(f"'{path}' is not a .keras file. Write one with model.save('NAME.keras').")
-    return _load_if_harmless(Path(path), _read_config(Path(path)), lambda: compat.load_model(path))
+    return _load_if_harmless(path, _read_config(path), lambda: compat.load_model(path))
 
 
 def load_any_model(path: Path) -> Any:

@@ -10,12 +10,19 @@ import tensorflow as tf
 import kqat
 from kqat import applications, compat
 from kqat.errors import KqatError
+from kqat.layers.base import Mode
+from kqat.model.feeding import model_ports
+from kqat.model.replay import Replay, is_flat_quantized
+from kqat.numerics.grid import NARROW
 from kqat.training.data import Split
 from kqat.training.model_files import load_model
-from kqat.training.pipeline import Preprocessing
+from kqat.training.pipeline import Preprocessing, plain_batches
+from kqat.training.pixel_scale import Stated, scale_of_range, stated_scale
 from kqat.training.recipes import IMAGENET_MEAN, IMAGENET_STD
 from kqat.training.record import find_record
 from kqat.training.settings import NETWORKS, Settings
+
+_IMAGES_FOR_A_SCALE = 64
 
 
 def lenet_prelu(input_shape: tuple[int, int, int], classes: int, weights: str | None) -> Any:
@@ -82,6 +89,10 @@ def starting_model(settings: Settings, images: Split, classes: int) -> tuple[Any
         record = find_record(Path(settings.model))
         known = record.preprocessing if record else None
         preprocessing = preprocessing_for(input_shape_of(model), known, settings, images)
+        # Where the model states no scale, this run trains it on its own.
+        if not known and not settings.scales_pixels:
+            stated = scale_for(model, preprocessing.shape, images)
+            preprocessing = stated.preprocessing if stated else preprocessing
     else:
         raise KqatError(
             f"--model '{settings.model}' is not a file. Give a .keras file, or one of "
@@ -143,6 +154,19 @@ def preprocessing_for(
             "Leave it out, or set it to that size."
         )
     return preprocessing
+
+
+def scale_for(model: Any, shape: tuple[int, int, int], images: Split) -> Stated | None:
+    """How a float or a quantized model takes these images, if it shows that."""
+    if is_flat_quantized(model):
+        black = np.zeros((1, *shape), model_ports(model)[0][0].dtype)
+        for call, _, results in Replay(model).walk([black], Mode.DEPLOYED):
+            if call.grid is not None:
+                _, low, high, _ = np.asarray(results[0].grid).tolist()
+                is_read = call.grid.has_seen_data() and call.grid.codes.bits <= NARROW
+                return scale_of_range(shape, low, high) if is_read else None
+    some = plain_batches(images, Preprocessing(shape, 255.0), _IMAGES_FOR_A_SCALE)
+    return stated_scale(model, tf.concat([pixels for pixels, _ in some], 0))
 
 
 def input_shape_of(model: Any) -> tuple[int | None, ...]:

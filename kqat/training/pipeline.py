@@ -35,12 +35,25 @@ class Preprocessing:
         size = "x".join(map(str, self.shape))
         return f"images of {size}, pixels in 0..{self.white:g}, mean {mean}, deviation {std}"
 
+    @property
+    def flags(self) -> str:
+        """Those of a command that scale pixels in this way."""
+        text = f"--white {self.white:g}"
+        for flag, values, neutral in (("--mean", self.mean, 0), ("--std", self.std, 1)):
+            if set(values) != {neutral}:
+                text += f" {flag} " + " ".join(f"{value:g}" for value in values)
+        return text
+
     def __call__(self, pixels: tf.Tensor) -> tf.Tensor:
         images = resize(pixels, self.shape[:2])
         if images.shape[-1] != self.shape[2]:
             convert = tf.image.rgb_to_grayscale if self.shape[2] == 1 else tf.image.grayscale_to_rgb
             images = convert(images)
-        return (images * (self.white / 255) - self.mean) / self.std
+        return self.scaled(images)
+
+    def scaled(self, pixels: Any) -> Any:
+        """Pixels in 0..255, with their channels last, as the model's input has them."""
+        return (pixels * (self.white / 255) - self.mean) / self.std
 
 
 @dataclass(frozen=True)

@@ -61,8 +61,8 @@ class Settings:
         None, "data", "side, or height and width, to resize to", _POSITIVE, type=int, nargs="+",
         metavar="PIXELS")
     white: float | None = _setting(
-        None, "data", "scale pixels to 0..WHITE, before mean and deviation (1)", _POSITIVE,
-        type=float, metavar="WHITE")
+        None, "data", "scale pixels to 0..WHITE, such as 1 or 255, before mean and deviation",
+        _POSITIVE, type=float, metavar="WHITE")
     mean: tuple[float, ...] | None = _setting(
         None, "data", "mean to subtract: one, or one a channel", _FINITE, type=float, nargs="+")
     std: tuple[float, ...] | None = _setting(
@@ -197,6 +197,11 @@ class Settings:
             freeze_bn=given.freeze_bn and given.freeze_bn * parts,
             freeze_ranges=given.freeze_ranges and given.freeze_ranges * parts,
         )
+
+    @property
+    def scales_pixels(self) -> bool:
+        """Whether any of the flags that say how to scale them was given."""
+        return (self.white, self.mean, self.std) != (None, None, None)
 
     def updated(self, changes: Mapping[str, Any]) -> "Settings":
         if "epochs" in changes and changes.get("steps") is not None:

@@ -53,7 +53,9 @@ def test_evaluate_does_not_guess(out, tmp_path):
     assert "no run.json beside" in refusal("evaluate", alone)
     images, labels = sample(40)
     data = write_class_folders(tmp_path / "data", images, labels % 3)
-    assert "10 classes and the data names 3" in refusal("evaluate", alone, "--dataset", data)
+    flags = ("evaluate", alone, "--dataset", data)
+    assert "does not show how its pixels are scaled" in refusal(*flags)
+    assert "10 classes and the data names 3" in refusal(*flags, "--white", 1)
 
     record = read_record(out / "run.json")
     moved = record.settings.updated({"dataset": str(tmp_path / "moved")})

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from PIL import Image
 from support import chain, classifier, graph, images, noise
-from training.launch import command, refusal, sample
+from training.launch import command, refusal
 
 import kqat
 
@@ -48,7 +47,6 @@ def test_a_model_of_several_inputs_with_every_option(tmp_path):
     )
     found = json.loads(out)
     assert found["inspect"]["bytes"] <= 5500 and found["verify"]["is_the_model"]
-    assert found["held_out"] == found["verify"]["examples"] == 16
     assert "g_m_self_test" in files[2].read_text() and "<html" in files[3].read_text()
     assert kqat.is_quantized(keras.models.load_model(files[4]))
 
@@ -60,27 +58,14 @@ def test_lost_answers_are_an_exit_status(data, tmp_path):
     assert status == 1 and "Raise --bits or --steps" in printed and (tmp_path / "m.tflite").exists()
 
 
-@pytest.mark.parametrize(("white", "flags"), [(255, ()), (1, ()), (7, ("--white", 7))])
-def test_images_get_the_scale_that_the_model_was_trained_on(white, flags, tmp_path):
-    pixels, L = sample(40)[0], keras.layers
-    stem = [L.Conv2D(4, 5, 3), L.BatchNormalization(momentum=0.0), L.Flatten(), L.Dense(3)]
-    model = chain(keras, *stem, shape=(28, 28, 1))
-    model(np.float32(pixels) * white / 255, training=True)
-    model.save(tmp_path / "m.keras")
-    (tmp_path / "images").mkdir()
-    for index, image in enumerate(pixels):
-        Image.fromarray(image[..., 0]).save(tmp_path / "images" / f"{index}.png")
-    finished = command(
-        "quantize",
-        tmp_path / "m.keras",
-        tmp_path / "images",
-        "--out",
-        tmp_path / "m.tflite",
-        *flags,
-        "--json",
+def test_paths_may_begin_at_home(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    classifier(keras).save(tmp_path / "m.keras")
+    assert (
+        command("quantize", "~/m.keras", "~/x.npy", "--out=~/m.tflite", "--save=~/q.keras")[0] == 0
     )
-    found = json.loads(finished.out)
-    assert found["inspect"]["inputs"][0]["scale"] == pytest.approx(white / 255, rel=0.05)
+    assert command("verify", "~/q.keras", "~/m.tflite", "--inputs=~/x.npy")[0] == 0
+    assert (tmp_path / "m.tflite").exists() and (tmp_path / "q.keras").exists()
 
 
 def test_an_archive_s_inputs_are_told_from_its_labels(tmp_path):
@@ -138,3 +123,8 @@ def test_a_streaming_file(tmp_path):
     assert [port["name"] for port in kqat.inspect(out).inputs] == ["image", "state_0"]
     assert command("export", saved, tmp_path / "again.tflite", "--streaming")[0] == 0
     assert (tmp_path / "again.tflite").read_bytes() == out.read_bytes()
+
+    limit = out.stat().st_size - 600
+    out.unlink()
+    said = refusal("quantize", model, x, "--out", out, "--streaming", "--max-bytes", limit)
+    assert "bytes" in said and not out.exists()

@@ -26,17 +26,24 @@ _DAMAGE = (
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of an .npz file by name, or that of an .npy file under the name "arr_0"."""
+    """The arrays of an .npz file by name, or that of an .npy file under the name "arr_0".
+
+    An .npy file is mapped, so its values are read only as they are needed.
+    """
     try:
         if path.suffix.lower() == ".npy":
             with path.open("rb") as file:
-                return {"arr_0": _read_array(path, file, path.stat().st_size)}
+                _check_header(path, file, path.stat().st_size)
+            return {"arr_0": np.load(path, mmap_mode="r", allow_pickle=False)}
         arrays = {}
         with open_archive(path) as archive:
             for member in archive.infolist():
                 if member.filename.endswith(".npy"):
                     with archive.open(member) as stream:
-                        arrays[member.filename[:-4]] = _read_array(path, stream, member.file_size)
+                        _check_header(path, stream, member.file_size)
+                        stream.seek(0)
+                        array = np.lib.format.read_array(stream, allow_pickle=False)
+                        arrays[member.filename[:-4]] = array
         return arrays
     except (KqatError, FileNotFoundError, PermissionError):
         raise
@@ -46,7 +53,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         ) from error
 
 
-def _read_array(path: Path, file: IO[bytes], size: int) -> np.ndarray:
+def _check_header(path: Path, file: IO[bytes], size: int) -> None:
     if np.lib.format.read_magic(file) == (1, 0):
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
     else:
@@ -57,5 +64,3 @@ def _read_array(path: Path, file: IO[bytes], size: int) -> np.ndarray:
             "of numbers or strings; keep images of mixed sizes as a folder of class folders."
         )
     check_claim(path, math.prod(shape) * dtype.itemsize, size)
-    file.seek(0)
-    return np.lib.format.read_array(file, allow_pickle=False)
