@@ -146,7 +146,7 @@ def test_a_fused_lstm_starts_each_run_at_zero(tmp_path):
 
 @pytest.mark.parametrize("kind", [L.LSTM, L.GRU])
 def test_large_gate_terms_cancel(kind, tmp_path):
-    """One input is about 20 at each step. Unit 0 is always on, and takes that from all gates."""
+    """One input adds 10 to a gate at each step. Unit 0 is always on, and takes that away."""
     keras.utils.set_random_seed(0)
     body = kind(4, return_sequences=True)
     model = chain(keras, body, L.Lambda(lambda h: h[:, 1:, 1:]), shape=(5, 2))
@@ -162,6 +162,19 @@ def test_large_gate_terms_cancel(kind, tmp_path):
     x[..., 0] = 1
     q = kqat.quantize_model(model, calibration_data=x)
     assert decibels(model(x), q(x)) > 20
+    checked(q, x, tmp_path / "q.tflite")
+    assert FUSED not in operators(tmp_path / "q.tflite")
+
+
+def test_an_input_term_beyond_the_fused_range_is_not_clipped(tmp_path):
+    """Two units are soon fully on, and take 10 from an input term of 8 to 12."""
+    model = chain(keras, L.LSTM(3), L.Lambda(lambda h: h[:, 2:]), shape=(6, 1))
+    kernel, recurrent, bias = np.zeros((1, 12)), np.zeros((3, 12)), np.full(12, 7.0)
+    kernel[0, 8], recurrent[:2, 8], bias[[5, 8]] = 2, -5, (-7, 10)
+    model.set_weights([kernel, recurrent, bias])
+    x = np.tanh(noise(32, 6, 1))
+    q = kqat.quantize_model(model, calibration_data=x)
+    assert decibels(np.tanh(np.tanh(2 * x[:, -1])), q(x)) > 20
     checked(q, x, tmp_path / "q.tflite")
     assert FUSED not in operators(tmp_path / "q.tflite")
 

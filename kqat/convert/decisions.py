@@ -10,6 +10,7 @@ from collections.abc import Collection, Hashable
 
 import numpy as np
 
+from kqat import compat
 from kqat.convert.support import holds_ids
 from kqat.ir.node import Alone, Graph, Node, constant, with_constant
 
@@ -97,6 +98,9 @@ class _Decider:
         if x.op == "Mul" and decision.op in _EQUALITIES and limits[0].scalar == 0:
             pair = with_constant(x)
             return self._on(decision, pair[0]) if pair and pair[1].scalar else None
+        if x.op == "TrainingOnly" and _is_dropout(x.payload) and decision.op == "NotEqual":
+            # Padding is what the data says, whichever of a frame's values training drops.
+            return self._on(decision, x.inputs[0])
         if x.op not in _MOVING:
             return None
         operands = list(x.inputs)
@@ -109,6 +113,10 @@ class _Decider:
 
 def _is_unrounded(x: Node) -> bool:
     return x.op == "Input" or (x.op == "Item" and "is_part" not in x.inputs[0].attrs)
+
+
+def _is_dropout(layer: compat.Layer) -> bool:
+    return isinstance(layer, compat.keras_of(layer).layers.Dropout)
 
 
 def _on_integers(decision: Node, x: Node) -> Node | None:
