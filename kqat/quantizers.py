@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.numerics.activations import activate
-from kqat.numerics.grid import Codes, Grid, fake_quant, grid_over, no_grid
+from kqat.numerics.grid import NARROW, Codes, Grid, fake_quant, grid_over, no_grid
 from kqat.numerics.ranges import HORIZON, PROVISIONAL, RangeState, advance, current_grid
 from kqat.numerics.weights import Parameters, WeightFormat, training_weights
 from kqat.numerics.xla import run_fused
@@ -146,11 +146,15 @@ class ActivationQuantizer(_Quantizer):
             extremes = replicas.all_gather(tf.reshape(extremes, [1, 2]), axis=0)
         freeze_at = self.freeze_at if self.range is None else 0
         state = read(weights["state"])
-        state = run_fused(advance, state, extremes, calls_per_step, freeze_at, self.learned)
-        weights["state"].assign(state)
+        # With fewer bits, clipping the rare values gains more than it loses.
+        options = (calls_per_step, freeze_at, self.learned, self.bits >= NARROW)
+        weights["state"].assign(run_fused(advance, state, extremes, *options))
 
     def has_seen_data(self, weights: Weights) -> bool:
         return bool(RangeState(*weights["state"].numpy()).batches > 0)
+
+    def has_trained(self, weights: Weights) -> bool:
+        return bool(RangeState(*weights["state"].numpy()).steps > 0)
 
     def set_range(
         self, weights: Weights, limits: np.ndarray, kept: np.ndarray, provisional: bool

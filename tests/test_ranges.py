@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from learning import assert_learns_alike, ranged_by
 from support import chain, decibels, disturbed, images, output_grid
 
 import kqat
+from kqat.numerics.ranges import RangeState
+from kqat.quantizers import ActivationQuantizer
 
 X = images(64, (6,))
 
@@ -19,14 +22,30 @@ def q(K):
     return kqat.quantize_model(chain(K, K.layers.Dense(4), shape=(6,)), calibration_data=X)
 
 
-@pytest.mark.parametrize("factor", [30, 1e12, 1e-6, 0])
-def test_two_outlying_batches_hardly_move_a_range_however_often_they_come(q, factor):
+@pytest.mark.parametrize(("factor", "rounds"), [(3, 1), (30, 1), (1e12, 3), (1e-6, 3), (0, 3)])
+def test_a_glitch_in_two_batches_hardly_moves_a_range(q, factor, rounds):
     expected = q(X)
-    for _ in range(3):
+    for _ in range(rounds):
         for scale in (1, factor, factor):
             q(X * np.float32(scale), training=True)
     assert top(q) == pytest.approx(1, abs=0.15)
     assert decibels(expected, q(X)) > 25
+
+
+@pytest.mark.parametrize(("bits", "expected"), [(8, 5), (4, 1)])
+def test_an_extreme_that_recurs_is_kept_until_it_stops_coming(bits, expected):
+    quantizer = ActivationQuantizer(bits)
+    weights = {"state": tf.Variable(list(RangeState()))}
+    observe = tf.function(lambda high: quantizer.observe(weights, tf.stack([-1.0, high])))
+
+    def top_after(highs):
+        for high in highs:
+            observe(tf.constant(float(high)))
+        return RangeState(*weights["state"].numpy()).high
+
+    assert top_after([*[1] * 100, 5] * 2) < 1.1
+    assert top_after([*[1] * 100, 5] * 2 + [1] * 100) == pytest.approx(expected, rel=0.05)
+    assert top_after([1] * 3000) < 1.05
 
 
 @pytest.mark.parametrize("factor", [1.5, 1000])
