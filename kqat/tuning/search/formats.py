@@ -67,6 +67,8 @@ class Menu:
         channels = layer.sites[0].shape[-1] or 1
         widths = self._device.widths if is_open and not choice.has_chosen_bits else (own.bits,)
         is_free = is_open and not choice.has_chosen_granularity and channels > 1
+        if own.format.is_table:  # it stays in a form that its embedding has too
+            is_free, widths = False, tuple(x for x in widths if x in (own.bits, NARROW_TABLE.bits))
         found: dict[Format, int] = {}
         for form in (
             Format(bits, per_channel)
