@@ -43,7 +43,8 @@ def verify(
             and the package `tflite-micro` is installed. An ONNX file runs on "onnxruntime", with
             its integer kernels, and on "reference", which is that with no operator fused.
         reference: The float model. With it, `.ok` also needs the file to keep that model's answers,
-            as `compare` judges them.
+            as `compare` judges them. Without it, the file is set against `q` with nothing rounded:
+            the verdict warns of a loss, and fails a plainly calibrated file at chance level.
 
     Returns:
         A `Report`, which prints as a table, and has `.ok`, `.to_dict()` and `.to_html(path)`.

@@ -1,42 +1,35 @@
-"""`compare`, and the check that `quantize_model` makes with it."""
+"""`compare`: a quantized model or a file beside the float model."""
 
 import os
-import warnings
 from typing import Any
 
 import tensorflow as tf
 
 from kqat import compat
 from kqat.checking import opened, output_layouts
-from kqat.errors import AccuracyWarning, KqatError
+from kqat.errors import KqatError
 from kqat.files import PathLike
 from kqat.layers.base import Mode
 from kqat.model import feeding
 from kqat.model.answers import Answers
-from kqat.model.blame import BLAME_VALUES
 from kqat.model.comparison import Comparison, explained
 from kqat.model.reference import Reference, check_is_reference
 from kqat.model.replay import Replay
 from kqat.model.sampling import Sample
 from kqat.model.sensitivity import Probe
 
-SAMPLE_SIZE = 256
+_SAMPLE_SIZE = 256
 _DATA = "The data"
 _SUBJECT = "the quantized model"
-# The check after calibration runs this share of the examples, or all that cost next to nothing.
-_CHECKED_SHARE = 1 / 12
-_CHEAP_VALUES = 2**20
-_FEWEST = 4
-# Between these margins, in decibels, a few examples cannot decide, and it runs more.
-_DOUBTFUL = (-6.0, 2.0)
-_ENOUGH = 32
 
 
 def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> Comparison:
     """Check that a quantized model or a file still gives the float model's answers.
 
     Each output, and each part of a concatenated one, must keep 17 dB of what varies between the
-    examples. Integer outputs must be 90% equal. No labels are needed.
+    examples. So must a small column beside large ones. Rare events count too, and so does the
+    difference of an output from an input that it follows. Integer outputs must be 90% equal.
+    No labels are needed.
 
     Args:
         model: The float model.
@@ -54,8 +47,9 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
     replay = Replay(other)
     replay.check_deployable()
     reference = Reference(model, compat.ends(other).inputs, len(replay.outputs))  # type: ignore[union-attr]
-    probe = Probe(replay, Sample(SAMPLE_SIZE))
-    batches = probe.sample.watching(feeding.batches(data, feeding.model_ports(other)[0], _DATA))
+    probe = Probe(replay, Sample(_SAMPLE_SIZE))
+    batches = feeding.batches(data, feeding.model_ports(other)[0], _DATA)
+    batches = probe.sample.watching(probe.joined(batches))
     answers = reference.answers(probe, batches, Mode.DEPLOYED)
     return explained(_SUBJECT, answers, probe, not answers.ok and reference.differs_from(probe))
 
@@ -72,7 +66,7 @@ def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
         found = tf.nest.flatten(file.predict([batch[order.index(i)] for i in range(len(batch))]))
         outputs = file.outputs if ends is None else feeding.ports(ends.outputs)
         order = _matched(outputs, [y.shape for y in expected], file.outputs)
-        answers.add([layouts[i] for i in order], expected, [found[i] for i in order], len(batch[0]))
+        answers.add([layouts[i] for i in order], batch, expected, [found[i] for i in order])
     result = Comparison(f"'{os.fspath(path)}'", answers.examples, answers.figures)
     if not result.ok:
         result.advice = (
@@ -99,20 +93,3 @@ def _matched(
         if set(ours) == set(others) and len(set(ours)) == len(ours):
             return [others.index(item) for item in ours]
     return list(range(len(ports)))
-
-
-def warn_if_lost(probe: Probe) -> None:
-    """Give an `AccuracyWarning` if rounding destroys the answers on the calibration data."""
-    replay, sample = probe.replay, probe.sample
-    cheap = probe.examples_within(_CHEAP_VALUES)
-    answers = probe.answers(max(int(sample.seen * _CHECKED_SHARE), cheap, _FEWEST))
-    if _DOUBTFUL[0] < answers.worst.margin < _DOUBTFUL[1]:
-        answers = probe.answers(_ENOUGH, answers)
-    if not answers.ok:
-        result = explained(_SUBJECT, answers, probe, values=BLAME_VALUES // 8)
-        warnings.warn(
-            f"Rounding loses the answers of model '{replay.model.name}': on {answers.examples} "
-            f"calibration examples, {answers.worst}. {result.advice}",
-            AccuracyWarning,
-            stacklevel=3,
-        )

@@ -1,4 +1,4 @@
-"""Holding `auto_quantize`'s search to a target and a size, by the real file of each model."""
+"""Holding the search to a target and a size, by the real file of each model."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +15,7 @@ from kqat.model.sensitivity import Probe
 from kqat.trials import trial_file
 from kqat.tuning.progress import Stages
 from kqat.tuning.search.applying import apply_plan
+from kqat.tuning.search.equalization import Kernels
 from kqat.tuning.search.flow import Flow
 from kqat.tuning.search.formats import Format, Formats, Menu
 from kqat.tuning.search.kernel_effects import format_costs
@@ -35,6 +36,7 @@ class Limits:
     target: str | None
     max_bytes: int | None
     batch: Batch
+    streaming: bool = False
 
     @property
     def device(self) -> Device:
@@ -45,7 +47,7 @@ class Limits:
         if self.max_bytes is None and self.target is None:
             return 0
         try:
-            content, _ = trial_file(q, self.batch, self.target)
+            content, _ = trial_file(q, self.batch, self.target, streaming=self.streaming)
         except KqatError as error:
             raise DoesNotFit(str(error)) from error
         return 0 if self.max_bytes is None else len(content) - self.max_bytes
@@ -86,11 +88,17 @@ class Fitter:
             f"a smaller model.{hint}"
         )
 
-    def plans(self, probe: Probe, survey: Survey, fitted: Batch, stages: Stages) -> list[Plan]:
-        """Those to try, the lightest first. `fitted` are the examples that rounding will see."""
+    def plans(
+        self, probe: Probe, survey: Survey, fitted: Batch | None, stages: Stages
+    ) -> list[Plan]:
+        """Those to try, the lightest first.
+
+        `fitted` are the examples that optimized rounding will see, or None if there will be none.
+        """
         menu, room = self._menu, self._room
-        if self._limits.max_bytes is None:
-            return plans_to_try(self.flow, probe, survey, menu.finest)
+        if self._limits.max_bytes is None or fitted is None:
+            kernels = Kernels(self.flow, survey, menu.finest, is_optimized=fitted is not None)
+            return plans_to_try(self.flow, probe, survey, kernels)
         if menu.undecided:
             self._costs = format_costs(menu, probe, survey.answers, fitted, stages)
         formats, fewer = (
@@ -102,7 +110,8 @@ class Fitter:
             most_bytes=max(room - menu.bytes_of(menu.smallest), 0),
             noise_a_byte=(costs[1] - costs[0]) / saved if saved > 0 else 0.0,
         )
-        return plans_to_try(self.flow, probe, survey, formats, allowance)
+        kernels = Kernels(self.flow, survey, formats, is_optimized=True)
+        return plans_to_try(self.flow, probe, survey, kernels, allowance)
 
     def models(
         self, plans: Sequence[Plan], finish: Callable[[Conversion], Answers]
@@ -118,6 +127,12 @@ class Fitter:
             yield built
         if not has_any:
             yield self._fitted(NO_CHANGE, finish)
+
+    def built(self, plan: Plan) -> Conversion:
+        """The plan's model, with no ranges yet."""
+        built = self._build(plan, Menu(self.flow, self._limits.device, plan.widened).finest)
+        self._limits.excess(built.q)
+        return built
 
     def _fitted(
         self, plan: Plan, finish: Callable[[Conversion], Answers]

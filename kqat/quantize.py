@@ -5,19 +5,14 @@ from typing import Any
 
 from kqat import compat
 from kqat.annotate import Rule
-from kqat.comparing import SAMPLE_SIZE, warn_if_lost
-from kqat.convert.choices import Annotator, check_rules
-from kqat.convert.conversion import Conversion, convert
-from kqat.convert.original import Original, check_is_float_model
-from kqat.convert.own_steps.model import carry_over
-from kqat.convert.own_steps.reading import OwnSteps
-from kqat.devices import check_target_name
+from kqat.converter import Converter
+from kqat.fitting import Limits
+from kqat.mending import Mended, calibrated_loss, warn_of_loss, with_kept_ports
 from kqat.model.replay import Replay
-from kqat.model.sampling import Sample
-from kqat.model.sensitivity import Probe
-from kqat.scheme import Scheme
-from kqat.trials import check_exportable, converted
-from kqat.tuning.calibration import set_ranges
+from kqat.model.untrained import SHALLOW, untrained_depth
+from kqat.searching import Search, check_kept, warn_of_floats
+from kqat.trials import check_exportable
+from kqat.tuning.progress import Stages
 
 
 def quantize_model(
@@ -31,6 +26,11 @@ def quantize_model(
 ) -> compat.Model:
     """A new model that computes what `model` does, with integer rounding in the loop.
 
+    It is plain int8 if that keeps the answers on `calibration_data`. Otherwise kqat evens out
+    channels and gives 16 bits to as few tensors as will do, or at last keeps a layer in float, and
+    prints a line that says so. With no data, or for an untrained network, it does that only for
+    the inputs and outputs whose columns are too unlike for 8 bits.
+
     Args:
         model: A Keras 3 or `tf_keras` model of any kind. It is not changed. Models inside it that
             are quantized already are copied as they are.
@@ -42,6 +42,7 @@ def quantize_model(
         target: The device, as for `export`, which then defaults to it. The model gets the forms
             that run there, and what has none is refused now.
         **scheme: The options of `kqat.scheme.Scheme`, such as `bits=(4, 8)` or `freeze_bn=0`.
+            With `bits`, even `(8, 8)`, the model gets just those widths and is not changed further.
 
     Returns:
         A functional model of the same Keras, with its own copy of the weights. It is not compiled.
@@ -49,31 +50,28 @@ def quantize_model(
 
     Raises:
         KqatError: If a layer has no integer form, will not run on the target, or is skipped but
-            fits in no file. The message names each, with the remedy.
+            fits in no file. Also if no file keeps the answers. The message names the layer, with
+            the remedy.
 
     Warns:
-        AccuracyWarning: If rounding loses the model's answers on a sample of `calibration_data`.
+        AccuracyWarning: If the answers are lost by what `bits` or a rule asks for.
     """
-    options = Scheme().updated(scheme)
-    check_rules(rules)
-    check_target_name(target)
-    check_is_float_model(model)
-    steps = OwnSteps(model)
-    with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(model):
-        original = Original(model, calibration_data, input_shape)
-
-        def convert_with(first: Sequence[Rule]) -> Conversion:
-            annotator = Annotator(options, [*first, *rules], scheme, target)
-            # A layer that the model's own steps call must stay callable, so it is quantized apart.
-            return convert(original, steps.called_layers(), annotator)
-
-        conversion = converted(convert_with, target)
-    check_exportable(conversion, target)
-    q = conversion.q
-    if calibration_data is not None:
-        probe = Probe(Replay(q), Sample(SAMPLE_SIZE))
-        set_ranges(probe.replay, original.data, only_unseen=True, probe=probe)
-        warn_if_lost(probe)
-    if steps.names:
-        carry_over(model, q, conversion.variables)
-    return q
+    converter = Converter(model, calibration_data, input_shape, rules, target, scheme)
+    plain = converter.convert()
+    check_exportable(plain, target)
+    limits = Limits(target, None, converter.original.sample)
+    depth, result = untrained_depth(Replay(plain.q)), Mended(plain)
+    if (calibration_data is None or depth >= SHALLOW) and not converter.has_chosen_bits:
+        result = with_kept_ports(converter, plain, limits)
+    lost = None if calibration_data is None else calibrated_loss(result.conversion, limits, depth)
+    if lost is not None and (converter.has_chosen_bits or lost.has_asked_for_loss):
+        warn_of_loss(lost)
+    elif lost is not None:
+        search = Search(converter, lost.examples, limits, Stages(model, None), rounds=False)
+        best = search.best(plain)
+        check_kept(best, is_allowed=depth >= SHALLOW)
+        result = Mended(best.conversion, best.floats, str(lost.answers.worst))
+    if result.finding:
+        print(result, flush=True)
+        warn_of_floats(result.conversion.q.name, result.floats)
+    return converter.finished(result.conversion)

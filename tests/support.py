@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import kqat
@@ -64,6 +65,12 @@ def data_for(model, count=16):
 
 def calibrated(model, **options):
     return kqat.quantize_model(model, calibration_data=data_for(model), **options)
+
+
+def lossy(model, x):
+    """Plain int8 of a model whose answers that loses."""
+    with pytest.warns(kqat.AccuracyWarning):
+        return kqat.quantize_model(model, calibration_data=x, bits=(8, 8))
 
 
 def compiled(model, optimizer="sgd", **options):

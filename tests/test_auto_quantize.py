@@ -13,6 +13,7 @@ from support import (
     disturbed,
     graph,
     images,
+    lossy,
     noise,
     same,
     sensor,
@@ -46,7 +47,7 @@ def test_uneven_channels_are_equalized_in_8_bits(K, tmp_path):
     head = model.get_layer("head").kernel
     head.assign(head.numpy() / np.tile(sizes, 9)[:, None])
     x, before = images(128), state(model)
-    assert not kqat.compare(model, kqat.quantize_model(model, calibration_data=x), x).ok
+    assert not kqat.compare(model, lossy(model, x), x).ok
     q = kqat.auto_quantize(model, x)
     got, facts = file_of(q, images(64, seed=1), tmp_path)
     assert variation_kept(model(images(64, seed=1)), got) > 23 and "int16" not in facts.types
@@ -69,7 +70,7 @@ def transformer_with_outliers():
 
 def test_a_transformer_with_outliers_is_mended_trains_and_saves(tmp_path):
     model, x = transformer_with_outliers()
-    assert not kqat.compare(model, kqat.quantize_model(model, calibration_data=x), x).ok
+    assert not kqat.compare(model, lossy(model, x), x).ok
     q = kqat.auto_quantize(model, x)
     got, facts = file_of(q, x, tmp_path)
     assert variation_kept(model(x), got) > 19 and facts.integer_only

@@ -6,7 +6,7 @@ import warnings
 import keras
 import numpy as np
 import pytest
-from support import boxes_and_scores, calibrated, chain, classifier, images, noise, sensor
+from support import boxes_and_scores, calibrated, chain, classifier, images, lossy, noise, sensor
 
 import kqat
 from kqat.model.answers import Answers
@@ -31,14 +31,15 @@ def test_a_healthy_model_gets_no_warning_and_another_model_fails(K):
 
 def test_an_output_that_hardly_varies_is_judged_by_what_does():
     model = chain(keras, L.Dense(3, bias_initializer=keras.initializers.Constant(300)), shape=(4,))
-    assert not kqat.compare(model, calibrated(model), noise(32, 4) / 3).ok
+    assert not kqat.compare(model, lossy(model, noise(32, 4) / 3), noise(32, 4) / 3).ok
 
 
 @pytest.mark.parametrize("build", [sensor, boxes_and_scores])
 def test_the_warning_s_rules_work(build, tmp_path):
     model, x = build()
+    batches = (x[i : i + 16] for i in range(0, len(x), 16))
     with pytest.warns(kqat.AccuracyWarning, match=r"Layer '\w+' costs most") as said:
-        kqat.quantize_model(model, calibration_data=(x[i : i + 16] for i in range(0, len(x), 16)))
+        kqat.quantize_model(model, calibration_data=batches, bits=(8, 8))
     rules = eval("[" + str(said[0].message).partition("rules=: [")[2].rpartition("]")[0] + "]")
     q = kqat.quantize_model(model, calibration_data=x, rules=rules)
     kqat.export(q, tmp_path / "q.tflite", io_dtype="float32")
@@ -57,17 +58,17 @@ def test_the_blame_goes_to_the_layer_that_costs_the_outputs_most():
 
 def test_each_part_of_an_output_counts_in_the_model_the_file_and_verify(tmp_path):
     (model, x), path = boxes_and_scores(), tmp_path / "<q>.tflite"
-    q = kqat.quantize_model(model, calibration_data=x)
+    q = lossy(model, x)
     kqat.export(q, path)
     for other in (q, path):
         assert [part.ok for part in kqat.compare(model, other, x).outputs] == [True, False]
     alone, against = kqat.verify(q, path, x), kqat.verify(q, path, x, reference=model)
-    assert alone.ok and "have lost their signal" in str(alone)
+    assert not alone.ok and alone.verdict.startswith("FAILED") and "'scores'" in alone.verdict
     assert not against.ok and against.is_the_model and json.dumps(against.to_dict())
     against.to_html(tmp_path / "verify.html")
     kqat.compare(model, path, x).to_html(tmp_path / "compare.html")
     page = (tmp_path / "verify.html").read_text()
-    assert page.index('<h1 class="ok">') < page.index('<h1 class="failed">') < page.index("<p>")
+    assert '<h1 class="ok">' not in page and page.index('<h1 class="failed">') < page.index("<p>")
     assert "<q>" not in page + (tmp_path / "compare.html").read_text()
 
 
@@ -86,5 +87,5 @@ def test_many_classes_are_judged_by_the_leading_scores(lead, winners, noise_leve
     random, answers = np.random.default_rng(0), Answers()
     scores = random.normal(size=(40, 1000)) + lead * np.eye(1000)[np.arange(40) % winners]
     rounded = scores + noise_level * random.normal(size=scores.shape)
-    answers.add([Layout("scores", {}, has_classes=True)], [scores], [rounded], 40)
+    answers.add([Layout("scores", {}, has_classes=True)], [np.zeros((40, 1))], [scores], [rounded])
     assert answers.ok == ok

@@ -25,7 +25,6 @@ from support import (
 
 import kqat
 from kqat.compat import tfmot
-from kqat.model import feeding
 
 L = keras.layers
 quantizers = tfmot.quantization.keras.quantizers
@@ -99,15 +98,6 @@ def test_an_image_generator_is_read_for_one_epoch():
     expected = kqat.quantize_model(model, calibration_data=x)
     assert same(state(kqat.quantize_model(model, calibration_data=flow)), state(expected))
     assert kqat.compare(model, expected, flow).examples == 64
-
-
-@pytest.mark.parametrize("kind", ["generator", "repeated", "filtered"])
-def test_endless_data_is_cut_off_with_a_warning(kind):
-    repeated = tf.data.Dataset.from_tensors(noise(2, 3)).repeat()
-    streams = {"generator": itertools.repeat(noise(2, 3)), "repeated": repeated}
-    data = streams.get(kind, repeated.filter(lambda _: True))
-    with pytest.warns(UserWarning, match="first 512 batches"):
-        assert len(list(feeding.raw_batches(data, "The data"))) == 512
 
 
 def test_a_file_predicts_all_of_a_long_stream(tmp_path):

@@ -55,11 +55,6 @@ def with_logits(probabilities: tf.Tensor, logits: tf.Tensor | None) -> tf.Tensor
     return probabilities
 
 
-def has_mask(tensor: tf.Tensor) -> bool:
-    """Whether Keras has attached a mask to a layer's result."""
-    return getattr(tensor, "_keras_mask", None) is not None
-
-
 def mask_of(tensor: Any) -> tf.Tensor | None:
     """The mask that Keras has attached to a layer's result, if any."""
     return getattr(tensor, "_keras_mask", None)

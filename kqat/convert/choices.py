@@ -38,6 +38,18 @@ class Choice:
         return DEVICES[self.target or LITERT]
 
     @property
+    def has_chosen_weights(self) -> bool:
+        """Whether the user gave the kernel a format that may lose more than the usual one."""
+        kernel = self.kernel_quantizer
+        is_coarse = self.has_chosen_granularity and not self.scheme.per_channel[0]
+        return is_coarse or not isinstance(kernel, WeightQuantizer) or kernel.bits < 8
+
+    @property
+    def has_chosen_output(self) -> bool:
+        """Whether the user has settled the width or the range of its result."""
+        return self.is_explicit or self.has_chosen_bits
+
+    @property
     def suits_fused_kernel(self) -> bool:
         """Whether an LSTM takes the grids of the fused kernel, which has just this format."""
         wants_channels = self.has_chosen_granularity and self.scheme.per_channel[0]

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -62,12 +61,6 @@ class Original:
         self.first_batch = [] if first is None else feeding.conformed(first, ports, _DATA)
         self._sample, self._expected = self._run_sample(input_shape)
         check_finite(model)
-        if self._is_masked and inputs is None:
-            warnings.warn(
-                f"The outputs of '{model.name}' carry a Keras mask, and the quantized "
-                "model's do not. To leave padding out of the loss, pass it as sample_weight.",
-                stacklevel=3,
-            )
 
     @property
     def sample(self) -> list[np.ndarray]:
@@ -157,7 +150,6 @@ class Original:
         unrounded = ((part, "call", _unrounded(part)) for part in self.quantized_parts)
         with compat.shadowed(unrounded), compat.from_zero_states(self.model):
             outputs = tf.nest.flatten(compat.run_for_inference(self.model, inputs))
-        self._is_masked = any(map(compat.has_mask, outputs))
         return [np.asarray(y) for y in outputs]
 
     def output_names(self, results: Any) -> list[str]:

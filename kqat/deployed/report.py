@@ -118,6 +118,8 @@ class Report:
         answers: What the file keeps of the float model's answers. Without that model, the measure
             is the quantized one with nothing rounded.
         has_reference: Whether the float model was given, so that `answers` counts for `ok`.
+        only_warns: Whether even a total loss leaves `ok` true, if there is no reference. So it is
+            with fewer than 8 bits, for an untrained network, and after training with the rounding.
     """
 
     path: str
@@ -129,6 +131,7 @@ class Report:
     largest_difference_steps: float = 0.0
     answers: Comparison = field(init=False)
     has_reference: bool = False
+    only_warns: bool = False
 
     @property
     def failed(self) -> list[LayerFindings]:
@@ -142,14 +145,30 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """That, and with a `reference`, whether the file keeps its answers."""
-        return self.is_the_model and (self.answers.ok or not self.has_reference)
+        """That, and whether the file has answers.
+
+        With a `reference`, it must keep that model's. Without one, it must not be at chance level.
+        """
+        if self.has_reference:
+            return self.is_the_model and self.answers.ok
+        is_at_chance = any(figures.is_at_chance for figures in self.answers.outputs)
+        return self.is_the_model and (self.only_warns or not is_at_chance)
 
     def __bool__(self) -> bool:
         return self.ok
 
     @property
     def verdict(self) -> str:
+        """A sentence that starts with "OK" only if the file is the model and keeps its answers."""
+        if not self.is_the_model or self.answers.ok:
+            return self.file_verdict
+        return (
+            f"{'WARNING' if self.ok else 'FAILED'}: '{self.path}' is the model that was trained, "
+            f"but that loses answers on this data: {self.answers.worst}."
+        )
+
+    @property
+    def file_verdict(self) -> str:
         """`is_the_model`, as a sentence which names the layers that differ."""
         if self.is_the_model:
             return f"OK: '{self.path}' is the model that was trained."
@@ -169,7 +188,7 @@ class Report:
         """A sentence on whether the outputs have kept their signal."""
         if self.has_reference:
             return self.answers.verdict
-        finding = "OK: the outputs keep" if self.answers.ok else "WARNING: the outputs have lost"
+        finding = "OK: the outputs keep" if self.answers.ok else "The outputs have lost"
         return (
             f"{finding} their signal. Against the model with nothing rounded, {self.answers.worst}."
         )
@@ -216,7 +235,12 @@ class Report:
         """All the findings, as data that JSON can hold."""
         overall = {name: value for name, value in vars(self).items() if name != "layers"}
         overall |= {"is_the_model": self.is_the_model, "answers": self.answers.to_dict()}
-        return {"ok": self.ok, **overall, "layers": [layer.to_dict() for layer in self.layers]}
+        return {
+            "ok": self.ok,
+            "verdict": self.verdict,
+            **overall,
+            "layers": [layer.to_dict() for layer in self.layers],
+        }
 
     def to_html(self, path: PathLike) -> None:
         """Write the findings as one self-contained page. It needs matplotlib.

@@ -22,7 +22,7 @@ _NAMED_TICKS = 40
 
 def write_page(report: Report, path: PathLike) -> None:
     parts = [
-        pages.banner(report.verdict, report.is_the_model),
+        pages.banner(report.verdict, report.is_the_model and report.answers.ok),
         pages.banner(report.answers_verdict, report.answers.ok),
         pages.paragraph(report.overall),
     ]

@@ -28,7 +28,8 @@ from kqat.model.reference import Reference
 from kqat.model.replay import Key, LayerCall, Replay
 from kqat.model.sampling import Sample
 from kqat.model.sensitivity import Probe
-from kqat.numerics.grid import Grid
+from kqat.model.untrained import SHALLOW, untrained_depth
+from kqat.numerics.grid import NARROW, Grid
 from kqat.numerics.histogram import Histogram
 
 _VALUES_AT_ONCE = 2**25
@@ -163,7 +164,7 @@ class _Verifier:
         results = ((self._tensor(call, call.outputs[0]), call) for call in self.findings)
         values = sum(int(np.prod(y.shape)) * self._frames.get(call, 1) for y, call in results if y)
         size = int(np.clip(_VALUES_AT_ONCE // max(values, 1), 1, 512)) * first.shape[0]
-        for batch in feeding.batches(data, self.ports, "The data", size):
+        for batch in self._data.joined(feeding.batches(data, self.ports, "The data", size)):
             for start in range(0, len(batch[0]), size):
                 yield [array[start : start + size] for array in batch]
 
@@ -199,7 +200,7 @@ class _Verifier:
         expected, found = (
             [y[:count] if y.shape[:1] == rows.shape else y for y in ys] for ys in (expected, found)
         )
-        self._answers.add(self._data.layouts, expected, found, count)
+        self._answers.add(self._data.layouts, [x[:count] for x in batch], expected, found)
 
     def finished(self) -> Report:
         """The report, with what the file keeps of the answers."""
@@ -207,7 +208,20 @@ class _Verifier:
         has_drifted = not answers.ok and reference is not None and reference.differs_from(data)
         self.report.answers = explained("the file", answers, data, has_drifted, _BLAME_VALUES)
         self.report.has_reference = reference is not None
+        self.report.only_warns = self._may_differ_from_unrounded()
         return self.report
+
+    def _may_differ_from_unrounded(self) -> bool:
+        """Whether the user chose few bits, or the model with nothing rounded is no float model.
+
+        An untrained network has no answers, and training fits the weights to the rounding.
+        """
+        calls = self.replay.deployed_calls()
+        widths = [x.weight_bits for x in self.report.layers] + [x.site.table_bits for x in calls]
+        widths += [call.site.codes.bits for call in calls if call.site.codes]
+        is_narrow = min(filter(None, widths), default=NARROW) < NARROW
+        has_trained = any(call.grid.has_trained() for call in calls if call.grid is not None)
+        return is_narrow or has_trained or untrained_depth(self.replay) >= SHALLOW
 
     def _measure_fused(
         self, cell: Cell, read: dict[LayerCall, Sequence[Signal]], kernels: str, seen: Seen

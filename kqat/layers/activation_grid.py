@@ -77,6 +77,10 @@ class ActivationGrid(VersionedLayer):
             return bool(self.seen.numpy())
         return self.quantizer.has_seen_data(self._state.value)
 
+    def has_trained(self) -> bool:
+        """Whether it has counted a training step."""
+        return not self.custom and self.quantizer.has_trained(self._state.value)
+
     def has_started(self) -> tf.Tensor | float:
         """1 once training rounds to it, and 0 during its delay."""
         if self.custom or not self.quantizer.delay:

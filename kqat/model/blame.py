@@ -13,7 +13,8 @@ from kqat.ir.ops import Placement
 from kqat.layers.base import Mode
 from kqat.layers.linear import QuantizedLinear
 from kqat.model import feeding
-from kqat.model.answers import LEAST_DECIBELS, Answers
+from kqat.model.answers import Answers
+from kqat.model.figures import LEAST_DECIBELS
 from kqat.model.replay import Key, LayerCall, Replay
 from kqat.model.sensitivity import Damage, Probe, Slopes
 from kqat.numerics.grid import NARROW, WIDE, Grid
@@ -22,6 +23,7 @@ WEIGHTS, ROUNDING, CLIPPING = "rounded weights", "rounded output", "clipped outp
 # What a remedy may leave of the error that passes. It is small, as each cost is an estimate.
 _HARMLESS = 0.25 * 10 ** (-LEAST_DECIBELS / 10)
 _MOST_RULES = 8
+_GOOD_PART = 0.3
 BLAME_VALUES = 2**28  # how many values a search for the costly layers may go through
 _FINER_AT_16_BITS = 4.0 ** (WIDE - NARROW)
 
@@ -146,21 +148,39 @@ def remedy(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
     return [f"kqat.Rule({name!r}, {option})" for name, option in rules.items()]
 
 
-def layers_to_keep_in_float(probe: Probe, answers: Answers) -> list[str]:
-    """The layers at a model's inputs or outputs that most of the error comes from, if any."""
-    replay = probe.replay
-    layers = layer_costs(probe, answers, max(probe.examples_within(BLAME_VALUES), 2))
-    if not layers or layers[0].share < 0.3:
-        return []
-    fault = layers[0].faults[0]
-    if fault.cause == WEIGHTS and _weight_bits(fault.call) < NARROW:
-        return []
+def layers_to_keep_in_float(
+    replay: Replay, layers: Sequence[LayerCost], only_ends: bool
+) -> list[str]:
+    """The few layers that most of the error comes from, by the names that a `Rule` takes.
+
+    `layers` are the model's costs. With `only_ends`, it names only a layer at an input or an
+    output, and only if that causes a good part of the error.
+    """
     inputs = {port.layer_name for port in feeding.model_ports(replay.model)[0]}
-    at_input = fault.call.origin in inputs or fault.call.origin in replay.float_layers
-    calls = _sharing_grid(replay, fault.call) if at_input else [fault.call]
-    names = dict.fromkeys(name for call in calls for name in call.site.origins)
-    ends = _layers_at_ends(replay) - inputs
-    return [name for name in names if name in ends] if ends.intersection(names) else []
+    floats, ends = set(replay.float_layers), _layers_at_ends(replay)
+    found: list[str] = []
+    for layer in layers:
+        fault = layer.faults[0]
+        is_port = fault.call.origin in inputs | floats or fault.call.site.op == "Quantize"
+        calls = _sharing_grid(replay, fault.call) if is_port else [fault.call]
+        if fault.cause != WEIGHTS and not is_port:
+            calls += _on_the_way_out(replay, fault.call)
+        names = [x for call in calls for x in call.site.origins if x not in inputs | floats]
+        is_narrow = fault.cause == WEIGHTS and _weight_bits(fault.call) < NARROW
+        if only_ends:
+            is_due = layer.share >= _GOOD_PART and not is_narrow
+            return [x for x in dict.fromkeys(names) if x in ends and is_due]
+        if found and layer.share < layers[0].share * _GOOD_PART:
+            break
+        found += [] if is_narrow else names
+    return list(dict.fromkeys(found))[:_MOST_RULES]
+
+
+def _on_the_way_out(replay: Replay, maker: LayerCall) -> list[LayerCall]:
+    """The calls that would round the maker's result again, even if the maker were in float."""
+    return [
+        call for call in _sharing_grid(replay, maker) if call.site.placement is Placement.SHARED
+    ]
 
 
 def _layers_at_ends(replay: Replay) -> set[str]:

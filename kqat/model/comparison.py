@@ -6,8 +6,9 @@ from typing import Any
 
 from kqat import pages
 from kqat.files import PathLike
-from kqat.model.answers import Answers, Figures
+from kqat.model.answers import Answers
 from kqat.model.blame import BLAME_VALUES, CLIPPING, WEIGHTS, LayerCost, layer_costs, remedy
+from kqat.model.figures import Figures
 from kqat.model.sensitivity import Probe
 from kqat.tables import printable, table
 
@@ -21,7 +22,8 @@ class Comparison:
     Attributes:
         subject: What was set against the float model.
         examples: How many were run.
-        outputs: The figures of each output, or of each part of one that was concatenated.
+        outputs: The figures of each output, or of each part of one that was concatenated. A
+            detail that is lost, such as a column, follows its output.
         layers: The layers by what their rounding costs the outputs, the greatest first.
         rules: As code, the rules under which the answers should survive, if a few suffice.
         advice: What to do if the answers are lost, in words.
@@ -62,7 +64,7 @@ class Comparison:
         """By title, the header and the rows of each table."""
         outputs = [
             [
-                x.output if x.part is None else f"{x.output}, part {x.part}",
+                ", ".join(filter(None, [x.output, x.part and f"part {x.part}", x.detail])),
                 "" if x.decibels is None else f"{x.decibels:.1f}",
                 "" if x.agreement is None else f"{x.agreement:.2%}",
                 "kept" if x.ok else "LOST",

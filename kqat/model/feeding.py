@@ -1,7 +1,6 @@
 """Whatever `model.predict` takes, as checked batches of arrays in the order of a model's inputs."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -12,9 +11,9 @@ import tensorflow as tf
 
 from kqat import compat
 from kqat.errors import KqatError
+from kqat.model.endless import MOST_BATCHES, bounded
 
 BATCH_SIZE = 32
-MOST_BATCHES = 512
 
 
 @dataclass(frozen=True)
@@ -80,9 +79,13 @@ def raw_batches(
     Of a stream that does not state its length, it takes at `most` so many batches.
     """
     stream = _stream(data)
-    if stream is not None and most is not None and batch_count(data) is None:
-        stream = _limited(stream, what, most)
     batches = _slices(data, labels, size, what) if stream is None else map(_split, stream)
+    is_open = stream is not None and batch_count(data) is None
+    filled = _filled(batches, what)
+    return bounded(filled, what, most) if most and is_open else filled
+
+
+def _filled(batches: Iterable[tuple[Any, Any]], what: str) -> Iterator[tuple[Any, Any]]:
     is_empty = True
     for x, y in batches:
         x = as_arrays(x, what)
@@ -168,19 +171,6 @@ def _stream(data: Any) -> Iterable[Any] | None:
         count = batch_count(data)
         return (data[index] for index in (itertools.count() if count is None else range(count)))
     return data if isinstance(data, (tf.data.Dataset, Iterator)) else None
-
-
-def _limited(stream: Iterable[Any], what: str, most: int) -> Iterator[Any]:
-    for index, batch in enumerate(stream):
-        if index == most:
-            warnings.warn(
-                f"{what} does not state its length, so only its first {most} batches are "
-                "used. To use more, give arrays, a PyDataset, or a data set with "
-                ".apply(tf.data.experimental.assert_cardinality(N)). To use fewer, .take(N).",
-                stacklevel=1,
-            )
-            return
-        yield batch
 
 
 def _split(batch: Any) -> tuple[Any, Any]:

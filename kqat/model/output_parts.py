@@ -1,7 +1,8 @@
-"""Which values of an output came from which operand of a concatenation."""
+"""Which values of an output came from which operand of a concatenation, and what they are."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,17 @@ from kqat.numerics.grid import no_grid
 _MOVING = ("ConcatV2", "Transpose", "StridedSlice", "Slice", "ReverseV2")
 
 
+class Values(Enum):
+    """Whether values are probabilities, and of which sort."""
+
+    ANY = 0
+    SIGMOID = 1
+    SOFTMAX = 2
+
+
+_PROBABILITIES = {"Sigmoid": Values.SIGMOID, "Softmax": Values.SOFTMAX}
+
+
 @dataclass(frozen=True)
 class Step:
     """How a tensor is made, as far as that concerns where its values come from.
@@ -27,6 +39,7 @@ class Step:
         sources: The tensors whose values it passes on. None if it mixes them.
         arrange: Puts arrays of the shapes of `sources` where it puts their values.
         scores_classes: Whether it is a softmax or a Dense layer, whose greatest value is a choice.
+        gives: What its values are. None if it passes them on unchanged.
     """
 
     name: str
@@ -34,6 +47,7 @@ class Step:
     sources: Sequence[Any] = ()
     arrange: Callable[[list[np.ndarray]], np.ndarray] = lambda arrays: arrays[0]
     scores_classes: bool = False
+    gives: Values | None = None
 
 
 @dataclass(frozen=True)
@@ -44,11 +58,16 @@ class Layout:
         name: The output's name.
         parts: By layer, where its values lie in one example. Empty unless there are several.
         has_classes: Whether the greatest value on the last axis is the model's answer.
+        values: What those of each part are. The key None stands for the whole.
     """
 
     name: str
     parts: dict[str, np.ndarray]
     has_classes: bool = False
+    values: dict[str | None, Values] = field(default_factory=dict)
+
+    def values_of(self, part: str | None) -> Values:
+        return self.values.get(part, Values.ANY)
 
 
 def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> Layout:
@@ -59,6 +78,7 @@ def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> L
         return steps.setdefault(tensor, step_for(tensor)).sources
 
     labels: dict[Any, np.ndarray] = {}
+    sorts: dict[Any, np.ndarray] = {}
     names: dict[str, int] = {}
     for tensor in post_order([output], sources):
         step = steps[tensor]
@@ -66,11 +86,19 @@ def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> L
             labels[tensor] = step.arrange([labels[source] for source in step.sources])
         else:
             labels[tensor] = np.full(step.shape, names.setdefault(step.name, len(names)), "float32")
+        if step.sources and step.gives is None:
+            sorts[tensor] = step.arrange([sorts[source] for source in step.sources])
+        else:
+            sorts[tensor] = np.full(step.shape, (step.gives or Values.ANY).value, "float32")
     first: Any = labels[output][0] if labels[output].ndim > 1 else np.zeros(())
     parts = {layer: first == label for layer, label in names.items() if np.any(first == label)}
     leaves = [step for step in steps.values() if not step.sources]
     has_classes = len(leaves) == 1 and leaves[0].scores_classes and first.ndim > 0
-    return Layout(name, parts if len(parts) > 1 else {}, has_classes and first.shape[-1] > 1)
+    parts = parts if len(parts) > 1 else {}
+    found: dict[str | None, np.ndarray] = {None: sorts[output]}
+    found |= {layer: sorts[output][0][where] for layer, where in parts.items()}
+    values = {part: Values(x.flat[0]) for part, x in found.items() if len(np.unique(x)) == 1}
+    return Layout(name, parts, has_classes and first.shape[-1] > 1, values)
 
 
 def layouts(replay: Replay, shapes: dict[Key, tf.TensorSpec]) -> list[Layout]:
@@ -96,12 +124,14 @@ def layouts(replay: Replay, shapes: dict[Key, tf.TensorSpec]) -> list[Layout]:
                     return call.run(signals, Mode.FLOAT)[0].values.numpy()
 
                 return Step(call.origin, shape, moved, arrange)
-        keeps_places = op.pointwise or op.passes_on or site.op in ("Quantize", "TrainingOnly")
-        keeps_places |= site.attrs.get("kind") == "scale"
+        keeps_values = op.passes_on or site.op in ("Quantize", "TrainingOnly")
+        keeps_places = keeps_values or op.pointwise or site.attrs.get("kind") == "scale"
+        gives = None if keeps_values else _PROBABILITIES.get(site.op, Values.ANY)
         if keeps_places and len(reals) == 1 and shapes[reals[0]] == shapes[key]:
-            return Step(call.origin, shape, reals)
+            return Step(call.origin, shape, reals, gives=gives)
         is_dense = site.attrs.get("kind") == "dense" and len(shape) == 2
-        return Step(call.origin, shape, scores_classes=is_dense or site.op.endswith("Softmax"))
+        scores_classes = is_dense or site.op.endswith("Softmax")
+        return Step(call.origin, shape, scores_classes=scores_classes, gives=gives)
 
     ports = feeding.model_ports(replay.model)[1]
     return [layout_of(p.name, key, step_for) for p, key in zip(ports, replay.outputs, strict=True)]

@@ -57,13 +57,15 @@ class Reference:
             )
         return [np.asarray(tf.cast(y, tf.float32) if y.dtype.is_floating else y) for y in outputs]
 
-    def answers(self, probe: Probe, batches: Iterable[Batch], mode: Mode) -> Answers:
-        """What the probe's model keeps of the answers on these batches."""
-        answers = Answers()
+    def answers(
+        self, probe: Probe, batches: Iterable[Batch], mode: Mode, so_far: Answers | None = None
+    ) -> Answers:
+        """What the probe's model keeps of the answers on these batches, added to `so_far`."""
+        answers = so_far or Answers()
         with probe.replay.keeping_weights({}):
             for batch in batches:
                 ours = probe.replay.run(batch, mode)
-                answers.add(probe.layouts, self(batch), ours, len(batch[0]))
+                answers.add(probe.layouts, batch, self(batch), ours)
         return answers
 
     def differs_from(self, probe: Probe) -> bool:

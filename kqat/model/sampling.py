@@ -23,6 +23,9 @@ class Sample:
     def __len__(self) -> int:
         return len(self._examples)
 
+    def __add__(self, other: "Sample") -> "Sample":
+        return Sample(len(self) + len(other), [*self._examples, *other._examples])
+
     def add(self, batch: Batch) -> None:
         if not self.seen:
             values = sum(array[0].size for array in batch)

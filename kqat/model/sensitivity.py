@@ -5,6 +5,7 @@ sum is then a vector g at every tensor, for which the mean of (g . e)^2 is the s
 that a small error e there destroys. One backward pass thus weighs all the layers at once.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -17,16 +18,16 @@ import tensorflow as tf
 
 from kqat.layers.base import Mode, Signal
 from kqat.model.answers import Answers
+from kqat.model.extremes import Extremes, Visit
 from kqat.model.output_parts import Layout, layouts
 from kqat.model.replay import Key, LayerCall, Replay
 from kqat.model.sampling import Batch, Sample
 from kqat.numerics.grid import no_grid
 
-Visit = tuple[LayerCall, list[Signal], list[Signal]]
-
 _VALUES_AT_ONCE = 2**26  # of all the tensors that a backward pass keeps
 _LARGEST_AT_ONCE = 2**22
 _MOST_AT_ONCE = 128
+_LARGEST_JOINED, _MOST_JOINED = 2**18, 1024
 # Their gradient is not their slope, or is no operator's at all.
 _TRANSPARENT = ("StopGradient", "CustomGradient")
 # Errors that pull one way count as such only if they are this far above what chance would give.
@@ -80,10 +81,11 @@ class Probe:
     Attributes:
         replay: The model.
         sample: The data.
+        extremes: If given, it sees the walks that the probe watches.
     """
 
-    def __init__(self, replay: Replay, sample: Sample) -> None:
-        self.replay, self.sample = replay, sample
+    def __init__(self, replay: Replay, sample: Sample, extremes: Extremes | None = None) -> None:
+        self.replay, self.sample, self.extremes = replay, sample, extremes
         # Each tensor's shape in a run on one batch, and the size of that batch.
         self._shapes: dict[Key, tf.TensorSpec] = {}
         self._batch_size = 0
@@ -91,7 +93,26 @@ class Probe:
     def watching(self, batch: Batch, walk: Iterable[Visit]) -> Iterator[Visit]:
         """A walk that the caller needs anyway, from which it takes examples and shapes."""
         self.sample.add(batch)
+        walk = walk if self.extremes is None else self.extremes.watching(batch, walk)
         return iter(walk) if self._batch_size else self._noting_shapes(batch, walk)
+
+    def joined(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The same examples, in larger batches for a small model, where each call costs alike.
+
+        The first batch comes as it is, and must go into the sample before the second is asked for.
+        """
+        batches = iter(batches)
+        yield (first := next(batches))
+        examples = min(_LARGEST_JOINED // self.largest_tensor, _MOST_JOINED)
+        values = examples * sum(array[0].size for array in first)
+
+        def group_of(numbered: tuple[int, Batch]) -> tuple[Any, ...]:
+            index, batch = numbered
+            count = max(values // sum(array.size for array in batch), 1)
+            return index // count, *(array.shape for array in batch)
+
+        for _, group in itertools.groupby(enumerate(batches), group_of):
+            yield [np.concatenate(parts) for parts in zip(*(x for _, x in group), strict=True)]
 
     def _noting_shapes(self, batch: Batch, walk: Iterable[Visit]) -> Iterator[Visit]:
         self._batch_size = len(batch[0])
@@ -128,17 +149,22 @@ class Probe:
         size = int(np.clip(self.examples_within(_VALUES_AT_ONCE), 1, _MOST_AT_ONCE))
         return self.sample.batches(size, start, stop)
 
+    @property
+    def large_batch_size(self) -> int:
+        return int(np.clip(_LARGEST_AT_ONCE // self.largest_tensor, 1, _MOST_AT_ONCE))
+
     def large_batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
         """The same for a forward pass, which holds only a few tensors at a time."""
-        size = int(np.clip(_LARGEST_AT_ONCE // self.largest_tensor, 1, _MOST_AT_ONCE))
-        return self.sample.batches(size, start, stop)
+        return self.sample.batches(self.large_batch_size, start, stop)
 
-    def answers(self, stop: int | None = None, so_far: Answers | None = None) -> Answers:
-        """What rounding leaves of the outputs, on the examples up to `stop`."""
+    def answers(
+        self, batches: Iterable[Batch], so_far: Answers | None = None, mode: Mode = Mode.DEPLOYED
+    ) -> Answers:
+        """What the outputs in this mode keep of the unrounded ones, added to `so_far`."""
         answers = so_far or Answers()
-        for batch in self.large_batches(answers.examples, stop):
-            exact, rounded = (self.replay.run(batch, mode) for mode in (Mode.FLOAT, Mode.DEPLOYED))
-            answers.add(self.layouts, exact, rounded, len(batch[0]))
+        for batch in batches:
+            exact, rounded = self.replay.run(batch, Mode.FLOAT), self.replay.run(batch, mode)
+            answers.add(self.layouts, batch, exact, rounded)
         return answers
 
     def slopes(self, answers: Answers, stop: int) -> Iterator[tuple[int, Iterable[Slopes]]]:

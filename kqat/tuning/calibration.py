@@ -13,7 +13,9 @@ from kqat.ir.ops import Placement
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.model import feeding
+from kqat.model.extremes import Visit
 from kqat.model.replay import Key, LayerCall, Replay
+from kqat.model.sampling import Sample
 from kqat.model.sensitivity import Probe
 from kqat.numerics.grid import WIDE
 from kqat.numerics.histogram import Histogram, Steepness, widest
@@ -24,6 +26,8 @@ METHODS = ("minmax", "percentile", "mse")
 _STALE_RATIO = 2.0
 _USUAL_PERCENTILE = 99.999
 _ROWS_FOR_A_VARIANCE = 16
+_GLITCHES = 2  # an extreme that more batches than this have is data
+_UNUSUAL = 1.5  # times a typical batch's extreme
 _EXAMPLES_FOR_A_NORM, _VALUES_FOR_A_NORM = 4, 2**18  # its check reads whichever is more
 
 
@@ -46,7 +50,8 @@ def calibrate(
         method: "minmax" spans all values, "percentile" leaves out the rarest on each side, and
             "mse" has the least squared error. The model's outputs are never clipped.
         percentile: The share of the values, in percent, that "percentile" keeps on each side. By
-            default it keeps 99.999, or more where clipping would cost more than it gains.
+            default it keeps 99.999, or more where clipping would cost more than it gains. It
+            also keeps rare events: extremes that few batches have, but more than two.
         verbose: Show a progress bar. By default, only on a terminal.
     """
     replay = Replay(q)
@@ -78,7 +83,7 @@ def set_ranges(
     `exact_kernels` suits a model whose rounding is yet to be optimized: it will then give values
     like the float model's, and not like those of its nearest codes.
     """
-    q = replay.model
+    q, probe = replay.model, probe or Probe(replay, Sample(1))
     histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
     stale_norms: list[LayerCall] = []
 
@@ -86,18 +91,20 @@ def set_ranges(
         if _has_stale_norm(call, signals):
             stale_norms.append(call)
 
-    totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    count = 0
+    peaks: dict[Any, _Peaks] = defaultdict(_Peaks)
+    first_size = 0
     size = next((x.wiring.kept_examples for x in replay.stateful_layers), feeding.BATCH_SIZE)
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data", size)
+    batches = with_progress(batches, q, feeding.batch_count(data), verbose)
     with replay.carrying_states(), replay.keeping_weights({}):
-        for batch in with_progress(batches, q, feeding.batch_count(data), verbose):
-            before = None if count else check_norm
+        for batch in batches if replay.stateful_layers else probe.joined(batches):
+            before = None if first_size else check_norm
+            first_size = first_size or len(batch[0])
             walk = replay.walk(batch, Mode.CALIBRATING, before, exact_kernels)
-            walk = walk if probe is None else probe.watching(batch, walk)
-            for grid, extremes in _observe(walk, histograms).items():
-                totals[grid] += extremes * len(batch[0])
-            count += len(batch[0])
+            walk = probe.watching(batch, walk)
+            pieces = len(batch[0]) // first_size if len(batch[0]) % first_size == 0 else 1
+            for grid, extremes in _observe(walk, histograms, pieces).items():
+                peaks[grid].add(extremes, len(batch[0]))
 
     # Clipping a logit or a regression's result changes the answer, however rarely it happens.
     unclipped = _output_grids(replay)
@@ -110,7 +117,8 @@ def set_ranges(
         elif method == "mse":
             ranges[grid] = histogram.least_error_range(grid.codes)
         elif percentile is None:
-            ranges[grid] = histogram.paying_range(_USUAL_PERCENTILE, grid.codes)
+            paying = histogram.paying_range(_USUAL_PERCENTILE, grid.codes)
+            ranges[grid] = widest(paying, peaks[grid].rare_events())
         else:
             ranges[grid] = histogram.percentile_range(percentile)
     for grid, partner in _rectified_summands(replay):
@@ -120,7 +128,7 @@ def set_ranges(
     for grid, limits in ranges.items():
         limits = limits * (wide_room if grid.codes.bits == WIDE and grid not in unclipped else 1)
         if not (only_unseen and grid.has_seen_data()):
-            typical = totals[grid] / count
+            typical = peaks[grid].typical
             kept = np.divide(limits, typical, out=np.ones(2), where=typical != 0)
             grid.set_range(limits, kept, grid in provisional)
     if not all(grid.can_restart or grid.is_pinned for grid in provisional):
@@ -133,6 +141,31 @@ def set_ranges(
             stacklevel=3,
         )
     _respect_floors(replay, [array[:1] for array in batch])
+
+
+class _Peaks:
+    """The least and the greatest value of a tensor in a typical batch, and in the few farthest."""
+
+    def __init__(self) -> None:
+        self._total, self._examples = np.zeros(2), 0
+        self._farthest = np.zeros((_GLITCHES + 1, 2))  # as sizes, the greatest last
+
+    def add(self, extremes: np.ndarray, examples: int) -> None:
+        """`extremes` has a row for each batch. `examples` is how many they have together."""
+        self._total += extremes.mean(0) * examples
+        self._examples += examples
+        sizes = np.vstack([self._farthest, np.abs(extremes)])
+        self._farthest = np.sort(sizes, 0)[-len(self._farthest) :]
+
+    @property
+    def typical(self) -> np.ndarray:
+        return self._total / self._examples
+
+    def rare_events(self) -> np.ndarray:
+        """The range that holds the unusual extremes which recur. It ends at 0 where none does."""
+        recurring, farthest = self._farthest[0], self._farthest[-1]
+        is_event = recurring > _UNUSUAL * np.abs(self.typical)
+        return np.where(is_event, np.minimum(farthest, _UNUSUAL * recurring), 0) * [-1, 1]
 
 
 def _has_stale_norm(call: LayerCall, signals: list[Signal]) -> bool:
@@ -164,19 +197,24 @@ def _grids_after(sources: list[LayerCall], replay: Replay) -> set[Any]:
 
 
 def _observe(
-    walk: Iterable[tuple[LayerCall, list[Signal], list[Signal]]], histograms: dict[Any, Histogram]
+    walk: Iterable[Visit], histograms: dict[Any, Histogram], pieces: int
 ) -> dict[Any, np.ndarray]:
-    extremes: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    """By grid, the least and the greatest value of each of the `pieces` that the batch joins."""
+    extremes: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros((2, pieces)))
     for call, _, results in walk:
         if call.grid is not None:
-            seen = histograms[call.grid].add(np.asarray(results[0].values))
+            values = np.asarray(results[0].values)
+            seen = histograms[call.grid].add(values)[:, None]
             if not np.isfinite(seen).all():
                 raise KqatError(
                     f"Layer '{call.name}' gives NaN or infinite values on the calibration data. "
                     "Check its weights, and that the data is scaled as in training."
                 )
+            if pieces > 1 and values.size % pieces == 0:
+                rows = values.reshape(pieces, -1)
+                seen = np.stack([rows.min(1, initial=0), rows.max(1, initial=0)])
             extremes[call.grid] = widest(extremes[call.grid], seen)
-    return extremes
+    return {grid: pair.T for grid, pair in extremes.items()}
 
 
 def _output_grids(replay: Replay) -> set[Any]:

@@ -3,9 +3,15 @@
 import numpy as np
 
 from kqat.deployed.content import File, Tensor
-from kqat.model.output_parts import Layout, Step, layout_of
+from kqat.model.output_parts import Layout, Step, Values, layout_of
 
 _IN_PLACE = ("QUANTIZE", "DEQUANTIZE", "LOGISTIC", "TANH", "RELU", "RELU6", "ADD", "SUB", "MUL")
+_GIVES = {
+    "QUANTIZE": None,
+    "DEQUANTIZE": None,
+    "LOGISTIC": Values.SIGMOID,
+    "SOFTMAX": Values.SOFTMAX,
+}
 
 
 def file_layouts(file: File) -> list[Layout]:
@@ -25,10 +31,12 @@ def file_layouts(file: File) -> list[Layout]:
             return Step(y.name, y.shape, op.inputs[:1], lambda xs: xs[0].reshape(y.shape))
         if op.kind == "TRANSPOSE" and len(data) == 1:
             return Step(y.name, y.shape, data, lambda xs: xs[0].transpose(op.tensors[1].array()))
+        gives = _GIVES.get(op.kind, Values.ANY)
         if op.kind in _IN_PLACE and [x.shape for x in data] == [y.shape]:
-            return Step(y.name, y.shape, data)
+            return Step(y.name, y.shape, data, gives=gives)
         is_dense = op.kind == "FULLY_CONNECTED" and len(y.shape) == 2
-        return Step(y.name, y.shape, scores_classes=is_dense or op.kind.endswith("SOFTMAX"))
+        scores_classes = is_dense or op.kind.endswith("SOFTMAX")
+        return Step(y.name, y.shape, scores_classes=scores_classes, gives=gives)
 
     pairs = zip(file.output_names, file.main.outputs, strict=True)
     return [layout_of(name, tensor, step_for) for name, tensor in pairs]

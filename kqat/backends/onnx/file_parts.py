@@ -5,7 +5,7 @@ import numpy as np
 from kqat.backends.onnx.reading import load, operators_of
 from kqat.deployed.content import Operator, Tensor
 from kqat.files import PathLike
-from kqat.model.output_parts import Layout, Step, layout_of
+from kqat.model.output_parts import Layout, Step, Values, layout_of
 
 _IN_PLACE = (
     "QuantizeLinear",
@@ -19,6 +19,11 @@ _IN_PLACE = (
     "Sub",
     "Mul",
 )
+_GIVES = {
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Identity")),
+    "Sigmoid": Values.SIGMOID,
+    "Softmax": Values.SOFTMAX,
+}
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
@@ -38,6 +43,7 @@ def file_layouts(path: PathLike) -> list[Layout]:
             return Step(y.name, y.shape)
         operands = [x for x in op.inputs if x is not None]
         data = list(filter(is_computed, operands))
+        gives = _GIVES.get(op.kind, Values.ANY)
         if not any(x.signature or x.dtype == "unknown" for x in op.tensors):
             if op.kind == "Concat":
                 return Step(
@@ -50,9 +56,10 @@ def file_layouts(path: PathLike) -> list[Layout]:
                     op.layer, y.shape, operands, lambda xs: xs[0].transpose(op.options.get("perm"))
                 )
             if op.kind in _IN_PLACE and [x.shape for x in data] == [y.shape]:
-                return Step(op.layer, y.shape, data)
+                return Step(op.layer, y.shape, data, gives=gives)
         is_dense = op.kind in ("Gemm", "MatMul") and len(y.shape) == 2
-        return Step(op.layer, y.shape, scores_classes=is_dense or op.kind.endswith("Softmax"))
+        scores_classes = is_dense or op.kind.endswith("Softmax")
+        return Step(op.layer, y.shape, scores_classes=scores_classes, gives=gives)
 
     outputs = (by_name.get(y.name) or Tensor(y.name, (), "unknown") for y in model.graph.output)
     return [layout_of(y.name, y, step_for) for y in outputs]

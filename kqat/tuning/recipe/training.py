@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from kqat.model.answers import LEAST_DECIBELS, Answers
+from kqat.model.answers import Answers
+from kqat.model.figures import LEAST_DECIBELS
 from kqat.model.replay import Replay
 from kqat.model.sampling import Batch
 from kqat.model.sensitivity import Probe

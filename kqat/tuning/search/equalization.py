@@ -43,9 +43,10 @@ class Equalization:
 
 
 class Kernels:
-    """What rounding each kernel costs the outputs."""
+    """What rounding each kernel costs the outputs, to the nearest codes or `is_optimized`."""
 
-    def __init__(self, flow: Flow, survey: Survey, formats: Formats) -> None:
+    def __init__(self, flow: Flow, survey: Survey, formats: Formats, is_optimized: bool) -> None:
+        self._left = _LEFT_BY_ROUNDING if is_optimized else 1.0
         self._survey, self._formats = survey, formats
         self._inputs = {link.reader: link.key for link in flow.links}
         self._magnitudes: dict[LayerCall, np.ndarray] = {}
@@ -85,7 +86,7 @@ class Kernels:
         extremes = tf.reduce_max(magnitudes * spread(rows), 0).numpy() / columns
         steps = (extremes if per_channel else extremes.max()) / Codes(bits).highest
         energies = spread(squares / rows**2).sum(0)
-        return _LEFT_BY_ROUNDING * float(np.sum(weights * (columns * steps) ** 2 * energies)) / 12
+        return self._left * float(np.sum(weights * (columns * steps) ** 2 * energies)) / 12
 
 
 def best_equalization(

@@ -8,14 +8,14 @@ noise at the outputs, plus a price on time and bytes. A few prices give a few pl
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kqat.convert.equalizers import LINEAR_FROM
 from kqat.layers.base import Mode
-from kqat.model.answers import LEAST_DECIBELS
+from kqat.model.figures import LEAST_DECIBELS
 from kqat.model.replay import Key, LayerCall
 from kqat.model.sensitivity import Probe
 from kqat.numerics.grid import NARROW
@@ -23,7 +23,6 @@ from kqat.numerics.integer_program import IntegerProgram
 from kqat.tuning.search import burden
 from kqat.tuning.search.equalization import Equalization, Kernels, best_equalization
 from kqat.tuning.search.flow import Flow, Link
-from kqat.tuning.search.formats import Formats
 from kqat.tuning.search.survey import Survey
 
 # The noise that is worth doubling the burden for, from nearly none to any.
@@ -76,10 +75,10 @@ class Allowance(NamedTuple):
 
 
 def plans_to_try(
-    flow: Flow, probe: Probe, survey: Survey, formats: Formats, allowance: Allowance | None = None
+    flow: Flow, probe: Probe, survey: Survey, kernels: Kernels, allowance: Allowance | None = None
 ) -> list[Plan]:
     """The plan that is best for its burden, and then, for if that fails, more costly ones."""
-    planner = _Planner(flow, probe, survey, formats, allowance)
+    planner = _Planner(flow, probe, survey, kernels, allowance)
     plans = [planner.plan(price) for price in _PRICES]
     finest = max(plans, key=lambda plan: plan.decibels)
 
@@ -99,6 +98,12 @@ def plans_to_try(
     for plan in (reaching(chosen[0].decibels + 3)[0], finest):
         if plan.decibels > chosen[-1].decibels + 1:
             chosen.append(plan)
+    # The estimates are of first order, and see nothing behind a saturated activation or a choice.
+    widened = frozenset(filter(flow.may_widen, flow.calls))
+    leaving = (link for link in flow.links if link.reader is None and flow.may_widen_output(link))
+    outputs = frozenset(x.key for x in leaving if x.maker in widened or flow.is_wide(x.maker))
+    if allowance is None and (widened, outputs) != (chosen[-1].widened, chosen[-1].wide_outputs):
+        chosen.append(replace(NO_CHANGE, widened=widened, wide_outputs=outputs))
     return chosen
 
 
@@ -110,7 +115,7 @@ class _Planner:
         flow: Flow,
         probe: Probe,
         survey: Survey,
-        formats: Formats,
+        kernels: Kernels,
         allowance: Allowance | None,
     ) -> None:
         self._flow, self._probe, self._survey = flow, probe, survey
@@ -121,7 +126,7 @@ class _Planner:
         self._bytes: dict[Hashable, float] = defaultdict(float)
         self._nuisance: dict[Hashable, float] = defaultdict(float)
         self._float_time = 0.0
-        self._kernels = Kernels(flow, survey, formats)
+        self._kernels = kernels
         self._noise[None] = self._kernels.total
         self._options: dict[tuple[str, Hashable], Equalization] = {}
         self._splits: dict[LayerCall, tuple[np.ndarray, np.ndarray]] = {}

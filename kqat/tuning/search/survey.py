@@ -13,6 +13,7 @@ from kqat.ir.ops import Placement
 from kqat.layers.base import Mode
 from kqat.model.answers import Answers
 from kqat.model.replay import Key, LayerCall
+from kqat.model.sampling import Batch, Sample
 from kqat.model.sensitivity import Damage, Probe
 from kqat.numerics.grid import NARROW
 from kqat.tuning.search.flow import Flow, Link
@@ -76,11 +77,18 @@ def slope_examples(probe: Probe) -> int:
     return min(max(probe.examples_within(SLOPE_VALUES), _FEWEST), len(probe.sample))
 
 
-def survey(flow: Flow, probe: Probe, progress: Progress) -> Survey:
-    """One forward pass over the sample, and one backward pass over a part of it."""
+def survey(flow: Flow, probe: Probe, rare: Sample, progress: Progress) -> Survey:
+    """One forward pass over the sample, and one backward pass over a part of it.
+
+    The `rare` examples count for the channels' values, and not for how much the outputs vary.
+    """
     found = Survey()
     with flow.replay.keeping_weights({}):
-        _measure_values(found, flow, probe, progress)
+        for batch in progress(probe.large_batches(), "Measuring the values"):
+            exact = _measure_values(found, flow, batch)
+            found.answers.add(probe.layouts, batch, exact, exact)
+        for batch in rare.batches(probe.large_batch_size):
+            _measure_values(found, flow, batch)
     _measure_weights(found, flow, probe, progress)
     return found
 
@@ -95,23 +103,22 @@ def _rows(flow: Flow, key: Key, values: tf.Tensor) -> tf.Tensor:
     return tf.reshape(values, [-1, flow.channels(key) or 1])
 
 
-def _measure_values(found: Survey, flow: Flow, probe: Probe, progress: Progress) -> None:
+def _measure_values(found: Survey, flow: Flow, batch: Batch) -> list[Any]:
+    """Add the batch to the channels' figures, and return the model's outputs."""
     wanted = {key for link in flow.links for key in (link.key, link.maker.outputs[0])}
-    for batch in progress(probe.large_batches(), "Measuring the values"):
-        outputs: dict[Key, Any] = dict(zip(flow.replay.inputs, batch, strict=True))
-        for call, _, results in flow.replay.walk(batch, Mode.FLOAT):
-            key, values = call.outputs[0], results[0].values
-            if key in wanted:
-                found.channels[key].add(_rows(flow, key, values))
-                if not np.isfinite(found.channels[key].extremes).all():
-                    raise KqatError(
-                        f"Layer '{call.name}' gives NaN or infinite values on the data. Check its "
-                        "weights, and that the data is scaled as in training."
-                    )
-            pairs = zip(call.outputs, results, strict=True)
-            outputs.update({k: x.values for k, x in pairs if k in flow.replay.outputs})
-        exact = [outputs[key] for key in flow.replay.outputs]
-        found.answers.add(probe.layouts, exact, exact, len(batch[0]))
+    outputs: dict[Key, Any] = dict(zip(flow.replay.inputs, batch, strict=True))
+    for call, _, results in flow.replay.walk(batch, Mode.FLOAT):
+        key, values = call.outputs[0], results[0].values
+        if key in wanted:
+            found.channels[key].add(_rows(flow, key, values))
+            if not np.isfinite(found.channels[key].extremes).all():
+                raise KqatError(
+                    f"Layer '{call.name}' gives NaN or infinite values on the data. Check its "
+                    "weights, and that the data is scaled as in training."
+                )
+        pairs = zip(call.outputs, results, strict=True)
+        outputs.update({k: x.values for k, x in pairs if k in flow.replay.outputs})
+    return [outputs[key] for key in flow.replay.outputs]
 
 
 def _measure_weights(found: Survey, flow: Flow, probe: Probe, progress: Progress) -> None:

@@ -1,0 +1,149 @@
+"""What `quantize_model` does about a model whose answers plain int8 loses."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kqat.convert.conversion import Conversion
+from kqat.converter import Converter
+from kqat.errors import AccuracyWarning
+from kqat.fitting import Fitter, Limits
+from kqat.layers.base import Mode
+from kqat.model.answers import Answers
+from kqat.model.blame import BLAME_VALUES
+from kqat.model.comparison import explained
+from kqat.model.extremes import Extremes
+from kqat.model.figures import Aspect
+from kqat.model.output_parts import Layout
+from kqat.model.replay import Replay
+from kqat.model.sampling import Sample
+from kqat.model.sensitivity import Probe
+from kqat.model.untrained import DEEP, SHALLOW
+from kqat.searching import Attempt
+from kqat.tables import printable
+from kqat.tuning.calibration import set_ranges
+from kqat.tuning.search.examples import SAMPLE_SIZE, Examples, with_rare
+from kqat.tuning.search.flow import Flow
+from kqat.tuning.search.port_columns import Needs, port_needs
+
+# The check after calibration runs this share of the examples, or all that cost next to nothing.
+_CHECKED_SHARE = 1 / 12
+_CHEAP_VALUES = 2**20
+_FEWEST = 4
+# Between these margins, in decibels, a few examples cannot decide, and it runs more.
+_DOUBTFUL = (-6.0, 2.0)
+_ENOUGH = 32
+
+
+@dataclass(frozen=True)
+class Mended:
+    """A conversion, which prints as one line on what kqat has changed in it.
+
+    Attributes:
+        floats: The layers that kqat chose to keep in float.
+        finding: What plain int8 would lose. Empty if this is plain int8.
+    """
+
+    conversion: Conversion
+    floats: Sequence[str] = ()
+    finding: str = ""
+
+    def __str__(self) -> str:
+        q = self.conversion.q
+        notes = Counter(note for call in Replay(q).calls for note in sorted(set(call.site.notes)))
+        changes = ", ".join(f"{count} x {note}" for note, count in notes.items())
+        return printable(
+            f"kqat: in plain int8, {self.finding}. So it changed model '{q.name}' "
+            f"({changes or 'its ranges or its rounding'}); kqat.summary(q) shows each layer."
+        )
+
+
+def with_kept_ports(converter: Converter, conversion: Conversion, limits: Limits) -> Mended:
+    """A conversion whose inputs and outputs hold the columns that the weights show.
+
+    It is the one given, unless that would lose some.
+    """
+
+    def needs_of(flow: Flow) -> Needs:
+        return port_needs(flow, converter.original.first_batch, limits.device.has_floats)
+
+    needs = needs_of(Flow(conversion, limits.device))
+    floats = [] if any(map(conversion.annotator.has_request_for, needs.floats)) else needs.floats
+    if not floats and not needs.plan.widened:
+        return Mended(conversion)
+    fitter = Fitter(converter.convert(floats) if floats else conversion, limits)
+    finding = "some columns of an input or an output would be lost beside larger ones"
+    return Mended(fitter.built(needs_of(fitter.flow).plan), floats, finding)
+
+
+def calibrated_loss(conversion: Conversion, limits: Limits, untrained_depth: int) -> Attempt | None:
+    """Calibrate the model on all the data. If it loses the answers, return what it keeps."""
+    replay = Replay(conversion.q)
+    probe = Probe(replay, Sample(SAMPLE_SIZE), Extremes(replay)) if untrained_depth < DEEP else None
+    set_ranges(replay, conversion.original.data, only_unseen=True, probe=probe)
+    if probe is None:
+        return None
+    examples = Examples(probe)
+    answers = _checked(probe, examples)
+    is_lost = _has_lost_answers(answers, probe, untrained_depth)
+    return Attempt(conversion, examples, limits, answers) if is_lost else None
+
+
+def _checked(probe: Probe, examples: Examples) -> Answers:
+    """What a calibrated model keeps of its unrounded outputs, on a small share of the data."""
+    count = max(
+        int(probe.sample.seen * _CHECKED_SHARE), probe.examples_within(_CHEAP_VALUES), _FEWEST
+    )
+    with probe.replay.keeping_weights({}):
+        answers = probe.answers(probe.large_batches(stop=count))
+        if _DOUBTFUL[0] < answers.worst.margin < _DOUBTFUL[1]:
+            answers = probe.answers(probe.large_batches(answers.examples, _ENOUGH), answers)
+        rare = examples.rare.part(0, max(count // 2, _FEWEST)).batches(probe.large_batch_size)
+        return with_rare(answers, lambda usual: probe.answers(rare, usual))
+
+
+def _has_lost_answers(answers: Answers, probe: Probe, untrained_depth: int) -> bool:
+    """Whether the figures show a loss that matters. For an untrained model, only some sorts do."""
+    if answers.ok or _is_random(probe):
+        return False
+    if untrained_depth < SHALLOW:
+        return True
+    figures = answers.all_figures
+    is_whole_kept = all(x.ok for x in figures if x.aspect is Aspect.WHOLE)
+    small = (x for x in figures if x.aspect in (Aspect.SMALL_COLUMNS, Aspect.DIFFERENCE))
+    loses_detail = any(x.is_at_chance or (is_whole_kept and not x.ok) for x in small)
+    return loses_detail or not answers.keeps_magnitudes or not _keeps_inputs(probe)
+
+
+def _is_random(probe: Probe) -> bool:
+    """Whether a layer that is kept in float draws numbers, so that no two runs agree."""
+    batches = probe.large_batches(stop=_FEWEST)
+    return bool(probe.replay.float_layers) and not probe.answers(batches, mode=Mode.FLOAT).ok
+
+
+def _keeps_inputs(probe: Probe) -> bool:
+    replay, answers, batch = probe.replay, Answers(), next(probe.large_batches())
+    pairs = [
+        (np.asarray(signals[0].values), results[0].values)
+        for call, signals, results in replay.walk(batch, Mode.DEPLOYED)
+        if call.site.op == "Quantize" and set(call.inputs) <= set(replay.inputs)
+    ]
+    reals = [(exact, rounded) for exact, rounded in pairs if exact.dtype.kind == "f"]
+    if reals:
+        answers.add([Layout("input", {})] * len(reals), batch, *zip(*reals, strict=True))
+    return not reals or answers.ok
+
+
+def warn_of_loss(lost: Attempt) -> None:
+    """Report a loss that the user asked for, with the rules that would mend it."""
+    answers, probe = lost.answers, Probe(Replay(lost.conversion.q), lost.examples.sample)
+    result = explained("the quantized model", answers, probe, values=BLAME_VALUES // 8)
+    warnings.warn(
+        f"Rounding loses the answers of model '{lost.conversion.q.name}': on {answers.examples} "
+        f"calibration examples, {answers.worst}. {result.advice}",
+        AccuracyWarning,
+        stacklevel=3,
+    )

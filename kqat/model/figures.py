@@ -1,0 +1,96 @@
+"""One line of a verdict on a model's answers, and the marks that pass."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+# The least signal that passes, in decibels. The error is then a seventh of the variation.
+LEAST_DECIBELS = 17.0
+# For one of several like columns, or a difference from the input. The error is then a quarter.
+LEAST_DETAIL_DECIBELS = 12.0
+# The least share of equal values that passes, for an output of integers such as class numbers.
+LEAST_EQUAL = 0.9
+# Below this, the error is about as large as what it is measured against.
+_CHANCE_DECIBELS, _CHANCE_EQUAL = 3.0, 0.5
+
+
+class Aspect(Enum):
+    """What a figure looks at, within an output."""
+
+    WHOLE = auto()
+    SMALL_COLUMNS = auto()  # which larger ones would hide
+    COLUMN = auto()  # one of a few that are alike in size
+    EVENTS = auto()  # a column of probabilities, for its large changes alone
+    DIFFERENCE = auto()  # from the input that the output follows
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What is kept of one output, of one part of a concatenated output, or of a detail of those.
+
+    Attributes:
+        output: The output's name.
+        part: The layer that made this part, or None for a whole output.
+        decibels: The signal over the error. None for integers, and infinite if there is no error.
+        agreement: The share of equal top-1 choices or integers. None if the output has neither.
+        aspect: What it looks at.
+        detail: Which columns or which difference that is, in words. None for the whole.
+        least: The decibels that pass.
+    """
+
+    output: str
+    part: str | None
+    decibels: float | None
+    agreement: float | None = None
+    aspect: Aspect = Aspect.WHOLE
+    detail: str | None = None
+    least: float = LEAST_DECIBELS
+
+    @property
+    def margin(self) -> float:
+        """By how many decibels it passes."""
+        if self.decibels is not None:
+            return self.decibels - self.least
+        wrong = 1 - (self.agreement or 0)
+        return 10 * math.log10((1 - LEAST_EQUAL) / wrong) if wrong else math.inf
+
+    @property
+    def ok(self) -> bool:
+        return self.margin >= 0
+
+    @property
+    def is_at_chance(self) -> bool:
+        """Whether next to nothing is left."""
+        if self.decibels is None:
+            return (self.agreement or 0) < _CHANCE_EQUAL
+        return self.decibels < _CHANCE_DECIBELS
+
+    @property
+    def title(self) -> str:
+        names = [self.detail, self.part and f"the part '{self.part}'", f"output '{self.output}'"]
+        return " of ".join(filter(None, names))
+
+    def __str__(self) -> str:
+        if self.decibels is None:
+            return f"{self.title} has {self.agreement:.1%} equal values ({LEAST_EQUAL:.0%} passes)"
+        return f"{self.title} keeps {self.decibels:.1f} dB of signal ({self.least:.0f} passes)"
+
+    def to_dict(self) -> dict[str, Any]:
+        decibels = self.decibels
+        return {
+            "output": self.output,
+            "part": self.part,
+            "detail": self.detail,
+            "ok": self.ok,
+            "signal_db": decibels if decibels is not None and math.isfinite(decibels) else None,
+            "agreement": self.agreement,
+        }
+
+
+def in_decibels(signal: float, error: float) -> float:
+    """The ratio of two energies. It is infinite with no error, and NaN counts as the worst."""
+    if error == 0:
+        return math.inf
+    ratio = signal / error
+    return 10 * math.log10(ratio) if ratio > 0 else -math.inf

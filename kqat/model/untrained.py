@@ -1,0 +1,30 @@
+"""Telling a network that is yet to be trained, whose outputs are no answers to keep."""
+
+import numpy as np
+
+from kqat import compat
+from kqat.layers.linear import QuantizedLinear
+from kqat.model.replay import Replay
+
+# With no training, a network of a few kernels hardly varies with its input. A deep one may
+# give next to nothing at all, until its normalization has statistics.
+SHALLOW, DEEP = 3, 8
+_VECTORS = ("bias", "beta", "gamma", "moving_mean", "moving_variance")
+
+
+def untrained_depth(replay: Replay) -> int:
+    """How many kernels a model has, if no training has touched it. Otherwise 0.
+
+    Kernels start at random, so they tell nothing. But a bias, or a normalization's gain, offset or
+    statistic, starts with one value for all channels. An LSTM's bias starts with two.
+    """
+    facts = compat.weight_facts(replay.model)
+    vectors = [np.ravel(x.variable.numpy()) for x in facts if x.name.endswith(_VECTORS)]
+    if not vectors or not all(map(_is_as_it_started, vectors)):
+        return 0
+    layers = {call.layer for call in replay.calls if isinstance(call.layer, QuantizedLinear)}
+    return sum(layer.linear.kind != "scale" for layer in layers)
+
+
+def _is_as_it_started(vector: np.ndarray) -> bool:
+    return bool(np.isin(vector, (0, 1)).all() or (vector.size > 1 and np.ptp(vector) == 0))
