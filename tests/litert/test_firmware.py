@@ -63,6 +63,17 @@ def test_the_arena_is_enough_and_not_much_more(name, bits, target, tmp_path):
     assert loads_on_micro(path, arena) and not loads_on_micro(path, int(arena / 1.15))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [L.Conv2D(600, 1), L.Lambda(lambda x: keras.ops.concatenate([x] * 10, -1))],
+    ids=["convolution", "concatenation"],
+)
+def test_the_arena_holds_what_an_operator_borrows_to_prepare(layer, tmp_path):
+    path = tmp_path / "q.tflite"
+    kqat.export(calibrated(chain(keras, layer, shape=(1, 1, 4))), path, target="micro")
+    assert loads_on_micro(path, kqat.inspect(path).arena_bytes)
+
+
 def test_what_micro_lacks_is_only_for_litert(tmp_path):
     q = calibrated(chain(keras, L.Lambda(lambda x: keras.ops.top_k(x, 2).indices)))
     kqat.export(q, tmp_path / "q.tflite")

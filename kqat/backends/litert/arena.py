@@ -149,8 +149,10 @@ def _kept_by(operator: Operator) -> int:
 def _borrowed_by(operator: Operator) -> int:
     """While an operator prepares, each of its tensors has a full record with its zero points."""
     records = sum(_A_FULL_TENSOR + 4 * _scales(tensor) for tensor in operator.tensors)
-    if "CONV" in operator.kind:  # it holds some of them twice
-        return records + 2 * _REQUESTS
+    if "CONV" in operator.kind:  # it holds its input, its kernel and its output twice
+        return records + 2 * _REQUESTS + 4 * _scales(operator.tensors[1])
+    if operator.kind == "CONCATENATION":  # it holds its first input twice
+        return records + _REQUESTS
     is_large = operator.kind in _WITH_KERNEL or any(_scratch_sizes(operator))
     return records + (_REQUESTS if is_large else 0)
 
