@@ -116,6 +116,8 @@ def held_as(x: Tensor) -> str:
 
 
 def cast(w: Writer, name: str, dtype: str, wanted: str) -> str:
+    if dtype == "uint8" and wanted not in (dtype, "float32") and w.device.is_symmetric:
+        name = cast(w, name, dtype, "float32")  # TensorRT casts uint8 only to floats
     return name if dtype == wanted else w.node("Cast", [name], to=type_code(wanted))
 
 

@@ -27,5 +27,7 @@ def _faults(op: Operator) -> Iterator[str]:
         yield "has a zero point other than 0"
     if any(x.dtype == "int16" for x in kernels):
         yield "has weights of more than 8 bits"
+    if any(y.dtype == "uint8" for y in op.outputs):
+        yield "makes uint8 values, which no layer there can pass on: give it int32 or floats"
     if op.kind == "TopK" and op.options["k"] > _MOST_TOP_VALUES:
         yield f"picks more than {_MOST_TOP_VALUES} values"
