@@ -15,6 +15,7 @@ SAVED_CLASSES = {
     "kqat.configs": ("QuantizeConfig",),
     "kqat.quantizers": ("ActivationQuantizer", "WeightQuantizer"),
     "kqat.convert.own_steps.model": ("ModelWithOwnSteps",),
+    "kqat.model.quantized_model": ("Functional",),
     "kqat.layers": (
         *("ConvBnAct", "DenseBnAct", "ActivationGrid", "Weights", "QuantizedLinear"),
         *("QuantizedOperator", "QuantizedPart", "FloatLayer", "FloatOperator", "Passthrough"),

@@ -1,12 +1,10 @@
 """A quantized model's loss is its float model's: probability heads, and losses that layers add."""
 
-import warnings
-
 import numpy as np
 import pytest
 import tensorflow as tf
 from learning import assert_learns_alike
-from support import calibrated, chain, classifier, disturbed, graph, images, output_grid
+from support import calibrated, chain, decibels, disturbed, graph, images, output_grid, same, state
 
 import kqat
 
@@ -154,16 +152,41 @@ def test_each_extra_loss_counts_once(K, name, skip):
         assert totals[1] == pytest.approx(totals[0], rel=0.02)
 
 
-def test_a_tape_without_the_training_flag_is_told(K):
-    q = calibrated(classifier(K))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        q(images())
-        with tf.GradientTape():
-            q(images(), training=False)
-            q(images(), training=True)
-    with pytest.warns(UserWarning, match="training=True"), tf.GradientTape():
-        q(images())
+@pytest.mark.parametrize("flag", [None, False])
+def test_ranges_follow_the_weights_under_a_tape_without_training(K, flag):
+    model = chain(K, K.layers.Dense(2, name="only"), shape=(8,))
+    q = kqat.quantize_model(model, calibration_data=X)
+    kernel, before = q.get_layer("only").kernel, state(q)
+
+    @tf.function
+    def saliency():
+        with tf.GradientTape() as tape:
+            y = q(3 * X, training=flag)
+        return tape.gradient(y, kernel)
+
+    for _ in range(3):
+        saliency()
+    assert same(before, state(q))
+    for _ in range(300):
+        kernel.assign(kernel * 1.002)
+        saliency()
+    assert decibels(2 * X @ kernel.numpy(), q(2 * X)) > 30
+
+
+def test_a_result_does_not_depend_on_the_name_of_its_caller(K):
+    q = kqat.quantize_model(chain(K, unlikely(K, "softmax"), shape=(8,)), calibration_data=X)
+
+    def test_step():
+        return q(X)
+
+    around = graph(K, q, (8,))
+    around.compile("sgd", by_hand)
+    around.evaluate(X, ONE_HOT, verbose=0)
+    for y in (test_step(), tf.function(test_step)(), around.predict(X, verbose=0)):
+        np.testing.assert_array_equal(y, q(X))
+    q.compile("sgd", by_hand, run_eagerly=True)
+    expected = pytest.approx(around.evaluate(X, ONE_HOT, verbose=0), rel=1e-3)
+    assert q.evaluate(X, ONE_HOT, verbose=0) == expected
 
 
 @pytest.mark.parametrize("inner", ["dense", "model", "custom"])

@@ -8,6 +8,7 @@ import tensorflow as tf
 from support import chain, decibels, images, same, state
 
 import kqat
+from kqat.model.replay import Replay
 
 X = images(64, (6,))
 
@@ -82,7 +83,10 @@ def test_a_saved_model_has_its_steps_where_its_class_is_known(K, tmp_path):
     history(q, K, X)
     q.save(path)
     with pytest.warns(UserWarning, match="'Autoencoder' is not registered"):
-        np.testing.assert_array_equal(K.models.load_model(path)(X), q(X))
+        plain = K.models.load_model(path)
+    np.testing.assert_array_equal(plain(X), q(X))
+    with pytest.raises(kqat.KqatError, match="load_weights"):
+        history(plain, K, X)
     loaded = K.models.load_model(path, {"Autoencoder": cls})
     blank = kqat.quantize_model(cls(pull=0.7), input_shape=(6,))
     blank.load_weights(path)
@@ -112,8 +116,7 @@ def test_compute_loss_with_super_weights_and_helpers(K, kind):
     assert q.first.kernel is q.get_layer(first.name).kernel and q.critic is not model.critic
     assert_trains_alike(model, q, K, X, X, loss="mse")
     assert float(q.log_weight.numpy()) == pytest.approx(float(model.log_weight.numpy()), rel=0.02)
-    with pytest.raises(kqat.KqatError, match="Quantize it apart"):
-        q.first(X)
+    assert decibels(model.first(X), q.first(X)) > 25
 
 
 def test_a_step_that_was_bound_to_one_model(K):
@@ -154,5 +157,117 @@ def test_a_called_layer_with_a_tied_weight_is_not_taken_apart(K):
     model = Tied()
     q = kqat.quantize_model(model, calibration_data=X)
     assert len(q.trainable_weights) == 2 and decibels(model(X), q(X)) > 30
-    with pytest.raises(kqat.KqatError, match="nothing can call it alone"):
-        q.train_step(X)
+    assert float(q.train_step(X)["count"]) == pytest.approx(np.mean(model.encoder(X)), abs=2e-3)
+    assert model.count.result() == 0
+
+
+def through_a_function(model, x):
+    return getattr(model, "de" + "coder")(model.encode(x), training=True)
+
+
+def over_the_layers(model, x):
+    for layer in model.layers[:2]:
+        x = layer(x, **{"training": True})
+    return x
+
+
+def tree_of_attributes(model):
+    values = [model.count, *model.variables, *model.own_optimizer.variables]
+    return [np.array(x) for x in values] + [model.log[:], model.options.steps]
+
+
+@pytest.mark.parametrize(
+    "way", [through_a_function, over_the_layers], ids=lambda function: function.__name__
+)
+def test_a_step_may_call_its_layers_in_any_way(K, way):
+    """The range of the sum is in no layer that the step calls, and has to follow all the same."""
+
+    class Residual(K.Model):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = K.layers.Dense(8), K.layers.Dense(6)
+            self.encode, self.noise = lambda x: self.encoder(x), K.layers.GaussianNoise(1e-3)
+            self.own_optimizer, self.count = K.optimizers.Adam(0.02), tf.Variable(0, False)
+            self.log, self.options = [], types.SimpleNamespace(steps=0)
+
+        def call(self, x):
+            return self.decoder(self.encoder(x)) + x
+
+        def compile(self, distance):
+            super().compile()
+            self.distance = distance
+
+        def train_step(self, data):
+            x, y = data
+            self.count.assign_add(1)
+            self.log.append(1)
+            self.options.steps += 1
+            with tf.GradientTape() as tape:
+                loss = self.distance(y, way(self, self.noise(x, training=True)) + x)
+            weights = self.trainable_weights
+            gradients = tape.gradient(loss, weights)
+            self.own_optimizer.apply_gradients(zip(gradients, weights, strict=True))
+            return {"error": loss}
+
+    model = Residual()
+    model(X)
+    before = tree_of_attributes(model)
+    q = kqat.quantize_model(model, input_shape=(6,))
+    assert kqat.is_quantized(q.encoder) and q.encoder.units == 8
+    q.compile(K.losses.MeanSquaredError())
+    q.fit(np.tile(X, (10, 1)), np.tile(4 * X, (10, 1)), epochs=15, verbose=0)
+    Replay(q).check_deployable()
+    assert decibels(4 * X, q(X)) > 25 and q.count.numpy() == 300
+    assert same(before, tree_of_attributes(model))
+
+
+def test_a_layer_that_cannot_stand_alone_runs_on_the_quantized_weights(K):
+    """Its loss, its mask and its rounded kernel all count."""
+
+    class Tagger(K.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = K.layers.Embedding(5, 4, "glorot_normal", mask_zero=True)
+            self.head = K.layers.Dense(2, activity_regularizer="l2", name="head")
+
+        def call(self, ids):
+            return self.head(self.table(ids))
+
+        def test_step(self, data):
+            ids, y = data
+            return {"total": self.compute_loss(ids, y, self.head(self.table(ids)))}
+
+    ids, model = np.int32(np.arange(24).reshape(4, 6) % 5), Tagger()
+    y = np.float32(ids == 0)[..., None].repeat(2, -1)
+    q = kqat.quantize_model(model, calibration_data=ids, rules=[kqat.Rule("head", bits=(3, 8))])
+    codes = next(x for x in kqat.integer_weights(q).values() if x.bits == 3)
+    model.head.kernel.assign(codes.kernel * codes.scale)
+    found = []
+    for network in (model, q):
+        network.compile("sgd", "mse")
+        found.append(float(network.test_step((tf.constant(ids), tf.constant(y)))["total"]))
+    assert found[1] == pytest.approx(found[0], rel=0.02)
+
+
+ELSEWHERE = {}
+
+
+@pytest.mark.parametrize("place", ["closure", "global"])
+def test_a_step_never_trains_a_float_layer_that_it_holds_itself(K, place):
+    norm = ELSEWHERE["norm"] = K.layers.BatchNormalization(momentum=0.0)
+    model = chain(K, norm, shape=(6,))
+    steps = {
+        "closure": lambda x: {"mean": tf.reduce_mean(norm(x, training=True))},
+        "global": lambda x: {"mean": tf.reduce_mean(ELSEWHERE["norm"](x, training=True))},
+    }
+    model.train_step, before = steps[place], state(model)
+    q = kqat.quantize_model(model, calibration_data=X)
+    q.compile()
+    if place == "global":
+        with pytest.raises(kqat.KqatError, match="through `self`"):
+            q.fit(X + 3, batch_size=64, verbose=0)
+    else:
+        q.fit(X + 3, batch_size=64, verbose=0)
+        mean = next(x for x in q.weights if "moving_mean" in x.name)
+        assert mean.numpy().min() > 0.9  # the batch is clipped to the calibrated range
+    assert same(before, state(model))

@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
+from keras.src.models.functional import Functional
 
 from kqat.compat.copying import Copier
 from kqat.compat.kerases import (
+    Keras,
     Layer,
+    LegacyFunctional,
     Model,
     is_keras3,
     is_layer,
@@ -21,11 +24,15 @@ from kqat.compat.tracing import recursion_room
 from kqat.errors import KqatError
 
 
-def functional_like(model: Model, inputs: Any, outputs: Any) -> Model:
-    """A functional model with the name and dtype policy of `model`."""
-    module = keras_of(model)
+def functional_class(module: Keras) -> type:
+    """The class of the models that `Model(inputs, outputs)` makes."""
+    return Functional if is_keras3(module) else LegacyFunctional
+
+
+def functional_like(model: Model, inputs: Any, outputs: Any, cls: Any = None) -> Model:
+    """A functional model with the name and dtype policy of `model`, and of `cls` if it is given."""
     with recursion_room():
-        new = module.Model(inputs, untracked(outputs), name=model.name)
+        new = (cls or keras_of(model).Model)(inputs, untracked(outputs), name=model.name)
     # `compile` chooses loss scaling by the model's policy, which its constructor does not take.
     set_dtype_policy(new, model.dtype_policy.name)
     if not model.trainable:

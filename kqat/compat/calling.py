@@ -1,18 +1,35 @@
 """What a layer can learn about the call that it is in, and what it can tell Keras's losses."""
 
 import inspect
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
+from tensorflow.python.saved_model import save_context
 
-# AutoGraph runs a function under the second name.
-_TEST_STEP = ("test_step", "tf__test_step")
-_EXPORTERS = ("tensorflow.lite.", "tensorflow.python.saved_model.save", "keras.src.export.")
+from kqat.compat.kerases import Keras
+from kqat.compat.tracing import is_scratch_graph
+
+_EVALUATING = ContextVar("evaluating", default=False)
+_MODEL_KERAS: ContextVar[Keras | None] = ContextVar("model_keras", default=None)
+_NO_REPLICA = tf.distribute.get_replica_context()
+_FOR_LOSSES = "kqat_tensors_for_losses"
+
+
+@contextmanager
+def holding(variable: ContextVar, value: Any) -> Iterator[None]:
+    """Set a context variable for a while."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def is_taping() -> bool:
@@ -25,22 +42,71 @@ def wants_only_shapes() -> bool:
     return in_symbolic_scope() and not tf.executing_eagerly()
 
 
-def is_evaluating() -> bool:
-    """Whether some model's `test_step` is running, as it does in `evaluate` and in validation.
+def untaped() -> AbstractContextManager[None]:
+    """For a while, no tape records."""
+    return record.stop_recording()
 
-    Keras calls a layer alike in `evaluate` and in `predict`. The stack is the only thing that
-    tells them apart when the model is the user's own, with a quantized one inside it.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name not in _TEST_STEP:
-        frame = frame.f_back
-    return frame is not None
+
+def evaluating() -> AbstractContextManager[None]:
+    """The scope of a quantized model's `test_step`."""
+    return holding(_EVALUATING, True)
+
+
+def is_evaluating() -> bool:
+    """Whether a quantized model runs its `test_step`, as it does in `evaluate` and validation."""
+    return _EVALUATING.get()
+
+
+def in_quantized_model(module: Keras) -> AbstractContextManager[None]:
+    """The scope of a call of a whole quantized model, which belongs to this Keras."""
+    return holding(_MODEL_KERAS, module)
+
+
+def is_in_quantized_model() -> bool:
+    """Whether a whole quantized model is being called."""
+    return _MODEL_KERAS.get() is not None
 
 
 def is_converting() -> bool:
-    """Whether TensorFlow's converter is tracing a model, or a SavedModel is being written."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_globals.get("__name__", "").startswith(_EXPORTERS) for frame in frames)
+    """Whether the graph that is being traced may become a SavedModel or a converter's file.
+
+    Keras 3 traces such a graph before it starts to save. So there it is any graph of a quantized
+    model that is not for a step of Keras's, a backward pass, shapes, or kqat's own use.
+    """
+    if save_context.in_save_context():
+        return True
+    is_in_step = tf.distribute.get_replica_context() is not _NO_REPLICA
+    is_scratch = in_symbolic_scope() or is_scratch_graph(tf.compat.v1.get_default_graph())
+    return _MODEL_KERAS.get() is keras and not (is_in_step or is_scratch or is_taping())
+
+
+def unless_scored(deployed: tf.Tensor, for_losses: tf.Tensor) -> tf.Tensor:
+    """In a graph: `deployed`, or `for_losses` if the same graph goes on to ask for layers' losses.
+
+    Keras calls a layer alike in `evaluate` and in `predict`. When the model is the user's, with a
+    quantized one inside it, only what it does afterwards tells the two apart.
+    """
+    result = with_logits(tf.identity(deployed), logits_of(for_losses))
+    pending = getattr(result.graph, _FOR_LOSSES, [])
+    setattr(result.graph, _FOR_LOSSES, [*pending, (result, for_losses)])
+    return result
+
+
+def note_scoring() -> None:
+    """The graph that is being traced computes a loss: see `unless_scored`."""
+    # tf_keras also reads the list of losses to add one, and in the graphs of a SavedModel.
+    if not (tf.executing_eagerly() or is_in_quantized_model() or save_context.in_save_context()):
+        graph = tf.compat.v1.get_default_graph()
+        for result, for_losses in getattr(graph, _FOR_LOSSES, ()):
+            result.op._update_input(0, for_losses)
+        setattr(graph, _FOR_LOSSES, [])
+
+
+def unconverted(hook: Callable, like: Callable | None = None) -> Callable:
+    """A `call` that AutoGraph leaves alone. Keras sees the arguments of `like`, or else its own."""
+    wrapper = tf.autograph.experimental.do_not_convert(hook)
+    wrapper.__signature__ = inspect.signature(like or hook)
+    return wrapper
 
 
 def logits_of(probabilities: tf.Tensor) -> tf.Tensor | None:

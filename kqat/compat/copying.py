@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.compat.kerases import (
+    KERASES,
     AutoCastVariable,
     Layer,
     Model,
@@ -36,6 +37,7 @@ _PLAIN_STATE = (np.ndarray, np.random.Generator, np.random.RandomState, random.R
 _NODES = ("_inbound_nodes", "_outbound_nodes", "_inbound_nodes_value", "_outbound_nodes_value")
 # Keras makes these again when it needs them.
 _CACHES = ("train_function", "test_function", "predict_function", "train_tf_function", "history")
+_OPTIMIZERS = tuple(module.optimizers.Optimizer for module in KERASES)
 _REFERENCE_COUNTS = "_obj_reference_counts_dict"
 
 
@@ -64,6 +66,10 @@ class Copier:
                 self._note(value, self._copy(value))
         return self._copies[id(value)]
 
+    def method(self, member: Any) -> Any:
+        """A member of a class, copied only if it is a function whose closure leads to a piece."""
+        return self(member) if _closed_over(member) is not None else member
+
     def _note(self, value: Any, new: Any) -> Any:
         self._originals.append(value)
         self._copies[id(value)] = new
@@ -82,6 +88,8 @@ class Copier:
             return threading.local()
         if _closed_over(value) is not None:
             return self._function(value) if self._leads_to_piece(value, set()) else value
+        if isinstance(value, _OPTIMIZERS) and _has_state_for_weights(value):
+            return type(value).from_config(value.get_config())
         if is_model(value) and ends(value) is not None:
             return self._graph(value)
         if not _is_made_of_attributes(value):
@@ -185,6 +193,11 @@ def _closed_over(function: Any) -> list[Any] | None:
 
 def _held(cells: Any) -> list[Any]:
     return [cell.cell_contents for cell in cells if cell != CellType()]  # some may be empty
+
+
+def _has_state_for_weights(optimizer: Any) -> bool:
+    """Such state is kept by the weights' ids, so a copy could not use it."""
+    return len(optimizer.variables) > 2 or bool(optimizer.iterations.numpy())
 
 
 def _package(cls: type) -> str:

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from kqat.errors import KqatError
-from kqat.files import PathLike
+from kqat.files import PathLike, expanded
 
 
 @contextmanager
@@ -42,11 +42,13 @@ with _legacy_switch_contained():
     from tensorflow_model_optimization.python.core.sparsity.keras.pruning_wrapper import (
         PruneLowMagnitude as TfmotPruning,
     )
+    from tf_keras.src.engine.functional import Functional as LegacyFunctional
     from tf_keras.src.engine.keras_tensor import KerasTensor as LegacyKerasTensor
     from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
 
 __all__ = [
     "AutoCastVariable",
+    "LegacyFunctional",
     "LegacyKerasTensor",
     "TfmotAnnotation",
     "TfmotClustering",
@@ -112,7 +114,7 @@ def is_variable(value: object) -> bool:
 def load_model(path: PathLike) -> Model:
     """Open a `.keras` file with the Keras that wrote it, in safe mode and without compiling."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(expanded(path)) as archive:
             version = json.loads(archive.read("metadata.json"))["keras_version"]
     except OSError as error:
         raise KqatError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
@@ -121,7 +123,7 @@ def load_model(path: PathLike) -> Model:
             f"'{path}' is not a whole .keras file. Write one with model.save('NAME.keras')."
         ) from error
     module = tf_keras if version.startswith("2.") else keras
-    return module.models.load_model(os.fspath(path), compile=False, safe_mode=True)
+    return module.models.load_model(os.fspath(expanded(path)), compile=False, safe_mode=True)
 
 
 def reason_of(error: Exception) -> str:

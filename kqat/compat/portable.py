@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tf_keras.src.saving.legacy.saved_model.utils import keras_option_scope, should_save_traces
 
+from kqat.compat.calling import note_scoring
 from kqat.compat.kerases import (
     KERASES,
     TFMOT_QUANTIZERS,
@@ -89,6 +90,20 @@ class DeclaredLayer(PortableLayer):
         dtype = self.dtype_policy.name
         return {"name": self.name, "trainable": self.trainable, "dtype": dtype}
 
+    def _get_own_losses(self) -> list[tf.Tensor]:
+        note_scoring()
+        return super()._get_own_losses()
+
+    @property
+    def _eager_losses(self) -> list[tf.Tensor]:
+        """Where tf_keras looks for the losses that a call added."""
+        note_scoring()
+        return tf_keras.layers.Layer._eager_losses.fget(self) if self.keras is tf_keras else []
+
+    @_eager_losses.setter
+    def _eager_losses(self, losses: list[tf.Tensor]) -> None:
+        tf_keras.layers.Layer._eager_losses.fset(self, losses)
+
     def get_build_config(self) -> None:
         """The constructor makes every variable."""
 
@@ -105,14 +120,6 @@ def add_variable(layer: Layer, name: str, value: Any, trainable: bool, **options
         trainable=trainable,
         **{autocast: False},
         **options,
-    )
-
-
-def variable_like(layer: Layer, variable: Variable) -> Variable:
-    """A new variable of `layer`, with the name, the value and the options of another's."""
-    name = variable.name.split("/")[-1].split(":")[0]
-    return add_variable(
-        layer, name, variable.numpy(), variable.trainable, constraint=variable.constraint
     )
 
 

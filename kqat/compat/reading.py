@@ -28,6 +28,18 @@ def parts(layer: Layer) -> list[Layer]:
     return list({id(part): part for part in layers + operations}.values())
 
 
+def children(layer: Layer) -> list[Layer]:
+    """The layers that this very layer holds."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def added_losses(layer: Layer) -> list[tf.Tensor]:
+    """The losses that calls of this very layer have added."""
+    if not is_layer(layer):
+        return []
+    return list(layer._get_own_losses() if is_keras3(keras_of(layer)) else layer._eager_losses)
+
+
 class WeightFacts(NamedTuple):
     """A variable, the layer that holds it, and how it is trained."""
 

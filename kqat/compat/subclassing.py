@@ -8,10 +8,11 @@ from kqat.compat.kerases import Keras, Model, is_keras3, is_stock_class, keras_o
 from kqat.compat.reading import ends
 from kqat.compat.tracing import recursion_room
 
-# The attributes that Keras gives a model only once it is built, called, trained or saved.
+# The attributes that Keras gives a model only if it is subclassed, built or trained.
 _SET_IN_USE = (
     *("history", "stop_training", "stop_evaluating", "stop_predicting", "_initial_epoch"),
     *("_eval_epoch_iterator", "_eval_data_handler", "_initial_step", "_build_input_shape"),
+    "_auto_config",
 )
 
 

@@ -18,9 +18,18 @@ from tensorflow.python.framework.function_def_to_graph import function_def_to_gr
 EXCLUSIVE = threading.RLock()
 
 
+class _ScratchGraph(tf.__internal__.FuncGraph):
+    """A graph that is only looked at."""
+
+
 def new_graph(name: str) -> Any:
-    """An empty graph that can capture eager tensors and variables."""
-    return tf.__internal__.FuncGraph(name)
+    """An empty graph that can capture eager tensors and variables. It never runs."""
+    return _ScratchGraph(name)
+
+
+def is_scratch_graph(graph: Any) -> bool:
+    """Whether `new_graph` made this graph."""
+    return isinstance(graph, _ScratchGraph)
 
 
 def is_variable_handle(handle: tf.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Changing a variable that exists already."""
+"""Making and changing variables, apart from any layer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kqat.compat.kerases import AutoCastVariable, Variable
+from kqat.compat.kerases import AutoCastVariable, Layer, Variable, is_keras3, keras_of
 from kqat.compat.reading import replica_copies
+
+
+def new_variable(like: Layer, path: str, value: Any, trainable: bool) -> Variable:
+    """A variable for the Keras of this layer, which nothing holds yet."""
+    if is_keras3(keras_of(like)):
+        name = path.rpartition("/")[2]
+        variable = keras.Variable(value, dtype=value.dtype.name, trainable=trainable, name=name)
+    else:
+        variable = tf.Variable(value, trainable=trainable)
+    set_path(variable, path)
+    return variable
 
 
 def set_path(variable: Variable, path: str) -> None:

@@ -13,6 +13,7 @@ from kqat.convert.choices import Annotator
 from kqat.convert.effects import check_effects
 from kqat.convert.fuse import fuse
 from kqat.convert.heads import unround_heads
+from kqat.convert.kept_structures import warn_of_structures
 from kqat.convert.loops import mark_loops
 from kqat.convert.masks import is_penalty
 from kqat.convert.original import Disagreement, Original
@@ -22,6 +23,7 @@ from kqat.convert.simplify import simplify
 from kqat.convert.support import check_supported
 from kqat.ir.node import Graph, Node
 from kqat.layers.base import name_variables
+from kqat.model.quantized_model import CLASSES
 
 Variables = dict[int, compat.Variable]  # by the id of a float variable or metric, its copy
 Sites = dict[Node, tuple[compat.Layer, int]]
@@ -62,10 +64,14 @@ class Conversion:
         return _with_parts(again, self.parts)
 
 
-def convert(original: Original, apart: Sequence[compat.Layer], annotator: Annotator) -> Conversion:
-    """Convert each layer of `apart` on its own, and then the model around them."""
+def convert(original: Original, apart: Any, annotator: Annotator) -> Conversion:
+    """Convert each layer of `apart` on its own, and then the model around them.
+
+    `apart` is a list, or a function that gives one from the model's symbolic inputs.
+    """
     annotator.parts = {}
-    parts = {layer: _convert(part, annotator) for layer, part in original.parts(apart).items()}
+    separate = original.parts(apart(original.inputs) if callable(apart) else apart)
+    parts = {layer: _convert(part, annotator) for layer, part in separate.items()}
     annotator.parts = {layer: part.q for layer, part in parts.items()}
     whole = _convert(original, annotator, annotator.check_rules_matched)
 
@@ -75,6 +81,7 @@ def convert(original: Original, apart: Sequence[compat.Layer], annotator: Annota
         return convert(original, untied, annotator)
     check_effects(annotator, [each.placed for each in (whole, *parts.values())])
     annotator.warn_of_partial_annotation(original.model)
+    warn_of_structures(original.model, [each.placed for each in (whole, *parts.values())])
     return _with_parts(whole, list(parts.values()))
 
 
@@ -129,7 +136,7 @@ def _build(
     placed = unround_heads(place_grids(working, annotator.choices(working)))
     built = rebuild(placed, model, tf.nest.flatten(original.inputs), original.output_names(results))
     outputs = tf.nest.pack_sequence_as(results, built.outputs)
-    q = compat.functional_like(model, original.inputs, outputs)
+    q = compat.functional_like(model, original.inputs, outputs, CLASSES[compat.keras_of(model)])
     _name_as_in(model, q, built.variables)
     sites = {node: built.sites[copy] for node, copy in copies.items() if copy in built.sites}
     if adjust is not None:

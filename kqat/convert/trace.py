@@ -193,9 +193,7 @@ class Trace:
             self._enter(outer)  # not after an error, whose message names the layer
             return result
 
-        unconverted = tf.autograph.experimental.do_not_convert(hook)
-        unconverted.__signature__ = signature
-        return unconverted
+        return compat.unconverted(hook, original)
 
     def _run(self, layer: compat.Layer, call: Callable, bound: inspect.BoundArguments) -> Any:
         if (part := self._plan.part_for(layer)) is not None:

@@ -290,15 +290,13 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         if compat.wants_only_shapes() and all(spec.shape[1:].is_fully_defined() for spec in specs):
             return [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
         signals = paired(tf.nest.flatten(inputs))  # tf_keras unwraps a list of one on loading
-        if training is None and compat.is_taping():
+        if training is None and compat.is_taping() and not compat.is_in_quantized_model():
             self._warn_of_missing_flag()
         results = self.forward_all(signals, site, mode_of(training))
-        if self.sites[site].unrounded and (
-            training or compat.is_taping() or compat.is_evaluating()
-        ):
-            results = [self._unrounded(results[0], signals, site)]
         for result, spec in zip(results, values_of(specs), strict=True):
             result.values.set_shape(spec.shape)
+        if self.sites[site].unrounded:
+            results = [self._as_head(results[0], signals, site, training)]
         self.report(results[0].values, signals, site, mode_of(training))
         return [tensor for result in results for tensor in result]
 
@@ -306,13 +304,19 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         if self.trainable_weights and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                "A quantized model runs under a GradientTape without training=True, so its ranges "
-                "and batch normalization stand still, and learning stalls once values outgrow a "
-                "range. Call q(x, training=True), or pass training=False if that is meant.",
+                "Quantized layers run under a GradientTape without training=True, in a model that "
+                "was cut from a quantized one, or opened from an older or an .h5 file. Their "
+                "ranges stand still there. Pass training=True to train them, or else False.",
                 stacklevel=1,
             )
 
-    def _unrounded(self, result: Signal, signals: Sequence[Signal], site: int) -> Signal:
+    def _as_head(
+        self, result: Signal, signals: Sequence[Signal], site: int, training: Any
+    ) -> Signal:
+        """Probabilities on the file's grid, or unrounded where a loss may read them."""
+        is_for_loss = training or compat.is_taping() or compat.is_evaluating()
+        if not is_for_loss and tf.executing_eagerly():
+            return result
         program = self.sites[site].unrounded
         assert program is not None
         (exact,) = program([signal.values for signal in signals], [])
@@ -321,7 +325,10 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         values = tf.cast(exact, tf.float32) + 0 * tf.cast(result.values, tf.float32)
         logits = compat.logits_of(result.values)
         logits = compat.logits_of(exact) if logits is None else logits
-        return result._replace(values=compat.with_logits(values, logits))
+        values = compat.with_logits(tf.ensure_shape(values, result.values.shape), logits)
+        if not is_for_loss:
+            values = compat.unless_scored(tf.cast(result.values, tf.float32), values)
+        return result._replace(values=values)
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
         """The result of one call. Each kind of layer defines this, or `forward_all`."""

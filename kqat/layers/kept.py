@@ -85,11 +85,8 @@ class KeptLayer(QuantizedLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: list[tf.Tensor], training: Any = None, site: int = 0) -> list[tf.Tensor]:
-        token = _CALLED_BY_KERAS.set(True)
-        try:
+        with compat.holding(_CALLED_BY_KERAS, True):
             return super().call(inputs, training, site)
-        finally:
-            _CALLED_BY_KERAS.reset(token)
 
     def _arguments(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
         return self.operands(signals, site)[self.first_argument :]

@@ -18,6 +18,7 @@ from kqat.numerics.grid import (
     Grid,
     choose,
     no_grid,
+    round_half_up,
     snap,
     straight_through,
     to_codes,
@@ -252,6 +253,13 @@ class QuantizedLinear(QuantizedLayer):
         matrix, bias, _ = training_weights(p, input_grid, self.rounder.format, 0.0, False, rounding)
         return self._as_kernel(matrix), bias
 
+    def rounded_kernel(self) -> tf.Tensor:
+        """`stored_kernel` in its own shape, rounded as in training but with no BN folded in."""
+        stored = tf.convert_to_tensor(self.stored_kernel)
+        matrix = self.linear.as_matrix(tf.reshape(stored, self.kernel_shape))
+        rounded = self.rounder(matrix, True, self._range.value)
+        return tf.reshape(self._as_kernel(rounded), stored.shape)
+
     def folded(self, signals: Sequence[Signal]) -> tuple[np.ndarray, np.ndarray]:
         """The unrounded matrix with BN folded in, and the gain on each column that does so."""
         p = self._parameters(*self.operands(signals, 0)[1:])
@@ -331,6 +339,8 @@ class QuantizedLinear(QuantizedLayer):
         return Deployed(kernel, grid, codes, round_bias(bias, input_grid, grid.scale))
 
     def _round(self, matrix: tf.Tensor, grid: Grid) -> tf.Tensor:
+        if self.rounder.format.is_table:  # by a division, so that ties fall as in its embedding
+            matrix = straight_through(round_half_up(matrix / grid.scale) * grid.scale, matrix)
         if self._has_marker:
             return self.marked(self._as_kernel(matrix), grid)
         return self._as_kernel(straight_through(snap(matrix, grid), matrix))

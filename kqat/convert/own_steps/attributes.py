@@ -1,101 +1,135 @@
-"""The float model's attributes, as the quantized model's own steps must find them."""
+"""The float model's layers and attributes, as the quantized model's own steps must find them."""
 
-import warnings
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
 
 from kqat import compat
 from kqat.errors import KqatError
+from kqat.layers.base import Mode
 from kqat.layers.kept import QuantizedPart
+from kqat.layers.linear import QuantizedLinear
+from kqat.model import feeding
+from kqat.model.quantized_model import ModelCall, note
+from kqat.model.replay import Replay
 
 
-class Translator:
-    """Turns a value that the float model holds into its counterpart.
+class Counterparts:
+    """Copies of all that a float model holds, in which `q`'s variables replace their originals.
+
+    A layer that was quantized apart becomes that quantized model. Any other layer with variables
+    of `q` becomes a *tied* copy: it runs its own code on them, with its kernels rounded.
 
     Args:
+        model: The float model.
         q: The quantized model.
-        variables: By the id of each float variable that was quantized, its copy in `q`.
+        variables: By the id of each float variable or metric that `q` has a copy of, that copy.
+
+    Attributes:
+        copier: Gives the counterpart of any value.
+        tied: The tied copies.
+        extras: The layers, variables and metrics that have no place in `q`'s graph.
     """
 
-    def __init__(self, q: compat.Model, variables: Mapping[int, Any]) -> None:
-        self._q, self._keras = q, compat.keras_of(q)
-        self._known = dict(variables)  # by the id of a float value, its counterpart
-        self._parts = [layer.layer for layer in q.layers if isinstance(layer, QuantizedPart)]
+    def __init__(self, model: compat.Model, q: compat.Model, variables: Mapping[int, Any]) -> None:
+        self._variables = variables
+        layers = [x for x in compat.parts(model)[1:] if compat.is_layer(x)]
+        shared = [x for x in layers if any(id(weight) in variables for weight in x.weights)]
+        apart = {x: part for x in shared if (part := self._part_for(x, q)) is not None}
+        given = {**variables, id(model): q}
+        self.copier = compat.Copier(model, given | {id(x): part for x, part in apart.items()})
+        self.tied = [self.copier(layer) for layer in shared if layer not in apart]
+        self.extras = list(map(self.copier, self._outside_graph(model, shared)))
 
-    def __call__(self, value: Any) -> Any:
-        if id(value) in self._known:
-            return self._known[id(value)]
-        value = compat.untracked(value)
-        if type(value) in (list, tuple):
-            return type(value)(map(self, value))
-        if type(value) is dict:
-            return {key: self(item) for key, item in value.items()}
-        counterpart = self._counterpart(value)
-        if counterpart is not value:
-            self._known[id(value)] = counterpart
-        return counterpart
+        rounders = {
+            id(layer.stored_kernel): layer
+            for layer in compat.parts(q)
+            if isinstance(layer, QuantizedLinear) and layer.stored_kernel is not None
+        }
+        is_same = _is_same_function(model, q, variables)
+        copies = list(self.tied)
+        for layer, part in apart.items():
+            copies.append(compat.Copier(model, given)(layer))
+            part.stand_for(copies[-1])
+        ours = set(map(id, compat.parts(q)))
+        inside = (x for copy in copies for x in compat.parts(copy) if compat.is_layer(x))
+        for copy in dict.fromkeys(x for x in inside if id(x) not in ours):
+            if {id(weight) for weight in copy.weights} & set(map(id, variables.values())):
+                compat.set_dtype_policy(copy, "float32")  # `q`'s variables are never cast
+                vars(copy)["call"] = _tied_call(copy, rounders, is_same)
 
-    def _counterpart(self, value: Any) -> Any:
-        if isinstance(value, self._keras.metrics.Metric):
-            return _metric_copy(value)
-        if compat.is_variable(value):
-            return compat.variable_like(self._q, value)
-        if not isinstance(value, self._keras.layers.Layer) or not value.weights:
-            return value
-        copies = {id(self._known[id(x)]) for x in value.weights if id(x) in self._known}
-        for part in self._parts:
-            if part.name == value.name and copies & set(map(id, part.weights)):
+    def _part_for(self, layer: compat.Layer, q: compat.Model) -> compat.Model | None:
+        copies = {id(self._variables[id(x)]) for x in layer.weights if id(x) in self._variables}
+        for part in (x.layer for x in q.layers if isinstance(x, QuantizedPart)):
+            if part.name == layer.name and copies & set(map(id, part.weights)):
                 return part
-        return QuantizedView(value, self) if copies else _helper_copy(value)
+        return None
+
+    def _outside_graph(self, model: compat.Model, shared: list[compat.Layer]) -> Iterator[Any]:
+        holders = [model, *shared]
+        for facts in compat.weight_facts(model):
+            if id(facts.variable) not in self._variables and facts.owner in holders:
+                yield facts.variable
+        for layer in shared:
+            yield from (x for x in compat.held_metrics(layer) if id(x) not in self._variables)
+        inner = dict.fromkeys(x for holder in holders for x in compat.children(holder))
+        yield from (x for x in inner if x not in shared and (x.weights or not x.built))
 
 
-def _metric_copy(metric: Any) -> Any:
-    try:
-        return type(metric).from_config(metric.get_config())
-    except TypeError:
-        return metric  # sharing it does no harm, as `fit` and `evaluate` reset it first
+def _tied_call(layer: compat.Layer, rounders: Mapping[int, Any], is_same: bool) -> Callable:
+    call = layer.call
+    # tf_keras converts a user's `call`, and would now find only the hook.
+    is_converted = not compat.is_keras3(compat.keras_of(layer)) and not compat.is_stock(layer)
 
-
-def _helper_copy(layer: compat.Layer) -> compat.Layer:
-    """A layer that only the steps use, such as a teacher or a discriminator. It stays in float."""
-    try:
-        return compat.built_copy(layer)
-    except Exception as error:  # the layer's constructor and configuration are the user's
-        if layer.trainable_weights:
-            warnings.warn(
-                f"Layer '{layer.name}' cannot be copied ({compat.reason_of(error)}), so the float "
-                "and the quantized model share it, and training one changes it in both. Give it a "
-                "get_config method that returns its constructor's arguments.",
-                stacklevel=1,
+    def tied(*args: Any, **kwargs: Any) -> Any:
+        if not is_same:
+            raise KqatError(
+                f"Layer '{layer.name}' cannot be called alone: kqat rescaled the model's weights "
+                "to keep its answers. Quantize with kqat.quantize_model(model, bits=(8, 16)), "
+                "which leaves the weights as they are."
             )
-        return layer
+        note(ModelCall(layer, args[0] if args else None, moves_ranges=False))
+        with _rounded(layer, rounders):
+            return (compat.with_autograph(call) if is_converted else call)(*args, **kwargs)
+
+    return compat.unconverted(tied, call)
 
 
-class QuantizedView:
-    """Stands for a float layer that was quantized with the rest: its weights are the new ones."""
+@contextmanager
+def _rounded(layer: compat.Layer, rounders: Mapping[int, Any]) -> Iterator[None]:
+    """For a while, the attributes that hold kernels hold them as `q` rounds them."""
+    holders: list[Any] = [vars(x) for x in compat.parts(layer) if compat.is_layer(x)]
+    found = [(held, name, x) for held in holders for name, x in held.items() if id(x) in rounders]
+    try:
+        for held, name, kernel in found:
+            held[name] = rounders[id(kernel)].rounded_kernel()
+        yield
+    finally:
+        for held, name, kernel in found:
+            held[name] = kernel
 
-    def __init__(self, layer: compat.Layer, translate: Translator) -> None:
-        vars(self).update(_layer=layer, _translate=translate)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        value = getattr(self._layer, name)
-        if name == "get_layer":
-            return lambda *args, **kwargs: self._translate(value(*args, **kwargs))
-        if name == "losses" or getattr(value, "__self__", None) is self._layer:
-            self._refuse(f"use its '{name}'")
-        return self._translate(value)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._refuse(f"set its '{name}'")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self._refuse("call it")
-
-    def _refuse(self, action: str) -> NoReturn:
-        raise KqatError(
-            f"Layer '{self._layer.name}' was quantized with the rest of the model, so nothing can "
-            f"{action} alone. Quantize it apart with kqat.quantize_model, and build your model "
-            "around the result. Or use the model's own layers, from q.get_layer(name)."
-        )
+def _is_same_function(model: compat.Model, q: compat.Model, variables: Mapping[int, Any]) -> bool:
+    """Whether the float model's code computes `q`'s function from `q`'s variables."""
+    weights = [x for x in model.weights if id(x) in variables]
+    if all(np.array_equal(x.numpy(), variables[id(x)].numpy()) for x in weights):
+        return True
+    ports = feeding.model_ports(q)[0]
+    batch = next(feeding.trial_batches(ports, None, ports[0].shape[0] or 2))
+    inputs = tf.nest.pack_sequence_as(compat.ends(q).inputs, batch)  # type: ignore[union-attr]
+    # Only the weights are shared, so that no state or metric of `q` moves.
+    twin = compat.Copier(model, {id(x): variables[id(x)] for x in weights})(model)
+    try:
+        with compat.in_float32(twin):
+            found = tf.nest.flatten(
+                twin(tf.nest.map_structure(tf.constant, inputs), training=False)
+            )
+        expected = Replay(q).run(batch, Mode.FLOAT)
+    except (ValueError, tf.errors.OpError):  # the made-up size does not fit
+        return False
+    norm = np.linalg.norm
+    pairs = zip(map(np.float32, expected), map(np.float32, found), strict=True)
+    return all(norm(a - b) <= 5e-3 * norm(a) for a, b in pairs)
