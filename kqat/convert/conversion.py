@@ -12,6 +12,7 @@ from kqat.convert.capture import capture
 from kqat.convert.choices import Annotator
 from kqat.convert.effects import check_effects
 from kqat.convert.fuse import fuse
+from kqat.convert.gate_terms import with_free_gate_terms
 from kqat.convert.heads import unround_heads
 from kqat.convert.kept_structures import warn_of_structures
 from kqat.convert.loops import mark_loops
@@ -109,7 +110,10 @@ def _convert(
         graph = fuse(simplify(graph, penalties if finds_masks else None), annotator.may_fold)
         graph = mark_loops(graph)
         check_supported(graph, original.model)
-        return _build(original, annotator, graph, results)
+        built = _build(original, annotator, graph, results)
+        batch = original.first_batch or original.sample
+        freed = with_free_gate_terms(graph, annotator, built.q, built.sites, batch)
+        return built if freed is None else _build(original, annotator, freed, results)
 
     try:
         return attempt(finds_masks=True)
