@@ -255,7 +255,7 @@ ELSEWHERE = {}
 @pytest.mark.parametrize("place", ["closure", "global"])
 def test_a_step_never_trains_a_float_layer_that_it_holds_itself(K, place):
     norm = ELSEWHERE["norm"] = K.layers.BatchNormalization(momentum=0.0)
-    model = chain(K, norm, shape=(6,))
+    model = chain(K, norm, K.layers.Dense(2), shape=(6,))
     steps = {
         "closure": lambda x: {"mean": tf.reduce_mean(norm(x, training=True))},
         "global": lambda x: {"mean": tf.reduce_mean(ELSEWHERE["norm"](x, training=True))},
