@@ -76,6 +76,7 @@ def _searched(model: Any, inputs: Inputs, args: Namespace) -> tuple[Any, str | N
             inputs.whole(),
             target=args.device or _USUAL_TARGETS.get(args.out.suffix.lower()),
             max_bytes=args.max_bytes,
+            streaming=args.streaming,
             steps=args.training_steps,
             verbose=True,
             **options,
@@ -129,8 +130,10 @@ def _export_and_check(
 
 def _summary(args: Namespace, facts: Inspection, report: Report, loss: str | None) -> str:
     # The search also checks the rare examples, which those for the report may lack.
-    answers = loss if loss and report.answers.ok else report.answers_verdict
-    lines = ["", f"Wrote {args.out}: {facts.headline}", report.verdict, answers]
+    verdicts = (
+        [f"FAILED: {loss}"] if loss and report.ok else [report.verdict, report.answers_verdict]
+    )
+    lines = ["", f"Wrote {args.out}: {facts.headline}", *verdicts]
     if loss or not report.answers.ok:
         ways = ["--max-bytes"] * bool(args.max_bytes) + ["--bits"] * bool(args.bit_widths)
         lines.append(f"Raise {' or '.join([*ways, '--steps'])}, and check the data's scale.")

@@ -58,6 +58,24 @@ def test_lost_answers_are_an_exit_status(data, tmp_path):
     assert status == 1 and "Raise --bits or --steps" in printed and (tmp_path / "m.tflite").exists()
 
 
+def test_all_the_data_sets_the_ranges(tmp_path):
+    model, x = (
+        chain(keras, keras.layers.Dense(1, kernel_initializer="ones"), shape=(2,)),
+        noise(900, 2),
+    )
+    x[np.random.default_rng(0).permutation(900)[0], 0] = 15
+    model.save(tmp_path / "m.keras")
+    np.save(tmp_path / "x.npy", x)
+    assert (
+        command(
+            "quantize", tmp_path / "m.keras", tmp_path / "x.npy", "--out", tmp_path / "m.tflite"
+        )[0]
+        == 0
+    )
+    found = kqat.TFLiteModel(tmp_path / "m.tflite").predict(x)
+    assert found.max() == pytest.approx(x.sum(1).max(), rel=0.02)
+
+
 def test_paths_may_begin_at_home(data, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     classifier(keras).save(tmp_path / "m.keras")
