@@ -51,3 +51,14 @@ def test_the_search_keeps_a_reversible_embedding_tied(tmp_path):
     ids, table = keras.Input((4,), dtype="int32"), keras.layers.ReversibleEmbedding(ROWS, WIDTH)
     model = keras.Model(ids, table(keras.layers.LayerNormalization()(table(ids)), reverse=True))
     assert_stored_once(model, kqat.auto_quantize(model, IDS), 8, 22, tmp_path)
+
+
+def test_a_value_between_two_codes_gets_the_same_one_in_both(tmp_path):
+    model = language_model()
+    (table,), random = model.get_weights(), np.random.default_rng(0)
+    multiples = random.integers(100, 255, (ROWS, 1))
+    table = (random.integers(-126, 126, table.shape) + 0.5) * multiples
+    table[:, :1], table[0, 0] = 126.9 * multiples, 127 * 255
+    model.set_weights([table * 1e-6])
+    q = kqat.quantize_model(model, calibration_data=IDS, bits=(8, 8))
+    assert_stored_once(model, q, 8, 22, tmp_path)

@@ -101,6 +101,7 @@ def test_a_c_file_runs_in_its_arena_or_is_refused_with_a_remedy(tmp_path):
     micro_runtime().Interpreter.from_bytes(content, arena_size=arena).invoke()
 
 
+@pytest.mark.filterwarnings("ignore::kqat.AccuracyWarning")
 def test_a_c_file_is_no_larger_than_the_file_that_the_model_was_made_for(tmp_path):
     q = calibrated(chain(keras, L.Dense(32), shape=(32,)), bits=(2, 8), target="litert")
     with pytest.raises(kqat.KqatError, match=r"made for LiteRT.*target='micro'"):

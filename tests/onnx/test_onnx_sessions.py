@@ -56,6 +56,7 @@ def every_product():
     return disturbed(graph(keras, body, (2, 2, 3)))
 
 
+@pytest.mark.filterwarnings("ignore::kqat.AccuracyWarning")  # the file is set beside q, not float
 @pytest.mark.parametrize(
     "options",
     [
@@ -63,7 +64,7 @@ def every_product():
         {"bits": (7, 8)},
         {"bits": (4, 8)},
         {"bits": (8, 16)},
-        {"target": "tensorrt"},
+        {"bits": (8, 8), "target": "tensorrt"},
     ],
     ids=str,
 )
