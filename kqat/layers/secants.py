@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from kqat.numerics.xla import with_gradient
@@ -59,10 +58,12 @@ def _slopes(
     count = min(size, _MOST_DIRECTIONS)
     groups = tf.one_hot(tf.range(tf.shape(rows)[1]) % count, count, axis=0, dtype=x.dtype)
     signs = tf.sign(tf.random.stateless_normal(tf.shape(rows), [index, 0], dtype=x.dtype))
-    step = _STEP * tf.sqrt(tf.reduce_mean(tf.square(rows))) + np.finfo(np.float32).tiny
+    step = _STEP * tf.sqrt(tf.reduce_mean(tf.square(rows)))
+    # The function may refuse values beyond those that it was given, as a table does its ids.
+    low, high = tf.reduce_min(rows), tf.reduce_max(rows)
 
-    def loss(change: tf.Tensor) -> tf.Tensor:
-        changed = tf.reshape(rows + change, tf.shape(x))
+    def loss(moved: tf.Tensor) -> tf.Tensor:
+        changed = tf.reshape(moved, tf.shape(x))
         changed.set_shape(x.shape)
         results = _reals(function([*operands[:index], changed, *operands[index + 1 :]]))
         terms = (tf.reshape(y * g, [examples, -1]) for y, g in zip(results, upstream, strict=True))
@@ -70,10 +71,10 @@ def _slopes(
 
     slopes = tf.zeros_like(rows)
     for group in tf.unstack(groups, count):
-        direction = signs * group
-        rise = tf.reduce_sum(loss(step * direction) - loss(-step * direction), 1, keepdims=True)
-        share = tf.math.rsqrt(tf.maximum(tf.reduce_sum(group), 1))
-        slopes += direction * share * rise / (2 * step)
+        up, down = (tf.clip_by_value(rows + s * signs * group, low, high) for s in (step, -step))
+        rise = tf.reduce_sum(loss(up) - loss(down), 1, keepdims=True)
+        run = tf.reduce_sum(tf.square(up - down), 1, keepdims=True)
+        slopes += tf.math.divide_no_nan((up - down) * rise, run) * tf.sqrt(tf.reduce_sum(group))
     return tf.reshape(slopes, tf.shape(x))
 
 
