@@ -87,7 +87,6 @@ class ActivationQuantizer(_Quantizer):
     range: tuple[float, float] | None = None
     freeze_at: int | None = None
     margin: float = 0.0  # room below the least value seen
-    least_scale: float = 0.0  # its grid is never finer, and so stays put while the values fit
 
     def __post_init__(self) -> None:
         if self.range is not None:
@@ -127,7 +126,6 @@ class ActivationQuantizer(_Quantizer):
     def grid(self, weights: Weights, floor: tf.Tensor | float, training: bool) -> tf.Tensor:
         """The packed grid as it stands. `floor` is its least scale."""
         floor = floor if self.range is None else 0.0
-        floor = tf.maximum(floor, self.least_scale) if self.least_scale else floor
         tensors = (read(weights["state"]), floor, read(weights.get("log_stretch")))
         arguments = (*tensors, self.codes, self.margin, self.delay if training else None)
         if training and not self.learned:

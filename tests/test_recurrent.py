@@ -178,6 +178,11 @@ def test_an_input_term_beyond_the_fused_range_is_not_clipped(tmp_path):
     checked(q, x, tmp_path / "q.tflite")
     assert FUSED not in operators(tmp_path / "q.tflite")
 
+    recurrent[:] = 0  # the gate is now saturated, clipped or not
+    model.set_weights([kernel, recurrent, bias])
+    kqat.export(kqat.quantize_model(model, calibration_data=x), tmp_path / "q.tflite")
+    assert FUSED in operators(tmp_path / "q.tflite")
+
 
 def cell_with_a_start(K):
     class Decaying(K.layers.Layer):

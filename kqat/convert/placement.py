@@ -251,8 +251,6 @@ class _Placer:
             return replace(quantizer, range=limits, learned=False)
         if not choice.allows_16_bits(node) and not _needs_width(node):
             return _at_width(quantizer, 8) if quantizer.bits > 8 else quantizer
-        if node.least_scale and choice.suits_fused_kernel:
-            quantizer = replace(quantizer, least_scale=node.least_scale)
         return self._widened(node, quantizer)
 
     @staticmethod
@@ -264,8 +262,7 @@ class _Placer:
     def _fixed(self, node: Node, choice: Choice) -> ActivationQuantizer | None:
         op, (_, bits) = node.record, choice.scheme.bits
         delay = choice.scheme.quant_delay[1]
-        is_pinned = choice.has_chosen_bits or not node.least_scale
-        if node.limits is not None and choice.suits_fused_kernel and is_pinned:
+        if node.limits is not None and choice.suits_fused_kernel:
             return ActivationQuantizer(WIDE, range=node.limits, delay=delay)
         if op.limits is None or bits not in (8, 16):
             return None

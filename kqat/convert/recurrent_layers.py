@@ -23,11 +23,8 @@ from kqat.numerics.grid import NARROW
 from kqat.numerics.linear import Linear
 from kqat.numerics.recurrence import GATE_SCALE
 
-# The fused integer LSTM holds what goes into its gates in this range.
+# The fused integer LSTM holds what goes into its gates in this range. See `gate_terms.py`.
 _GATE_LIMITS = (-8.0, 8 - GATE_SCALE)
-# It has one scale for a kernel, and 8 bits for the state. A larger recurrent weight would round
-# the other weights away, and magnify the state's rounding.
-_MOST_FUSED_WEIGHT = 6.0
 _UNIT_LIMITS = (-1.0, 1 - 2.0**-15)
 _DENSE = dataclasses.asdict(Linear("dense"))
 _RATES = ("dropout", "recurrent_dropout")
@@ -104,26 +101,21 @@ class _Loop:
 Step = Callable[[_Loop, Any, tf.Tensor, Tensors], tuple[tf.Tensor, Tensors]]
 
 
-def _suits_fused_lstm(cell: Any) -> bool:
-    """Whether the fused integer LSTM computes what the cell does, and can hold its weights."""
+def _is_standard_lstm(cell: Any) -> bool:
+    """Whether the fused integer LSTM computes what it does."""
     if _step_for(cell) is not _lstm:
         return False
     activations = compat.keras_of(cell).activations
-    if (cell.activation, cell.recurrent_activation) != (activations.tanh, activations.sigmoid):
-        return False
-    with tf.init_scope():
-        return bool(tf.reduce_max(tf.abs(cell.recurrent_kernel)) <= _MOST_FUSED_WEIGHT)
+    return cell.activation is activations.tanh and cell.recurrent_activation is activations.sigmoid
 
 
 def _lstm(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.Tensor, Tensors]:
     h, c = states
-    fixed = {"limits": _GATE_LIMITS} if _suits_fused_lstm(cell) else {}
+    fixed = {"limits": _GATE_LIMITS} if _is_standard_lstm(cell) else {}
     x, h = loop.dropout(x, cell.dropout), loop.dropout(h, cell.recurrent_dropout)
-    # Large terms may cancel, so their grids grow where they must. Their sum saturates the gates.
-    growing = {**fixed, "least_scale": GATE_SCALE} if fixed else {}
     terms = [
-        loop.dense(x, cell.kernel, cell.bias, role="input", **growing),
-        loop.dense(h, cell.recurrent_kernel, None, role="recurrent", **growing),
+        loop.dense(x, cell.kernel, cell.bias, role="input", **fixed),
+        loop.dense(h, cell.recurrent_kernel, None, role="recurrent", **fixed),
     ]
     gates = loop.trace.record("AddV2", terms, terms[0].shape, fields={"role": "gates", **fixed})
     admit, keep, news, show = tf.split(gates, 4, -1)
@@ -294,7 +286,7 @@ def record_rnn(trace: Any, layer: Any, inputs: Any, **options: Any) -> Any:
     final_states = []
     for cell in layer.cell.cells if is_stack else [layer.cell]:
         loop = _Loop(trace, sizes, is_stateful, bool(options.get("training")))
-        loop.is_plain_lstm = _suits_fused_lstm(cell) and mask is None
+        loop.is_plain_lstm = _is_standard_lstm(cell) and mask is None
         shapes = _state_shapes(layer, cell, x)
         initial = [next(starts, _Start()) for _ in shapes]
         rows, states = _record_cell(
@@ -327,7 +319,7 @@ def _record_cell(
     starts = list(starts)
     # The fused LSTM's first state has 8 bits. `loops.py` gives all else 16.
     fields = [
-        {"bits": NARROW} if _suits_fused_lstm(cell) and not i else {} for i in range(len(starts))
+        {"bits": NARROW} if _is_standard_lstm(cell) and not i else {} for i in range(len(starts))
     ]
     states = [
         loop.state(shape, rows.dtype, initial, **own)

@@ -54,7 +54,6 @@ class Node:
     bits: int | None = None  # a width that overrides the scheme's
     weight_format: tuple[int, bool] | None = None  # likewise its weights' width and `per_channel`
     limits: tuple[float, float] | None = None  # a 16-bit range that a fused kernel dictates
-    least_scale: float = 0.0  # that kernel's scale, for values that may outgrow its range
     reads_8_bits: bool = False  # for a 16-bit kernel: it takes an 8-bit operand as it is
     reads_unrounded: bool = False  # for a decision: it takes its operand before any rounding
     frame_axes: tuple[int, ...] = ()  # for a comparison: those over which any one result counts
