@@ -144,6 +144,7 @@ def test_a_fused_lstm_starts_each_run_at_zero(tmp_path):
         assert np.abs(np.int32(found) - expected).max() <= 2
 
 
+@pytest.mark.filterwarnings("ignore:kqat takes the kernels")
 @pytest.mark.parametrize("kind", [L.LSTM, L.GRU])
 def test_large_gate_terms_cancel(kind, tmp_path):
     """One input adds 10 to a gate at each step. Unit 0 is always on, and takes that away."""
@@ -166,6 +167,7 @@ def test_large_gate_terms_cancel(kind, tmp_path):
     assert FUSED not in operators(tmp_path / "q.tflite")
 
 
+@pytest.mark.filterwarnings("ignore:kqat takes the kernels")
 def test_an_input_term_beyond_the_fused_range_is_not_clipped(tmp_path):
     """Two units are soon fully on, and take 10 from an input term of 8 to 12."""
     model = chain(keras, L.LSTM(3), L.Lambda(lambda h: h[:, 2:]), shape=(6, 1))

@@ -168,3 +168,14 @@ def test_the_conversion_says_what_it_keeps(K):
         kqat.quantize_model(model_with(K, DENSE))
         q = kqat.quantize_model(model_with(K, widened), keep_structure=False)
     assert np.all(trained(K, q).get_layer("conv").kernel.numpy()[:, :, 6:] != 0)
+
+
+def test_a_recurrent_layer_is_named_as_a_rule_finds_it(K):
+    model = chain(K, K.layers.GRU(4, name="memory"), shape=(3, 8))
+    kernel, recurrent, bias = model.get_weights()
+    bias[0] = RANDOM.normal(size=12)
+    model.set_weights([kernel * (np.arange(8) < 6)[:, None], recurrent, bias])
+    with pytest.warns(UserWarning, match=r"clustered: 'memory' \(25% pruned\)\. "):
+        kqat.quantize_model(model)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        kqat.quantize_model(model, rules=[kqat.Rule("memory", keep_structure=False)])

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kqat import compat
+from kqat.convert.naming import owner_name
 from kqat.convert.placement import Placed
 from kqat.ir.inlining import reach
 from kqat.ir.node import Node
@@ -29,8 +30,14 @@ def find_structures(placed: Placed) -> dict[int, Structure]:
 def warn_of_structures(model: compat.Model, graphs: Sequence[Placed]) -> None:
     """Name the kernels whose pattern training will keep, as only their values speak for that."""
     structures = {key: x for placed in graphs for key, x in find_structures(placed).items()}
-    kept = [(x, structures.get(id(x.variable))) for x in compat.weight_facts(model)]
-    found = [(facts.owner.name, structure) for facts, structure in kept if structure]
+    # A rule finds the layer that the model calls, which may hold the kernel in a cell.
+    names = {
+        id(variable): owner_name(node) or model.name
+        for placed in graphs
+        for node in placed.choices
+        for variable, _ in _kernels(node)
+    }
+    found = [(names[key], structure) for key, structure in structures.items()]
     if not found:
         return
     # Those that are likeliest to be something else come first, so that they are named.
@@ -53,7 +60,8 @@ def warn_of_structures(model: compat.Model, graphs: Sequence[Placed]) -> None:
 def _kernels(node: Node) -> Iterator[tuple[compat.Variable, bool]]:
     """The variables that may be the node's kernels, each with whether it is a table."""
     if node.op in _READ_KERNELS and not node.inline:
-        for source in reach([x for x in node.inputs if x.inline]):
+        operands = node.inputs[:2]  # a third is a bias, which in a GRU is a matrix too
+        for source in reach([x for x in operands if x.inline]):
             if source.op == "Variable" and source.is_float:
                 yield source.payload, node.op == "GatherV2"
     elif node.op == "FloatLayer" and not node.attrs.get("is_part"):
