@@ -107,3 +107,9 @@ def test_add_metric_in_layers_of_each_kind_and_on_the_model():
     assert len(expected) == 5
     assert scores(q, X, X, loss="mse") == pytest.approx(expected, rel=0.02)
     assert not {id(metric) for metric in q.metrics} & {id(metric) for metric in model.metrics}
+
+
+def test_a_mask_that_a_recurrent_layer_would_ignore_is_refused(K):
+    q = kqat.quantize_model(chain(K, K.layers.GRU(2), shape=(6, 4)))
+    with pytest.raises(kqat.KqatError, match="input with a mask"):
+        q(table(K)(IDS))

@@ -304,3 +304,22 @@ def test_fit_under_xla_and_with_deterministic_operators(K):
         tf_config.disable_op_determinism()
     np.testing.assert_allclose(compiled_whole, plain, atol=1.1 * step)
     assert np.mean(np.abs(compiled_whole - plain) < step / 10) > 0.9
+
+
+def test_a_skipped_layer_shares_nothing_that_its_constructor_takes_as_it_is(K):
+    inner = K.layers.Dense(6)
+
+    class Holder(K.layers.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.inner = inner
+
+        def call(self, x):
+            return self.inner(x)
+
+    model, x = chain(K, Holder(name="kept"), K.layers.Dense(6), shape=(6,)), images(16, (6,))
+    q, before = kqat.quantize_model(model, rules=[kqat.Rule("kept", skip=True)]), state(model)
+    q.compile("sgd", "mse")
+    q.train_on_batch(x, x)
+    assert same(before, state(model))
+    assert not same(before[:2], state(q.get_layer("kept").layer))

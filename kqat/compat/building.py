@@ -67,14 +67,24 @@ def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
     classes = {type(part).__name__: type(part) for part in parts(layer) if not is_stock(part)}
     with module.saving.custom_object_scope(classes):
         try:
-            return _from_config(
-                type(layer), {**layer.get_config(), "name": name or layer.name}, layer
-            )
+            config = {**layer.get_config(), "name": name or layer.name}
+            copy = _from_config(type(layer), config, layer)
         except (TypeError, NotImplementedError) as error:
             raise KqatError(
                 f"Layer '{layer.name}' ({type(layer).__name__}) cannot be built again from its "
                 "get_config(), so kqat cannot copy it. Let that return the arguments of __init__."
             ) from error
+    # The constructor may take its inner layers or variables as they are.
+    inside = [part for part in parts(copy) if is_layer(part)]
+    held = {id(x) for part in inside for x in (part, *vars(part).values())}
+    if held & {id(x) for x in (*parts(layer), *layer.variables)}:
+        copy = Copier(layer)(layer)
+        _rename(copy, config["name"])
+    return copy
+
+
+def _rename(layer: Layer, name: str) -> None:
+    setattr(layer, "name" if is_keras3(keras_of(layer)) else "_name", name)
 
 
 def _from_config(cls: Any, config: dict[str, Any], like: Layer) -> Layer:
@@ -84,7 +94,7 @@ def _from_config(cls: Any, config: dict[str, Any], like: Layer) -> Layer:
         return cls.from_config(config)
     common = {"name", "trainable", "dtype", "batch_input_shape"} - set(parameters)
     layer = cls.from_config({key: value for key, value in config.items() if key not in common})
-    setattr(layer, "name" if is_keras3(keras_of(layer)) else "_name", config["name"])
+    _rename(layer, config["name"])
     set_dtype_policy(layer, like.dtype_policy.name)
     return layer
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from kqat import compat
+from kqat.errors import KqatError
 from kqat.layers.base import Untracked
+from kqat.layers.recurrence import Recurrence
 from kqat.model import feeding
 from kqat.model.following import Follower
 
@@ -46,6 +48,7 @@ class QuantizedModel:
     @compat.unconverted
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         model: Any = self
+        self._check_masks([*tf.nest.flatten(mask), *map(compat.mask_of, tf.nest.flatten(inputs))])
         is_taped = not training and compat.is_taping() and bool(model.trainable_weights)
         if not compat.is_in_quantized_model():
             note(ModelCall(self, inputs, bool(training) or is_taped))
@@ -56,6 +59,16 @@ class QuantizedModel:
                 vars(self)["_follower"].value(flat_inputs(self, inputs))
         with compat.in_quantized_model(self.keras):
             return super().call(inputs, training=training, mask=mask)  # type: ignore[misc]
+
+    def _check_masks(self, masks: list[Any]) -> None:
+        model: Any = self
+        has_mask = any(mask is not None for mask in masks)
+        if has_mask and any(isinstance(layer, Recurrence) for layer in compat.parts(model)):
+            raise KqatError(
+                f"Model '{model.name}' got an input with a mask, which its quantized recurrent "
+                "layer would ignore. Quantize one model that also holds the Embedding or Masking "
+                "layer that makes the mask."
+            )
 
     def test_step(self, data: Any) -> Any:
         with compat.evaluating():
