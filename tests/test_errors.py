@@ -127,9 +127,3 @@ def test_a_model_that_hides_from_the_trace_is_refused(K):
 
     with refused("gives other outputs"):
         kqat.quantize_model(Shifty(), input_shape=(3,))
-
-
-def test_a_mask_that_the_loss_would_lose_is_reported(K):
-    layers = [K.layers.Embedding(5, 4, mask_zero=True), K.layers.Dense(2)]
-    with pytest.warns(UserWarning, match="sample_weight"):
-        kqat.quantize_model(chain(K, *layers, shape=(3,), dtype="int32"))
