@@ -107,7 +107,7 @@ def _checked(probe: Probe, examples: Examples) -> Answers:
 
 def _has_lost_answers(answers: Answers, probe: Probe, untrained_depth: int) -> bool:
     """Whether the figures show a loss that matters. For an untrained model, only some sorts do."""
-    if answers.ok or _is_random(probe):
+    if answers.ok or probe.is_random:
         return False
     if untrained_depth < SHALLOW:
         return True
@@ -116,12 +116,6 @@ def _has_lost_answers(answers: Answers, probe: Probe, untrained_depth: int) -> b
     small = (x for x in figures if x.aspect in (Aspect.SMALL_COLUMNS, Aspect.DIFFERENCE))
     loses_detail = any(x.is_at_chance or (is_whole_kept and not x.ok) for x in small)
     return loses_detail or not answers.keeps_magnitudes or not _keeps_inputs(probe)
-
-
-def _is_random(probe: Probe) -> bool:
-    """Whether a layer that is kept in float draws numbers, so that no two runs agree."""
-    batches = probe.large_batches(stop=_FEWEST)
-    return bool(probe.replay.float_layers) and not probe.answers(batches, mode=Mode.FLOAT).ok
 
 
 def _keeps_inputs(probe: Probe) -> bool:
@@ -139,8 +133,8 @@ def _keeps_inputs(probe: Probe) -> bool:
 
 def warn_of_loss(lost: Attempt) -> None:
     """Report a loss that the user asked for, with the rules that would mend it."""
-    answers, probe = lost.answers, Probe(Replay(lost.conversion.q), lost.examples.sample)
-    result = explained("the quantized model", answers, probe, values=BLAME_VALUES // 8)
+    answers = lost.answers
+    result = explained("the quantized model", answers, lost.probe, values=BLAME_VALUES // 8)
     warnings.warn(
         f"Rounding loses the answers of model '{lost.conversion.q.name}': on {answers.examples} "
         f"calibration examples, {answers.worst}. {result.advice}",

@@ -22,7 +22,7 @@ from kqat.model.replay import Replay
 from kqat.model.sensitivity import Probe
 from kqat.numerics.grid import NARROW
 from kqat.tuning.progress import Stages
-from kqat.tuning.search.examples import Examples
+from kqat.tuning.search.examples import SAMPLE_SIZE, Examples
 from kqat.tuning.search.finishing import CHEAP_VALUES, Finisher
 from kqat.tuning.search.flow import Flow
 from kqat.tuning.search.survey import survey
@@ -52,11 +52,15 @@ class Attempt:
         return Flow(self.conversion, self.limits.device)
 
     @cached_property
+    def probe(self) -> Probe:
+        return Probe(self.flow.replay, self.examples.sample)
+
+    @cached_property
     def costs(self) -> list[LayerCost]:
         """What each layer's rounding costs the outputs, the greatest first."""
-        probe = Probe(self.flow.replay, self.examples.sample)
+        probe = self.probe
         count = max(probe.examples_within(BLAME_VALUES), 2)
-        rare = self.examples.rare.part(0, min(_BLAMED_RARE, count // 2))
+        rare = self.examples.rare.part(0, min(_BLAMED_RARE, count // 2) * self.answers.has_rare)
         return layer_costs(Probe(probe.replay, rare + probe.sample), self.answers, count)
 
     @property
@@ -122,9 +126,7 @@ class Search:
 
     def _best_of(self, attempts: Iterator[Attempt]) -> Attempt:
         best = next(attempts)
-        is_cheap = (
-            Probe(best.flow.replay, self.examples.sample).examples_within(CHEAP_VALUES) >= 512
-        )
+        is_cheap = best.probe.examples_within(CHEAP_VALUES) >= SAMPLE_SIZE
         enough = _COMFORTABLE if is_cheap and not self.steps and not self.limits.max_bytes else 0
         while best.answers.worst.margin < enough and (attempt := next(attempts, None)):
             best = _better(best, attempt)
@@ -150,7 +152,7 @@ class Search:
             yield replace(closest, answers=finisher.round(closest.conversion, closest.answers))
 
     def _more_floats(self, attempt: Attempt) -> list[str]:
-        if not self.limits.device.has_floats:
+        if attempt.probe.is_random or not self.limits.device.has_floats:
             return []
         is_bound = self.limits.max_bytes is not None or attempt.has_asked_for_loss
         names = layers_to_keep_in_float(attempt.flow.replay, attempt.costs, only_ends=is_bound)
@@ -176,7 +178,7 @@ def warn_of_floats(name: str, floats: Sequence[str]) -> None:
 def check_kept(attempt: Attempt, is_allowed: bool = False) -> None:
     """Raise if the answers are lost. Only warn if that `is_allowed`, or the user chose it."""
     name, limits = attempt.conversion.q.name, attempt.limits
-    if attempt.answers.ok:
+    if attempt.answers.ok or attempt.probe.is_random:
         return
     if is_allowed or limits.max_bytes is not None or attempt.has_asked_for_loss:
         remedy = "Give it more bits or skip it with a kqat.Rule"
@@ -188,9 +190,7 @@ def check_kept(attempt: Attempt, is_allowed: bool = False) -> None:
         )
         return
     device = limits.device
-    lacks = [
-        x for x, has in (("16 bits", device.has_16_bits), ("floats", device.has_floats)) if not has
-    ]
+    lacks = ["16 bits"] * (not device.has_16_bits) + ["floats"] * (not device.has_floats)
     where = f" for {device.title}, which has no {' or '.join(lacks)}," if lacks else ""
     raise KqatError(
         f"No file{where} keeps the answers of model '{name}': at best, {attempt.finding} Check "

@@ -72,3 +72,21 @@ def test_data_that_is_ever_new_ends_with_a_warning():
     data = (np.full((1, 3), n) for n in itertools.count())
     with pytest.warns(UserWarning, match="has not ended after 20,000 batches"):
         assert len(list(feeding.raw_batches(data, "The data"))) == 20_000
+
+
+def test_compare_sees_lost_events_in_an_output_of_integers():
+    scores, x, spikes = detector(4000)
+    model = keras.Model(scores.inputs[0], keras.ops.cast(scores.outputs[0] > 0.5, "int32"))
+    blind, q = (kqat.quantize_model(model, calibration_data=data) for data in (x[:2000], x))
+    assert "the value 1 of" in kqat.compare(model, blind, x).verdict
+    assert kqat.compare(model, q, x).ok and alarms(q, x) == spikes.tolist()
+
+
+@pytest.mark.parametrize("is_calibrated", [True, False])
+def test_rare_events_survive_training(is_calibrated):
+    model, x, _ = detector(6400, 0)
+    x[150::200, 0] = np.linspace(11, 14, 32)
+    q = kqat.auto_quantize(model, x) if is_calibrated else kqat.quantize_model(model)
+    q.compile(keras.optimizers.SGD(1e-4), "binary_crossentropy")
+    q.fit(x, np.float32(x[:, 0] > 8), verbose=0)
+    assert alarms(q, x) == list(range(150, 6400, 200))

@@ -7,14 +7,14 @@ rare events, and its difference from an input that it follows.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kqat.errors import KqatError
+from kqat.model.class_scores import MANY_CLASSES, Leaders, signal_of_probabilities
 from kqat.model.columns import (
     FEW_COLUMNS,
     ROUND_OFF,
@@ -24,57 +24,29 @@ from kqat.model.columns import (
     live_columns,
     small_groups,
 )
-from kqat.model.figures import LEAST_DECIBELS, LEAST_DETAIL_DECIBELS, Aspect, Figures, in_decibels
+from kqat.model.figures import LEAST_DECIBELS, LEAST_EQUAL, Aspect, Figures, in_decibels
 from kqat.model.output_parts import Layout, Values
 
 _MASKED = 1e8  # a logit of this size stands for "never", and a file holds its lowest code there
-# Of many classes' scores, most are far from ever being chosen, and their errors change no answer.
-_MANY_CLASSES, _LEADERS, _MANY_WINNERS = 50, 5, 20
-_CLEAR_LEAD = 5.0  # in deviations. The greatest of a thousand normal values has about 3.2
-# Probabilities are decisive if they are this far from even odds, as a share of the farthest.
-_DECISIVE = {Values.SOFTMAX: 0.5, Values.SIGMOID: 0.75}
-# Decisive ones hardly vary among the examples of one class. They count as varying this many times
-# as much, plus what lets them be one step of their grid off, plus one doubtful example's worth.
-_ONE_CLASS, _ONE_STEP, _ONE_DOUBT = 5.0, 10 ** (LEAST_DECIBELS / 10) / 256**2, 0.5
-# With these, a column fails for a single lost event, unless it has more than twenty.
-_LEAST_EVENT_DECIBELS, _FEWEST_EVENTS = 14.0, 4.0
+# The decibels that pass. One of several like columns may err by a quarter of its variation.
+_LEAST = {
+    Aspect.SMALL_COLUMNS: LEAST_DECIBELS,
+    Aspect.COLUMN: 12,
+    Aspect.DIFFERENCE: 12,
+    Aspect.EVENTS: 14,
+}
+_FEWEST_EVENTS = 4.0  # so a column fails for a single lost event, unless it has more than twenty
+# Each of an integer output's few values may be lost in this share of its examples and three more.
+_MOST_LOST, _SPARE_EXAMPLES = 0.3, 3
 _COPY = 1e-9  # an output that differs from its input by this share of its variation only copies it
 
 
-@dataclass
-class _Leaders:
-    """The few greatest of a classifier's many scores, each taken from its example's mean."""
+class _Judged(NamedTuple):
+    """Figures, with the energy of the signal and the columns that they are about."""
 
+    figures: Figures
     signal: float = 0.0
-    error: float = 0.0
-    leads: float = 0.0
-    rows: int = 0
-    winners: set[int] = field(default_factory=set)
-
-    def add(self, expected: np.ndarray, actual: np.ndarray) -> None:
-        a, b = (x.reshape(-1, x.shape[-1]) for x in (expected, actual))
-        a, b = (x - x.mean(1, keepdims=True) for x in (a, b))
-        self.leads += float(np.sum(a.max(1) / (a.std(1) + 1e-30)))
-        self.rows += len(a)
-        self.winners.update(a.argmax(1).tolist())
-        places = np.hstack([np.argpartition(-x, _LEADERS, 1)[:, :_LEADERS] for x in (a, b)])
-        a, b = (np.take_along_axis(x, places, 1) for x in (a, b))
-        self.signal += float(np.square(a).sum())
-        self.error += float(np.square(a - b).sum())
-
-    @property
-    def apply(self) -> bool:
-        """Whether one class stands out in each example, and not always the same one."""
-        varies = len(self.winners) >= max(min(self.rows, _MANY_WINNERS) / 2, 2)
-        return varies and self.leads > _CLEAR_LEAD * self.rows
-
-    def emphasis(self, scores: np.ndarray) -> np.ndarray | None:
-        if not self.apply:
-            return None
-        least = np.partition(scores, -_LEADERS, -1)[..., -_LEADERS, None]
-        # `signal` counts each leader twice: once for each model that names it.
-        factor = (2 * self.rows / self.signal / np.prod(scores.shape[1:-1])) ** 0.5
-        return np.where(scores >= least, factor, 0).astype(np.float32)
+    columns: Any = ...
 
 
 class _Part:
@@ -88,9 +60,10 @@ class _Part:
 
     def __init__(self, output: str, name: str | None, values: Values) -> None:
         self.output, self.name, self.values = output, name, values
-        self.leaders = _Leaders()
+        self.leaders = Leaders()
         self._is_real, self._is_vector = True, True
         self._choices = self._agreed = 0
+        self._seen, self._kept = Counter[int](), Counter[int]()  # of an output of few integers
         self._tallies: dict[tuple[int, ...], Tally] = {}
         self._differences: dict[int, float] = defaultdict(float)  # their energy, by input
 
@@ -103,11 +76,14 @@ class _Part:
             a, b = (x.argmax(-1) if self._is_real else x for x in (expected, actual))
             self._choices += a.size
             self._agreed += int(np.sum(a == b))
+        if not self._is_real and len(self._seen) <= FEW_COLUMNS:
+            self._seen.update(_counts(expected))
+            self._kept.update(_counts(expected[expected == actual]))
         expected, actual = expected.astype(np.float64), actual.astype(np.float64)
         if np.any(expected <= -_MASKED):
             counts = np.abs(expected) < _MASKED
             expected, actual = np.where(counts, expected, 0), np.where(counts, actual, 0)
-        elif has_classes and self._is_real and expected.shape[-1] >= _MANY_CLASSES:
+        elif has_classes and self._is_real and expected.shape[-1] >= MANY_CLASSES:
             self.leaders.add(expected, actual)
         for index, x in enumerate(inputs):
             is_alike = np.size(x) == expected.size and len(x) == len(expected)
@@ -121,67 +97,60 @@ class _Part:
     def sums(self) -> Sums:
         return joined([tally.sums for tally in self._tallies.values()])
 
-    def figures(self) -> Iterator[tuple[Figures, float, Any]]:
-        """The whole's figures and then each detail's, with the signal and the columns of each."""
+    def judged(self) -> Iterator[_Judged]:
+        """The figures of the whole, and then those of each detail."""
         sums, agreement = self.sums, self._agreed / self._choices if self._choices else None
+        if not self._is_real:
+            yield _Judged(Figures(self.output, self.name, None, agreement, least=LEAST_EQUAL))
+            yield from self._by_value()
+            return
         signal = self._signal(sums)
         decibels = in_decibels(signal, sums.error.sum())
         if self.leaders.apply:
             decibels = max(decibels, in_decibels(self.leaders.signal, self.leaders.error))
-        whole = Figures(self.output, self.name, decibels if self._is_real else None, agreement)
-        yield whole, signal, ...
-        if not self._is_real or self.leaders.apply:
-            return
-        for aspect, detail, least, columns, signal, errors in self._details(sums):
-            decibels = in_decibels(signal, errors[columns].sum())
-            yield (
-                Figures(self.output, self.name, decibels, None, aspect, detail, least),
-                signal,
-                columns,
-            )
+        yield _Judged(Figures(self.output, self.name, decibels, agreement), signal)
+        yield from () if self.leaders.apply else self._details(sums)
 
     def _signal(self, sums: Sums) -> float:
         """The energy of what varies. With one example, or a constant output, all of its energy."""
         variation, energy = float(sums.variation.sum()), float(sums.energy.sum())
-        if variation <= ROUND_OFF * energy:
-            return energy
-        if self.values is Values.ANY:
-            return variation
-        is_softmax = self.values is Values.SOFTMAX
-        even, choices = (
-            (1 / sums.columns, sums.rows) if is_softmax else (0.5, sums.rows * sums.columns)
-        )
-        from_even = energy - 2 * even * sums.total.sum() + even**2 * sums.rows * sums.columns
-        if from_even < _DECISIVE[self.values] * choices * (1 - even if is_softmax else even**2):
-            return variation
-        is_classifier = self._is_vector and (is_softmax or sums.columns <= FEW_COLUMNS)
-        credited = _ONE_CLASS * variation + _ONE_DOUBT if is_classifier else variation
-        return max(variation, min(from_even, credited + _ONE_STEP * choices * (1 + is_softmax)))
+        own = variation if variation > ROUND_OFF * energy else energy
+        return max(own, signal_of_probabilities(sums, self.values, self._is_vector))
 
-    def _details(self, sums: Sums) -> Iterator[tuple[Aspect, str, float, Any, float, np.ndarray]]:
-        """For each: its name, the mark that passes, its columns, its signal, and the errors."""
-        variation, error = sums.variation, sums.error
-        difference = min(self._differences.values(), default=math.inf)
+    def _by_value(self) -> Iterator[_Judged]:
+        for value, count in self._seen.items() if len(self._seen) <= FEW_COLUMNS else ():
+            least = 1 - _MOST_LOST * (count + _SPARE_EXAMPLES) / count
+            share, name = self._kept[value] / count, f"the value {value}"
+            yield _Judged(Figures(self.output, self.name, None, share, Aspect.EVENTS, name, least))
+
+    def _details(self, sums: Sums) -> Iterator[_Judged]:
+        def detail(aspect: Aspect, name: str, columns: Any, signal: float) -> _Judged:
+            errors = sums.gross_error if aspect is Aspect.EVENTS else sums.error
+            decibels = in_decibels(signal, errors[columns].sum())
+            figures = Figures(self.output, self.name, decibels, None, aspect, name, _LEAST[aspect])
+            return _Judged(figures, signal, columns)
+
+        variation, difference = sums.variation, min(self._differences.values(), default=math.inf)
         if _COPY * variation.sum() < difference < variation.sum():
-            name = "the difference from the input"
-            yield Aspect.DIFFERENCE, name, LEAST_DETAIL_DECIBELS, ..., difference, error
-        if self.values is not Values.ANY:
-            if self.values is Values.SIGMOID or sums.columns <= FEW_COLUMNS:
-                signals = np.maximum(variation, _FEWEST_EVENTS)
-                worst = int(np.argmax(sums.gross_error / signals))
-                name, least = f"column {worst}", _LEAST_EVENT_DECIBELS
-                yield Aspect.EVENTS, name, least, worst, signals[worst], sums.gross_error
-            return
-        for group in small_groups(sums):
-            name = f"column {group[0]}" if len(group) == 1 else f"a group of {len(group)} columns"
-            yield Aspect.SMALL_COLUMNS, name, LEAST_DECIBELS, group, variation[group].sum(), error
-        for column in live_columns(sums) if sums.has_few_columns and sums.columns > 1 else ():
-            name = f"column {column}"
-            yield Aspect.COLUMN, name, LEAST_DETAIL_DECIBELS, column, variation[column], error
+            yield detail(Aspect.DIFFERENCE, "the difference from the input", ..., difference)
+        if self.values is Values.ANY:
+            for group in small_groups(sums):
+                name = (
+                    f"a group of {len(group)} columns" if len(group) > 1 else f"column {group[0]}"
+                )
+                yield detail(Aspect.SMALL_COLUMNS, name, group, variation[group].sum())
+        elif self.values is Values.SIGMOID or sums.columns <= FEW_COLUMNS:
+            signals = np.maximum(variation, _FEWEST_EVENTS)
+            worst = int(np.argmax(sums.gross_error / signals))
+            yield detail(Aspect.EVENTS, f"column {worst}", worst, signals[worst])
+        if self.values is not Values.SOFTMAX and sums.has_few_columns and sums.columns > 1:
+            for column in live_columns(sums):
+                signal = self._signal(sums.of_column(column))
+                yield detail(Aspect.COLUMN, f"column {column}", column, signal)
 
     def weights(self) -> np.ndarray:
         """For each column, the share of the strictest figure's allowance that a unit error uses."""
-        found = [each for each in self.figures() if each[0].aspect is not Aspect.EVENTS]
+        found = [each for each in self.judged() if each.figures.aspect is not Aspect.EVENTS]
         weights = np.zeros(self.sums.columns)
         for figures, signal, columns in found:
             # The figures of one aspect share the error between them.
@@ -190,6 +159,11 @@ class _Part:
             weight = strictness / (signal * rivals) if signal > 0 else 0.0
             weights[columns] = np.maximum(weights[columns], weight)
         return weights
+
+
+def _counts(integers: np.ndarray) -> dict[int, int]:
+    values, counts = np.unique(integers, return_counts=True)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
 def _column_axis(shape: Sequence[int]) -> int:
@@ -217,10 +191,11 @@ class Answers:
 
     Attributes:
         examples: How many it has seen.
+        has_rare: Whether the data's rare examples were added to a random sample.
     """
 
     def __init__(self) -> None:
-        self.examples = 0
+        self.examples, self.has_rare = 0, False
         self._parts: dict[tuple[int, str | None], _Part] = {}
 
     def add(
@@ -275,14 +250,14 @@ class Answers:
     @property
     def all_figures(self) -> list[Figures]:
         """Those of each output or part, and of every detail."""
-        return [figures for part in self._parts.values() for figures, *_ in part.figures()]
+        return [figures for part in self._parts.values() for figures, *_ in part.judged()]
 
     @property
     def figures(self) -> list[Figures]:
         """Those to report: each output's or part's, and its worst detail if only that is lost."""
         listed = []
         for part in self._parts.values():
-            whole, *details = (figures for figures, *_ in part.figures())
+            whole, *details = (figures for figures, *_ in part.judged())
             worst = min(details, key=lambda figures: figures.margin, default=whole)
             listed += [whole, worst] if whole.ok and not worst.ok else [whole]
         return listed

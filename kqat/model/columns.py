@@ -46,6 +46,10 @@ class Sums:
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
         return Sums(*(ours + theirs for ours, theirs in pairs))
 
+    def of_column(self, index: int) -> "Sums":
+        rows, *vectors = dataclasses.astuple(self)
+        return Sums(rows, *(vector[[index]] for vector in vectors))
+
     def as_one_column(self) -> "Sums":
         rows, *vectors = dataclasses.astuple(self)
         return Sums(rows * self.columns, *(vector.sum(keepdims=True) for vector in vectors))

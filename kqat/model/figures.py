@@ -7,8 +7,6 @@ from typing import Any
 
 # The least signal that passes, in decibels. The error is then a seventh of the variation.
 LEAST_DECIBELS = 17.0
-# For one of several like columns, or a difference from the input. The error is then a quarter.
-LEAST_DETAIL_DECIBELS = 12.0
 # The least share of equal values that passes, for an output of integers such as class numbers.
 LEAST_EQUAL = 0.9
 # Below this, the error is about as large as what it is measured against.
@@ -21,7 +19,7 @@ class Aspect(Enum):
     WHOLE = auto()
     SMALL_COLUMNS = auto()  # which larger ones would hide
     COLUMN = auto()  # one of a few that are alike in size
-    EVENTS = auto()  # a column of probabilities, for its large changes alone
+    EVENTS = auto()  # a column of probabilities, for its large changes alone; or one integer value
     DIFFERENCE = auto()  # from the input that the output follows
 
 
@@ -36,7 +34,7 @@ class Figures:
         agreement: The share of equal top-1 choices or integers. None if the output has neither.
         aspect: What it looks at.
         detail: Which columns or which difference that is, in words. None for the whole.
-        least: The decibels that pass.
+        least: The decibels that pass, or for integers the share.
     """
 
     output: str
@@ -53,7 +51,7 @@ class Figures:
         if self.decibels is not None:
             return self.decibels - self.least
         wrong = 1 - (self.agreement or 0)
-        return 10 * math.log10((1 - LEAST_EQUAL) / wrong) if wrong else math.inf
+        return 10 * math.log10((1 - self.least) / wrong) if wrong else math.inf
 
     @property
     def ok(self) -> bool:
@@ -63,7 +61,7 @@ class Figures:
     def is_at_chance(self) -> bool:
         """Whether next to nothing is left."""
         if self.decibels is None:
-            return (self.agreement or 0) < _CHANCE_EQUAL
+            return not self.ok and (self.agreement or 0) < _CHANCE_EQUAL
         return self.decibels < _CHANCE_DECIBELS
 
     @property
@@ -73,7 +71,7 @@ class Figures:
 
     def __str__(self) -> str:
         if self.decibels is None:
-            return f"{self.title} has {self.agreement:.1%} equal values ({LEAST_EQUAL:.0%} passes)"
+            return f"{self.title} has {self.agreement:.1%} equal values ({self.least:.0%} passes)"
         return f"{self.title} keeps {self.decibels:.1f} dB of signal ({self.least:.0f} passes)"
 
     def to_dict(self) -> dict[str, Any]:

@@ -157,13 +157,20 @@ class Probe:
         """The same for a forward pass, which holds only a few tensors at a time."""
         return self.sample.batches(self.large_batch_size, start, stop)
 
-    def answers(
-        self, batches: Iterable[Batch], so_far: Answers | None = None, mode: Mode = Mode.DEPLOYED
-    ) -> Answers:
-        """What the outputs in this mode keep of the unrounded ones, added to `so_far`."""
+    @property
+    def is_random(self) -> bool:
+        """Whether a layer that is kept in float draws numbers, so that no two runs agree."""
+        if not self.replay.float_layers:
+            return False
+        batch = next(self.large_batches())
+        runs = (self.replay.run(batch, Mode.FLOAT) for _ in range(2))
+        return not all(np.allclose(a, b, 1e-3, 1e-6) for a, b in zip(*runs, strict=True))
+
+    def answers(self, batches: Iterable[Batch], so_far: Answers | None = None) -> Answers:
+        """What rounding leaves of the outputs on these batches, added to `so_far`."""
         answers = so_far or Answers()
         for batch in batches:
-            exact, rounded = self.replay.run(batch, Mode.FLOAT), self.replay.run(batch, mode)
+            exact, rounded = (self.replay.run(batch, mode) for mode in (Mode.FLOAT, Mode.DEPLOYED))
             answers.add(self.layouts, batch, exact, rounded)
         return answers
 

@@ -15,7 +15,7 @@ from kqat.layers.linear import QuantizedLinear
 from kqat.model import feeding
 from kqat.model.extremes import Visit
 from kqat.model.replay import Key, LayerCall, Replay
-from kqat.model.sampling import Sample
+from kqat.model.sampling import Batch, Sample
 from kqat.model.sensitivity import Probe
 from kqat.numerics.grid import WIDE
 from kqat.numerics.histogram import Histogram, Steepness, widest
@@ -74,6 +74,7 @@ def set_ranges(
     steepnesses: Mapping[Any, Steepness] | None = None,
     wide_room: float = 1.0,
     exact_kernels: bool = False,
+    rare: Iterable[Batch] = (),
 ) -> None:
     """`calibrate`, on checked arguments.
 
@@ -81,7 +82,8 @@ def set_ranges(
     A grid that has one of `steepnesses` gets the range that costs the outputs least.
     Inner 16-bit ranges are multiplied by `wide_room`, for data that goes beyond this.
     `exact_kernels` suits a model whose rounding is yet to be optimized: it will then give values
-    like the float model's, and not like those of its nearest codes.
+    like the float model's, and not like those of its nearest codes. The `rare` batches count for
+    the ranges, but not for what a typical batch holds.
     """
     q, probe = replay.model, probe or Probe(replay, Sample(1))
     histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
@@ -105,6 +107,8 @@ def set_ranges(
             pieces = len(batch[0]) // first_size if len(batch[0]) % first_size == 0 else 1
             for grid, extremes in _observe(walk, histograms, pieces).items():
                 peaks[grid].add(extremes, len(batch[0]))
+        for unusual in rare:
+            _observe(replay.walk(unusual, Mode.CALIBRATING, None, exact_kernels), histograms, 1)
 
     # Clipping a logit or a regression's result changes the answer, however rarely it happens.
     unclipped = _output_grids(replay)

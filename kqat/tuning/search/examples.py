@@ -83,4 +83,6 @@ def with_rare(usual: Answers, add_rare: Callable[[Answers], Answers]) -> Answers
 
     Their large values would hide what the usual examples lose, so both must pass.
     """
-    return min(usual, add_rare(copy.deepcopy(usual)), key=lambda answers: answers.worst.margin)
+    both = add_rare(copy.deepcopy(usual))
+    both.has_rare = True
+    return min(usual, both, key=lambda answers: answers.worst.margin)

@@ -1,7 +1,5 @@
 """From a model that a plan has built to a finished one: ranges, rounding, and any training."""
 
-import itertools
-
 from kqat.convert.conversion import Conversion
 from kqat.layers.base import Mode
 from kqat.model.answers import Answers
@@ -75,22 +73,22 @@ class Finisher:
 
         def attempt(method: str) -> Answers:
             built.q.set_weights(blank)
-            batches = itertools.chain(probe.large_batches(), rare.batches(probe.large_batch_size))
             set_ranges(
                 replay,
-                ((batch,) for batch in stages(batches, "Setting the ranges")),
+                ((batch,) for batch in stages(probe.large_batches(), "Setting the ranges")),
                 method,
                 verbose=False,
                 only_unseen=True,
                 steepnesses=slopes,
                 wide_room=_WIDE_ROOM,
                 exact_kernels=self._rounds,
+                rare=rare.batches(probe.large_batch_size),
             )
             return self._judged(built, replay, judged)
 
         clipped, weights = attempt("percentile"), built.q.get_weights()
         # A saturated sigmoid has no slope at a rare event, however much depends on that.
-        if clipped.ok or clipped.examples == len(judged):
+        if clipped.ok or not clipped.has_rare:
             return clipped
         whole = attempt("minmax")
         if whole.worst.margin > clipped.worst.margin:
