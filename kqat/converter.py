@@ -1,5 +1,6 @@
 """A float model together with what the user asked for it, to convert as often as a search needs."""
 
+import copy
 import glob
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -41,7 +42,7 @@ class Converter:
         check_is_float_model(model)
         self._model, self._rules, self._given = model, rules, scheme
         self.target, self.has_chosen_bits = target, "bits" in scheme
-        self._own_steps = OwnSteps(model)
+        self._own_steps, self._has_parts = OwnSteps(model), True
         with self._tracing():
             self.original = Original(model, data, input_shape)
 
@@ -57,8 +58,9 @@ class Converter:
         def convert_with(first: Sequence[Rule]) -> Conversion:
             rules = [*first, *self._rules, *skips]
             annotator = Annotator(self._options, rules, self._given, self.target)
-            # A layer that the model's own steps call must stay callable, so it is quantized apart.
-            return convert(self.original, self._own_steps.called_layers(), annotator)
+            # A layer that the model's own steps call is quantized apart, to round in full there.
+            apart = self._own_steps.called_layers(self.original.inputs) if self._has_parts else ()
+            return convert(self.original, apart, annotator)
 
         with self._tracing():
             conversion = converted(convert_with, self.target)
@@ -69,8 +71,14 @@ class Converter:
                 node.notes += ("kept in float",)
         return conversion
 
+    def in_one_piece(self) -> "Converter":
+        """A converter that quantizes no layer apart for the model's own steps."""
+        whole = copy.copy(self)
+        vars(whole)["_has_parts"] = False
+        return whole
+
     def finished(self, conversion: Conversion) -> compat.Model:
         """The conversion's model, with the float model's own training steps if it has any."""
         if self._own_steps.names:
-            carry_over(self._model, conversion.q, conversion.variables)
+            carry_over(self._own_steps, conversion)
         return conversion.q

@@ -113,6 +113,10 @@ class Search:
         """
         floats: Sequence[str] = ()
         best = latest = self._best_of(self._attempts(conversion, floats))
+        is_bound = self.converter.has_chosen_bits or best.has_asked_for_loss
+        if conversion.parts and not (best.answers.ok or is_bound):  # no choice reaches into a part
+            whole = self.converter.in_one_piece()
+            return replace(self, converter=whole).best(whole.convert())
         for _ in range(_MOST_FLOAT_ROUNDS):
             if best.answers.ok or not (more := self._more_floats(latest)):
                 break

@@ -2,6 +2,7 @@
 
 import types
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -271,3 +272,27 @@ def test_a_step_never_trains_a_float_layer_that_it_holds_itself(K, place):
         mean = next(x for x in q.weights if "moving_mean" in x.name)
         assert mean.numpy().min() > 0.9  # the batch is clipped to the calibrated range
     assert same(before, state(model))
+
+
+def test_a_step_calls_layers_whose_weights_were_rescaled_to_keep_the_answers():
+    class Stepwise(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = keras.layers.Dense(6, "relu"), keras.layers.Dense(2)
+
+        def call(self, x):
+            return self.second(self.first(x))
+
+        def predict_step(self, x):
+            hidden = self.first(x)
+            return hidden, self.second(hidden)
+
+    keras.utils.set_random_seed(0)
+    model, scales = Stepwise(), np.float32(10.0 ** np.arange(6))
+    model(X)
+    model.first.kernel.assign(model.first.kernel * scales)
+    model.second.kernel.assign(model.second.kernel / scales[:, None])
+    q = kqat.quantize_model(model, calibration_data=X)
+    assert "equalized" in kqat.summary(q) and decibels(model(X), q(X)) > 20
+    (hidden, y), expected = q.predict(X, verbose=0), model.predict(X, verbose=0)
+    assert decibels(expected[0] / scales, hidden / scales) > 30 and decibels(q(X), y) > 35

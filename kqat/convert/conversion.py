@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kqat import compat
@@ -44,6 +45,7 @@ class Conversion:
         variables: Its copies of the float model's.
         sites: For each node of `graph` that is a call in `q`, the layer and which call of it.
         parts: The conversions of the layers that were quantized apart from the rest.
+        adjust: What has rescaled the weights of `q`, if anything has.
     """
 
     original: Original
@@ -55,24 +57,32 @@ class Conversion:
     variables: Variables
     sites: Sites
     parts: Sequence["Conversion"] = field(default=())
+    adjust: Callable[[Sites], None] | None = None
 
     def rebuilt(self, graph: Graph, adjust: Callable[[Sites], None]) -> "Conversion":
         """The same model from a changed copy of its graph, without another capture.
 
-        `adjust` changes the new layers' weights, so that they compute the same function again.
+        `adjust` multiplies the new layers' weights, so that they compute the same function again.
         """
         again = _build(self.original, self.annotator, graph, self.results, adjust)
-        return _with_parts(again, self.parts)
+        return _with_parts(replace(again, adjust=adjust), self.parts)
+
+    def factors(self) -> dict[int, np.ndarray]:
+        """By the id of each rescaled variable of `q`, what its entries were multiplied by."""
+        if self.adjust is None:
+            return {}
+        variables, values = self.q.weights, self.q.get_weights()
+        self.q.set_weights([np.ones_like(value) for value in values])
+        self.adjust(self.sites)
+        found = zip(variables, self.q.get_weights(), strict=True)
+        self.q.set_weights(values)
+        return {id(variable): factors for variable, factors in found if np.any(factors != 1)}
 
 
-def convert(original: Original, apart: Any, annotator: Annotator) -> Conversion:
-    """Convert each layer of `apart` on its own, and then the model around them.
-
-    `apart` is a list, or a function that gives one from the model's symbolic inputs.
-    """
+def convert(original: Original, apart: Sequence[compat.Layer], annotator: Annotator) -> Conversion:
+    """Convert each layer of `apart` on its own, and then the model around them."""
     annotator.parts = {}
-    separate = original.parts(apart(original.inputs) if callable(apart) else apart)
-    parts = {layer: _convert(part, annotator) for layer, part in separate.items()}
+    parts = {layer: _convert(part, annotator) for layer, part in original.parts(apart).items()}
     annotator.parts = {layer: part.q for layer, part in parts.items()}
     whole = _convert(original, annotator, annotator.check_rules_matched)
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from kqat import compat
+from kqat.convert.conversion import Conversion
 from kqat.convert.own_steps import saving
 from kqat.convert.own_steps.attributes import Counterparts
 from kqat.convert.own_steps.reading import STEPS, OwnSteps
@@ -113,10 +114,10 @@ class ModelWithOwnSteps:
         return q
 
 
-def carry_over(model: compat.Model, q: compat.Model, variables: Mapping[int, Any]) -> None:
-    """Give `q` the class and the attributes of `model`. See `Counterparts` for `variables`."""
-    steps, counterparts = OwnSteps(model), Counterparts(model, q, variables)
-    rehearsal = steps.rehearsal(compat.ends(q).inputs)  # type: ignore[union-attr]
+def carry_over(steps: OwnSteps, conversion: Conversion) -> None:
+    """Give the quantized model the class and the attributes of the float one."""
+    model, q, counterparts = steps.model, conversion.q, Counterparts(conversion)
+    rehearsal = steps.rehearsal(conversion.original.inputs)
     held = {**compat.own_attributes(model), _LAYERS: list(model.layers)}
     attributes = {
         name: counterparts.copier(compat.untracked(value))

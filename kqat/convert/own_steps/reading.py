@@ -1,6 +1,5 @@
 """What a model's own steps are, and which of its layers they need to call."""
 
-from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -38,9 +37,9 @@ class OwnSteps:
             self._rehearsal = Rehearsal(self.model, self.members, self.names, inputs)
         return self._rehearsal
 
-    def called_layers(self) -> Callable[[Any], list[compat.Layer]]:
-        """From the model's symbolic inputs, the layers to quantize apart for the steps to call."""
-        return lambda inputs: self.rehearsal(inputs).separable if self.names else []
+    def called_layers(self, inputs: Any) -> list[compat.Layer]:
+        """The layers to quantize apart for the steps to call, given the model's symbolic inputs."""
+        return self.rehearsal(inputs).separable if self.names else []
 
 
 def _as_method(step: Any, model: compat.Model) -> Any:
