@@ -21,13 +21,16 @@ def halved_gradient(x):
 def build(K):
     L = K.layers
     pixels, tokens = K.Input((6, 6, 2), name="pixels"), K.Input((3,), dtype="int32", name="tokens")
+    frames = L.Masking()(L.Reshape((6, 12))(pixels))
     x = L.ReLU(6.0)(L.BatchNormalization()(L.Conv2D(3, 3, name="conv")(pixels)))
     x = L.Flatten()(L.Dropout(0.1)(L.MaxPool2D()(x)))
     words = L.Dense(2, name="kept")(L.Embedding(5, 2, name="words")(tokens))
     words = L.Flatten()(L.LSTM(2, return_sequences=True, dropout=0.1)(words))
     words = L.LayerNormalization()(words)
     head = L.Dense(4, "softplus", kernel_regularizer="l2", name="head")
-    x = L.Lambda(halved_gradient, lambda shape: shape)(head(L.Concatenate()([x, words])))
+    x = L.Lambda(halved_gradient, lambda shape: shape)(
+        head(L.Concatenate()([x, words, L.GRU(2)(frames)]))
+    )
     head.kernel.assign(head.kernel * (np.arange(head.kernel.shape[0]) % 2)[:, None].astype("f"))
     part = kqat.quantize_model(K.Sequential([K.Input((4,)), L.Dense(4, name="inner")], name="part"))
     return K.Model([pixels, tokens], L.Softmax()(part(x)))
@@ -44,11 +47,11 @@ for K in compat.KERASES:
         kqat.Rule("kept", skip=True),
         kqat.Rule("head", bits=(4, 8), learned_ranges=True),
     ]
-    q = kqat.quantize_model(build(K), calibration_data=x, rules=rules, freeze_bn=5)
+    q = kqat.quantize_model(build(K), calibration_data=x, rules=rules, freeze_bn=5, bits=(8, 8))
     q.compile("adam", "mse")
     q.fit(x, np.ones((8, 4)), epochs=2, verbose=0)
     q.save(path)
-    kqat.export(q, path.with_suffix(".tflite"))
+    kqat.export(q, path.with_suffix(".tflite"), io_dtype="int8")
     step = kqat.inspect(path.with_suffix(".tflite")).outputs[0]["scale"]
     path.with_suffix(".tflite").unlink()
     kernels = {name: weights.kernel for name, weights in kqat.integer_weights(q).items()}
