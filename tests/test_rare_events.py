@@ -12,6 +12,7 @@ import kqat
 from kqat.model import feeding
 
 L = keras.layers
+pytestmark = pytest.mark.filterwarnings("error::kqat.errors.AccuracyWarning")
 
 
 def detector(rows, faults=5):
@@ -90,3 +91,10 @@ def test_rare_events_survive_training(is_calibrated):
     q.compile(keras.optimizers.SGD(1e-4), "binary_crossentropy")
     q.fit(x, np.float32(x[:, 0] > 8), verbose=0)
     assert alarms(q, x) == list(range(150, 6400, 200))
+
+
+def test_the_search_knows_of_a_quiet_frame_that_its_sample_lacks(tmp_path):
+    model, x = chain(keras, L.Masking(), L.SimpleRNN(4), shape=(3, 2)), 2 + noise(3000, 3, 2) / 4
+    x[::2, 2], x[1501, 2] = 0, 1e-3
+    kqat.export(kqat.auto_quantize(model, x), tmp_path / "q.tflite")
+    assert kqat.inspect(tmp_path / "q.tflite").inputs[0]["dtype"] == "float32"

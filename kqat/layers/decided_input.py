@@ -36,10 +36,14 @@ class DecidedInput(QuantizedOperator):
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
         if mode in (Mode.TRAINING, Mode.CALIBRATING):
-            x = tf.stop_gradient(tf.cast(signals[0].values, tf.float32))
-            found = tf.stack([_gaps(x, test) for test in self.sites[0].attrs["tests"]])
-            self.gaps.assign(tf.minimum(tf.convert_to_tensor(self.gaps), found))
+            self.observe(signals[0].values)
         return super().forward(signals, site, mode)
+
+    def observe(self, values: tf.Tensor) -> None:
+        """Note how near this batch comes to each threshold."""
+        x = tf.stop_gradient(tf.cast(values, tf.float32))
+        found = tf.stack([_gaps(x, test) for test in self.sites[0].attrs["tests"]])
+        self.gaps.assign(tf.minimum(tf.convert_to_tensor(self.gaps), found))
 
     def changes_decisions(self, grid: ActivationGrid) -> bool:
         """Whether rounding to `grid` would have taken any value so far across a threshold."""

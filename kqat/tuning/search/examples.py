@@ -6,6 +6,7 @@ from typing import Any
 
 from kqat.errors import KqatError
 from kqat.layers.base import Mode
+from kqat.layers.decided_input import DecidedInput
 from kqat.model import feeding
 from kqat.model.answers import Answers
 from kqat.model.extremes import Extremes
@@ -54,6 +55,7 @@ class Examples:
         affordable = max(probe.examples_within(_RARE_VALUES), _FEWEST_RARE)
         self.rare = probe.extremes.rarest(min(affordable, _MOST_RARE))
         self._for_rounding = kept.part(count, count + _MOST_ROUNDED_ON if steps else SAMPLE_SIZE)
+        self._gaps = {name: layer.gaps.numpy() for name, layer in _decided(probe.replay).items()}
         self._data = kept if feeding.is_read_once(data) else data
         self._ports = feeding.model_ports(probe.replay.model)[0]
 
@@ -67,15 +69,26 @@ class Examples:
         batches = feeding.batches(data, feeding.model_ports(replay.model)[0], "The data")
         with replay.keeping_weights({}):
             for batch in stages(probe.joined(batches), "Reading the data"):
-                for _ in probe.watching(batch, replay.walk(batch, Mode.FLOAT)):
-                    pass
+                for call, signals, _ in probe.watching(batch, replay.walk(batch, Mode.FLOAT)):
+                    if isinstance(call.layer, DecidedInput):
+                        call.layer.observe(signals[0].values)
         return cls(probe, steps, data)
+
+    def tell_decisions(self, replay: Replay) -> None:
+        """Tell a new model how near all the data came to the thresholds on its inputs."""
+        for name, layer in _decided(replay).items():
+            if name in self._gaps and self._gaps[name].shape == tuple(layer.gaps.shape):
+                layer.gaps.assign(self._gaps[name])
 
     def for_rounding(self, probe: Probe) -> Batch:
         return held_batch(self._for_rounding, probe)
 
     def for_training(self) -> Iterator[Batch]:
         return lessons(self._data, self._ports, self.held_out)
+
+
+def _decided(replay: Replay) -> dict[str, DecidedInput]:
+    return {call.name: call.layer for call in replay.calls if isinstance(call.layer, DecidedInput)}
 
 
 def with_rare(usual: Answers, add_rare: Callable[[Answers], Answers]) -> Answers:

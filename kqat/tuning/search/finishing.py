@@ -46,6 +46,7 @@ class Finisher:
         """Change the model in place, and return what it then keeps of the answers."""
         examples, stages = self._examples, self._stages
         probe = Probe(Replay(built.q), examples.sample)
+        examples.tell_decisions(probe.replay)
         answers = self._set_ranges(built, probe)
         answers = self.round(built, answers) if self._rounds else answers
         if not self._steps:
