@@ -227,7 +227,7 @@ def _output_grids(replay: Replay) -> set[Any]:
     for call in reversed(replay.calls):
         if pending.intersection(call.outputs):
             grids.add(call.grid)
-            if call.site.placement is not Placement.FREE:
+            if call.site.placement is not Placement.FREE or call.site.op == "Quantize":
                 pending.update(call.reads)
     return grids
 
