@@ -25,6 +25,7 @@ class Converter:
         original: The float model.
         target: The device, if the user named one.
         has_chosen_bits: Whether the user gave `bits` for the whole model.
+        has_parts: Whether the layers that the model's own steps call are quantized apart.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Converter:
         check_is_float_model(model)
         self._model, self._rules, self._given = model, rules, scheme
         self.target, self.has_chosen_bits = target, "bits" in scheme
-        self._own_steps, self._has_parts = OwnSteps(model), True
+        self._own_steps, self.has_parts = OwnSteps(model), True
         with self._tracing():
             self.original = Original(model, data, input_shape)
 
@@ -59,7 +60,7 @@ class Converter:
             rules = [*first, *self._rules, *skips]
             annotator = Annotator(self._options, rules, self._given, self.target)
             # A layer that the model's own steps call is quantized apart, to round in full there.
-            apart = self._own_steps.called_layers(self.original.inputs) if self._has_parts else ()
+            apart = self._own_steps.called_layers(self.original.inputs) if self.has_parts else ()
             return convert(self.original, apart, annotator)
 
         with self._tracing():
@@ -74,7 +75,7 @@ class Converter:
     def in_one_piece(self) -> "Converter":
         """A converter that quantizes no layer apart for the model's own steps."""
         whole = copy.copy(self)
-        vars(whole)["_has_parts"] = False
+        whole.has_parts = False
         return whole
 
     def finished(self, conversion: Conversion) -> compat.Model:

@@ -9,6 +9,7 @@ from kqat.convert.conversion import Conversion
 from kqat.converter import Converter
 from kqat.errors import AccuracyWarning, KqatError
 from kqat.fitting import Fitter, Limits
+from kqat.model import feeding
 from kqat.model.answers import Answers
 from kqat.model.blame import (
     BLAME_VALUES,
@@ -19,6 +20,7 @@ from kqat.model.blame import (
     layers_to_keep_in_float,
 )
 from kqat.model.replay import Replay
+from kqat.model.sampling import Sample
 from kqat.model.sensitivity import Probe
 from kqat.numerics.grid import NARROW
 from kqat.tuning.progress import Stages
@@ -61,7 +63,8 @@ class Attempt:
         probe = self.probe
         count = max(probe.examples_within(BLAME_VALUES), 2)
         rare = self.examples.rare.part(0, min(_BLAMED_RARE, count // 2) * self.answers.has_rare)
-        return layer_costs(Probe(probe.replay, rare + probe.sample), self.answers, count)
+        both = Sample(count, [*rare, *probe.sample])
+        return layer_costs(Probe(probe.replay, both), self.answers, count)
 
     @property
     def has_asked_for_loss(self) -> bool:
@@ -196,8 +199,15 @@ def check_kept(attempt: Attempt, is_allowed: bool = False) -> None:
     device = limits.device
     lacks = ["16 bits"] * (not device.has_16_bits) + ["floats"] * (not device.has_floats)
     where = f" for {device.title}, which has no {' or '.join(lacks)}," if lacks else ""
+    inputs = {port.layer_name for port in feeding.model_ports(attempt.conversion.q)[0]}
+    is_at_input = bool(attempt.costs) and attempt.costs[0].name in inputs
+    remedy = (
+        "Bring that input's columns to a like size around zero before they reach the model"
+        if is_at_input
+        else "Check that the data is scaled as in training"
+    )
     raise KqatError(
-        f"No file{where} keeps the answers of model '{name}': at best, {attempt.finding} Check "
-        "that the data is scaled as in training. To accept the loss, or to win it back by "
-        "training, pass bits=(8, 8)."
+        f"No file{where} keeps the answers of model '{name}': at best, {attempt.finding} "
+        f"{remedy}. To accept the loss, or to win it back by training, pass bits=(8, 8), or "
+        "--bits 8 8 to the command."
     )

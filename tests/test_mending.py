@@ -8,7 +8,9 @@ from support import chain, classifier, images, lossy, noise, same, sensor, state
 import kqat
 
 L = keras.layers
-pytestmark = pytest.mark.filterwarnings("ignore:No integer form")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:No integer form", "error::kqat.errors.AccuracyWarning"
+)
 
 
 def file_outputs(q, x, folder):
@@ -134,3 +136,8 @@ def test_verify_fails_a_file_at_chance_level_and_warns_of_a_loss_that_was_asked_
         kqat.export(q := kqat.quantize_model(model, calibration_data=x, bits=(2, 8)), path)
     report = kqat.verify(q, path, x)
     assert report.ok and report.verdict.startswith("WARNING")
+
+
+def test_an_output_that_only_scales_its_input_is_left_in_plain_int8():
+    model = chain(keras, L.BatchNormalization(), shape=(4,))
+    assert "Chosen" not in kqat.summary(kqat.quantize_model(model, calibration_data=noise(64, 4)))

@@ -38,7 +38,8 @@ _LEAST = {
 _FEWEST_EVENTS = 4.0  # so a column fails for a single lost event, unless it has more than twenty
 # Each of an integer output's few values may be lost in this share of its examples and three more.
 _MOST_LOST, _SPARE_EXAMPLES = 0.3, 3
-_COPY = 1e-9  # an output that differs from its input by this share of its variation only copies it
+_LARGE = 1 / 3**2  # of the columns' mean energy
+_COPY = 1e-9  # an output within this share of its variation of a multiple of its input is a copy
 
 
 class _Judged(NamedTuple):
@@ -65,7 +66,9 @@ class _Part:
         self._choices = self._agreed = 0
         self._seen, self._kept = Counter[int](), Counter[int]()  # of an output of few integers
         self._tallies: dict[tuple[int, ...], Tally] = {}
-        self._differences: dict[int, float] = defaultdict(float)  # their energy, by input
+        # By input: the products of its difference from the output with itself and with the input,
+        # and the input's own energy.
+        self._differences: dict[int, Any] = defaultdict(float)
 
     def add(
         self, expected: np.ndarray, actual: np.ndarray, has_classes: bool, inputs: Sequence[Any]
@@ -87,8 +90,7 @@ class _Part:
             self.leaders.add(expected, actual)
         for index, x in enumerate(inputs):
             is_alike = np.size(x) == expected.size and len(x) == len(expected)
-            difference = expected - np.reshape(x, expected.shape) if is_alike else math.inf
-            self._differences[index] += float(np.square(difference).sum())
+            self._differences[index] += _products(expected, x) if is_alike else np.full(3, np.nan)
         expected, actual = _by_column(expected), _by_column(actual)
         self._is_vector &= expected.shape[1] == 1
         self._tallies.setdefault(expected.shape[1:], Tally(expected[0])).add(expected, actual)
@@ -130,15 +132,20 @@ class _Part:
             figures = Figures(self.output, self.name, decibels, None, aspect, name, _LEAST[aspect])
             return _Judged(figures, signal, columns)
 
-        variation, difference = sums.variation, min(self._differences.values(), default=math.inf)
-        if _COPY * variation.sum() < difference < variation.sum():
-            yield detail(Aspect.DIFFERENCE, "the difference from the input", ..., difference)
+        variation = sums.variation
+        for difference, shared, energy in self._differences.values():
+            beyond_a_factor = difference - shared**2 / energy if energy else 0.0
+            if beyond_a_factor > _COPY * variation.sum() > _COPY * difference:
+                yield detail(Aspect.DIFFERENCE, "the difference from the input", ..., difference)
         if self.values is Values.ANY:
             for group in small_groups(sums):
                 name = (
                     f"a group of {len(group)} columns" if len(group) > 1 else f"column {group[0]}"
                 )
-                yield detail(Aspect.SMALL_COLUMNS, name, group, variation[group].sum())
+                # The score of a class that never wins is large and steady, and needs no more.
+                is_steady = sums.energy[group].mean() > _LARGE * sums.energy.mean()
+                aspect = Aspect.COLUMN if is_steady else Aspect.SMALL_COLUMNS
+                yield detail(aspect, name, group, variation[group].sum())
         elif self.values is Values.SIGMOID or sums.columns <= FEW_COLUMNS:
             signals = np.maximum(variation, _FEWEST_EVENTS)
             worst = int(np.argmax(sums.gross_error / signals))
@@ -159,6 +166,12 @@ class _Part:
             weight = strictness / (signal * rivals) if signal > 0 else 0.0
             weights[columns] = np.maximum(weights[columns], weight)
         return weights
+
+
+def _products(output: np.ndarray, given: Any) -> np.ndarray:
+    x = np.asarray(given, np.float64).ravel()
+    difference = output.ravel() - x
+    return np.array([difference @ difference, difference @ x, x @ x])
 
 
 def _counts(integers: np.ndarray) -> dict[int, int]:

@@ -23,8 +23,8 @@ class Sample:
     def __len__(self) -> int:
         return len(self._examples)
 
-    def __add__(self, other: "Sample") -> "Sample":
-        return Sample(len(self) + len(other), [*self._examples, *other._examples])
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self._examples)
 
     def add(self, batch: Batch) -> None:
         if not self.seen:
