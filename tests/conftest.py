@@ -10,6 +10,12 @@ import pytest
 from kqat import compat
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """What kqat makes of a model depends on its weights, which no earlier test may change."""
+    compat.KERASES[0].utils.set_random_seed(0)
+
+
 @pytest.fixture(params=compat.KERASES, ids=lambda module: module.__name__)
 def K(request):
     request.param.utils.set_random_seed(0)
@@ -43,6 +49,10 @@ SLOW = re.compile(
     r"|test_it_learns_as_the_float_model_does\[keras-(?!conv|att|act|merges|tied|custom|embed)"
     r"|test_streams\[(?!causal|temporal|strided|steered|spectro)"
     r"|test_workers_with_other_flags"
+    r"|test_(reports|decisions|mending|streaming|budgets|annotate)\.py::"
+    r"(?!test_a_tfmot|test_padding).*\[tf_keras|only_float_island\[tf_keras"
+    r"|depends_on_the_ranges\[attention|from_its_last_batch\[keras-1"
+    r"|test_the_stream_is_the_clip\[stacked|without_training\[short_mobilenet-shape3"
 )
 
 

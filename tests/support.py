@@ -14,6 +14,8 @@ from kqat.model.replay import Replay
 
 IMAGE = (8, 8, 3)
 VOCABULARY = 11
+# For a test that asks for few bits or a tiny size, and is not about what that loses.
+accepts_loss = pytest.mark.filterwarnings("ignore::kqat.errors.AccuracyWarning")
 
 
 def chain(K, *layers, shape=IMAGE, dtype=None):

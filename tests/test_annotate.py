@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from support import (
+    accepts_loss,
     calibrated,
     chain,
     classifier,
@@ -29,6 +30,7 @@ def widths(q):
     return {name: weights.bits for name, weights in kqat.integer_weights(q).items()}
 
 
+@accepts_loss
 def test_an_annotation_comes_first_then_the_first_rule(K):
     L = K.layers
     marked = kqat.annotate_layer(L.Dense(4, name="a1"), kqat.QuantizeConfig(bits=(3, 8)))
@@ -43,6 +45,7 @@ def test_an_annotation_comes_first_then_the_first_rule(K):
     assert widths(q) == {"a1": 3, "a2": 4, "c": 6, "d": 5, "e": 7}
 
 
+@accepts_loss
 def test_a_pinned_range_stays(K):
     q = calibrated(classifier(K), rules=[kqat.Rule("image", range=(0, 1))])
     q(images() * 5, training=True)
@@ -108,6 +111,7 @@ class ClippedConfig(DenseConfig):
 
 
 @pytest.mark.parametrize("config", [DenseConfig, ClippedConfig])
+@accepts_loss
 def test_a_tfmot_config_trains_saves_and_exports(K, config, tmp_path):
     q = compiled(calibrated(classifier(K), rules=[kqat.Rule("head", config=config())]))
     before = q.get_layer("head").kernel.numpy()

@@ -8,7 +8,18 @@ import pytest
 import tensorflow as tf
 from model_table import MODELS
 from runtimes import on_micro
-from support import chain, data_for, disturbed, graph, noise, read, same, state, variation_kept
+from support import (
+    accepts_loss,
+    chain,
+    data_for,
+    disturbed,
+    graph,
+    noise,
+    read,
+    same,
+    state,
+    variation_kept,
+)
 
 import kqat
 from kqat.convert.choices import Annotator
@@ -61,6 +72,7 @@ def test_the_bits_go_where_the_outputs_need_them(K, tmp_path):
 
 
 @pytest.mark.parametrize("target", [None, "micro", "micro-compressed", "ethos-u"])
+@accepts_loss
 def test_the_error_gives_the_smallest_size_that_works(target, tmp_path):
     model = loud_and_quiet()
     with pytest.raises(kqat.KqatError, match="does not fit in 100 bytes") as caught:
@@ -145,6 +157,7 @@ def with_dropout_and_norm(K, head=None):
 
 
 @pytest.mark.parametrize("head", [None, "softmax"])
+@accepts_loss
 def test_training_gains_on_unseen_data_and_leaves_an_ordinary_model(K, head):
     model, x = (
         with_dropout_and_norm(K, head),

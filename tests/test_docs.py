@@ -8,7 +8,18 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from support import calibrated, chain, classifier, data_for, decibels, images, labels, same, state
+from support import (
+    accepts_loss,
+    calibrated,
+    chain,
+    classifier,
+    data_for,
+    decibels,
+    images,
+    labels,
+    same,
+    state,
+)
 
 import kqat
 from kqat.ir.ops import OPS
@@ -42,6 +53,7 @@ def rows(section):
         "docs/transformers.md",
     ],
 )
+@accepts_loss
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = chain(keras, classifier(keras), keras.layers.Softmax())

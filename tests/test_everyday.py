@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from support import (
+    accepts_loss,
     calibrated,
     chain,
     classifier,
@@ -122,6 +123,7 @@ def test_a_batch_that_cannot_be_filled_up_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("count", "offset"), [(1, 0), (256, 1000)])
+@accepts_loss
 def test_rounding_on_awkward_data_does_no_harm(count, offset):
     model, x = chain(keras, L.Dense(64, "relu"), L.Dense(8), shape=(64,)), noise(256, 64) + offset
     q = kqat.quantize_model(model, calibration_data=x, bits=(4, 8))

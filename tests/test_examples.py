@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import accepts_loss
 
 import kqat
 
@@ -19,6 +20,7 @@ SAYS = {
 
 
 @pytest.mark.parametrize("name", SAYS)
+@accepts_loss
 def test_it_runs(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(FOLDER)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from model_table import MODELS
 from support import (
+    accepts_loss,
     calibrated,
     chain,
     classifier,
@@ -92,12 +93,14 @@ def test_inputs_and_outputs_keep_their_order_and_names(K, path):
 
 @pytest.mark.parametrize("name", ["one_dimension", "attention", "separable_and_transposed"])
 @pytest.mark.parametrize("options", [{"bits": (4, 8)}, {"bits": (8, 16)}], ids=str)
+@accepts_loss
 def test_other_widths_with_a_free_batch(name, options, path):
     model = disturbed(MODELS[name][0](tf.keras))
     exported_and_verified(calibrated(model, **options), path, batch_size=None)
 
 
 @pytest.mark.parametrize(("bits", "dtype"), [(2, "int2"), (4, "int4"), (6, "int8")])
+@accepts_loss
 def test_narrow_weights_keep_their_grid(K, path, bits, dtype):
     q = calibrated(classifier(K), rules=[kqat.Rule("head", bits=(bits, 8))])
     kernels = {t.name: t for t in exported_and_verified(q, path).tensors() if "kernel" in t.name}

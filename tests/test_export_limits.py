@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_model_optimization as tfmot
 from support import (
+    accepts_loss,
     calibrated,
     chain,
     classifier,
@@ -119,6 +120,7 @@ def test_many_16_bit_values_add_up_right(reduce, path):
         (lambda x: tf.matmul(x, x, transpose_b=True), (1, 140_000), 8),
     ],
 )
+@accepts_loss
 def test_other_sums_that_could_overflow_are_refused(function, shape, bits, path):
     x = noise(2, *shape)
     q = kqat.quantize_model(function_model(function, x), calibration_data=x, bits=(8, bits))

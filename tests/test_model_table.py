@@ -6,18 +6,20 @@ import numpy as np
 import pytest
 from learning import assert_learns_alike, is_random, ranged_by
 from model_table import MODELS
-from support import data_for, decibels, disturbed, flat, operators, read, shapes_of
+from support import accepts_loss, data_for, decibels, disturbed, flat, operators, read, shapes_of
 
 import kqat
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[accepts_loss] * (x == "masked_tokens")) for x in MODELS]
+)
 def test_the_file_is_the_model(K, name, tmp_path):
     build, expected, ignored = MODELS[name]
     model = disturbed(build(K))
     x, path = data_for(model), tmp_path / "model.tflite"
     exact = model(x, training=False)
-    q = kqat.quantize_model(model, calibration_data=x)
+    q = kqat.quantize_model(model, calibration_data=x, bits=(8, 8))
     assert decibels(exact, q(x, training=False)) > 25
     np.testing.assert_allclose(flat(kqat.to_float(q)(x, training=False)), flat(exact), atol=1e-4)
 

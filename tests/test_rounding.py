@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import chain, decibels, disturbed, images, same, state
+from support import accepts_loss, chain, decibels, disturbed, images, same, state
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import kqat
@@ -55,6 +55,7 @@ def test_the_factors_solve_each_groups_equations():
 
 
 @pytest.mark.parametrize("options", [{}, {"per_channel": (False, False)}], ids=str)
+@accepts_loss
 def test_optimized_rounding_keeps_more_signal_on_new_data(K, options):
     L = K.layers
     stem = [L.Conv2D(8, 3, use_bias=False), L.BatchNormalization(), L.ReLU(), L.DepthwiseConv2D(3)]
@@ -80,6 +81,7 @@ def test_training_leaves_the_grids_that_rounding_chose(K):
     np.testing.assert_array_equal(kqat.integer_weights(q)["dense"].scale, before)
 
 
+@accepts_loss
 def test_inputs_that_hardly_vary_about_a_large_mean():
     """Summed in float32 as they are, their covariance would be round-off, and not positive."""
     random = np.random.default_rng(0)
@@ -92,6 +94,7 @@ def test_inputs_that_hardly_vary_about_a_large_mean():
     assert decibels(model(x), q(x)) > before + 10
 
 
+@accepts_loss
 def test_a_kernel_with_many_inputs_is_rounded_in_parts(monkeypatch):
     random = np.random.default_rng(0)
     x = np.float32(random.normal(size=(400, 6)) @ random.normal(size=(6, 90))) + 3

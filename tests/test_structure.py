@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support import chain, decibels, disturbed, images, same, state
+from support import accepts_loss, chain, decibels, disturbed, images, same, state
 
 import kqat
 from kqat.compat import tfmot
@@ -111,6 +111,7 @@ def test_what_is_no_structure(kernel):
     assert find_structure(np.float32(kernel)) is None
 
 
+@accepts_loss
 def test_zeros_that_are_not_from_pruning(K):
     table = K.layers.Embedding(11, 8)
     dense = K.layers.Dense(8, kernel_constraint="non_neg")

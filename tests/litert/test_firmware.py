@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 from model_table import MODELS
 from runtimes import micro_runtime, on_micro
-from support import calibrated, chain, classifier, data_for, disturbed, images
+from support import accepts_loss, calibrated, chain, classifier, data_for, disturbed, images
 
 import kqat
 
 L = keras.layers
 
 
+@accepts_loss
 def test_work_and_bytes_are_counted_by_layer(tmp_path):
     layers = [
         L.Conv2D(6, 3, name="conv"),
@@ -56,6 +57,7 @@ def loads_on_micro(path, arena):
     ],
     ids=str,
 )
+@accepts_loss
 def test_the_arena_is_enough_and_not_much_more(name, bits, target, tmp_path):
     path = tmp_path / "q.tflite"
     kqat.export(calibrated(disturbed(MODELS[name][0](keras)), bits=bits), path, target=target)

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
-from support import calibrated, chain, classifier, data_for, function_model, images, read
+from support import (
+    accepts_loss,
+    calibrated,
+    chain,
+    classifier,
+    data_for,
+    function_model,
+    images,
+    read,
+)
 
 import kqat
 from kqat.backends.litert import flatbuffer
@@ -36,6 +45,7 @@ ROWS = images(4, (6,))
         ("GATHER", 5, lambda x: tf.math.top_k(x, 2).values, ROWS, (8, 8)),
     ],
 )
+@accepts_loss
 def test_an_operator_s_version(kind, version, function, x, bits):
     model = (
         chain(keras, function, shape=(6,))
@@ -56,6 +66,7 @@ def test_an_operator_s_version(kind, version, function, x, bits):
         ({"target": "micro"}, "2.21.0", "for QUANTIZE from int8 to int16"),
     ],
 )
+@accepts_loss
 def test_inspect_and_the_metadata_name_the_release(options, version, words, tmp_path):
     model = chain(keras, L.Dense(8, "softplus"), L.LayerNormalization(), shape=(6,))
     kqat.export(calibrated(model, **options), tmp_path / "q.tflite")

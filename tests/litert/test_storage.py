@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from runtimes import on_micro
-from support import calibrated, chain, data_for, decibels, disturbed, operators, read
+from support import accepts_loss, calibrated, chain, data_for, decibels, disturbed, operators, read
 
 import kqat
 from kqat.backends.litert.interpreter import Runner
@@ -28,6 +28,7 @@ def test_narrow_codes_are_packed_from_the_lowest_bits():
 
 @pytest.mark.parametrize("activations", [8, 16])
 @pytest.mark.parametrize("channels", [64, 63])
+@accepts_loss
 def test_dense_and_pointwise_kernels_take_two_bits(channels, activations, tmp_path):
     model = disturbed(
         chain(keras, L.Conv2D(channels, 1, activation="relu"), L.Dense(32), shape=(3, 3, 64))
@@ -40,6 +41,7 @@ def test_dense_and_pointwise_kernels_take_two_bits(channels, activations, tmp_pa
     assert [op.version for op in kernels] == [14, 14]
 
 
+@accepts_loss
 def test_firmware_gets_no_two_bit_kernels_unasked(tmp_path):
     q = calibrated(chain(keras, L.Dense(8), shape=(8,)), bits=(2, 8), per_channel=(False, False))
     exported(q, tmp_path / "q.tflite", target="micro")
@@ -49,6 +51,7 @@ def test_firmware_gets_no_two_bit_kernels_unasked(tmp_path):
 
 
 @pytest.mark.parametrize("bits", [(2, 8), (3, 8), (4, 8), (5, 8), (6, 8), (7, 8), (4, 16)], ids=str)
+@accepts_loss
 def test_tflite_micro_unpacks_any_width(bits, tmp_path):
     stem = [L.Conv2D(63, 3, activation="relu"), L.DepthwiseConv2D(7, padding="same")]
     tail = [L.Conv2DTranspose(7, 3), L.Flatten(), L.Dense(31)]

@@ -9,6 +9,7 @@ import tensorflow as tf
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 from support import (
+    accepts_loss,
     boxes_and_scores,
     calibrated,
     chain,
@@ -19,6 +20,7 @@ from support import (
     function_model,
     graph,
     images,
+    lossy,
     noise,
     output_grid,
 )
@@ -135,6 +137,7 @@ def test_inputs_and_outputs_keep_their_names_order_and_layout(io_dtype, path):
         assert decibels(expected, (np.float32(y) - (p["zero_point"] or 0)) * (p["scale"] or 1)) > 45
 
 
+@accepts_loss
 def test_onnx_s_own_evaluator_gives_the_model_s_answers(path):
     q, x = calibrated(residual(keras), bits=(4, 16)), images(2)
     kqat.export(q, path, batch_size=2, io_dtype="float32")
@@ -145,11 +148,12 @@ def test_onnx_s_own_evaluator_gives_the_model_s_answers(path):
 @pytest.mark.parametrize(
     "scheme", [{"bits": (3, 4)}, {"symmetric": (False, False)}, {"narrow_range": (False, True)}]
 )
+@accepts_loss
 def test_it_holds_the_schemes_that_tflite_lacks(scheme, path):
     q, x = calibrated(residual(keras), **scheme), 3 * images()
     kqat.export(q, path)
     report = kqat.verify(q, path, x)
-    assert report.ok and report.largest_difference_steps <= 2, str(report)
+    assert report.is_the_model and report.largest_difference_steps <= 2, str(report)
 
 
 @pytest.mark.parametrize("name", ["conv/kernel", "conv/scale", "head/bias"])
@@ -168,7 +172,7 @@ def test_verify_names_the_layer_whose_number_changed(name, path):
 
 def test_compare_finds_the_lost_part_of_an_output(path):
     model, x = boxes_and_scores()
-    kqat.export(kqat.quantize_model(model, calibration_data=x), path)
+    kqat.export(lossy(model, x), path)
     assert not kqat.compare(model, path, x).ok
     kqat.export(kqat.auto_quantize(model, x, target="onnxruntime"), path)
     assert kqat.compare(model, path, x).ok

@@ -5,7 +5,7 @@ import onnx
 import pytest
 import sequence_models
 from conformance.samples import ON_REALS, SAMPLES, model_of
-from support import decibels, disturbed, noise
+from support import accepts_loss, decibels, disturbed, noise
 
 import kqat
 from kqat.backends.onnx.operators import LOWERINGS
@@ -51,6 +51,7 @@ WIDE = [
 @pytest.mark.parametrize(
     "name", dict.fromkeys([*WIDE, *ON_REALS]), ids=lambda x: x if x in WIDE else f"more-{x}"
 )
+@accepts_loss
 def test_in_4_and_16_bits(name, tmp_path):
     steps, x, *_ = SAMPLES[name]
     q = kqat.quantize_model(model_of(steps, x), calibration_data=x, bits=(4, 16))
