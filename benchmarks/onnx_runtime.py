@@ -108,7 +108,7 @@ def write_and_check(contender, model, examples, tested, path):
     if not saved.exists() and contender == "auto_quantize":
         kqat.auto_quantize(model, examples, target="onnxruntime").save(saved)
     elif not saved.exists():
-        kqat.quantize_model(model, calibration_data=examples).save(saved)
+        kqat.quantize_model(model, calibration_data=examples, bits=(8, 8)).save(saved)
     q = keras.models.load_model(saved)
     kqat.export(q, path, io_dtype="float32")
     onnx.checker.check_model(path, full_check=True)
