@@ -109,10 +109,10 @@ def _has_lost_answers(answers: Answers, probe: Probe, untrained_depth: int) -> b
     """Whether the figures show a loss that matters. For an untrained model, only some sorts do."""
     if answers.ok or probe.is_random:
         return False
-    if untrained_depth < SHALLOW:
-        return True
     figures = answers.all_figures
     is_whole_kept = all(x.ok for x in figures if x.aspect is Aspect.WHOLE)
+    if not untrained_depth or (untrained_depth < SHALLOW and not is_whole_kept):
+        return True
     small = (x for x in figures if x.aspect in (Aspect.SMALL_COLUMNS, Aspect.DIFFERENCE))
     loses_detail = any(x.is_at_chance or (is_whole_kept and not x.ok) for x in small)
     return loses_detail or not answers.keeps_magnitudes or not _keeps_inputs(probe)

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from support import chain, classifier, images, lossy, noise, same, sensor, state
+from support import chain, classifier, disturbed, images, lossy, noise, same, sensor, state
 
 import kqat
 
@@ -141,3 +141,11 @@ def test_verify_fails_a_file_at_chance_level_and_warns_of_a_loss_that_was_asked_
 def test_an_output_that_only_scales_its_input_is_left_in_plain_int8():
     model = chain(keras, L.BatchNormalization(), shape=(4,))
     assert "Chosen" not in kqat.summary(kqat.quantize_model(model, calibration_data=noise(64, 4)))
+
+
+def test_a_new_head_on_trained_normalizations_is_left_in_plain_int8():
+    block = (L.Conv2D(4, 3, use_bias=False), L.BatchNormalization(), L.ReLU())
+    body = disturbed(chain(keras, *block, L.Conv2D(4, 1, use_bias=False), shape=(48, 48, 3)))
+    model = chain(keras, body, L.GlobalAveragePooling2D(), L.Dense(3), shape=(48, 48, 3))
+    q = kqat.quantize_model(model, calibration_data=(x := images(32, (48, 48, 3))))
+    assert "Chosen" not in kqat.summary(q) and not kqat.compare(model, q, x).ok
