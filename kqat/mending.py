@@ -25,14 +25,15 @@ from kqat.model.untrained import DEEP, SHALLOW
 from kqat.searching import Attempt
 from kqat.tables import printable
 from kqat.tuning.calibration import set_ranges
-from kqat.tuning.search.examples import SAMPLE_SIZE, Examples, with_rare
+from kqat.tuning.search.examples import Examples, with_rare
+from kqat.tuning.search.finishing import CHEAP_VALUES
 from kqat.tuning.search.flow import Flow
 from kqat.tuning.search.port_columns import Needs, port_needs
 
 # The check after calibration runs this share of the examples, or all that cost next to nothing.
 _CHECKED_SHARE = 1 / 12
-_CHEAP_VALUES = 2**20
-_FEWEST = 4
+_FREE_VALUES = 2**20
+_FEWEST, _MOST_CHECKED = 4, 4096
 # Between these margins, in decibels, a few examples cannot decide, and it runs more.
 _DOUBTFUL = (-6.0, 2.0)
 _ENOUGH = 32
@@ -82,7 +83,9 @@ def with_kept_ports(converter: Converter, conversion: Conversion, limits: Limits
 def calibrated_loss(conversion: Conversion, limits: Limits, untrained_depth: int) -> Attempt | None:
     """Calibrate the model on all the data. If it loses the answers, return what it keeps."""
     replay = Replay(conversion.q)
-    probe = Probe(replay, Sample(SAMPLE_SIZE), Extremes(replay)) if untrained_depth < DEEP else None
+    probe = (
+        Probe(replay, Sample(_MOST_CHECKED), Extremes(replay)) if untrained_depth < DEEP else None
+    )
     set_ranges(replay, conversion.original.data, only_unseen=True, probe=probe)
     if probe is None:
         return None
@@ -95,12 +98,13 @@ def calibrated_loss(conversion: Conversion, limits: Limits, untrained_depth: int
 def _checked(probe: Probe, examples: Examples) -> Answers:
     """What a calibrated model keeps of its unrounded outputs, on a small share of the data."""
     count = max(
-        int(probe.sample.seen * _CHECKED_SHARE), probe.examples_within(_CHEAP_VALUES), _FEWEST
+        int(probe.sample.seen * _CHECKED_SHARE), probe.examples_within(_FREE_VALUES), _FEWEST
     )
     with probe.replay.keeping_weights({}):
         answers = probe.answers(probe.large_batches(stop=count))
         if _DOUBTFUL[0] < answers.worst.margin < _DOUBTFUL[1]:
-            answers = probe.answers(probe.large_batches(answers.examples, _ENOUGH), answers)
+            more = max(_ENOUGH, probe.examples_within(CHEAP_VALUES))
+            answers = probe.answers(probe.large_batches(answers.examples, more), answers)
         rare = examples.rare.part(0, max(count // 2, _FEWEST)).batches(probe.large_batch_size)
         return with_rare(answers, lambda usual: probe.answers(rare, usual))
 

@@ -33,9 +33,9 @@ _LEAST = {
     Aspect.SMALL_COLUMNS: LEAST_DECIBELS,
     Aspect.COLUMN: 12,
     Aspect.DIFFERENCE: 12,
-    Aspect.EVENTS: 14,
+    Aspect.EVENTS: LEAST_DECIBELS,
 }
-_FEWEST_EVENTS = 4.0  # so a column fails for a single lost event, unless it has more than twenty
+_FEWEST_EVENTS = 8.0  # so a column fails for a single lost event, unless it has more than forty
 # Each of an integer output's few values may be lost in this share of its examples and three more.
 _MOST_LOST, _SPARE_EXAMPLES = 0.3, 3
 _LARGE = 1 / 3**2  # of the columns' mean energy

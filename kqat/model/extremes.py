@@ -21,7 +21,7 @@ Visit = tuple[LayerCall, list[Signal], list[Signal]]
 
 # Each column of a tensor is watched if it and an example have at most this many values.
 _SMALL, _MOST_COLUMNS = 2**13, 256
-_HOLDERS = 8  # an output keeps so many records for each column, from different batches
+_HOLDERS = 48  # an output keeps so many records for each column, each from another batch
 # A record is rare if it lies beyond a usual batch's extreme by this share of all that was seen.
 _RARE = 0.2
 
@@ -29,19 +29,20 @@ _RARE = 0.2
 class _Records:
     """The least and the greatest value of a tensor, and of each of its columns if it is small."""
 
-    def __init__(self, columns: int, shares: int) -> None:
+    def __init__(self, columns: int, holders: int) -> None:
         # The least values are negated, so that greater is always more extreme.
-        self._best = np.full((shares, 2, columns), -np.inf)
+        self._best = np.full((holders, 2, columns), -np.inf)
         self._holders = np.empty(self._best.shape, object)
         self._total, self._batches = np.zeros((2, columns)), 0
 
     def add(self, extremes: np.ndarray, start: int, example: Callable[[int], Batch]) -> None:
         """Take a batch of shape (examples, 2, columns). `example(start)` copies its first."""
-        share, highest = self._batches % len(self._best), extremes.max(0)
+        highest = extremes.max(0)
         self._total, self._batches = self._total + highest, self._batches + 1
-        for place in zip(*np.nonzero(highest > self._best[share]), strict=True):
-            self._best[share][place] = highest[place]
-            self._holders[share][place] = example(start + int(extremes[:, *place].argmax()))
+        for side, column in np.argwhere(highest > self._best.min(0)):
+            place = self._best[:, side, column].argmin(), side, column
+            self._best[place] = highest[side, column]
+            self._holders[place] = example(start + int(extremes[:, side, column].argmax()))
 
     def rarest(self) -> list[tuple[float, Batch]]:
         """How rare each record is, with its example. The whole tensor's come first."""
