@@ -19,8 +19,8 @@ import tf_keras as keras
 from converter import converted
 
 import kqat
-from kqat.compat import tfmot
-from kqat.tables import table
+from kqat.core.compat import tfmot
+from kqat.core.tables import table
 from kqat.tuning.calibration import METHODS
 
 CALIBRATION_IMAGES = 512

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from tflite_micro.python.tflite_micro import runtime
 
-from kqat.backends.litert import flatbuffer
-from kqat.backends.litert.arena import arena_bytes
-from kqat.tables import table
+from kqat.core.tables import table
+from kqat.formats.litert import flatbuffer
+from kqat.formats.litert.arena import arena_bytes
 
 
 def loads_in(content, size):

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 import kqat
-from kqat.tables import table
+from kqat.core.tables import table
 
 STEPS, UNTRAINED_IMAGES = 2000, 512
 WIDTHS = {"litert": (4, 8), "micro-compressed": (2, 3, 4, 6)}

@@ -14,7 +14,7 @@ import numpy as np
 from pretrained_resnet import all_images
 
 import kqat
-from kqat.tables import table
+from kqat.core.tables import table
 
 
 def main():

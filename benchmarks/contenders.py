@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 import kqat
-from kqat.compat import tfmot
+from kqat.core.compat import tfmot
 
 warnings.filterwarnings("ignore", "`shuffle=True`")
 tf.get_logger().setLevel("ERROR")

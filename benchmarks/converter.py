@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from kqat.compat import frozen_function
+from kqat.core.compat import frozen_function
 
 
 def converted(model, int8, examples=None):

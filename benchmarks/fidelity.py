@@ -20,9 +20,9 @@ import tensorflow as tf
 from tflite_micro.python.tflite_micro import runtime
 
 import kqat
-from kqat import compat
-from kqat.backends.litert import flatbuffer
-from kqat.backends.litert.interpreter import Runner
+from kqat.core import compat
+from kqat.formats.litert import flatbuffer
+from kqat.formats.litert.interpreter import Runner
 
 KERNEL_OPERATORS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
 

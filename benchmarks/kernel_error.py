@@ -2,7 +2,7 @@
 
     python benchmarks/kernel_error.py
 
-`verify` allows them the tolerances in `kqat.backends.litert.operators`.
+`verify` allows them the tolerances in `kqat.formats.litert.operators`.
 """
 
 import tempfile
@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 import kqat
-from kqat.tables import table
+from kqat.core.tables import table
 
 L = keras.layers
 SPANS = (0.02, 0.3, 2.0, 6.0, 20.0, 200.0)

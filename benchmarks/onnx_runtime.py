@@ -24,7 +24,7 @@ from onnxruntime import quantization
 from pretrained_resnet import read_images
 
 import kqat
-from kqat.tables import table
+from kqat.core.tables import table
 
 CONTENDERS = ["float", "static quantizer", "kqat"]
 TURNS = 30

@@ -11,7 +11,7 @@ from converter import converted
 from PIL import Image
 
 import kqat
-from kqat.tables import table
+from kqat.core.tables import table
 
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 CONTENDERS = ["float", "post-training", "kqat", "kqat 4-bit", "kqat mixed"]

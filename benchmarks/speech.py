@@ -19,10 +19,10 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
-from kqat.backends.litert import flatbuffer, worker
-from kqat.backends.litert.kernel_sets import runs_on
-from kqat.deployed.running import outputs_by_run
-from kqat.tables import table
+from kqat.core.tables import table
+from kqat.formats.deployed.running import outputs_by_run
+from kqat.formats.litert import flatbuffer, worker
+from kqat.formats.litert.kernel_sets import runs_on
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import spoken_digits

@@ -15,8 +15,8 @@ import keras
 import numpy as np
 from contenders import SETTINGS, batch, compiled, convert, keras_of, network, repeated
 
-from kqat.compat import Callback
-from kqat.tables import table
+from kqat.core.compat import Callback
+from kqat.core.tables import table
 
 CONTENDERS = ["float/keras", "tfmot/tf_keras", "live/keras", "live/tf_keras", "frozen/keras"]
 TORCH = "float/PyTorch"

@@ -20,8 +20,8 @@ from PIL import Image
 from tokenizers import BertWordPieceTokenizer
 
 import kqat
-from kqat.compat import frozen_function
-from kqat.tables import table
+from kqat.core.compat import frozen_function
+from kqat.core.tables import table
 
 CONTENDERS = ["float", "converter, dynamic range", "converter, int8", "kqat.auto_quantize"]
 TURNS = 15

@@ -5,23 +5,22 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-from kqat.registration import register_stand_ins
+from kqat.core.registration import register_stand_ins
 
 if TYPE_CHECKING:
     from kqat import applications, callbacks, layers
-    from kqat.annotate import Rule, annotate_layer
-    from kqat.automatic import auto_quantize
-    from kqat.backends.litert.runtime import TFLiteModel
-    from kqat.backends.onnx.runtime import ONNXModel
-    from kqat.checking import inspect, verify
-    from kqat.comparing import compare
-    from kqat.configs import QuantizeConfig
-    from kqat.errors import AccuracyWarning, KqatError
-    from kqat.exporting import export
-    from kqat.model.introspection import integer_weights, summary
-    from kqat.model.replay import is_quantized
-    from kqat.model.unquantize import to_float
-    from kqat.quantize import quantize_model
+    from kqat.analysis.introspection import integer_weights, summary
+    from kqat.analysis.unquantize import to_float
+    from kqat.annotate import QuantizeConfig, Rule, annotate_layer
+    from kqat.api.auto_quantize import auto_quantize
+    from kqat.api.compare import compare
+    from kqat.api.export import export
+    from kqat.api.quantize import quantize_model
+    from kqat.api.verify import inspect, verify
+    from kqat.core.errors import AccuracyWarning, KqatError
+    from kqat.formats.litert.runtime import TFLiteModel
+    from kqat.formats.onnx.runtime import ONNXModel
+    from kqat.layers.replay import is_quantized
     from kqat.tuning.calibration import calibrate
     from kqat.tuning.distillation import distill
     from kqat.tuning.reestimation import reestimate_bn
@@ -57,27 +56,27 @@ __all__ = [
 
 # Each name is imported on first use, so that `kqat --help` does not wait for TensorFlow.
 _HOMES = {
-    "AccuracyWarning": "errors",
-    "KqatError": "errors",
-    "ONNXModel": "backends.onnx.runtime",
-    "QuantizeConfig": "configs",
+    "AccuracyWarning": "core.errors",
+    "KqatError": "core.errors",
+    "ONNXModel": "formats.onnx.runtime",
+    "QuantizeConfig": "annotate",
     "Rule": "annotate",
-    "TFLiteModel": "backends.litert.runtime",
+    "TFLiteModel": "formats.litert.runtime",
     "annotate_layer": "annotate",
-    "auto_quantize": "automatic",
+    "auto_quantize": "api.auto_quantize",
     "calibrate": "tuning.calibration",
-    "compare": "comparing",
+    "compare": "api.compare",
     "distill": "tuning.distillation",
-    "export": "exporting",
-    "inspect": "checking",
-    "integer_weights": "model.introspection",
-    "is_quantized": "model.replay",
+    "export": "api.export",
+    "inspect": "api.verify",
+    "integer_weights": "analysis.introspection",
+    "is_quantized": "layers.replay",
     "optimize_rounding": "tuning.rounding",
-    "quantize_model": "quantize",
+    "quantize_model": "api.quantize",
     "reestimate_bn": "tuning.reestimation",
-    "summary": "model.introspection",
-    "to_float": "model.unquantize",
-    "verify": "checking",
+    "summary": "analysis.introspection",
+    "to_float": "analysis.unquantize",
+    "verify": "api.verify",
 }
 
 

@@ -5,14 +5,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from kqat import compat
-from kqat.backends.litert.runtime import TFLiteModel
-from kqat.compat.training import loss_totals, next_learning_rate
-from kqat.errors import KqatError
-from kqat.exporting import export
-from kqat.model import feeding
-from kqat.model.replay import Replay
-from kqat.model.scoring import score
+from kqat.analysis.scoring import score
+from kqat.api.export import export
+from kqat.core import compat
+from kqat.core.compat.training import loss_totals, next_learning_rate
+from kqat.core.data import feeding
+from kqat.core.errors import KqatError
+from kqat.formats.litert.runtime import TFLiteModel
+from kqat.layers.replay import Replay
 
 __all__ = ["Monitor", "TFLiteMetrics"]
 

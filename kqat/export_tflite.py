@@ -1,56 +1,40 @@
-"""The bytes of a `.tflite` file, checked before anyone receives them."""
+"""The bytes of a `.tflite` file, or of its C source, run once before anyone receives them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
-from kqat import compat
-from kqat.backends.litert import flatbuffer
-from kqat.backends.litert.arithmetic_limits import check_sums
-from kqat.backends.litert.builder import Trial
-from kqat.backends.litert.compression import with_decoders
-from kqat.backends.litert.lowering import lower
-from kqat.backends.litert.targets import check_target
-from kqat.backends.litert.trial_runs import check_runs_on_micro
-from kqat.deployed.content import File
-from kqat.deployed.lowering import Form
-from kqat.devices import LITERT, MICRO
-from kqat.errors import KqatError
-from kqat.model.replay import Replay
+from kqat.core.errors import KqatError
+from kqat.core.targets import LITERT, MICRO
+from kqat.formats.deployed.lowering import Form
+from kqat.formats.litert.c_array import c_source
+from kqat.formats.litert.self_test import input_codes
+from kqat.formats.litert.smoke_tests import check_runs, check_runs_on_micro
+from kqat.formats.litert.writing import Written, written
+from kqat.layers.replay import Replay
 
-_LARGEST_FILE = 2**31 - 2**20
 _FOR_FIRMWARE = (
     "Quantize with target='micro', which picks forms that run there, and change any layer that it "
     "refuses. For an array that LiteRT will read, export with target='litert'."
 )
-_WITHOUT_ARITHMETIC = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SHAPE")
-# These take real values as they are, where rounding would change what they decide.
-_DECISIONS = ("CAST", "EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 
-class Written(NamedTuple):
-    """A file's content, its bytes, and the runs by which to check its float layers."""
-
-    file: File
-    content: bytes
-    trials: Sequence[Trial]
+def tflite_bytes(replay: Replay, form: Form, target: str | None) -> bytes:
+    file, content, trials = written(replay, form, target or LITERT)
+    check_runs(file, content, trials)
+    return content
 
 
-def written(replay: Replay, form: Form, target: str, checks_target: bool = True) -> Written:
-    with compat.in_full_precision():
-        lowered, trials = lower(replay, form, target)
-    file = lowered.file
-    check_integer_only(file)
-    check_sums(file)
-    if checks_target:
-        check_target(file, target)
-    if sum(len(tensor.data or b"") for tensor in file.tensors()) > _LARGEST_FILE:
-        raise KqatError(
-            "The weights exceed the 2 GiB of a .tflite file. Use fewer bits or weights."
-        )
-    return Written(file, flatbuffer.encode(with_decoders(file)), trials)
+def c_bytes(
+    replay: Replay, form: Form, target: str | None, path: Path, example: Any, for_litert: bool
+) -> bytes:
+    file, content, trials = (
+        written(replay, form, LITERT) if for_litert else _written_for_firmware(replay, form, target)
+    )
+    check_runs(file, content, trials)
+    return c_source(file, content, path, input_codes(file, example))
 
 
-def written_for_firmware(replay: Replay, form: Form, target: str | None) -> Written:
+def _written_for_firmware(replay: Replay, form: Form, target: str | None) -> Written:
     """The file for a C array, which TFLite Micro must run."""
     is_chosen = target not in (None, LITERT)
     result = written(replay, form, target if target and is_chosen else MICRO, is_chosen)
@@ -64,15 +48,3 @@ def written_for_firmware(replay: Replay, form: Form, target: str | None) -> Writ
                 "target='micro', or export it with that target if the size does not matter."
             )
     return result
-
-
-def check_integer_only(file: File) -> None:
-    """Floats may appear only in skipped layers, conversions and decisions, or for their shape."""
-    for operator in file.operators():
-        is_expected = operator.in_island or operator.kind in _WITHOUT_ARITHMETIC
-        is_expected |= operator.kind in _DECISIONS and not operator.outputs[0].is_float
-        if not is_expected and any(tensor.is_float for tensor in operator.tensors):
-            raise KqatError(
-                f"Layer '{operator.layer}' would leave the float operator {operator.kind} in the "
-                "file. Replace the layer, or export to .pb."
-            )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
 import pytest
 
-from kqat import compat
+from kqat.core import compat
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +25,8 @@ def K(request):
 
 # `pytest -m quick`: the tests whose ids match, on Keras 3 only.
 QUICK = re.compile(
-    r"tests/(convert/|numerics/test_grid|litert/test_targets)"
-    r"|tests/test_(operators|private_names|errors|rounding|losses|ranges)\.py"
+    r"tests/(.*test_(capture|passes)|core/numerics/test_grid|formats/litert/test_targets)"
+    r"|/test_(operators|private_names|errors|rounding|losses|ranges)\.py"
     r"|test_the_file_is_the_model|test_every_structure_reloads|test_values_and_gradients"
     r"|test_the_standard_callbacks|test_help_explains|test_released_signatures_stay"
 )

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
-from kqat import compat
+from kqat.core import compat
 
 
 def wavy(outputs):

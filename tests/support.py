@@ -6,11 +6,11 @@ import pytest
 import tensorflow as tf
 
 import kqat
-from kqat import compat
-from kqat.backends.litert import flatbuffer
+from kqat.core import compat
+from kqat.core.data import feeding
+from kqat.formats.litert import flatbuffer
 from kqat.layers.base import Mode
-from kqat.model import feeding
-from kqat.model.replay import Replay
+from kqat.layers.replay import Replay
 
 IMAGE = (8, 8, 3)
 VOCABULARY = 11

@@ -21,7 +21,7 @@ from support import (
 )
 
 import kqat
-from kqat.compat import tfmot
+from kqat.core.compat import tfmot
 
 tfmot_api = tfmot.quantization.keras
 
@@ -153,7 +153,7 @@ def test_to_float_gives_the_trained_weights_in_stock_layers(K):
     q = compiled(calibrated(classifier(K)))
     q.fit(images(), labels(), verbose=0)
     model = kqat.to_float(q)
-    assert all(map(kqat.compat.is_stock, model.layers))
+    assert all(map(kqat.core.compat.is_stock, model.layers))
     np.testing.assert_array_equal(
         model.get_layer("conv").kernel.numpy(), q.get_layer("conv").kernel.numpy()
     )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-from kqat.errors import KqatError
-from kqat.files import PathLike, expanded
+from kqat.core.errors import KqatError
+from kqat.core.files import PathLike, expanded
 
 ImageShape = Sequence[int | None]
 IMAGENET_CLASSES = 1000

@@ -5,8 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from kqat.applications.arguments import ImageShape, check_arguments, load_keras_weights
-from kqat.errors import KqatError
-from kqat.files import PathLike
+from kqat.core.errors import KqatError
+from kqat.core.files import PathLike
 
 
 def LeNet5(

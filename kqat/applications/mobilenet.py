@@ -10,8 +10,8 @@ from kqat.applications.arguments import (
     check_arguments,
     load_keras_weights,
 )
-from kqat.errors import KqatError
-from kqat.files import PathLike
+from kqat.core.errors import KqatError
+from kqat.core.files import PathLike
 
 
 def MobileNetV2(

@@ -11,7 +11,7 @@ from kqat.applications.arguments import (
     load_keras_weights,
 )
 from kqat.applications.timm_weights import download_resnet50, load_timm_weights
-from kqat.files import PathLike, expanded
+from kqat.core.files import PathLike, expanded
 
 # Width and number of blocks.
 _STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))

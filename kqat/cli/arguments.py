@@ -7,8 +7,8 @@ from collections.abc import Collection
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from kqat.devices import DEVICES
-from kqat.files import expanded
+from kqat.core.files import expanded
+from kqat.core.targets import DEVICES
 from kqat.training.recipes import RECIPES
 from kqat.training.settings import Settings, flag
 

@@ -8,14 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
-from kqat.checking import opened
+from kqat.api.verify import opened
 from kqat.cli.examples import labelled_images, ready_inputs, settings_from_flags
 from kqat.cli.outcome import Outcome
 from kqat.cli.outputs import check_outputs
 from kqat.cli.process import stop_at_once_on_signals
 from kqat.cli.quantizing import quantize
-from kqat.errors import KqatError
-from kqat.files import is_same_file
+from kqat.core.errors import KqatError
+from kqat.core.files import is_same_file
 from kqat.training import run as training_run
 from kqat.training import run_folder
 from kqat.training.evaluation import accuracy, keras_predictor, tflite_predictor

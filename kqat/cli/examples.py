@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from kqat.cli.arguments import given_settings
 from kqat.cli.inputs import arrays_for, nested_for
-from kqat.deployed.content import File
-from kqat.deployed.running import FileModel
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
+from kqat.formats.deployed.content import File
+from kqat.formats.deployed.running import FileModel
 from kqat.training.data import Split
 from kqat.training.networks import preprocessing_for, scale_for
 from kqat.training.pipeline import plain_batches

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
-from kqat.errors import KqatError
-from kqat.model import feeding
+from kqat.core import compat
+from kqat.core.data import feeding
+from kqat.core.errors import KqatError
 from kqat.training.data.folders import images_under
 from kqat.training.data.image_files import SUFFIXES, full_range_kinds, read_image
 from kqat.training.data.numpy_files import read_arrays

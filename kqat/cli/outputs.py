@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from kqat.errors import KqatError
-from kqat.exporting import C_SUFFIXES
-from kqat.files import PathLike, is_same_file
+from kqat.api.export import C_SUFFIXES
+from kqat.core.errors import KqatError
+from kqat.core.files import PathLike, is_same_file
 
 _RESULTS = (".tflite", ".onnx", ".html", *C_SUFFIXES)  # which no folder of inputs is read for
 

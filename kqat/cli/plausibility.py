@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
-from kqat.errors import KqatError
+from kqat.core import compat
+from kqat.core.errors import KqatError
 from kqat.training.pixel_scale import Stated, by_misfit, rescaled_white, stated_scale
 from kqat.training.statistics import evidence_for
 

@@ -11,18 +11,18 @@ from typing import Any
 import tensorflow as tf
 
 import kqat
-from kqat.checking import is_onnx
+from kqat.api.export import C_SUFFIXES
+from kqat.api.verify import is_onnx
 from kqat.cli.arguments import given_settings
 from kqat.cli.inputs import Inputs, open_inputs, random_rows, sample_of
 from kqat.cli.outcome import Outcome
 from kqat.cli.outputs import check_outputs
 from kqat.cli.plausibility import check_plausible
-from kqat.deployed.inspection import Inspection
-from kqat.deployed.report import Report
-from kqat.devices import DEVICES, MICRO, ONNX_RUNTIME, ONNX_SUFFIX
-from kqat.errors import KqatError
-from kqat.exporting import C_SUFFIXES
-from kqat.files import atomic_path
+from kqat.core.errors import KqatError
+from kqat.core.files import atomic_path
+from kqat.core.targets import DEVICES, MICRO, ONNX_RUNTIME, ONNX_SUFFIX
+from kqat.formats.deployed.inspection import Inspection
+from kqat.formats.deployed.report import Report
 from kqat.training.model_files import load_any_model
 from kqat.training.record import find_record
 
@@ -92,7 +92,7 @@ def _check_outputs(args: Namespace) -> None:
         wanted = ".tflite" if is_onnx(args.out) else ONNX_SUFFIX
         raise KqatError(f"--target {args.device} cannot read '{args.out}'. End --out in {wanted}.")
     if is_onnx(args.out):
-        importlib.import_module("kqat.backends.onnx").require("onnxruntime")
+        importlib.import_module("kqat.formats.onnx").require("onnxruntime")
     if args.save and args.save.suffix != ".keras":
         raise KqatError(f"--save '{args.save}' must end in .keras.")
     outputs = {"--out": args.out, "--save": args.save, "--html": args.html}

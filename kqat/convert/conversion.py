@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
-from kqat.convert.capture import capture
-from kqat.convert.choices import Annotator
-from kqat.convert.effects import check_effects
-from kqat.convert.fuse import fuse
-from kqat.convert.gate_terms import with_free_gate_terms
-from kqat.convert.heads import unround_heads
-from kqat.convert.kept_structures import warn_of_structures
-from kqat.convert.loops import mark_loops
-from kqat.convert.masks import is_penalty
+from kqat.convert.build.kept_structures import warn_of_structures
+from kqat.convert.build.rebuild import rebuild
+from kqat.convert.capture.flatten import capture
 from kqat.convert.original import Disagreement, Original
-from kqat.convert.placement import Placed, place_grids
-from kqat.convert.rebuild import rebuild
-from kqat.convert.simplify import simplify
-from kqat.convert.support import check_supported
+from kqat.convert.passes.choices import Annotator
+from kqat.convert.passes.effects import check_effects
+from kqat.convert.passes.fuse import fuse
+from kqat.convert.passes.gate_terms import with_free_gate_terms
+from kqat.convert.passes.heads import unround_heads
+from kqat.convert.passes.loops import mark_loops
+from kqat.convert.passes.masks import is_penalty
+from kqat.convert.passes.placement import Placed, place_grids
+from kqat.convert.passes.simplify import simplify
+from kqat.convert.passes.support import check_supported
+from kqat.core import compat
 from kqat.ir.node import Graph, Node
 from kqat.layers.base import name_variables
-from kqat.model.quantized_model import CLASSES
+from kqat.layers.quantized_model import CLASSES
 
 Variables = dict[int, compat.Variable]  # by the id of a float variable or metric, its copy
 Sites = dict[Node, tuple[compat.Layer, int]]

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
-from kqat.errors import KqatError
+from kqat.core import compat
+from kqat.core.data import feeding
+from kqat.core.errors import KqatError
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
-from kqat.model import feeding
-from kqat.model.replay import LayerCall, Replay, check_finite, is_flat_quantized
+from kqat.layers.replay import LayerCall, Replay, check_finite, is_flat_quantized
 
 _DATA = "The calibration data"
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
+from kqat.core.numerics.grid import NO_CLAMP, Clamp
 from kqat.ir.ops import Op, op_named
-from kqat.numerics.grid import NO_CLAMP, Clamp
 
 T = TypeVar("T")
 _BLOCKS = "kqat.layers.blocks"  # its layers count as one each, as Keras's own do

@@ -11,12 +11,12 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from kqat.errors import KqatError
-from kqat.numerics.deviation import inverse_deviation, within_reach
-from kqat.numerics.grid import clamped
-from kqat.numerics.recurrence import as_clips, dropout_factors, dropped
-from kqat.numerics.resizing import resize_for_training
-from kqat.numerics.xla import with_gradient
+from kqat.core.errors import KqatError
+from kqat.core.numerics.deviation import inverse_deviation, within_reach
+from kqat.core.numerics.grid import clamped
+from kqat.core.numerics.recurrence import as_clips, dropout_factors, dropped
+from kqat.core.numerics.resizing import resize_for_training
+from kqat.core.numerics.xla import with_gradient
 
 MASKED_LOGIT = -1e9
 # The factors of a cell's dropout as real values. It lasts only until `simplify`, and has no record.

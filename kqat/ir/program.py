@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.ir.ops import op_named
 
 

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
-from kqat.errors import KqatError
-from kqat.layers.base import Mode, Signal, Untracked, VersionedLayer, mode_of
-from kqat.numerics.activations import LiveNorm, activate
-from kqat.numerics.grid import (
+from kqat.core import compat
+from kqat.core.errors import KqatError
+from kqat.core.numerics.activations import LiveNorm, activate
+from kqat.core.numerics.grid import (
     MIN_ACTIVATION_SCALE,
     NO_CLAMP,
     Clamp,
@@ -22,8 +21,9 @@ from kqat.numerics.grid import (
     fake_quant_by_branch,
     no_grid,
 )
-from kqat.numerics.xla import run_inline, shaped_like
-from kqat.quantizers import ActivationQuantizer, CustomQuantizer
+from kqat.core.numerics.xla import run_inline, shaped_like
+from kqat.core.quantizers import ActivationQuantizer, CustomQuantizer
+from kqat.layers.base import Mode, Signal, Untracked, VersionedLayer, mode_of
 
 
 class ActivationGrid(VersionedLayer):

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
-from kqat.errors import KqatError
+from kqat.core import compat
+from kqat.core.errors import KqatError
+from kqat.core.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
+from kqat.core.numerics.structure import Structure
+from kqat.core.numerics.xla import with_gradient
 from kqat.ir.ops import Op, Placement, op_named
 from kqat.ir.program import Program
 from kqat.layers.resetting import ResetsStates
-from kqat.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
-from kqat.numerics.structure import Structure
-from kqat.numerics.xla import with_gradient
 
 FORMAT_VERSION = 6
 

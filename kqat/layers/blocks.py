@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 
 keras = tf.keras
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
+from kqat.core.numerics.grid import Grid, snap
 from kqat.ir.program import apply
 from kqat.layers.activation_grid import ActivationGrid
 from kqat.layers.base import Mode, Signal
 from kqat.layers.operator import QuantizedOperator
-from kqat.numerics.grid import Grid, snap
 
 _UNSEEN = 1e30  # finite, as a model with infinite weights counts as diverged
 # Later data may hold frames that are quieter than any so far.

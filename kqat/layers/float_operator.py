@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
+from kqat.core.numerics.linear import Linear
 from kqat.ir.program import apply
 from kqat.layers.base import QuantizedLayer, Signal
 from kqat.layers.reports import report
-from kqat.numerics.linear import Linear
 
 
 class FloatOperator(QuantizedLayer):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from kqat.core.numerics.grid import clamped
+from kqat.core.numerics.recurrence import all_states, as_rows, by_time
 from kqat.layers.loop_wiring import LoopLayer
-from kqat.numerics.grid import clamped
-from kqat.numerics.recurrence import all_states, as_rows, by_time
 
 
 class FloatRecurrence(LoopLayer):

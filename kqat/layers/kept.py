@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
+from kqat.core.numerics.grid import Grid, no_grid
+from kqat.core.numerics.structure import Structure
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 from kqat.layers.secants import has_gradient, with_secants
-from kqat.numerics.grid import Grid, no_grid
-from kqat.numerics.structure import Structure
 
 TENSOR = "__tensor__"
 _CALLED_BY_KERAS = ContextVar("called_by_keras", default=False)

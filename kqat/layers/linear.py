@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
-from kqat.devices import Kernel
-from kqat.layers.activation_grid import finish, is_only_scored
-from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
-from kqat.numerics.activations import LiveNorm, moved_statistics, normalize_across_replicas
-from kqat.numerics.convolution import convolve, convolve_fixed, convolve_forward, convolve_matrix
-from kqat.numerics.grid import (
+from kqat.core import compat
+from kqat.core.numerics.activations import LiveNorm, moved_statistics, normalize_across_replicas
+from kqat.core.numerics.convolution import (
+    convolve,
+    convolve_fixed,
+    convolve_forward,
+    convolve_matrix,
+)
+from kqat.core.numerics.grid import (
     NARROW,
     Codes,
     Grid,
@@ -24,9 +26,9 @@ from kqat.numerics.grid import (
     to_codes,
     zero_point,
 )
-from kqat.numerics.linear import Linear
-from kqat.numerics.structure import Structure
-from kqat.numerics.weights import (
+from kqat.core.numerics.linear import Linear
+from kqat.core.numerics.structure import Structure
+from kqat.core.numerics.weights import (
     Parameters,
     fold,
     least_error_stretch,
@@ -36,8 +38,11 @@ from kqat.numerics.weights import (
     unfold,
     weight_grid,
 )
-from kqat.numerics.xla import run_small, shaped_like
-from kqat.quantizers import CustomQuantizer, WeightQuantizer, read
+from kqat.core.numerics.xla import run_small, shaped_like
+from kqat.core.quantizers import CustomQuantizer, WeightQuantizer, read
+from kqat.core.targets import Kernel
+from kqat.layers.activation_grid import finish, is_only_scored
+from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 
 _HIGHEST_CODE = Codes(NARROW).highest
 

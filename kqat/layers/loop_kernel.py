@@ -10,13 +10,13 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
+from kqat.core.numerics import recurrence
+from kqat.core.numerics.grid import Grid, clamped
+from kqat.core.numerics.linear import Linear
+from kqat.core.numerics.recurrence import Tensors, as_rows, by_time, reals, snap_in_loop
+from kqat.core.numerics.xla import run_traced, with_gradient, xla_available
 from kqat.ir.program import apply
 from kqat.layers.base import Site
-from kqat.numerics import recurrence
-from kqat.numerics.grid import Grid, clamped
-from kqat.numerics.linear import Linear
-from kqat.numerics.recurrence import Tensors, as_rows, by_time, reals, snap_in_loop
-from kqat.numerics.xla import run_traced, with_gradient, xla_available
 
 KERNEL, BIAS = 1, 2  # among a linear layer's operands
 

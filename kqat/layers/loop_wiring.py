@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
-from kqat.errors import KqatError
+from kqat.core import compat
+from kqat.core.errors import KqatError
+from kqat.core.numerics.recurrence import as_clips
 from kqat.layers.base import QuantizedLayer, Untracked
-from kqat.numerics.recurrence import as_clips
 
 
 @dataclass(frozen=True)

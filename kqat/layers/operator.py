@@ -5,13 +5,9 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from kqat import compat
-from kqat.ir.ops import Placement
-from kqat.ir.program import apply
-from kqat.layers.activation_grid import finish
-from kqat.layers.base import Mode, QuantizedLayer, Signal, Site
-from kqat.numerics.activations import activate
-from kqat.numerics.grid import (
+from kqat.core import compat
+from kqat.core.numerics.activations import activate
+from kqat.core.numerics.grid import (
     MAX_MULTIPLIER,
     MIN_ACTIVATION_SCALE,
     Codes,
@@ -23,8 +19,12 @@ from kqat.numerics.grid import (
     snap,
     straight_through,
 )
-from kqat.numerics.row_scales import RowScaled, round_rows
-from kqat.numerics.xla import run_pointwise
+from kqat.core.numerics.row_scales import RowScaled, round_rows
+from kqat.core.numerics.xla import run_pointwise
+from kqat.ir.ops import Placement
+from kqat.ir.program import apply
+from kqat.layers.activation_grid import finish
+from kqat.layers.base import Mode, QuantizedLayer, Signal, Site
 
 
 class QuantizedOperator(QuantizedLayer):

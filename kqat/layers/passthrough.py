@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
+from kqat.core.numerics.grid import no_grid
 from kqat.layers import reports
 from kqat.layers.base import Mode, QuantizedLayer, Signal
-from kqat.numerics.grid import no_grid
 
 
 class Passthrough(QuantizedLayer):

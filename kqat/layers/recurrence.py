@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
+from kqat.core.numerics.grid import Grid, no_grid
+from kqat.core.numerics.recurrence import Tensors, as_rows, in_streams
 from kqat.layers.activation_grid import ActivationGrid, finish
 from kqat.layers.base import Mode, Signal, Untracked, mode_of, paired
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.loop_kernel import BIAS, KERNEL, LoopKernel, Stage
 from kqat.layers.loop_wiring import InnerCall, LoopLayer
-from kqat.numerics.grid import Grid, no_grid
-from kqat.numerics.recurrence import Tensors, as_rows, in_streams
 
 _GIVEN = -1  # a slot that no call fills
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
 from kqat.layers.kept import fill
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from kqat.numerics.xla import with_gradient
+from kqat.core.numerics.xla import with_gradient
 
 Function = Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
 

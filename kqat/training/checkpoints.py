@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from kqat.errors import KqatError
-from kqat.files import atomic_path
+from kqat.core.errors import KqatError
+from kqat.core.files import atomic_path
 from kqat.training.data.numpy_files import read_arrays
 
 # In the order in which they run. "tune" is what a float-only run does in place of "qat".

@@ -12,9 +12,9 @@ from typing import Any
 import h5py
 import tensorflow as tf
 
-from kqat import compat
-from kqat.errors import KqatError
-from kqat.files import expanded
+from kqat.core import compat
+from kqat.core.errors import KqatError
+from kqat.core.files import expanded
 from kqat.ir.ops import OPS
 from kqat.training.data.limits import check_size, open_archive
 

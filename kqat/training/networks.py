@@ -8,12 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
-from kqat import applications, compat
-from kqat.errors import KqatError
+from kqat import applications
+from kqat.core import compat
+from kqat.core.data.feeding import model_ports
+from kqat.core.errors import KqatError
+from kqat.core.numerics.grid import NARROW
 from kqat.layers.base import Mode
-from kqat.model.feeding import model_ports
-from kqat.model.replay import Replay, is_flat_quantized
-from kqat.numerics.grid import NARROW
+from kqat.layers.replay import Replay, is_flat_quantized
 from kqat.training.data import Split
 from kqat.training.model_files import load_model
 from kqat.training.pipeline import Preprocessing, plain_batches

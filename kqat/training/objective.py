@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat import compat
-from kqat.errors import KqatError
+from kqat.core import compat
+from kqat.core.errors import KqatError
 from kqat.training.networks import policies_of
 from kqat.training.schedules import make_schedule
 from kqat.training.settings import Settings

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
 from kqat.callbacks import Monitor
-from kqat.compat.training import build_optimizer, optimizer_variables, synchronize_batch_norm
-from kqat.errors import KqatError
-from kqat.numerics import xla
+from kqat.core import compat
+from kqat.core.compat.training import build_optimizer, optimizer_variables, synchronize_batch_norm
+from kqat.core.errors import KqatError
+from kqat.core.numerics import xla
 from kqat.training import distribution
 from kqat.training.checkpoints import PHASES, Checkpoints, Position
 from kqat.training.loop import fit

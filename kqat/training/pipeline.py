@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data.splits import Split, resize
 
 # Float sums depend on the batch size, so a fixed one makes an evaluation repeatable.

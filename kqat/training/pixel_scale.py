@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
 from kqat.training.pipeline import Preprocessing
 from kqat.training.recipes import IMAGENET_MEAN, IMAGENET_STD
 from kqat.training.statistics import evidence_for, first_inputs

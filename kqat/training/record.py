@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kqat.errors import KqatError
-from kqat.files import atomic_path
+from kqat.core.errors import KqatError
+from kqat.core.files import atomic_path
 from kqat.training.data import ImageData, open_data
 from kqat.training.pipeline import Preprocessing
 from kqat.training.settings import Settings

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
-from kqat import compat
-from kqat.errors import KqatError
-from kqat.files import atomic_path
+from kqat.core import compat
+from kqat.core.errors import KqatError
+from kqat.core.files import atomic_path
 from kqat.scheme import Scheme
 from kqat.training import distribution, networks, run_folder
 from kqat.training.checkpoints import PHASES, Position

@@ -5,8 +5,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from kqat.errors import KqatError
-from kqat.files import atomic_path
+from kqat.core.errors import KqatError
+from kqat.core.files import atomic_path
 from kqat.training.checkpoints import Checkpoints
 from kqat.training.record import FILE_NAME, read_record
 from kqat.training.settings import Settings

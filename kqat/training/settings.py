@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.scheme import Scheme
 
 SAMPLE = "sample"

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
 
 _MOST_VALUES = 2**21  # of one layer's input
 _LEAST_SHARE = 0.05  # of a moving average that has left its start: five steps at Keras's momentum

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from kqat import compat
-from kqat.errors import KqatError
+from kqat.analysis.extremes import Visit
+from kqat.analysis.sensitivity import Probe
+from kqat.core import compat
+from kqat.core.data import feeding
+from kqat.core.data.sampling import Batch, Sample
+from kqat.core.errors import KqatError
+from kqat.core.numerics.grid import WIDE
+from kqat.core.numerics.histogram import Histogram, Steepness, widest
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
-from kqat.model import feeding
-from kqat.model.extremes import Visit
-from kqat.model.replay import Key, LayerCall, Replay
-from kqat.model.sampling import Batch, Sample
-from kqat.model.sensitivity import Probe
-from kqat.numerics.grid import WIDE
-from kqat.numerics.histogram import Histogram, Steepness, widest
+from kqat.layers.replay import Key, LayerCall, Replay
 from kqat.tuning.progress import with_progress
 
 METHODS = ("minmax", "percentile", "mse")

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat import compat
-from kqat.errors import KqatError
+from kqat.core import compat
+from kqat.core.errors import KqatError
 from kqat.layers.base import Untracked
-from kqat.model.replay import Replay
+from kqat.layers.replay import Replay
 
 # For a final softmax. It lets the likelier wrong classes count too, and not just the first.
 _SOFTMAX_TEMPERATURE = 4.0

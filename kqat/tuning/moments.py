@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
+from kqat.core.numerics.convolution import convolve_fixed
+from kqat.core.numerics.gptq import Factors, damp, factorize
 from kqat.layers.linear import QuantizedLinear
-from kqat.numerics.convolution import convolve_fixed
-from kqat.numerics.gptq import Factors, damp, factorize
 from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.threads import worker_count
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
-from kqat import compat
+from kqat.core import compat
 
 T = TypeVar("T")
 

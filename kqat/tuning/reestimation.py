@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from kqat import compat
-from kqat.errors import KqatError
+from kqat.core import compat
+from kqat.core.data import feeding
+from kqat.core.data.sampling import Batch
+from kqat.core.errors import KqatError
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
-from kqat.model import feeding
-from kqat.model.replay import LayerCall, Replay
-from kqat.model.sampling import Batch
+from kqat.layers.replay import LayerCall, Replay
 from kqat.tuning.progress import with_progress
 
 _FEWEST_VALUES = 8

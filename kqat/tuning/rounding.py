@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
+from kqat.analysis.sensitivity import Probe
+from kqat.core import compat
+from kqat.core.data import feeding
+from kqat.core.data.sampling import Batch, Sample
+from kqat.core.numerics.gptq import improve_by_descent, round_with_feedback, solve
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
-from kqat.model import feeding
-from kqat.model.replay import LayerCall, Replay
-from kqat.model.sampling import Batch, Sample
-from kqat.model.sensitivity import Probe
-from kqat.numerics.gptq import improve_by_descent, round_with_feedback, solve
+from kqat.layers.replay import LayerCall, Replay
 from kqat.tuning.kernel_edits import shift_by, store_matrix, stored_matrix
 from kqat.tuning.moments import MOST_INPUTS, Inputs, Moments, grouped
 from kqat.tuning.progress import with_progress

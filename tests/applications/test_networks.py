@@ -5,7 +5,7 @@ from safetensors.numpy import save_file
 
 from kqat.applications import LeNet5, MobileNetV2, ResNet50
 from kqat.applications.timm_weights import load_timm_weights
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 
 
 def trained_parameters(model):

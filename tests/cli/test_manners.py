@@ -6,7 +6,7 @@ import pytest
 from training.datasets import pictures, write_class_folders
 from training.launch import command, python_process, read_until, refusal, sample
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
-from kqat import compat
+from kqat.core import compat
 from kqat.layers.base import FORMAT_VERSION
 
 

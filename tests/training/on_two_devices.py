@@ -13,7 +13,7 @@ import tensorflow as tf
 import kqat
 import kqat.cli
 import kqat.training
-from kqat import compat
+from kqat.core import compat
 from kqat.training.distribution import make_strategy
 
 

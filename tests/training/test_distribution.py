@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from training.launch import as_json, python_process, read_until, saved_model, train, weights_in
 
-from kqat import compat
+from kqat.core import compat
 from kqat.training.record import read_record
 
 RECIPE = ("--recipe", "resnet50-parallel", "--dataset", "sample", "--image-size", 28)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from kqat.callbacks import Monitor
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training import fit
 
 TARGETS = np.float32([[1], [2], [3], [4]])

@@ -11,7 +11,7 @@ import tf_keras
 from training.launch import refusal, saved_model
 
 import kqat
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.model_files import load_model
 
 

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from training.datasets import pictures
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data.splits import from_arrays
 from kqat.training.evaluation import accuracy
 from kqat.training.pipeline import Feed, Preprocessing

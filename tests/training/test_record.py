@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from training.datasets import contents, pictures, write_class_folders
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.pipeline import Preprocessing
 from kqat.training.record import Record, open_data_like, read_record
 from kqat.training.settings import Settings

@@ -13,7 +13,7 @@ from training.launch import (
     weights_in,
 )
 
-from kqat.numerics import convolution, xla
+from kqat.core.numerics import convolution, xla
 from kqat.training.model_files import load_model
 
 

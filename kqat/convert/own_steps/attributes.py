@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
 from kqat.convert.conversion import Conversion
+from kqat.core import compat
 from kqat.layers.kept import QuantizedPart
 from kqat.layers.linear import QuantizedLinear
-from kqat.model.quantized_model import ModelCall, note
+from kqat.layers.quantized_model import ModelCall, note
 
 
 class Counterparts:

@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from kqat import compat
 from kqat.convert.conversion import Conversion
 from kqat.convert.own_steps import saving
 from kqat.convert.own_steps.attributes import Counterparts
 from kqat.convert.own_steps.reading import STEPS, OwnSteps
-from kqat.errors import KqatError
+from kqat.core import compat
+from kqat.core.errors import KqatError
 from kqat.layers.base import Untracked
 from kqat.layers.kept import QuantizedPart
-from kqat.model.following import calls_with_ranges, follow
-from kqat.model.quantized_model import CLASSES, ModelCall, calls_noted, flat_inputs
-from kqat.model.replay import Replay
+from kqat.layers.quantized_model import CLASSES, ModelCall, calls_noted, flat_inputs
+from kqat.layers.range_tracking import calls_with_ranges, follow
+from kqat.layers.replay import Replay
 
 # Two attributes of kqat's: the float model's `layers`, and what trains beside the graph.
 _LAYERS, _EXTRAS = "step_layers", "step_extras"

@@ -3,8 +3,8 @@
 from types import MethodType
 from typing import Any
 
-from kqat import compat
 from kqat.convert.own_steps.rehearsal import Rehearsal
+from kqat.core import compat
 
 STEPS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
 

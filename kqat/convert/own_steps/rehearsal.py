@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
 
 _BATCH = 8
 _FAILED = object()

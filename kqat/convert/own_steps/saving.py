@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
 from kqat.layers.kept import QuantizedPart
 
 _PART, _OBJECT, _VARIABLE = "__part__", "__object__", "__variable__"

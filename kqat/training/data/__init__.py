@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data.cifar import cifar_batches, read_cifar_folder
 from kqat.training.data.folders import read_class_folders, visible_entries
 from kqat.training.data.idx import is_idx, read_idx_folder

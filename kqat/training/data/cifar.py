@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data.limits import check_size
 from kqat.training.data.splits import ImageData, from_arrays
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data.image_files import SUFFIXES, full_range_kinds, read_header, read_image
 from kqat.training.data.splits import ImageData, Split, decode_each, split_named
 

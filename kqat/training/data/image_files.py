@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from kqat.errors import KqatError
-from kqat.files import PathLike
+from kqat.core.errors import KqatError
+from kqat.core.files import PathLike
 from kqat.training.data.limits import MAX_PIXELS
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")

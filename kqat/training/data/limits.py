@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 
 MAX_BYTES = 4 * 2**30
 MAX_PIXELS = 64_000_000

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data.limits import MAX_CLASSES
 
 Size = tuple[int, int]

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat import compat
+from kqat.core import compat
+from kqat.core.numerics.grid import Grid
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
-from kqat.model.replay import LayerCall, Replay
-from kqat.numerics.grid import Grid
+from kqat.layers.replay import LayerCall, Replay
 from kqat.tuning.kernel_edits import as_matrix, as_stored, stored_matrix
 
 _KERNEL_RATE = 0.008  # in quantization steps

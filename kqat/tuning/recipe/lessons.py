@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.errors import KqatError
-from kqat.model import feeding
-from kqat.model.sampling import Batch, Sample
+from kqat.core.data import feeding
+from kqat.core.data.sampling import Batch, Sample
+from kqat.core.errors import KqatError
 
 _DATA = "The data"
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from kqat.errors import KqatError
+from kqat.analysis.answers import Answers
+from kqat.analysis.sensitivity import Probe
+from kqat.core.errors import KqatError
 from kqat.layers.base import Mode, Signal
-from kqat.model.answers import Answers
-from kqat.model.replay import Key, LayerCall, Replay
-from kqat.model.sensitivity import Probe
+from kqat.layers.replay import Key, LayerCall, Replay
 from kqat.tuning.distillation import softened_divergence
 
 _TEMPERATURE = 4.0

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from kqat.model.answers import Answers
-from kqat.model.figures import LEAST_DECIBELS
-from kqat.model.replay import Replay
-from kqat.model.sampling import Batch
-from kqat.model.sensitivity import Probe
+from kqat.analysis.answers import Answers
+from kqat.analysis.figures import LEAST_DECIBELS
+from kqat.analysis.sensitivity import Probe
+from kqat.core.data.sampling import Batch
+from kqat.layers.replay import Replay
 from kqat.tuning.progress import Stages
 from kqat.tuning.recipe.descent import Descent
 from kqat.tuning.recipe.objective import Objective

@@ -6,7 +6,7 @@ import pytest
 import tensorflow_datasets as tfds
 from training.datasets import contents, pictures
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data import open_data
 
 X, Y = pictures(6)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from training.datasets import PROPERTY, cifar_bytes, contents, damaged, pictures
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data import open_data
 from kqat.training.data.cifar import read_batch
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from training.datasets import contents, pictures, write_class_folders
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data import open_data
 from kqat.training.data.image_files import read_header, read_image
 

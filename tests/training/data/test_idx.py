@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from training.datasets import PROPERTY, contents, damaged, pictures
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data import open_data
 from kqat.training.data.idx import read_idx
 

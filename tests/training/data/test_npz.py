@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from training.datasets import PROPERTY, contents, damaged, pictures
 
-from kqat.errors import KqatError
+from kqat.core.errors import KqatError
 from kqat.training.data import open_data
 from kqat.training.data.numpy_files import read_arrays
 

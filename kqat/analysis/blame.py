@@ -1,0 +1,219 @@
+"""The layers whose rounding costs a model's outputs most, and the rules that would mend them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.analysis.answers import Answers
+from kqat.analysis.figures import LEAST_DECIBELS
+from kqat.analysis.sensitivity import Damage, Probe, Slopes
+from kqat.core.data import feeding
+from kqat.core.numerics.grid import NARROW, WIDE, Grid
+from kqat.core.targets import LITERT
+from kqat.ir.ops import Placement
+from kqat.layers.base import Mode
+from kqat.layers.linear import QuantizedLinear
+from kqat.layers.replay import Key, LayerCall, Replay
+
+WEIGHTS, ROUNDING, CLIPPING = "rounded weights", "rounded output", "clipped output"
+# What a remedy may leave of the error that passes. It is small, as each cost is an estimate.
+_HARMLESS = 0.25 * 10 ** (-LEAST_DECIBELS / 10)
+_MOST_RULES = 8
+_GOOD_PART = 0.3
+BLAME_VALUES = 2**28  # how many values a search for the costly layers may go through
+_FINER_AT_16_BITS = 4.0 ** (WIDE - NARROW)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One cause of error at one call, and the share of the outputs' signal that it destroys."""
+
+    call: LayerCall
+    cause: str
+    cost: float
+    cost_at_16_bits: float = 0.0
+
+
+@dataclass
+class LayerCost:
+    """What one layer of the float model costs the outputs.
+
+    Attributes:
+        name: As a `Rule` names it.
+        faults: Its causes of error, the greatest first.
+        share: Its share of all the layers' cost.
+    """
+
+    name: str
+    faults: list[Fault] = field(default_factory=list)
+    share: float = 0.0
+
+    @property
+    def cost(self) -> float:
+        return sum(fault.cost for fault in self.faults)
+
+    @property
+    def cause(self) -> str:
+        return self.faults[0].cause
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "share": self.share, "cause": self.cause}
+
+
+def layer_costs(probe: Probe, answers: Answers, examples: int) -> list[LayerCost]:
+    """Each layer's cost on so many examples, the greatest first."""
+    first = next(probe.sample.batches(1, stop=1))
+    grids = {
+        call: ([signal.grid for signal in signals], results[0].grid)
+        for call, signals, results in probe.replay.walk(first, Mode.DEPLOYED)
+    }
+    damages: dict[tuple[LayerCall, str], Damage] = defaultdict(Damage)
+    wide: dict[LayerCall, float] = defaultdict(float)
+    for count, calls in probe.slopes(answers, examples):
+        for at in calls:
+            if at.gradient is not None and at.call.site.codes and not at.call.site.only_observes:
+                for cause, error in _errors(at, *grids[at.call]).items():
+                    damages[at.call, cause].add(at.gradient, error, count)
+                step = float(Grid.unpack(grids[at.call][1]).scale)
+                wide[at.call] += float(tf.reduce_sum(tf.square(at.gradient * step))) / 12
+
+    faults = [
+        Fault(call, cause, damage.share, wide[call] / damage.examples / _FINER_AT_16_BITS)
+        for (call, cause), damage in damages.items()
+        if damage.share > 0
+    ]
+    layers: dict[str, LayerCost] = {}
+    for fault in sorted(faults, key=lambda fault: -fault.cost):
+        layers.setdefault(fault.call.origin, LayerCost(fault.call.origin)).faults.append(fault)
+    total = sum(fault.cost for fault in faults)
+    for layer in layers.values():
+        layer.share = layer.cost / total
+    return sorted(layers.values(), key=lambda layer: -layer.cost)
+
+
+def _errors(at: Slopes, input_grids: Sequence[tf.Tensor], packed: tf.Tensor) -> dict[str, Any]:
+    """What the call's own rounding adds to its exact result, by cause."""
+    call, errors, unrounded = at.call, {}, at.values
+    signals = [x._replace(grid=grid) for x, grid in zip(at.signals, input_grids, strict=True)]
+    if isinstance(call.layer, QuantizedLinear) or call.site.constants:
+        unrounded = call.run(signals, Mode.CALIBRATING)[0].values
+        errors[WEIGHTS] = unrounded - at.values
+    if call.grid is not None:
+        scale, low, high, _ = Grid.unpack(packed)
+        clipped = tf.clip_by_value(unrounded, low - scale / 2, high + scale / 2)
+        errors[CLIPPING] = clipped - unrounded
+        errors[ROUNDING] = tf.round(clipped / scale) * scale - clipped
+    return errors
+
+
+def remedy(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
+    """Rules under which the answers should survive, as code. Empty if it would take many."""
+    faults = sorted((f for layer in layers for f in layer.faults), key=lambda f: -f.cost)
+    left = np.cumsum([fault.cost for fault in faults][::-1])[::-1]
+    inputs = {port.layer_name for port in feeding.model_ports(replay.model)[0]}
+    skipped: list[str] = []
+    widths: dict[str, list[int]] = {}
+    for fault, remaining in zip(faults, left, strict=True):
+        call = fault.call
+        if remaining < _HARMLESS and fault is not faults[0]:
+            break
+        if fault.cause == CLIPPING:
+            return []  # the range is at fault, and calibration mends that
+        if fault.cause == WEIGHTS:
+            if _weight_bits(call) < NARROW:
+                widths.setdefault(call.origin, _widths(call))[0] = NARROW
+            else:
+                skipped.append(call.origin)
+            continue
+        touched = _sharing_grid(replay, call)
+        can_widen = all(other.op.has_16_bits for other in touched) and _widths(call)[1] < WIDE
+        if can_widen and fault.cost_at_16_bits < _HARMLESS:
+            for other in touched:
+                widths.setdefault(other.origin, _widths(other))[1] = WIDE
+        else:
+            skipped += [other.origin for other in touched if other.origin not in inputs]
+    rules = {name: f"bits={tuple(bits)}" for name, bits in widths.items()}
+    rules |= dict.fromkeys(skipped, "skip=True")
+    # A device may lack a float or a 16-bit kernel for a layer. `auto_quantize` tries each out.
+    adds_types = skipped or any(bits[1] > NARROW for bits in widths.values())
+    if adds_types and replay.target not in (None, LITERT):
+        return []
+    named = {origin for call in replay.calls for origin in call.site.origins}
+    if len(rules) > _MOST_RULES or not named.issuperset(rules):
+        return []
+    return [f"kqat.Rule({name!r}, {option})" for name, option in rules.items()]
+
+
+def layers_to_keep_in_float(
+    replay: Replay, layers: Sequence[LayerCost], only_ends: bool
+) -> list[str]:
+    """The few layers that most of the error comes from, by the names that a `Rule` takes.
+
+    `layers` are the model's costs. With `only_ends`, it names only a layer at an input or an
+    output, and only if that causes a good part of the error.
+    """
+    inputs = {port.layer_name for port in feeding.model_ports(replay.model)[0]}
+    floats, ends = set(replay.float_layers), _layers_at_ends(replay)
+    found: list[str] = []
+    for layer in layers:
+        fault = layer.faults[0]
+        is_port = fault.call.origin in inputs | floats or fault.call.site.op == "Quantize"
+        calls = _sharing_grid(replay, fault.call) if is_port else [fault.call]
+        if fault.cause != WEIGHTS and not is_port:
+            calls += _on_the_way_out(replay, fault.call)
+        names = [x for call in calls for x in call.site.origins if x not in inputs | floats]
+        is_narrow = fault.cause == WEIGHTS and _weight_bits(fault.call) < NARROW
+        if only_ends:
+            is_due = layer.share >= _GOOD_PART and not is_narrow
+            return [x for x in dict.fromkeys(names) if x in ends and is_due]
+        if found and layer.share < layers[0].share * _GOOD_PART:
+            break
+        found += [] if is_narrow else names
+    return list(dict.fromkeys(found))[:_MOST_RULES]
+
+
+def _on_the_way_out(replay: Replay, maker: LayerCall) -> list[LayerCall]:
+    """The calls that would round the maker's result again, even if the maker were in float."""
+    return [
+        call for call in _sharing_grid(replay, maker) if call.site.placement is Placement.SHARED
+    ]
+
+
+def _layers_at_ends(replay: Replay) -> set[str]:
+    """Those with no integer layer between them and an input, or between them and an output."""
+    calls, found = replay.deployed_calls(), set[str]()
+    for keys, order in ((set(replay.inputs), calls), (set(replay.outputs), calls[::-1])):
+        for call in order:
+            near, far = (call.reads, call.outputs) if order is calls else (call.outputs, call.reads)
+            if keys.intersection(near):
+                computes = call.site.placement in (Placement.FREE, Placement.FIXED)
+                keys.update(() if computes and call.site.op != "Quantize" else far)
+                found.update(call.site.origins)
+    return found - set(replay.float_layers)
+
+
+def _weight_bits(call: LayerCall) -> int:
+    return call.layer.rounder.bits if isinstance(call.layer, QuantizedLinear) else NARROW
+
+
+def _widths(call: LayerCall) -> list[int]:
+    return [_weight_bits(call), call.site.codes.bits if call.site.codes else NARROW]
+
+
+def _sharing_grid(replay: Replay, maker: LayerCall) -> list[LayerCall]:
+    """The calls that make, pass on or read the values on a call's grid. All need its width."""
+    calls = replay.deployed_calls()
+    found = [call for call in calls if call.grid is maker.grid]
+    if maker.site.op == "Quantize":  # it only converts what another layer made
+        found += [call for call in calls if set(call.outputs) & set(maker.inputs)]
+    keys: set[Key] = {key for call in found for key in call.outputs}
+    for call in calls:
+        if keys.intersection(call.reads):
+            found.append(call)
+            passes = call.site.placement is Placement.SHARED or call.site.op == "Quantize"
+            keys.update(call.outputs if passes or call.op.passes_on else ())
+    return [call for call in found if call.site.codes is not None]

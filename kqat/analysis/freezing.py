@@ -1,0 +1,86 @@
+"""A quantized model's deployed form as a function whose weights and grids are worked out already.
+
+Tracing the model itself gives the same values. But nine in ten of its operators fold weights and
+fit grids, and each takes far longer to trace and freeze than to run.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from kqat.core.errors import KqatError
+from kqat.core.numerics.grid import Grid, fake_quant, no_grid
+from kqat.ir.ops import Placement
+from kqat.layers.activation_grid import biased_and_clamped
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
+from kqat.layers.operator import QuantizedOperator
+from kqat.layers.replay import LayerCall, Replay
+
+_Sample = tuple[list[Signal], list[Signal]]  # what a call read and gave, on made-up inputs
+
+
+def deployed_function(replay: Replay) -> Callable[..., list[tf.Tensor]]:
+    """It takes the model's flat inputs and gives its flat outputs, for the present weights."""
+    samples = _samples(replay)
+
+    @tf.autograph.experimental.do_not_convert
+    def deployed(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        found = {key: Signal(x, no_grid()) for key, x in zip(replay.inputs, inputs, strict=True)}
+        for call in replay.calls:
+            signals = [found[key] for key in call.inputs]
+            with tf.name_scope(re.sub(r"^(?![A-Za-z0-9.])|[^A-Za-z0-9_./]", "x", call.name)):
+                if call in samples and _is_plain(call):
+                    results = [_with_known_grids(call, signals, *samples[call])]
+                else:
+                    results = call.run(signals, Mode.DEPLOYED)
+            if isinstance(call.layer, QuantizedLinear | QuantizedOperator):
+                results[0].values.set_shape(call.site.shape)
+            found.update(zip(call.outputs, results, strict=True))
+        return [found[key].values for key in replay.outputs]
+
+    return deployed
+
+
+def _samples(replay: Replay) -> dict[LayerCall, _Sample]:
+    """None at all if a grid may follow the inputs' sizes, or the model runs on no usual size."""
+    for call in replay.calls:
+        program = call.site.program
+        constants = [program.results[index] for index in call.site.constants]
+        if program.inputs_of(program.results[1:] if call.site.op == "Linear" else constants):
+            return {}
+    try:
+        walk = replay.sample_walk(Mode.DEPLOYED)
+    except KqatError:
+        return {}
+    return {call: (signals, results) for call, signals, results in walk}
+
+
+def _is_plain(call: LayerCall) -> bool:
+    """Whether it is an operator, a clamp and a grid of kqat's own, and nothing more."""
+    if call.grid is None or call.grid.custom or call.shared_grid or call.site.only_observes:
+        return False
+    if isinstance(call.layer, QuantizedLinear):
+        return not call.layer.custom and call.layer.is_fixed_at(call.site_index)
+    has_range = call.site.placement in (Placement.FREE, Placement.FIXED)
+    return isinstance(call.layer, QuantizedOperator) and has_range and not call.op.bounded
+
+
+def _with_known_grids(
+    call: LayerCall, signals: Sequence[Signal], read: list[Signal], given: list[Signal]
+) -> Signal:
+    layer, index, bias = call.layer, call.site_index, None
+    with tf.init_scope():
+        grid = Grid(*given[0].grid.numpy())
+        weights = layer.deployed(read, index) if isinstance(layer, QuantizedLinear) else None
+    if weights is None:
+        z = layer.compute(
+            layer.rounded_operands(signals, index, Mode.DEPLOYED), index, Mode.DEPLOYED
+        )
+    else:
+        x = signals[call.site.program.source(0) or 0].values
+        kernel, bias = layer.marked(weights.kernel, weights.grid), weights.bias
+        z = layer.linear(tf.cast(x, tf.float32), kernel)
+    values = fake_quant(biased_and_clamped(z, bias, call.site.clamp), grid, call.grid.codes)
+    return Signal(values, given[0].grid)

@@ -1,0 +1,137 @@
+"""Which values of an output came from which operand of a concatenation, and what they are."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.core.data import feeding
+from kqat.core.numerics.grid import no_grid
+from kqat.ir.node import post_order
+from kqat.ir.ops import Placement
+from kqat.layers.base import Mode, Signal
+from kqat.layers.replay import Key, Replay
+
+_MOVING = ("ConcatV2", "Transpose", "StridedSlice", "Slice", "ReverseV2")
+
+
+class Values(Enum):
+    """Whether values are probabilities, and of which sort."""
+
+    ANY = 0
+    SIGMOID = 1
+    SOFTMAX = 2
+
+
+_PROBABILITIES = {"Sigmoid": Values.SIGMOID, "Softmax": Values.SOFTMAX}
+
+
+@dataclass(frozen=True)
+class Step:
+    """How a tensor is made, as far as that concerns where its values come from.
+
+    Attributes:
+        name: That of the layer which makes it.
+        shape: Its shape in a run on one batch.
+        sources: The tensors whose values it passes on. None if it mixes them.
+        arrange: Puts arrays of the shapes of `sources` where it puts their values.
+        scores_classes: Whether it is a softmax or a Dense layer, whose greatest value is a choice.
+        gives: What its values are. None if it passes them on unchanged.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    sources: Sequence[Any] = ()
+    arrange: Callable[[list[np.ndarray]], np.ndarray] = lambda arrays: arrays[0]
+    scores_classes: bool = False
+    gives: Values | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One output of a model.
+
+    Attributes:
+        name: The output's name.
+        parts: By layer, where its values lie in one example. Empty unless there are several.
+        has_classes: Whether the greatest value on the last axis is the model's answer.
+        values: What those of each part are. The key None stands for the whole.
+    """
+
+    name: str
+    parts: dict[str, np.ndarray]
+    has_classes: bool = False
+    values: dict[str | None, Values] = field(default_factory=dict)
+
+    def values_of(self, part: str | None) -> Values:
+        return self.values.get(part, Values.ANY)
+
+
+def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> Layout:
+    """Follow an output back through the operators that only move values about."""
+    steps: dict[Any, Step] = {}
+
+    def sources(tensor: Any) -> Sequence[Any]:
+        return steps.setdefault(tensor, step_for(tensor)).sources
+
+    labels: dict[Any, np.ndarray] = {}
+    sorts: dict[Any, np.ndarray] = {}
+    names: dict[str, int] = {}
+    for tensor in post_order([output], sources):
+        step = steps[tensor]
+        if step.sources:
+            labels[tensor] = step.arrange([labels[source] for source in step.sources])
+        else:
+            labels[tensor] = np.full(step.shape, names.setdefault(step.name, len(names)), "float32")
+        if step.sources and step.gives is None:
+            sorts[tensor] = step.arrange([sorts[source] for source in step.sources])
+        else:
+            sorts[tensor] = np.full(step.shape, (step.gives or Values.ANY).value, "float32")
+    first: Any = labels[output][0] if labels[output].ndim > 1 else np.zeros(())
+    parts = {layer: first == label for layer, label in names.items() if np.any(first == label)}
+    leaves = [step for step in steps.values() if not step.sources]
+    has_classes = len(leaves) == 1 and leaves[0].scores_classes and first.ndim > 0
+    parts = parts if len(parts) > 1 else {}
+    found: dict[str | None, np.ndarray] = {None: sorts[output]}
+    found |= {layer: sorts[output][0][where] for layer, where in parts.items()}
+    values = {part: Values(x.flat[0]) for part, x in found.items() if len(np.unique(x)) == 1}
+    return Layout(name, parts, has_classes and first.shape[-1] > 1, values)
+
+
+def layouts(replay: Replay, shapes: dict[Key, tf.TensorSpec]) -> list[Layout]:
+    """Those of a quantized model's outputs. `shapes` has each tensor's in a run on one batch."""
+    makers = {key: call for call in replay.calls for key in call.outputs}
+
+    def step_for(key: Key) -> Step:
+        call, shape = makers.get(key), tuple(shapes[key].shape)
+        if call is None:
+            return Step("input", shape)
+        op, site = call.op, call.site
+        reals = [x for x in dict.fromkeys(call.reads) if shapes[x].dtype.is_floating]
+        if site.op in _MOVING or op.only_reshapes:
+            program = site.program
+            data = [program.source(index) for index in op.data.among(program.results)]
+            if None not in data and site.placement is Placement.SHARED:
+                moved = list(dict.fromkeys(call.inputs[i] for i in data if i is not None))
+
+                def arrange(arrays: list[np.ndarray]) -> np.ndarray:
+                    given = dict(zip(moved, arrays, strict=True))
+                    values = [given.get(x, tf.zeros(shapes[x].shape)) for x in call.inputs]
+                    signals = [Signal(tf.convert_to_tensor(x), no_grid()) for x in values]
+                    return call.run(signals, Mode.FLOAT)[0].values.numpy()
+
+                return Step(call.origin, shape, moved, arrange)
+        keeps_values = op.passes_on or site.op in ("Quantize", "TrainingOnly")
+        keeps_places = keeps_values or op.pointwise or site.attrs.get("kind") == "scale"
+        gives = None if keeps_values else _PROBABILITIES.get(site.op, Values.ANY)
+        if keeps_places and len(reals) == 1 and shapes[reals[0]] == shapes[key]:
+            return Step(call.origin, shape, reals, gives=gives)
+        is_dense = site.attrs.get("kind") == "dense" and len(shape) == 2
+        scores_classes = is_dense or site.op.endswith("Softmax")
+        return Step(call.origin, shape, scores_classes=scores_classes, gives=gives)
+
+    ports = feeding.model_ports(replay.model)[1]
+    return [layout_of(p.name, key, step_for) for p, key in zip(ports, replay.outputs, strict=True)]

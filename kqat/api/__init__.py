@@ -1,0 +1,1 @@
+"""The public calls that put the other packages together."""

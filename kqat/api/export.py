@@ -1,0 +1,144 @@
+"""`export`: the arguments, the choice of format, and putting the file in place."""
+
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kqat.core import compat
+from kqat.core.data import feeding
+from kqat.core.errors import KqatError
+from kqat.core.files import PathLike, atomic_path
+from kqat.core.targets import DEVICES, LITERT, ONNX_RUNTIME, ONNX_SUFFIX, check_target_name
+from kqat.export_tflite import c_bytes, tflite_bytes
+from kqat.formats.deployed.lowering import Form, default_io_dtype
+from kqat.formats.graphdef import pb_bytes
+from kqat.formats.onnx_file import onnx_bytes
+from kqat.layers.replay import Replay
+
+C_SUFFIXES = (".h", ".cc")
+SUFFIXES = (".tflite", ONNX_SUFFIX, ".pb", *C_SUFFIXES)
+IO_DTYPES = ("int8", "uint8", "float32")
+
+
+def export(
+    q: compat.Model,
+    path: PathLike,
+    *,
+    input_shape: Any = None,
+    batch_size: int | None = 1,
+    io_dtype: Any = None,
+    target: str | None = None,
+    example: Any = None,
+    streaming: bool = False,
+) -> None:
+    """Write a quantized model in the format that the suffix names. It needs no data.
+
+    Args:
+        q: A quantized model whose ranges have seen data.
+        path: Ends in `.tflite`, `.onnx`, `.pb` (a frozen GraphDef), or `.h` or `.cc` (a C array).
+        input_shape: Sizes for a model that leaves them open, without the batch axis. Give a list
+            or a dict of shapes for several inputs.
+        batch_size: None leaves the batch free.
+        io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs. The
+            default is "int8". It is "float32" for TensorRT, and for a model that does not round an
+            input or an output, as when its first or last layer is skipped.
+        target: "litert", "micro", "micro-compressed", "ethos-u" or "edgetpu", and for ONNX
+            "onnxruntime" or "tensorrt": store the weights in forms that run there, and refuse what
+            will not. The default is the target that `q` was made for, or else the format's first.
+            A C array must run on TFLite Micro, unless this says "litert".
+        example: For a C file, the input of its self-test: whatever `model.predict` takes, of which
+            it uses the first. The default is noise.
+        streaming: Write a file that takes one frame a call, and that takes and gives its states.
+            Axis 1 of the model's input is time.
+    """
+    replay, suffix = Replay(q), Path(path).suffix.lower()
+    check_target_name(target)
+    device = _target_for(replay, target, suffix)
+    only_floats = suffix == ".pb" or (device is not None and DEVICES[device].is_symmetric)
+    if io_dtype is None:
+        io_dtype = (
+            "float32" if suffix == ".pb" else default_io_dtype(replay, DEVICES[device or LITERT])
+        )
+    io_dtype = (
+        np.dtype(io_dtype).name
+        if isinstance(io_dtype, (type, np.dtype))
+        else getattr(io_dtype, "name", io_dtype)
+    )
+    if suffix not in SUFFIXES:
+        raise KqatError(
+            f"Cannot tell a format from the name '{path}'. End it in one of {', '.join(SUFFIXES)}; "
+            "q.save() writes .keras files."
+        )
+    if io_dtype not in IO_DTYPES:
+        raise KqatError(f"io_dtype={io_dtype!r} is not valid. Choose from {', '.join(IO_DTYPES)}.")
+    if example is not None and suffix not in C_SUFFIXES:
+        raise KqatError("Only a .h or .cc file has a self-test. Leave out example.")
+    if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size > 0):
+        raise KqatError(f"batch_size={batch_size!r} is not valid. Give 1 or more, or None.")
+    if suffix == ".pb" and (target is not None or io_dtype == "uint8"):
+        raise KqatError(
+            "A .pb file takes and gives floats, and runs in TensorFlow. Leave out target and "
+            "io_dtype, or export to .tflite."
+        )
+    if only_floats and suffix != ".pb" and io_dtype != "float32":
+        raise KqatError(f"A file for {device} takes and gives floats. Leave out io_dtype.")
+    _check_streaming(replay, streaming, suffix, batch_size)
+    inputs = feeding.model_ports(q)[0]
+    shapes: list[Any] = feeding.shapes_for(input_shape, inputs)
+    for port, shape in zip(inputs, shapes, strict=True):
+        if None in (shape[1:] if streaming else shape) and suffix != ".pb":
+            raise KqatError(
+                f"Input '{port.name}' has the open shape {shape}, and the file needs sizes. "
+                "Pass input_shape, without the batch axis."
+            )
+    replay.check_deployable()
+    form = Form(shapes, batch_size, io_dtype, streaming)
+
+    with atomic_path(path) as temporary:
+        if suffix == ".pb":
+            content = pb_bytes(replay, shapes, batch_size)
+        elif suffix == ONNX_SUFFIX:
+            content = onnx_bytes(replay, form, device or ONNX_RUNTIME)
+        elif suffix in C_SUFFIXES:
+            content = c_bytes(replay, form, device, Path(path), example, target == LITERT)
+        else:
+            content = tflite_bytes(replay, form, device)
+        temporary.write_bytes(content)
+
+
+def _target_for(replay: Replay, target: str | None, suffix: str) -> str | None:
+    """The one given, or else the model's own if that reads this format."""
+    name = target or replay.target
+    if name is None or suffix not in SUFFIXES or suffix == ".pb":
+        return None
+    device = DEVICES[name]
+    if device.reads_onnx == (suffix == ONNX_SUFFIX):
+        return name
+    wanted = ONNX_SUFFIX if device.reads_onnx else ".tflite"
+    if target is not None:
+        raise KqatError(
+            f"{device.title} reads no {suffix} file. Export to {wanted}, or leave out target."
+        )
+    if device.is_symmetric:
+        raise KqatError(
+            f"The model has the grids of {device.title}, which TFLite's kernels lack. Export to "
+            f"{wanted}, or quantize it again without that target."
+        )
+    return None
+
+
+def _check_streaming(replay: Replay, streaming: bool, suffix: str, batch_size: int | None) -> None:
+    if not isinstance(streaming, bool):
+        raise KqatError(f"streaming={streaming!r} is not valid. Give True or False.")
+    if streaming and (suffix == ".pb" or batch_size != 1):
+        raise KqatError(
+            "A streaming file is for one stream. Export to .tflite, .onnx, .h or .cc, and "
+            "leave out batch_size."
+        )
+    if replay.stateful_layers and not streaming:
+        raise KqatError(
+            f"Layer '{replay.stateful_layers[0].name}' is stateful, so the file must take and give "
+            "its states. Export to .tflite, .onnx, .h or .cc with streaming=True."
+        )

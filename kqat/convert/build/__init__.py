@@ -1,0 +1,1 @@
+"""Building a Keras model of quantized layers from the rewritten graph."""

@@ -1,0 +1,264 @@
+"""TensorFlow operators that kqat spells as others, so that later stages meet fewer kinds.
+
+Each rule adds its replacement to the traced graph, where TensorFlow works out the shapes. It
+returns None to leave the operator as it is.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.convert.capture.trace import Leaf, Trace
+from kqat.convert.passes.layouts import channels_last_shape, with_channels_last
+from kqat.core import compat
+from kqat.core.numerics.linear import Linear
+from kqat.core.numerics.volumes import Window, pooled
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")  # of a graph, such as a SavedModel's
+
+
+class Context(Protocol):
+    """What a rule may ask of the reader of the trace."""
+
+    trace: Trace
+
+    def is_fixed(self, tensor: tf.Tensor) -> bool:
+        """Whether the tensor depends on weights, constants and shapes only."""
+
+    def value(self, tensor: tf.Tensor) -> np.ndarray | None:
+        """The tensor's value, if it is a constant."""
+
+
+Result: TypeAlias = tf.Tensor | Sequence[tf.Tensor] | None
+
+
+def _linear(c: Context, linear: Linear, x: tf.Tensor, kernel: tf.Tensor, shape: object) -> Result:
+    return c.trace.record("Linear", [x, kernel], shape, attrs=dataclasses.asdict(linear))
+
+
+def _is_kernel(c: Context, tensor: tf.Tensor) -> bool:
+    return c.is_fixed(tensor) and tensor.shape.is_fully_defined()
+
+
+def _is_channels_last(op: tf.Operation) -> bool:
+    return op.get_attr("data_format").endswith(b"C")
+
+
+def _matmul(c: Context, op: tf.Operation) -> Result:
+    a, b = op.inputs
+    names = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    flip_a, flip_b = map(op.get_attr, names)
+    if _is_kernel(c, b) and b.shape.rank == 2:
+        a = tf.linalg.matrix_transpose(a) if flip_a else a
+        b = tf.transpose(b) if flip_b else b
+        return _linear(c, Linear("dense"), a, b, op.outputs[0].shape)
+    if op.type == "BatchMatMulV2":
+        return None
+    return tf.raw_ops.BatchMatMulV2(x=a, y=b, adj_x=flip_a, adj_y=flip_b)
+
+
+def _in_layout(op: tf.Operation, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Apply a function for channels last to the first operand."""
+    x = op.inputs[0]
+    return function(x) if _is_channels_last(op) else with_channels_last(function, x)
+
+
+def _by_axis(op: tf.Operation, values: Any) -> tuple[Any, ...]:
+    """What the operator has for each axis, in the order of channels last."""
+    return tuple(values) if _is_channels_last(op) else channels_last_shape(values)
+
+
+def _convolution(c: Context, op: tf.Operation) -> Result:
+    kernel, padding = op.inputs[1], op.get_attr("padding").decode()
+    if not _is_kernel(c, kernel):
+        return None
+    strides, dilations = (_by_axis(op, op.get_attr(x))[1:-1] for x in ("strides", "dilations"))
+    kind: Any = "depthwise" if op.type.startswith("Depthwise") else "conv"
+    linear = Linear(kind, strides, dilations, padding.replace("EXPLICIT", "VALID"))
+
+    def convolve(x: tf.Tensor) -> tf.Tensor:
+        if padding == "EXPLICIT":
+            x = tf.pad(x, _by_axis(op, np.reshape(op.get_attr("explicit_paddings"), (4, 2))))
+        return _linear(c, linear, x, kernel, _by_axis(op, op.outputs[0].shape))
+
+    return _in_layout(op, convolve)
+
+
+def _pool(c: Context, op: tf.Operation) -> Result:
+    window, strides = (_by_axis(op, op.get_attr(x)) for x in ("ksize", "strides"))
+    padding, is_volume = op.get_attr("padding").decode(), op.type.endswith("3D")
+    is_plain = window[0] == window[-1] == strides[0] == strides[-1] == 1 and padding != "EXPLICIT"
+    if not is_plain or (_is_channels_last(op) and not is_volume):
+        return None
+    pool = tf.nn.max_pool2d if op.type.startswith("Max") else tf.nn.avg_pool2d
+    pool = functools.partial(pooled, pool) if is_volume else pool
+    return _in_layout(op, lambda x: pool(x, window[1:-1], strides[1:-1], padding))
+
+
+def _transposed_convolution(c: Context, op: tf.Operation) -> Result:
+    _, kernel, x = op.inputs
+    shape, padding = op.outputs[0].shape, op.get_attr("padding").decode()
+    is_plain = (
+        _is_channels_last(op) and padding != "EXPLICIT" and max(op.get_attr("dilations")) == 1
+    )
+    if not (is_plain and _is_kernel(c, kernel) and None not in (*shape[1:], *x.shape[1:])):
+        return None
+    strides = op.get_attr("strides")[1:3]
+    overhang = tuple(shape[1 + i] - x.shape[1 + i] * strides[i] for i in range(2))
+    return _linear(c, Linear("transposed", strides, (1, 1), padding, overhang), x, kernel, shape)
+
+
+def _einsum(c: Context, op: tf.Operation) -> Result:
+    """Two operands, as transposes around one matrix product."""
+    if len(op.inputs) != 2:
+        return None
+    terms = op.get_attr("equation").decode().replace("->", ",").split(",")
+    tensors = (*op.inputs, op.outputs[0])
+    left, right, out = (_spelled_out(t, x.shape.rank) for t, x in zip(terms, tensors, strict=True))
+    a, b = op.inputs
+    if c.is_fixed(a):
+        a, b, left, right = b, a, right, left
+    batch = [k for k in out if k in left and k in right]
+    rows = [k for k in out if k in left and k not in right]
+    columns = [k for k in out if k in right and k not in left]
+    summed = [k for k in left if k in right and k not in out]
+    if sorted(left) != sorted(batch + rows + summed) or sorted(right) != sorted(
+        batch + columns + summed
+    ):
+        return None
+
+    sizes = {k: _size(x, i) for labels, x in ((left, a), (right, b)) for i, k in enumerate(labels)}
+
+    def arranged(x: tf.Tensor, labels: list[str], groups: list[list[str]]) -> tf.Tensor:
+        x = _permuted(x, labels, [k for group in groups for k in group])
+        if all(len(group) == 1 for group in groups):
+            return x
+        return tf.reshape(x, [math.prod(sizes[k] for k in group) for group in groups])
+
+    leading = [[k] for k in batch]
+    row_groups = [rows] if batch or not rows else [[k] for k in rows]
+    a = arranged(a, left, [*leading, *row_groups, summed])
+    b = arranged(b, right, [*leading, summed, columns])
+    product = tf.raw_ops.BatchMatMulV2(x=a, y=b)
+    order = batch + rows + columns
+    if len(columns) != 1 or any(len(group) != 1 for group in row_groups):
+        product = tf.reshape(product, [sizes[k] for k in order])
+    return _permuted(product, order, out)
+
+
+def _spelled_out(term: str, rank: int) -> list[str]:
+    head, _, tail = term.partition("...")
+    return [*head, *(str(i) for i in range(len(head) + len(tail) - rank, 0)), *tail]
+
+
+def _size(x: tf.Tensor, axis: int) -> int | tf.Tensor:
+    return tf.shape(x)[axis] if x.shape[axis] is None else x.shape[axis]
+
+
+def _permuted(x: tf.Tensor, labels: list[str], wanted: list[str]) -> tf.Tensor:
+    return x if labels == wanted else tf.transpose(x, [labels.index(k) for k in wanted])
+
+
+def _along(x: tf.Tensor, axis: int, index: int | slice) -> tf.Tensor:
+    return x[(slice(None),) * (axis % x.shape.rank) + (index,)]
+
+
+def _split(c: Context, op: tf.Operation) -> Result:
+    x, axis = (op.inputs[1], op.inputs[0]) if op.type == "Split" else (op.inputs[0], op.inputs[2])
+    position = c.value(axis)
+    sizes = [None if position is None else part.shape[int(position)] for part in op.outputs]
+    if position is None or None in sizes:
+        return None
+    edges = np.cumsum([0, *sizes]).tolist()
+    return [_along(x, int(position), slice(*edges[i : i + 2])) for i in range(len(sizes))]
+
+
+def _unpack(c: Context, op: tf.Operation) -> Result:
+    return [_along(op.inputs[0], op.get_attr("axis"), i) for i in range(len(op.outputs))]
+
+
+def _pack(c: Context, op: tf.Operation) -> Result:
+    axis = op.get_attr("axis")
+    return tf.concat([tf.expand_dims(x, axis) for x in op.inputs], axis)
+
+
+def _bias_add(c: Context, op: tf.Operation) -> Result:
+    return _in_layout(op, lambda x: tf.raw_ops.AddV2(x=x, y=op.inputs[1]))
+
+
+def _top_k(c: Context, op: tf.Operation) -> Result:
+    x, k, (_, indices) = op.inputs[0], c.value(op.inputs[1]), op.outputs
+    if k is None:
+        return None
+    found = c.trace.emit(Leaf("TopK", [x], {"k": int(k)}), indices.shape, tf.int32)
+    last = x.shape.rank - 1
+    values = tf.raw_ops.GatherV2(params=x, indices=found, axis=last, batch_dims=last)
+    return [values, tf.cast(found, indices.dtype)]
+
+
+def _one_hot(c: Context, op: tf.Operation) -> Result:
+    indices, (depth, on, off), result = op.inputs[0], map(c.value, op.inputs[1:]), op.outputs[0]
+    if depth is None or on != 1 or off != 0:
+        return None
+    axis = op.get_attr("axis") % result.shape.rank
+    classes = np.arange(int(depth)).reshape(-1, *[1] * (result.shape.rank - 1 - axis))
+    is_hot = tf.equal(tf.expand_dims(tf.cast(indices, tf.int32), axis), np.int32(classes))
+    return tf.cast(is_hot, result.dtype)
+
+
+def _patches(c: Context, op: tf.Operation) -> Result:
+    x, (_, height, width, depth) = op.inputs[0], op.outputs[0].shape
+    if None in x.shape[1:]:
+        return None
+    fields = zip(*(op.get_attr(name)[1:3] for name in ("ksizes", "strides", "rates")), strict=True)
+    is_padded = op.get_attr("padding") == b"SAME"
+    rows, columns = (Window(taps, stride, rate, is_padded) for taps, stride, rate in fields)
+    padding = [(0, 0), rows.padding(x.shape[1]), columns.padding(x.shape[2]), (0, 0)]
+    x = tf.pad(x, padding) if np.any(padding) else x
+    if all(window.stride == window.taps == window.reach for window in (rows, columns)):
+        if x.shape[1:3] != [height * rows.taps, width * columns.taps]:
+            x = x[:, : height * rows.taps, : width * columns.taps]
+        strips = tf.reshape(x, [-1, rows.taps, width, depth // rows.taps])
+        return tf.reshape(tf.transpose(strips, [0, 2, 1, 3]), [-1, height, width, depth])
+    for axis, window, count in ((2, columns, width), (1, rows, height)):
+        span = (count - 1) * window.stride + 1
+        firsts = range(0, window.reach, window.dilation)
+        x = tf.concat([_along(x, axis, slice(i, i + span, window.stride)) for i in firsts], -1)
+    return x
+
+
+def _frozen_norm(c: Context, op: tf.Operation) -> Result:
+    if op.get_attr("is_training"):
+        return None
+    gamma, beta, mean, variance = op.inputs[1:]
+    gain = gamma * tf.math.rsqrt(variance + op.get_attr("epsilon"))
+    y = _in_layout(op, lambda x: tf.cast(x, gain.dtype) * gain + (beta - mean * gain))
+    return [y, *[mean, variance] * 3][: len(op.outputs)]
+
+
+EXPANSIONS: dict[str, Callable[[Context, tf.Operation], Result]] = {
+    **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
+    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), _convolution),
+    **dict.fromkeys(("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"), _pool),
+    "Conv2DBackpropInput": _transposed_convolution,
+    **dict.fromkeys(CALLS, lambda c, op: compat.inlined_call(op)),
+    **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _frozen_norm),
+    "ExtractImagePatches": _patches,
+    "Einsum": _einsum,
+    "TopKV2": _top_k,
+    "OneHot": _one_hot,
+    "Split": _split,
+    "SplitV": _split,
+    "Unpack": _unpack,
+    "Pack": _pack,
+    "BiasAdd": _bias_add,
+    "AddN": lambda c, op: functools.reduce(tf.add, op.inputs),
+    "Add": lambda c, op: tf.raw_ops.AddV2(x=op.inputs[0], y=op.inputs[1]),
+    "ClipByValue": lambda c, op: tf.minimum(tf.maximum(*op.inputs[:2]), op.inputs[2]),
+    "SquaredDifference": lambda c, op: tf.square(tf.subtract(*op.inputs)),
+}

@@ -1,0 +1,1 @@
+"""Rewriting the graph into the operators and grids that integer runtimes have."""

@@ -1,0 +1,177 @@
+"""A summary of any number of values in fixed memory, and the ranges that can be chosen from it."""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from kqat.core.numerics.grid import Codes
+
+# A float32's upper half names a bin less than 1% wide, whatever the data's magnitude.
+_BINS = 2**16
+_CENTRES = ((np.arange(_BINS, dtype=np.uint32) << 16) | 0x8000).view(np.float32)
+_COARSER = 5  # slopes are noisy, so their bins are 2^5 times as wide
+# Clipping errs to one side, so its errors add up where those of rounding cancel.
+_ONE_SIDED = 4.0
+_VALUES_AT_ONCE = 2**17  # so few that they stay in the cache
+_SAMPLED_FROM, _LEAST_STRIDE = 2**21, 11
+_SHARES = np.geomspace(1.0, 0.02, 120)
+
+
+class Histogram:
+    """Exact zeros are counted apart, as every grid holds them. `keep_counts=False` is faster."""
+
+    def __init__(self, keep_counts: bool = True) -> None:
+        self.limits = np.zeros(2)
+        self._counts = np.zeros(_BINS, np.int64) if keep_counts else None
+
+    def add(self, values: np.ndarray) -> np.ndarray:
+        """Count the values, and return their least and greatest."""
+        extremes = np.array([values.min(initial=0), values.max(initial=0)], np.float64)
+        self.limits = widest(self.limits, extremes)
+        if self._counts is not None:
+            self._counts += _counts(values)
+        return extremes
+
+    def bins(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centres and counts of the bins in use, in rising order, without the zeros."""
+        assert self._counts is not None
+        used = np.setdiff1d(np.flatnonzero(self._counts), [0, _BINS // 2])
+        used = used[np.argsort(_CENTRES[used])]
+        return np.clip(_CENTRES[used].astype(np.float64), *self.limits), self._counts[used]
+
+    def percentile_range(self, percentile: float) -> np.ndarray:
+        centres, counts = self.bins()
+        spared = counts.sum() * (1 - percentile / 100)
+        if spared < 1:
+            return self.limits
+        low = centres[np.searchsorted(np.cumsum(counts), spared, "right")]
+        high = centres[::-1][np.searchsorted(np.cumsum(counts[::-1]), spared, "right")]
+        return widest(np.zeros(2), np.array([low, high]))
+
+    def paying_range(self, percentile: float, codes: Codes) -> np.ndarray:
+        """The percentile's range, but no narrower than the one with the least squared error."""
+        limits = self.percentile_range(percentile)
+        if np.array_equal(limits, self.limits):
+            return limits
+        return widest(limits, self.least_error_range(codes))
+
+    def least_error_range(self, codes: Codes) -> np.ndarray:
+        """The range whose squared error, from clipping and from rounding, is least."""
+        return self._best_range(codes, np.ones_like(self.bins()[0]), 1.0)
+
+    def least_effect_range(self, codes: Codes, steepness: "Steepness") -> np.ndarray:
+        """The same for the error that reaches a model's outputs."""
+        slopes = steepness.at(self.bins()[0])
+        return self._best_range(codes, slopes, _ONE_SIDED) if slopes.any() else self.limits
+
+    def _best_range(self, codes: Codes, slopes: np.ndarray, clipping_weight: float) -> np.ndarray:
+        """`slopes` says for each bin in use how much a change of its values matters."""
+        centres, counts = self.bins()
+        if not centres.size:
+            return self.limits
+        intervals = codes.highest - codes.lowest
+        # Clipping moves a value all the way to the limit, over every slope in between.
+        heights = np.cumsum([0, *(np.diff(centres) * (slopes[1:] + slopes[:-1]) / 2)])
+
+        # Running sums give each range's error without a pass over the bins.
+        moments = counts * heights ** np.arange(3)[:, None]
+        below, above = _running(moments), _running(moments[:, ::-1])[:, ::-1]
+        by_size = np.argsort(np.abs(centres))
+        squares, weights = centres[by_size] ** 2, (counts * slopes**2)[by_size]
+        small, large = _running(weights * squares), _running(weights[::-1])[::-1]
+
+        def clipping(sums: np.ndarray, limit: np.ndarray) -> np.ndarray:
+            count, first, second = sums[:, np.searchsorted(centres, limit)]
+            height = np.interp(limit, centres, heights)
+            return second - 2 * height * first + height**2 * count
+
+        def errors(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+            if codes.symmetric:
+                high = np.maximum(-low, high)
+                low = -high
+            # A value that rounds to zero errs by no more than itself.
+            noise = ((high - low) / intervals) ** 2 / 12
+            place = np.searchsorted(squares, noise)
+            clipped = clipping(below, low) + clipping(above, high)
+            return clipping_weight * clipped + small[place] + noise * large[place]
+
+        lows, highs = self.limits[:, None] * _SHARES
+        low = high = int(np.argmin(errors(lows, highs)))
+        if not codes.symmetric:
+            low = int(np.argmin(errors(lows, np.full_like(highs, highs[high]))))
+            high = int(np.argmin(errors(np.full_like(lows, lows[low]), highs)))
+        return np.array([lows[low], highs[high]])
+
+
+class Steepness:
+    """The typical size of a gradient, by the value that it belongs to.
+
+    Args:
+        may_be_flat_below: Whether to believe slopes below the average, for negative values.
+        may_be_flat_above: Likewise for positive ones.
+    """
+
+    def __init__(self, may_be_flat_below: bool, may_be_flat_above: bool) -> None:
+        self._may_be_flat = may_be_flat_below, may_be_flat_above
+        self._counts, self._squares = np.zeros((2, _BINS >> _COARSER))
+
+    def add(self, values: np.ndarray, gradients: np.ndarray) -> None:
+        size = len(self._counts)
+        for part, slopes in zip(_chunks(values), _chunks(gradients), strict=True):
+            bins = _bins_of(part, size)
+            self._counts += np.bincount(bins, minlength=size)
+            self._squares += np.bincount(bins, np.square(slopes, dtype=float), size)
+
+    def at(self, values: np.ndarray) -> np.ndarray:
+        """The root mean square gradient at each of these values."""
+        used = np.setdiff1d(np.flatnonzero(self._counts), [0, len(self._counts) // 2])
+        if not used.size:
+            return np.zeros_like(values)
+        centres = _CENTRES[(used << _COARSER) + 2 ** (_COARSER - 1)]
+        order = np.argsort(centres)
+        squares = np.interp(
+            values, centres[order], (self._squares[used] / self._counts[used])[order]
+        )
+        average = self._squares[used].sum() / self._counts[used].sum()
+        is_believed = np.where(values < 0, *self._may_be_flat)
+        return np.sqrt(np.where(is_believed, squares, np.maximum(squares, average)))
+
+
+def _chunks(values: np.ndarray) -> list[np.ndarray]:
+    flat = np.asarray(values, np.float32).ravel()
+    return np.split(flat, range(_VALUES_AT_ONCE, flat.size, _VALUES_AT_ONCE))
+
+
+def _bins_of(values: np.ndarray, bins: int) -> np.ndarray:
+    return np.right_shift(values.view(np.uint32), 33 - bins.bit_length(), dtype=np.intp)
+
+
+def _totals(values: np.ndarray) -> np.ndarray:
+    """For each bin, how many of the values it holds."""
+    found = (np.bincount(_bins_of(part, _BINS), minlength=_BINS) for part in _chunks(values))
+    return functools.reduce(np.add, found)
+
+
+def _counts(values: np.ndarray) -> np.ndarray:
+    """The greatest hundredth, which decides a range, is counted exactly. The rest is sampled."""
+    if values.size < _SAMPLED_FROM:
+        return _totals(values)
+    # A stride that shared a factor with an axis would meet only some of its channels or rows.
+    stride = next(n for n in itertools.count(_LEAST_STRIDE) if math.gcd(n, values.size) == 1)
+    sampled = _totals(values.ravel()[::stride]) * stride
+    by_size = sampled[: _BINS // 2] + sampled[_BINS // 2 :]
+    first = int(np.searchsorted(np.cumsum(by_size), 0.99 * by_size.sum())) + 1
+    edge = np.uint32(min(first, _BINS // 2 - 1) << 16).view(np.float32)
+    rare = np.concatenate([part[np.abs(part) >= edge] for part in _chunks(values)])
+    return np.where(np.arange(_BINS) % (_BINS // 2) >= first, _totals(rare), sampled)
+
+
+def _running(x: np.ndarray) -> np.ndarray:
+    """The sums of the first none, one, two and so on, along the last axis."""
+    return np.cumsum(np.insert(x, 0, 0, -1), -1)
+
+
+def widest(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.array([np.minimum(a[0], b[0]), np.maximum(a[1], b[1])])

@@ -1,0 +1,162 @@
+"""Running a step over time, and its gradient. Time is the first axis of every sequence here."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.core.numerics.grid import Grid, round_half_up
+
+GATE_SCALE = 2.0**-12  # of what goes into the gates of a fused integer LSTM
+
+Tensors = Sequence[tf.Tensor]
+# From the states, one frame of each sequence, and what is the same at all times: the next states.
+Step = Callable[[Tensors, Tensors, Tensors], Tensors]
+
+
+def all_states(
+    step: Step, count: tf.Tensor, initial: Tensors, sequences: Tensors, fixed: Tensors
+) -> list[tf.Tensor]:
+    """The sequence of each state: its start, and then what each of `count` steps makes of it."""
+
+    def advance(time: tf.Tensor, states: Tensors, history: list[tf.TensorArray]) -> tuple:
+        history = [past.write(time, state) for past, state in zip(history, states, strict=True)]
+        following = step(states, [tf.gather(x, time) for x in sequences], fixed)
+        return time + 1, _shaped_as(following, states), history
+
+    start = (0, list(initial), [_array(state, count + 1) for state in initial])
+    _, last, history = tf.while_loop(lambda time, *_: time < count, advance, start)
+    return [past.write(count, state).stack() for past, state in zip(history, last, strict=True)]
+
+
+def gradients_through_time(
+    step: Step, history: Tensors, gradients: Tensors, sequences: Tensors, fixed: Tensors
+) -> list[tf.Tensor]:
+    """From the gradients of `all_states`: those of the initial states and the real operands.
+
+    Each step is computed again from `history`, so nothing else of the forward pass is kept.
+    """
+    count = tf.shape(history[0])[0] - 1
+
+    def retreat(time: tf.Tensor, later: Tensors, by_time: list, sums: Tensors) -> tuple:
+        states, frames = ([tf.gather(x, time) for x in each] for each in (history, sequences))
+        local = [tf.identity(x) for x in fixed]
+        found = tf.gradients(
+            step(states, frames, local),
+            [*states, *reals(frames), *reals(local)],
+            list(later),
+            unconnected_gradients="zero",
+        )
+        each = map(tf.convert_to_tensor, found)
+        own = [next(each) + tf.gather(gradient, time) for gradient in gradients]
+        by_time = [array.write(time, next(each)) for array in by_time]
+        return (
+            time - 1,
+            _shaped_as(own, later),
+            by_time,
+            _shaped_as([s + next(each) for s in sums], sums),
+        )
+
+    start = (
+        count - 1,
+        [tf.gather(gradient, count) for gradient in gradients],
+        [_array(x[0], count) for x in reals(sequences)],
+        [tf.zeros_like(x) for x in reals(fixed)],
+    )
+    _, initial, by_time, sums = tf.while_loop(lambda time, *_: time >= 0, retreat, start)
+    return [*initial, *(array.stack() for array in by_time), *sums]
+
+
+def snap_in_loop(z: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """`snap` if the grid is active, with the gradient passed straight through where nothing clips.
+
+    It has no select: on a CPU, XLA reads the grid anew for each element in a select's branches.
+    """
+    idle = 1 - grid.active
+    low, high = grid.low - idle * tf.float32.max, grid.high + idle * tf.float32.max
+    units, half = grid.active / grid.scale, grid.scale / 2
+
+    @tf.custom_gradient
+    def rounded(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            # A state that is on its grid may lie on that grid's end, and must keep its gradient.
+            return upstream * tf.cast((x > low - half) & (x < high + half), tf.float32)
+
+        clipped = tf.minimum(tf.maximum(x, low), high)
+        return round_half_up(clipped * units) * grid.scale + clipped * idle, gradient
+
+    return rounded(z)
+
+
+def in_streams(
+    scan: Callable[[tf.Tensor, Tensors, Tensors], Tensors],
+    count: tf.Tensor,
+    starts: Tensors,
+    rows: Tensors,
+    streams: int,
+) -> list[tf.Tensor]:
+    """A scan of rows in which each example goes on from the one that is `streams` before it."""
+    examples = starts[0].shape[0]
+    pieces = -(-examples // streams)
+    order = np.arange(pieces * streams).reshape(pieces, streams).T.ravel()
+
+    def picked(x: tf.Tensor, indices: np.ndarray) -> tf.Tensor:
+        return tf.reshape(tf.gather(as_clips(x, count), indices), [-1, *x.shape[1:]])
+
+    joined = [picked(x, np.minimum(order, examples - 1)) for x in rows]
+    results = scan(count * pieces, [start[:streams] for start in starts], joined)
+    return [picked(y, np.argsort(order)[:examples]) for y in results]
+
+
+def reals(tensors: Tensors) -> list[tf.Tensor]:
+    return [x for x in tensors if x.dtype.is_floating]
+
+
+def _array(frame: tf.Tensor, count: tf.Tensor) -> tf.TensorArray:
+    return tf.TensorArray(frame.dtype, count, element_shape=frame.shape)
+
+
+def _shaped_as(tensors: Tensors, models: Tensors) -> list[tf.Tensor]:
+    return [tf.ensure_shape(x, model.shape) for x, model in zip(tensors, models, strict=True)]
+
+
+def by_time(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Rows that hold each example's `count` frames in turn, as [time, example, ...]."""
+    clips = as_clips(rows, count)
+    return tf.transpose(clips, [1, 0, *range(2, clips.shape.rank)])
+
+
+def as_clips(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """The same rows as [example, time, ...]."""
+    return tf.reshape(rows, [-1, count, *_frame_shape(rows, 1)])
+
+
+def as_rows(sequence: tf.Tensor) -> tf.Tensor:
+    """The reverse of `by_time`."""
+    clips = tf.transpose(sequence, [1, 0, *range(2, sequence.shape.rank)])
+    return tf.reshape(clips, [-1, *_frame_shape(clips, 2)])
+
+
+def _frame_shape(x: tf.Tensor, first: int) -> list:
+    return [x.shape[axis] or tf.shape(x)[axis] for axis in range(first, x.shape.rank)]
+
+
+# A dropout factor is a whole number of these, so that it needs no grid.
+_FACTOR_UNIT = 2.0**-16
+
+
+def dropout_factors(
+    sizes: tf.Tensor, rate: float, shape: Sequence[int], draws: bool = False
+) -> tf.Tensor:
+    """Rows of factors that are the same for all of an example's frames. `sizes` counts both."""
+    each = [sizes[0], *shape]
+    factors = (
+        tf.cast(tf.random.uniform(each) >= rate, tf.float32) / (1 - rate)
+        if draws
+        else tf.ones(each)
+    )
+    return tf.repeat(tf.cast(factors / _FACTOR_UNIT, tf.int32), sizes[1], 0)
+
+
+def dropped(x: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    return x * tf.cast(tf.cast(factors, tf.float32) * _FACTOR_UNIT, x.dtype)

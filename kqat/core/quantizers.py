@@ -1,0 +1,208 @@
+"""Quantizers in tfmot's sense: options, and the variables and rounding that go with them."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.core import compat
+from kqat.core.numerics.activations import activate
+from kqat.core.numerics.grid import NARROW, Codes, Grid, fake_quant, grid_over, no_grid
+from kqat.core.numerics.ranges import HORIZON, PROVISIONAL, RangeState, advance, current_grid
+from kqat.core.numerics.weights import Parameters, WeightFormat, training_weights
+from kqat.core.numerics.xla import run_fused
+
+Weights = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Quantizer(compat.TfmotQuantizer):
+    """What the two have in common: one side of each of the scheme's pairs."""
+
+    bits: int = 8
+    symmetric: bool = False
+    narrow_range: bool = False
+    delay: int = 0
+    learned: bool = False
+
+    @property
+    def codes(self) -> Codes:
+        return Codes(self.bits, self.symmetric, self.narrow_range)
+
+    def get_config(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@compat.register
+@dataclass(frozen=True)
+class WeightQuantizer(_Quantizer):
+    """Rounds a kernel, whose channels are on the last axis, on a range from its extremes.
+
+    With `is_table`, the channels are also the rows of an embedding, and take the scales of those.
+    """
+
+    symmetric: bool = True
+    narrow_range: bool = True
+    per_channel: bool = True
+    is_table: bool = False
+
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(self.codes, self.per_channel, self.is_table)
+
+    def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
+        if self.bits >= 8 and not self.learned:
+            return {}
+        shape = (tensor_shape[-1],) if self.per_channel else ()
+        # Weight decay pulls a logarithm to 0, so to the kernel's extremes, never to a zero scale.
+        stretch = layer.add_weight(f"{name}_log_stretch", shape=shape, trainable=self.learned)
+        return {"log_stretch": stretch}
+
+    def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:
+        matrix = tf.reshape(inputs, [-1, inputs.shape[-1]])
+        parameters = Parameters(matrix, log_stretch=read(weights.get("log_stretch")))
+        rounded = training_weights(parameters, no_grid(), self.format, 0.0, False, True)[0]
+        return tf.reshape(rounded, inputs.shape)
+
+
+@compat.register
+@dataclass(frozen=True)
+class ActivationQuantizer(_Quantizer):
+    """Rounds a tensor on one range, which is pinned by `range` or else taken from the data."""
+
+    range: tuple[float, float] | None = None
+    freeze_at: int | None = None
+    margin: float = 0.0  # room below the least value seen
+
+    def __post_init__(self) -> None:
+        if self.range is not None:
+            object.__setattr__(self, "range", tuple(map(float, self.range)))
+
+    @property
+    def follows_data(self) -> bool:
+        """Whether training may move the range."""
+        return self.range is None and self.freeze_at != 0
+
+    def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
+        start = RangeState() if self.range is None else RangeState(*self.range, batches=HORIZON)
+        state = layer.add_weight(
+            f"{name}_state",
+            shape=(len(start),),
+            initializer=lambda shape, dtype=None: tf.constant(list(start)),
+            trainable=False,
+        )
+        if not self.learned:
+            return {"state": state}
+        stretch = layer.add_weight(f"{name}_log_stretch", shape=(2,), trainable=True)
+        return {"state": state, "log_stretch": stretch}
+
+    def grid(self, weights: Weights, floor: tf.Tensor | float, training: bool) -> tf.Tensor:
+        """The packed grid as it stands. `floor` is its least scale."""
+        floor = floor if self.range is None else 0.0
+        tensors = (read(weights["state"]), floor, read(weights.get("log_stretch")))
+        arguments = (*tensors, self.codes, self.margin, self.delay if training else None)
+        if training and not self.learned:
+            return run_fused(current_grid, *arguments)
+        return current_grid(*arguments)
+
+    def observe(
+        self, weights: Weights, extremes: tf.Tensor | None, calls_per_step: int = 1
+    ) -> None:
+        """Move the range toward a training batch's least and greatest value, if observed."""
+        if not self.follows_data and not self.delay:
+            return
+        extremes = tf.zeros(2) if extremes is None else extremes  # the step still counts
+        replicas = tf.distribute.get_replica_context()
+        if replicas is not None and replicas.num_replicas_in_sync > 1:
+            extremes = replicas.all_gather(tf.reshape(extremes, [1, 2]), axis=0)
+        freeze_at = self.freeze_at if self.range is None else 0
+        state = read(weights["state"])
+        # With fewer bits, clipping the rare values gains more than it loses.
+        options = (calls_per_step, freeze_at, self.learned, self.bits >= NARROW)
+        weights["state"].assign(run_fused(advance, state, extremes, *options))
+
+    def has_seen_data(self, weights: Weights) -> bool:
+        return bool(RangeState(*weights["state"].numpy()).batches > 0)
+
+    def has_trained(self, weights: Weights) -> bool:
+        return bool(RangeState(*weights["state"].numpy()).steps > 0)
+
+    def set_range(
+        self, weights: Weights, limits: np.ndarray, kept: np.ndarray, provisional: bool
+    ) -> None:
+        """Take calibrated limits. `kept` is each one's ratio to a typical batch's extreme."""
+        if self.range is None:
+            steps = RangeState(*weights["state"].numpy()).steps
+            evidence = PROVISIONAL if provisional else HORIZON
+            state = RangeState(limits[0], limits[1], evidence, steps, kept[0], kept[1])
+            weights["state"].assign(np.array(state, np.float32))
+        if self.learned:
+            weights["log_stretch"].assign(tf.zeros(2))
+
+    def span(self, scale: Any) -> Any:
+        """The greatest value of a range from zero whose grid has this scale."""
+        return scale * (self.codes.highest - (0 if self.symmetric else self.codes.lowest))
+
+    def widen(self, weights: Weights, scale: float) -> bool:
+        """Grow the range until its grid has this scale. True if it changed."""
+        state = RangeState(*weights["state"].numpy())
+        if self.range is not None or float(self.grid(weights, 0.0, False)[0]) >= 0.99 * scale:
+            return False
+        weights["state"].assign(np.array(state._replace(high=self.span(scale)), np.float32))
+        return True
+
+    def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:
+        grid = self.grid(weights, 0.0, bool(training))
+        if not training:
+            return fake_quant(inputs, Grid.unpack(grid), self.codes)
+        result = activate(inputs, grid, observe=self.follows_data, learn=self.learned)
+        self.observe(weights, result.extremes)
+        return result.values
+
+
+class CustomQuantizer:
+    """Any other tfmot `Quantizer`. It rounds for itself; its FakeQuant operator shows the grid."""
+
+    def __init__(self, inner: Any, shape: compat.Shape, layer: Any = None) -> None:
+        self.inner = inner
+        built = inner.build(tf.TensorShape(shape), "custom", layer or _LooseVariables()) or {}
+        self.weights = {name: compat.as_tf_variable(value) for name, value in built.items()}
+        self.codes: Codes | None = None
+        self.per_channel = False
+        self._shape = [size or 1 for size in shape]
+        self._limits = tf.function(self._trace_limits, autograph=False).get_concrete_function()
+
+    def __call__(self, x: tf.Tensor, training: bool) -> tf.Tensor:
+        return self.inner(x, training, self.weights)
+
+    def _trace_limits(self, x: tf.Tensor | None = None) -> tuple[tf.Tensor, ...]:
+        op = self(tf.zeros(self._shape) if x is None else x, False).op
+        while op.type in ("Identity", "IdentityN"):
+            op = op.inputs[0].op
+        if not op.type.startswith("FakeQuantWithMinMax"):
+            return ()
+        self.codes = Codes(op.get_attr("num_bits"), False, op.get_attr("narrow_range"))
+        self.per_channel = op.type.endswith("PerChannel")
+        if op.type.endswith("Args"):
+            return tf.constant(op.get_attr("min")), tf.constant(op.get_attr("max"))
+        return op.inputs[1], op.inputs[2]
+
+    def grid(self, x: tf.Tensor | None = None) -> Grid:
+        """The grid that FakeQuant nudges its limits to. Pass `x` if the limits may depend on it."""
+        assert self.codes is not None
+        with_values = tf.function(self._trace_limits, autograph=False)
+        low, high = map(tf.stop_gradient, self._limits() if x is None else with_values(x))
+        return grid_over(low, high, self.codes, float(np.finfo(np.float32).tiny))
+
+
+class _LooseVariables:
+    """Stands in for a layer, to look at a quantizer before its layer exists."""
+
+    def add_weight(self, name: str, shape: Any = None, **_: Any) -> tf.Variable:
+        return tf.Variable(tf.zeros(shape or ()), name=name, trainable=False)
+
+
+def read(variable: Any) -> tf.Tensor | None:
+    return None if variable is None else tf.convert_to_tensor(variable)

@@ -1,0 +1,156 @@
+"""The targets that a file can be meant for, and the forms in which each holds a kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from kqat.core.errors import KqatError
+
+LITERT, MICRO, MICRO_COMPRESSED = "litert", "micro", "micro-compressed"
+ONNX_RUNTIME, TENSORRT = "onnxruntime", "tensorrt"
+ONNX_SUFFIX = ".onnx"
+DECODER_BYTES = 280  # what a decoding operator adds to a file, besides its table
+
+
+class Kernel(NamedTuple):
+    """What decides how a kernel is stored.
+
+    Attributes:
+        kind: "pointwise" is a convolution that is just a Dense at each position.
+        size: How many weights it has.
+        bits: The width of its codes.
+        per_channel: Whether it has more than one scale.
+        is_wide: Whether its activations have 16 bits.
+    """
+
+    kind: Literal["dense", "pointwise", "conv", "depthwise", "transposed"]
+    size: int
+    bits: int
+    per_channel: bool
+    is_wide: bool
+
+
+class Storage(NamedTuple):
+    """The bits that a weight takes in the file. `is_decoded` if an operator must unpack them."""
+
+    bits: int
+    is_decoded: bool = False
+
+    def bytes_for(self, size: int) -> int:
+        return -(-size * self.bits // 8) + (DECODER_BYTES + 2**self.bits if self.is_decoded else 0)
+
+
+def _as_int4_or_int8(kernel: Kernel) -> Storage:
+    # LiteRT's 16-bit depthwise kernel takes an int4 tensor, and reads it as if it were int8.
+    is_read = kernel.kind != "transposed" and not (kernel.kind == "depthwise" and kernel.is_wide)
+    return Storage(4 if kernel.bits <= 4 and is_read else 8)
+
+
+def _with_int2(kernel: Kernel) -> Storage:
+    # Of LiteRT's integer kernels, only FULLY_CONNECTED reads two bits.
+    is_int2 = kernel.bits == 2 and kernel.kind in ("dense", "pointwise")
+    return Storage(2) if is_int2 else _as_int4_or_int8(kernel)
+
+
+def _for_micro(kernel: Kernel) -> Storage:
+    return Storage(8) if kernel.is_wide else _as_int4_or_int8(kernel)
+
+
+def _with_decoders(kernel: Kernel) -> Storage:
+    forms = [_for_micro(kernel)]
+    forms += [Storage(kernel.bits, is_decoded=True)] if kernel.bits < 8 else []
+    return min(forms, key=lambda form: form.bytes_for(kernel.size))
+
+
+def _with_int4(kernel: Kernel) -> Storage:
+    return Storage(4 if kernel.bits <= 4 else 8)
+
+
+def _as_int8(_: Kernel) -> Storage:
+    return Storage(8)
+
+
+@dataclass(frozen=True)
+class Device:
+    """What kqat must know of a target before there is a file.
+
+    Attributes:
+        title: Its name in a message.
+        storage: How a file for it holds a kernel.
+        widths: Those of a kernel that can each save bytes over the next, the widest first.
+        has_floats: Whether it runs layers that are kept in float.
+        has_16_bits: Whether it has 16-bit activations at all.
+        has_int64: If not, its files hold such ids and indices as int32.
+        has_per_channel_dense: Whether a Dense may have a scale for each channel.
+        has_many_runtimes: Whether its files also go to older releases and other runtimes.
+        only_8_bits: kqat's operators that it runs at 8 bits, but not at 16.
+        looked_up: The activations that it has no kernel for, and which become tables.
+        reads_onnx: Whether its files are ONNX, and not TFLite.
+        is_symmetric: Whether all its zero points are 0, with floats at a file's inputs and outputs.
+        has_float_biases: Whether it takes no biases as integers.
+        has_float_loops: Whether a loop's body must round in floats, with no integer codes.
+        keeps_16_bits_in_float: Whether a tensor of 16 bits is a float there, clamped to its range.
+    """
+
+    title: str
+    storage: Callable[[Kernel], Storage] = _as_int8
+    widths: tuple[int, ...] = (8,)
+    has_floats: bool = True
+    has_16_bits: bool = True
+    has_int64: bool = True
+    has_per_channel_dense: bool = True
+    has_many_runtimes: bool = False
+    only_8_bits: tuple[str, ...] = ()
+    looked_up: tuple[str, ...] = ()
+    reads_onnx: bool = False
+    is_symmetric: bool = False
+    has_float_biases: bool = False
+    has_float_loops: bool = False
+    keeps_16_bits_in_float: bool = False
+
+    def runs(self, kernel: Kernel) -> bool:
+        return self.has_per_channel_dense or not (kernel.kind == "dense" and kernel.per_channel)
+
+
+_LOOKED_UP = ("Table", "Rsqrt", "Gelu", "Elu", "HardSwish")  # at 16 bits, each is an int16 GATHER
+_MICRO = Device(
+    "TFLite Micro",
+    _for_micro,
+    widths=(8, 4),
+    has_int64=False,
+    only_8_bits=(
+        *_LOOKED_UP,
+        *("GatherV2", "Max", "Min", "ResizeBilinear", "MirrorPad", "ArgMax", "ArgMin"),
+    ),
+    looked_up=("Gelu",),
+)
+
+DEVICES = {
+    LITERT: Device("LiteRT", _with_int2, widths=(8, 4, 2), has_many_runtimes=True),
+    MICRO: _MICRO,
+    MICRO_COMPRESSED: replace(_MICRO, storage=_with_decoders, widths=(8, 7, 6, 5, 4, 3, 2)),
+    "ethos-u": Device(
+        "Ethos-U55 and U65",
+        has_floats=False,
+        only_8_bits=(*_LOOKED_UP, "BatchMatMulV2", "ArgMax"),
+    ),
+    "edgetpu": Device(
+        "the Edge TPU", has_floats=False, has_16_bits=False, has_per_channel_dense=False
+    ),
+    ONNX_RUNTIME: Device("ONNX Runtime", _with_int4, widths=(8, 4), reads_onnx=True),
+    TENSORRT: Device(
+        "TensorRT",
+        reads_onnx=True,
+        is_symmetric=True,
+        has_float_biases=True,
+        has_float_loops=True,
+        keeps_16_bits_in_float=True,
+    ),
+}
+
+
+def check_target_name(target: Any) -> None:
+    """Refuse anything but None or the name of a target."""
+    if target is not None and not (isinstance(target, str) and target in DEVICES):
+        names = ", ".join(sorted(DEVICES, key=lambda name: name == LITERT))
+        raise KqatError(f"target={target!r} is not valid. Choose from {names}.")

@@ -1,0 +1,119 @@
+"""What a file computes for each of the model's tensors, wherever in the file that happens.
+
+A loop computes a tensor a step at a time, and a streaming file a call at a time. Here the pieces
+are put together in the model's own shapes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from kqat.formats.deployed.content import File, Tensor
+from kqat.formats.deployed.loops import Loop
+from kqat.formats.deployed.lowering import Lowered
+from kqat.formats.deployed.running import in_batches
+from kqat.formats.deployed.streaming import Streamed
+from kqat.formats.deployed.streams import Calls, Runs, carried, run_clips
+
+Seen = dict[str, list[np.ndarray]]  # by name, a tensor's value for each of the file's batches
+Ticks = dict[str, list[np.ndarray]]  # by name, its value at each call or step for one of them
+
+
+class Probes(ABC):
+    """Runs a copy of a file that also gives the tensors which stand for the model's.
+
+    `lowered` is a fresh export of the model, whose tensors pair up with the file's by name.
+    """
+
+    def __init__(self, file: File, lowered: Lowered) -> None:
+        self._file, self._lowered = file, lowered
+        kept = set(lowered.file.tensors())
+        # For each tensor that a merged reshape removed, one with the same values.
+        self._merged = {y: x for y, x in lowered.origins.items() if y not in kept}
+        self._computed = [self._root(x) for x in self._pieces()]
+
+    @abstractmethod
+    def _ticks(self, codes: Sequence[np.ndarray]) -> list[Ticks]:
+        """For each of the file's batches, the values of those of `_computed` that it has."""
+
+    def _pieces(self) -> Iterator[Tensor]:
+        lowered = self._lowered
+        for x in lowered.tensors.values():
+            x = self._clip_of(x)
+            yield lowered.streamed[x].tensor if x in lowered.streamed else x
+        for _, loop, step in lowered.loops:
+            yield from (copy for x in step.values() for copy in self._copies(x, loop))
+
+    def _root(self, x: Tensor) -> Tensor:
+        return self._root(self._merged[x]) if x in self._merged else x
+
+    def _clip_of(self, x: Tensor) -> Tensor:
+        return x if x in self._lowered.streamed else self._merged.get(x, x)
+
+    def __call__(self, codes: Sequence[np.ndarray]) -> Seen:
+        batches = self._ticks(codes)
+        seen: Seen = {}
+
+        # The file does not compute them all, as within a fused kernel.
+        for x in self._lowered.tensors.values():
+            with suppress(KeyError):
+                seen[x.name] = [self._whole(x, ticks) for ticks in batches]
+        for _, loop, step in self._lowered.loops:
+            for x in step.values():
+                with suppress(KeyError):
+                    seen[x.name] = [self._rows(x, loop, ticks) for ticks in batches]
+        for x, array in zip(self._file.main.inputs, codes, strict=False):
+            seen[x.name] = np.split(array, len(batches))
+        return seen
+
+    def _values(self, x: Tensor, ticks: Ticks) -> list[np.ndarray]:
+        if x.data is not None:  # a start, in a loop that is written out
+            return [x.array()]
+        if x not in self._merged:
+            return ticks[x.name]
+        return [value.reshape(x.open_shape) for value in self._values(self._merged[x], ticks)]
+
+    def _whole(self, x: Tensor, ticks: Ticks) -> np.ndarray:
+        clip = self._clip_of(x)
+        if (part := self._lowered.streamed.get(clip)) is None:
+            return self._values(x, ticks)[-1]
+        return _clip(clip, part, self._values(part.tensor, ticks)).reshape(x.shape)
+
+    def _copies(self, x: Tensor, loop: Loop) -> list[Tensor]:
+        """Of a tensor of the loop's body: one for each step that is written out."""
+        x = self._lowered.origins.get(x, x)
+        return [copy[x] for copy in loop.copies if x in copy] or [x]
+
+    def _rows(self, x: Tensor, loop: Loop, ticks: Ticks) -> np.ndarray:
+        """Each example's steps in turn."""
+        by_tick = zip(*(self._values(copy, ticks) for copy in self._copies(x, loop)), strict=True)
+        values = [value.reshape(-1, *x.shape[1:]) for tick in by_tick for value in tick]
+        return np.stack(values[: loop.steps], 1).reshape(-1, *x.shape[1:])
+
+    def _calls(self, run: Runs, codes: Sequence[np.ndarray]) -> list[Calls]:
+        """For each of the file's batches, what each call of it read and then what it gave."""
+
+        def recording(runs: Sequence[Sequence]) -> list[list[np.ndarray]]:
+            return with_inputs(runs, run(runs))
+
+        if self._file.stream is None:
+            return [[outputs] for outputs in recording(in_batches(self._file, codes))]
+        return run_clips(self._file, recording, codes)
+
+
+def with_inputs(runs: Sequence[Sequence], results: list[list[np.ndarray]]) -> list[list]:
+    """For each run, what it read and then what it gave."""
+    triples = zip(runs, [[], *results], results, strict=False)
+    return [[*carried(inputs, earlier), *outputs] for inputs, earlier, outputs in triples]
+
+
+def _clip(x: Tensor, part: Streamed, values: Sequence[np.ndarray]) -> np.ndarray:
+    axis, lag = part.timing.axis, part.timing.lag
+    stream = np.moveaxis(np.concatenate(values, axis), axis, 0)
+    zeros = x.codes(np.zeros((max(-lag, 0), *stream.shape[1:])))
+    frames = np.concatenate([zeros, stream[max(lag, 0) :]])
+    if len(frames) < x.shape[axis]:
+        raise KeyError(x.name)
+    return np.moveaxis(frames[: x.shape[axis]], 0, axis)

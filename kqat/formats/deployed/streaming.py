@@ -1,0 +1,207 @@
+"""A file for whole clips as one that takes a frame a call, and keeps its history in states."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kqat.core.errors import KqatError
+from kqat.formats.deployed.builder import Builder
+from kqat.formats.deployed.content import Operator, Stream, Tensor
+from kqat.formats.deployed.loops import LOOP, Loop, ends_of, frames_of, written_out
+from kqat.formats.deployed.timing import Reach, Timeline, TimeRules, Timing, Unstreamable
+
+
+class Streamed(NamedTuple):
+    """The part of a clip's tensor that one call computes."""
+
+    tensor: Tensor
+    timing: Timing
+
+
+def make_streaming(b: Builder, rules: TimeRules, is_open: bool) -> dict[Tensor, Streamed]:
+    """Rewrite the main graph. `is_open` says that the model takes clips of any length."""
+    return _Streamer(b, rules, is_open).rewritten()
+
+
+def has_time(shapes: Sequence[Sequence[int | None]]) -> list[bool]:
+    """For inputs without their batch axis: those that begin with the size of the deepest one."""
+    deepest = max(shapes, key=len)
+    if not deepest:
+        raise KqatError("streaming=True needs an input with a time axis after the batch axis.")
+    return [tuple(shape[:1]) == tuple(deepest[:1]) for shape in shapes]
+
+
+class _Streamer:
+    def __init__(self, b: Builder, rules: TimeRules, is_open: bool) -> None:
+        self.b, self._rules, self._is_open = b, rules, is_open
+        self._is_timed = has_time([x.shape[1:] for x in b.graph.inputs])
+        timed = [x for x, is_timed in zip(b.graph.inputs, self._is_timed, strict=True) if is_timed]
+        self._clip = timed[0].shape[1]
+        # A model of one frame is called for each as it is.
+        self._timeline = Timeline(b.graph, timed if self._clip > 1 else [], rules)
+        self._frames = self._timeline.frames_a_call
+        self._calls = math.ceil(self._clip / self._frames)
+        self._streamed = {x: self._part_of(x, t) for x, t in self._timeline.timings.items()}
+        self._states: list[tuple[Tensor, Tensor]] = []
+        self._kept: list[int] = []
+        self._batch = 0
+        self._windows: dict[tuple[Tensor, int], Tensor] = {}
+
+    def rewritten(self) -> dict[Tensor, Streamed]:
+        b, graph = self.b, self.b.graph
+        operators, graph.operators = graph.operators, []
+        for op in operators:
+            b.layer, start = op.layer, len(graph.operators)
+            self._add(op)
+            for added in graph.operators[start:] if op.in_island else ():
+                added.in_island = True
+        axes, clips = list(map(self._time_axis, graph.outputs)), graph.outputs
+        graph.outputs = [self._output(y) for y in clips]
+        b.file.stream = Stream(
+            len(self._states),
+            None if self._is_open else self._clip,
+            self._is_timed,
+            axes,
+            [
+                None if self._is_open or axis is None else y.shape[axis]
+                for y, axis in zip(clips, axes, strict=True)
+            ],
+            self._kept,
+            self._batch,
+        )
+        graph.inputs = [
+            self._streamed[x].tensor if x in self._streamed else x for x in graph.inputs
+        ]
+        self._add_ports()
+        return self._streamed
+
+    def _time_axis(self, y: Tensor) -> int | None:
+        """That of an output. A model of one frame has no timings, but its sequences still show."""
+        if y in self._streamed:
+            return self._streamed[y].timing.axis
+        return 1 if self._clip == 1 and len(y.shape) > 2 and y.shape[1] == 1 else None
+
+    def _add_ports(self) -> None:
+        b, file = self.b, self.b.file
+        for index, (before, after) in enumerate(self._states):
+            b.layer = before.name.rpartition("/")[0]
+            before.name = b.names.claim(f"state_{index}")
+            port = replace(before, name=b.names.claim(f"next_state_{index}"))
+            file.main.inputs.append(before)
+            file.main.outputs.append(b.reshape(after, port))
+            file.input_names = [*file.input_names, before.name]
+            file.output_names = [*file.output_names, port.name]
+
+    def _count(self, timing: Timing) -> int:
+        """How many frames each call brings."""
+        return int(self._frames / timing.stride)
+
+    def _part_of(self, x: Tensor, timing: Timing) -> Streamed:
+        shape = list(x.shape)
+        shape[timing.axis] = self._count(timing)
+        return Streamed(replace(x, shape=tuple(shape)), timing)
+
+    def _output(self, y: Tensor) -> Tensor:
+        if y not in self._streamed:
+            return y
+        part, self.b.layer = self._streamed[y], y.name
+        if abs(y.shape[part.timing.axis] - self._clip / part.timing.stride) >= 1:
+            raise Unstreamable(y.name, "gives another number of frames than the model takes")
+        if not part.timing.lag:
+            return part.tensor
+        delayed = self._delayed(part, 0, self._count(part.timing))
+        part.tensor.name = self.b.name("early")
+        return self.b.reshape(delayed, replace(delayed, name=y.name))
+
+    def _delayed(self, part: Streamed, lag: int, count: int) -> Tensor:
+        """`count` frames of the tensor, as if it had that lag. States hold the earlier ones."""
+        b, (x, timing) = self.b, part
+        axis, past = timing.axis, lag - timing.lag
+        if past <= 0:
+            return frames_of(b, x, axis, -past, count)
+        if (x, past) not in self._windows:
+            history = b.resized(x, "history", {axis: past})
+            window = b.resized(x, "window", {axis: past + x.shape[axis]})
+            self._windows[x, past] = b.joined([history, x], axis, window)
+            self._states.append((history, frames_of(b, window, axis, x.shape[axis], past)))
+        return frames_of(b, self._windows[x, past], axis, 0, count)
+
+    def _whole(self, part: Streamed, length: int) -> Tensor:
+        """The tensor for the clip that ends with this call."""
+        count = self._count(part.timing)
+        lag = (self._calls - 1) * count
+        if length + part.timing.lag > lag + count:
+            raise Unstreamable(self.b.layer, "needs more frames than the clip has")
+        if self._is_open and (length > 1 or lag > part.timing.lag):
+            remedy = "Pass input_shape with the length of a clip."
+            raise Unstreamable(self.b.layer, "reads a whole clip, whose length is open", remedy)
+        return self._delayed(part, lag, length)
+
+    def _add(self, op: Operator) -> None:
+        b, reach = self.b, self._timeline.reaches.get(op)
+        if reach is None:
+            is_one_step = op.kind == LOOP and op.outputs[0].shape[1] == self._clip == 1
+            if is_one_step or (op.kind == LOOP and op.options.kept_examples):
+                self._add_loop(op, ends_of(op)[1], op.outputs)
+            else:
+                b.graph.operators.append(op)
+        elif reach.result is None:
+            inputs = [self._as_clip(x) for x in op.inputs]
+            b.graph.operators.append(replace(op, inputs=inputs))
+        elif op.outputs[0] in self._streamed:
+            self._add_on_frames(op, reach, [self._streamed[y].tensor for y in op.outputs])
+        else:  # the clip has one frame of it
+            parts = [self._part_of(b.like(y, "frames"), reach.result) for y in op.outputs]
+            self._add_on_frames(op, reach, [part.tensor for part in parts])
+            for part, y in zip(parts, op.outputs, strict=True):
+                b.reshape(self._whole(part, 1), y)
+
+    def _as_clip(self, x: Tensor | None) -> Tensor | None:
+        if x is None or x not in self._streamed:
+            return x
+        return self._whole(self._streamed[x], x.shape[self._streamed[x].timing.axis])
+
+    def _add_on_frames(self, op: Operator, reach: Reach, outputs: list[Tensor]) -> None:
+        b, y = self.b, outputs[0]
+        assert reach.result is not None
+        axis, inputs = reach.result.axis, list(op.inputs)
+        for position, x in enumerate(op.inputs):
+            if x is not None and x in self._streamed:
+                count = self._count(self._streamed[x].timing) + reach.overhang
+                inputs[position] = self._delayed(self._streamed[x], reach.lag, count)
+        if op.kind == LOOP:
+            self._add_loop(op, [x for x in inputs[op.options.states :] if x], outputs)
+        elif fitted := self._rules.on_frames(replace(op, inputs=inputs, outputs=outputs), axis):
+            b.graph.operators.append(fitted)
+        else:
+            b.reshape(inputs[0], y)  # type: ignore[arg-type]
+
+    def _add_loop(self, op: Operator, sequences: Sequence[Tensor], outputs: list[Tensor]) -> None:
+        b, loop = self.b, op.options
+        assert isinstance(loop, Loop)
+        before = [b.like(state, "state") for state in loop.body.inputs[: loop.states]]
+        starts, first = ends_of(op)[0], len(self._states)
+        states = self._or_starts(before, starts) if any(starts) else before
+        after, results = written_out(b, loop, states, sequences)
+        for frames, y in zip(results, outputs, strict=True):
+            b.joined(frames, 1, y)
+        self._states += zip(before, after, strict=True)
+        if loop.kept_examples:
+            self._kept += range(first, len(self._states))
+            self._batch = loop.kept_examples
+
+    def _or_starts(self, states: Sequence[Tensor], starts: Sequence[Tensor | None]) -> list[Tensor]:
+        """In the first call, which one more state tells, the layer's own initial states."""
+        b = self.b
+        has_run = Tensor(
+            b.name("has_run"), (1,), "int8", None, np.ones(1, "f"), np.zeros(1, "int64")
+        )
+        following, flag = b.has_run(has_run)
+        self._states.append((has_run, following))
+        return [
+            b.select(flag, state, start, b.like(state, "state")) if start else state
+            for state, start in zip(states, starts, strict=True)
+        ]

@@ -1,0 +1,96 @@
+"""Whether a file holds the numbers that a model would be exported with."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from kqat.formats.deployed.content import SCALE_TOLERANCE, File, Operator, Subgraph, Tensor
+
+
+def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[str]]:
+    """The differences by layer, and those of the file as a whole. Tensors pair up by name.
+
+    A file that names no target is from a kqat that spelled some layers in other operators. Of
+    those layers, as of the float ones, only the results can be compared.
+    """
+    is_older = actual.target is None
+    counts = Counter(op.layer for op in expected.operators())
+    by_output = {
+        op.outputs[0].name: op for graph in actual.subgraphs[::-1] for op in graph.operators
+    }
+    found: dict[str, list[str]] = defaultdict(list)
+    for op in expected.operators():
+        twin = by_output.get(op.outputs[0].name)
+        if op.in_island:
+            continue  # the converter's names are its own, so only the results are compared
+        if is_older and (counts[op.layer] > 1 or (twin and _form(twin) != _form(op))):
+            continue
+        if twin is None or (twin.kind, len(twin.tensors)) != (op.kind, len(op.tensors)):
+            found[op.layer].append(f"the file lacks its {op.kind}")
+        else:
+            found[op.layer] += _operator_differences(op, twin)
+    whole = [
+        f"Input '{ours.name}': {difference}."
+        for ours, theirs in zip(expected.main.inputs, actual.main.inputs, strict=False)
+        for difference in _tensor_differences("its", ours, theirs)
+    ]
+    if [y.name for y in expected.main.outputs] != [y.name for y in actual.main.outputs]:
+        whole.append("Its outputs have other names or another order than those of this model.")
+    pairs = zip(expected.subgraphs[1:], actual.subgraphs[1:], strict=False)
+    if any(_ends(ours) != _ends(theirs) for ours, theirs in pairs if _is_own(ours)):
+        whole.append("One of its loops passes other values from step to step.")
+    if len(expected.main.operators) != len(actual.main.operators) and not is_older:
+        whole.append(
+            f"It has {len(actual.main.operators)} operators, not {len(expected.main.operators)}."
+        )
+    return found, whole
+
+
+def _is_own(graph: Subgraph) -> bool:
+    return not any(operator.in_island for operator in graph.operators)
+
+
+def _ends(graph: Subgraph) -> list[str]:
+    return [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
+
+
+def _form(operator: Operator) -> list[str]:
+    return [operator.kind, *(tensor.dtype for tensor in operator.tensors)]
+
+
+def _operator_differences(ours: Operator, theirs: Operator) -> Iterator[str]:
+    if _options(ours) != _options(theirs):
+        yield f"{ours.kind} has other options"
+    for a, b in zip(ours.tensors, theirs.tensors, strict=True):
+        if a.data is not None:
+            yield from _tensor_differences(a.name.rsplit("/", 1)[-1], a, b)
+        elif a in ours.outputs:
+            yield from _tensor_differences("output", a, b)
+        elif a.name != b.name and not a.is_float:
+            yield f"reads '{b.name}', not '{a.name}'"
+
+
+def _options(operator: Operator) -> dict[str, np.float32]:
+    fields = vars(operator.options) if operator.options is not None else {}
+    return {name: np.float32(value) for name, value in fields.items() if value is not None}
+
+
+def _tensor_differences(role: str, ours: Tensor, theirs: Tensor) -> Iterator[str]:
+    def form(tensor: Tensor) -> tuple[object, ...]:
+        return tensor.dtype, tensor.shape, np.shape(tensor.scale), len(tensor.data or b"")
+
+    if form(ours) != form(theirs):
+        yield f"{role} type or shape differs"
+        return
+    if ours.scale is not None and theirs.scale is not None:
+        if (
+            not np.allclose(ours.scale, theirs.scale, SCALE_TOLERANCE, 0)
+            or ours.axis != theirs.axis
+        ):
+            yield f"{role} scale differs"
+        if np.any(ours.zero_point != theirs.zero_point):
+            yield f"{role} zero point differs"
+    if ours.data != theirs.data:
+        count = np.count_nonzero(ours.array() != theirs.array())
+        yield f"{role} differs in {count:,} of {ours.array().size:,} values"

@@ -1,0 +1,253 @@
+"""Between a `File` and the bytes of the TFLite format."""
+
+import copy
+import dataclasses
+import json
+import struct
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kqat.core.errors import KqatError
+from kqat.core.files import PathLike, expanded
+from kqat.formats.deployed.content import File, Operator, Stream, Subgraph, Tensor
+from kqat.formats.litert.compression import without_decoders
+from kqat.formats.litert.interpreter import load
+
+SUBGRAPH_FIELDS = [f"{role}SubgraphIndex" for role in ("cond", "body", "then", "else", "init")]
+_IDENTIFIER = b"TFL3"
+_ALIGNMENT = 16
+# The names of a `File`'s fields in the metadata. The first is the converter's too.
+_METADATA = {"least_release": "min_runtime_version", "target": "kqat_target"}
+_METADATA_BYTES = 16
+_STREAM = "kqat_stream"  # a `Stream` as JSON
+# The format's first field for an operator's code is one byte.
+_CODE_OVERFLOW = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+
+
+def _names(enum: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enum).items() if isinstance(value, int)}
+
+
+_OPERATORS, _TYPES = _names(schema.BuiltinOperator), _names(schema.TensorType)
+
+
+def type_code(dtype: str) -> int:
+    return getattr(schema.TensorType, dtype.upper())
+
+
+class _AlignedBuffer(schema.BufferT):
+    """Microcontrollers read weights in place, and the generated writer does not align them."""
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        if self.data is not None:
+            builder.Prep(_ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+class _SharingBuilder(flatbuffers.Builder):
+    """Writes equal shapes, and equal lists of zero points, once. Tables may point to one vector."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._written: dict[tuple[str, bytes], int] = {}
+
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        # A lone zero point is its own, so that the file's size does not depend on the ranges.
+        if x.dtype != np.int32 and not (x.dtype == np.int64 and x.size > 1):
+            return super().CreateNumpyVector(x)
+        key = (x.dtype.name, x.tobytes())
+        if key not in self._written:
+            self._written[key] = super().CreateNumpyVector(x)
+        return self._written[key]
+
+
+def encode(file: File) -> bytes:
+    """The bytes of a `.tflite` file."""
+    buffers: dict[tuple[bytes, bytes], int] = {(b"", b""): 0}
+    codes: dict[tuple[str, int, Any], int] = {}
+    model = schema.ModelT(version=3, description=file.producer)
+    places = {x: buffers.setdefault(key, len(buffers)) for x, key in buffer_keys(file).items()}
+    model.subgraphs = [_encode_subgraph(subgraph, places, codes) for subgraph in file.subgraphs]
+    model.subgraphs[0].name = "main"
+    model.metadata = []
+    texts = {name: getattr(file, field) for field, name in _METADATA.items()}
+    texts[_STREAM] = file.stream and json.dumps(dataclasses.asdict(file.stream))
+    for name, text in texts.items():
+        if text:
+            key = (text.encode().ljust(_METADATA_BYTES, b"\0"), b"")
+            model.metadata.append(schema.MetadataT(name, buffers.setdefault(key, len(buffers))))
+    model.buffers = [
+        _AlignedBuffer(np.frombuffer(data, np.uint8) if data else None) for data, _ in buffers
+    ]
+    model.operatorCodes = []
+    for kind, version, custom in codes:
+        code = getattr(schema.BuiltinOperator, kind)
+        model.operatorCodes.append(
+            schema.OperatorCodeT(min(code, _CODE_OVERFLOW), custom, version, code)
+        )
+    main = model.subgraphs[0]
+    inputs, outputs = (
+        [schema.TensorMapT(name, index) for name, index in zip(names, indices, strict=False)]
+        for names, indices in ((file.input_names, main.inputs), (file.output_names, main.outputs))
+    )
+    model.signatureDefs = [schema.SignatureDefT(inputs, outputs, "serving_default", 0)]
+    builder = _SharingBuilder(sum(len(data) for data, _ in buffers) + 2**16)
+    builder.Finish(model.Pack(builder), file_identifier=_IDENTIFIER)
+    return bytes(builder.Output())
+
+
+def buffer_keys(file: File) -> dict[Tensor, tuple[bytes, bytes]]:
+    """For each tensor, its data and scales. Tensors with equal keys share a buffer.
+
+    XNNPACK's cache knows a kernel by its buffer, so kernels with other scales may not share one.
+    A table that is looked up never gets there, and takes the key of any kernel with its data.
+    """
+
+    def key(x: Tensor) -> tuple[bytes, bytes]:
+        has_scales = x.data and x.scale is not None
+        return x.data or b"", np.float32(x.scale).tobytes() if has_scales else b""
+
+    tables = {op.inputs[0] for op in file.operators() if op.kind == "GATHER"}
+    others = {x.data: key(x) for x in file.tensors() if x.data and x not in tables}
+    return {x: others.get(x.data or b"", key(x)) if x in tables else key(x) for x in file.tensors()}
+
+
+def _encode_subgraph(subgraph: Subgraph, buffers: dict[Tensor, int], codes: dict) -> Any:
+    positions: dict[Tensor | None, int] = {t: i for i, t in enumerate(subgraph.tensors())}
+    tensors = [_encode_tensor(tensor, buffers[tensor]) for tensor in subgraph.tensors()]
+    positions[None] = -1
+    operators = []
+    for operator in subgraph.operators:
+        encoded = copy.copy(operator.source) or schema.OperatorT()
+        key = (operator.kind, operator.version, operator.custom)
+        encoded.opcodeIndex = codes.setdefault(key, len(codes))
+        encoded.inputs = [positions[tensor] for tensor in operator.inputs]
+        encoded.outputs = [positions[tensor] for tensor in operator.outputs]
+        encoded.intermediates = [positions[tensor] for tensor in operator.intermediates] or None
+        encoded.debugMetadataIndex = -1
+        if operator.options is not None:
+            encoded.builtinOptions = operator.options
+            table = type(operator.options).__name__.removesuffix("T")
+            encoded.builtinOptionsType = getattr(schema.BuiltinOptions, table)
+        operators.append(encoded)
+    ends = ([positions[tensor] for tensor in end] for end in (subgraph.inputs, subgraph.outputs))
+    return schema.SubGraphT(tensors, *ends, operators)
+
+
+def _encode_tensor(tensor: Tensor, buffer: int) -> Any:
+    encoded = schema.TensorT(
+        shape=np.array(tensor.shape, np.int32),
+        type=type_code(tensor.dtype),
+        buffer=buffer,
+        name=tensor.name,
+        isVariable=tensor.is_variable,
+        shapeSignature=tensor.signature and list(tensor.signature),
+        hasRank=True,
+    )
+    if tensor.scale is not None:
+        encoded.quantization = schema.QuantizationParametersT(
+            scale=np.asarray(tensor.scale, np.float32),
+            zeroPoint=np.asarray(tensor.zero_point, np.int64),
+            quantizedDimension=tensor.axis,
+        )
+    return encoded
+
+
+def read(path: PathLike) -> tuple[File, bytes]:
+    """A file's content and its bytes, with any kernels unpacked that LiteRT could not read."""
+    try:
+        content = expanded(path).read_bytes()
+    except OSError as error:
+        raise KqatError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
+    try:
+        if content[4:8] != _IDENTIFIER:
+            raise ValueError("no identifier")
+        # The interpreter's verifier bounds every offset and length before Python follows them.
+        load(content, "reference", allocate=False)
+        stored = decode(content)
+        file = without_decoders(stored)
+        return file, content if file is stored else encode(file)
+    except (ValueError, RuntimeError, IndexError, TypeError, KeyError, struct.error) as error:
+        raise KqatError(
+            f"'{path}' is not a whole .tflite file. Write one with kqat.export(q, 'NAME.tflite')."
+        ) from error
+
+
+def decode(content: bytes) -> File:
+    """The content of a `.tflite` file's bytes."""
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    file = File([_decode_subgraph(subgraph, model, content) for subgraph in model.subgraphs])
+    file.producer = (model.description or b"").decode(errors="replace")
+    stored = {entry.name: model.buffers[entry.buffer].data for entry in model.metadata or ()}
+    for field, name in _METADATA.items():
+        if (data := stored.get(name.encode())) is not None:
+            setattr(file, field, data.tobytes().rstrip(b"\0").decode(errors="replace"))
+    if (data := stored.get(_STREAM.encode())) is not None:
+        file.stream = Stream(**json.loads(data.tobytes()))
+    signature = next((s for s in model.signatureDefs or () if s.subgraphIndex == 0), None)
+    for end in ("input", "output"):
+        keys = {m.tensorIndex: m.name.decode() for m in getattr(signature, f"{end}s", None) or ()}
+        pairs = zip(
+            getattr(model.subgraphs[0], f"{end}s"), getattr(file.main, f"{end}s"), strict=True
+        )
+        setattr(file, f"{end}_names", [keys.get(index, tensor.name) for index, tensor in pairs])
+    return file
+
+
+def output_positions(content: bytes) -> dict[str, int]:
+    """By its name in the signature, where each output stands. Two names may have one tensor."""
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    outputs = list(model.subgraphs[0].outputs)
+    named = model.signatureDefs[0].outputs if model.signatureDefs else ()
+    return {entry.name.decode(): outputs.index(entry.tensorIndex) for entry in named}
+
+
+def _decode_subgraph(subgraph: Any, model: Any, content: bytes) -> Subgraph:
+    tensors = [_decode_tensor(t, model.buffers[t.buffer], content) for t in subgraph.tensors]
+
+    def picked(indices: Any) -> list[Any]:
+        return [None if index < 0 else tensors[index] for index in _ints(indices)]
+
+    operators = []
+    for source in subgraph.operators or ():
+        code = model.operatorCodes[source.opcodeIndex]
+        kind = _OPERATORS[max(code.builtinCode, code.deprecatedBuiltinCode)]
+        custom = code.customCode and code.customCode.decode(errors="replace")
+        ends = picked(source.inputs), picked(source.outputs)
+        options, version = source.builtinOptions, code.version
+        operators.append(Operator(kind, *ends, options, version, custom=custom, source=source))
+        if any(tensor.scale is not None for tensor in picked(source.intermediates)):
+            operators[-1].intermediates = picked(source.intermediates)
+    return Subgraph(picked(subgraph.inputs), picked(subgraph.outputs), operators)
+
+
+def _decode_tensor(source: Any, buffer: Any, content: bytes) -> Tensor:
+    signature = _ints(source.shapeSignature)
+    tensor = Tensor(
+        (source.name or b"").decode(errors="replace"),
+        _ints(source.shape),
+        _TYPES[source.type].lower(),
+        signature if -1 in signature else None,
+        is_variable=source.isVariable,
+    )
+    if buffer.data is not None and len(buffer.data):
+        tensor.data = buffer.data.tobytes()
+    elif buffer.offset > 1:
+        tensor.data = content[buffer.offset : buffer.offset + buffer.size]
+    grid = source.quantization
+    if grid is not None and grid.scale is not None and len(grid.scale):
+        tensor.scale, tensor.zero_point = grid.scale, grid.zeroPoint
+        tensor.axis = grid.quantizedDimension
+    return tensor
+
+
+def _ints(values: Any) -> tuple[int, ...]:
+    return () if values is None else tuple(map(int, values))
+
+
+def called_subgraphs(operator: Operator) -> list[int]:
+    fields = (field for field in SUBGRAPH_FIELDS if hasattr(operator.options, field))
+    return [getattr(operator.options, field) for field in fields]

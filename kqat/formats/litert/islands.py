@@ -1,0 +1,137 @@
+"""The layers kept in float: TensorFlow's converter writes each, and it is set into the file."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.core import compat
+from kqat.core.errors import KqatError
+from kqat.formats.deployed.builder import with_shapes
+from kqat.formats.deployed.content import FREE, File, Tensor
+from kqat.formats.litert import flatbuffer
+from kqat.formats.litert.builder import Trial
+from kqat.formats.litert.layer_view import LayerView
+from kqat.layers.base import Mode, Signal
+from kqat.layers.replay import LayerCall
+
+
+class Unconvertible(KqatError):
+    """A float layer has no form in LiteRT's own operators. `reason` says why."""
+
+    def __init__(self, layer: str, reason: str, has_free_batch: bool = False) -> None:
+        remedy = "Try a fixed batch_size, export" if has_free_batch else "Export"
+        super().__init__(
+            f"Layer '{layer}' cannot be written to a .tflite file: it is kept in float, but "
+            f"{reason}. {remedy} to .pb, or replace the layer."
+        )
+        self.layer, self.reason = layer, reason
+
+
+def lower_island(view: LayerView) -> list[Tensor]:
+    """Add a float layer's operators to the file, and return the tensors of its results."""
+    b = view.builder
+    inputs = [
+        x and _in_own_type(view, x, s) for x, s in zip(view.inputs, view.signals[0], strict=True)
+    ]
+    shapes = [x.open_shape if x else None for x in inputs]
+    b.trials.append(trial_of(view.call, view.signals, shapes))
+    island = flatbuffer.decode(b.trials[-1].content)
+    known = dict(zip(island.main.inputs, filter(None, inputs), strict=True))
+    for tensor in island.main.tensors():
+        if tensor not in known:
+            tensor.name = b.name(tensor.name.rsplit("/", 1)[-1])
+    for operator in island.operators():
+        operator.layer, operator.in_island = b.layer, True
+        operator.inputs = [known.get(x, x) for x in operator.inputs]  # type: ignore[arg-type]
+        for field in flatbuffer.SUBGRAPH_FIELDS:
+            if hasattr(operator.options, field):
+                index = getattr(operator.options, field) + len(b.file.subgraphs) - 1
+                setattr(operator.options, field, index)
+    b.file.main.operators += island.main.operators
+    b.file.subgraphs += island.subgraphs[1:]
+    outputs = [known.get(y, y) for y in island.main.outputs]
+    for position, y in enumerate(outputs):
+        vars(y).update(vars(with_shapes(y, [r[position].values.shape for r in view.results])))
+        y.name = b.name("result") if y not in inputs else y.name
+    return outputs
+
+
+def _in_own_type(view: LayerView, x: Tensor, signal: Signal) -> Tensor:
+    dtype = _type_of(signal)
+    if x.dtype == dtype:
+        return x
+    own = view.builder.like(x, "input", dtype=dtype, scale=None, zero_point=None)
+    dequantizes = x.scale is not None and own.is_float
+    view.builder.add("DEQUANTIZE" if dequantizes else "CAST", [x], own)
+    view.builder.file.main.operators[-1].in_island = True
+    return own
+
+
+def _type_of(signal: Signal) -> str:
+    return "float32" if signal.values.dtype.is_floating else signal.values.dtype.name
+
+
+def trial_of(
+    call: LayerCall, probes: Sequence[Sequence[Signal]], shapes: Sequence[Sequence[int] | None]
+) -> Trial:
+    """The layer as a file, with its inputs and outputs in the layer's order.
+
+    `probes` are the inputs of a few runs. Those that have no shape in `shapes` become constants.
+    """
+    fed = {position: shape for position, shape in enumerate(shapes) if shape is not None}
+
+    def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        signals = list(probes[0])
+        for position, tensor in zip(fed, tensors, strict=True):
+            signals[position] = signals[position]._replace(values=tensor)
+        return [result.values for result in call.run(signals, Mode.DEPLOYED)]
+
+    specs = [
+        tf.TensorSpec([None if n == FREE else n for n in shape], _type_of(probes[0][position]))
+        for position, shape in fed.items()
+    ]
+    try:
+        function = compat.frozen_function(run, specs)
+        converter: Any = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
+        file = _in_order(converter.convert())
+    except Exception as error:  # the converter's own error class is private
+        reason = (
+            f"TensorFlow's converter cannot write it with LiteRT's own operators ({_gist(error)})"
+        )
+        is_free = any(FREE in shape for shape in fed.values())
+        raise Unconvertible(call.origin, reason, is_free) from error
+    if any(tensor.dtype == "resource" for tensor in file.main.tensors()):
+        raise Unconvertible(call.origin, "it holds a lookup table or a variable that changes")
+
+    runs = [[np.asarray(signals[position].values) for position in fed] for signals in probes]
+    expected, again = (
+        [[np.asarray(y) for y in run(*map(tf.constant, arrays))] for arrays in runs]
+        for _ in range(2)
+    )
+    is_random = any(a.tobytes() != b.tobytes() for a, b in zip(expected[0], again[0], strict=True))
+    return Trial(call.origin, file, flatbuffer.encode(file), runs, None if is_random else expected)
+
+
+def _in_order(content: bytes) -> File:
+    """The converter shuffles inputs and outputs, but their names end in their positions."""
+
+    def position(name: str) -> int:
+        digits = name.rpartition("_")[2]
+        return int(digits) if digits.isdigit() else 0
+
+    file, found = flatbuffer.decode(content), flatbuffer.output_positions(content)
+    if not found:  # the converter has taken the graph as it is, with no signature
+        return file
+    inputs = dict(zip(file.input_names, file.main.inputs, strict=True))
+    file.input_names, file.output_names = (sorted(names, key=position) for names in (inputs, found))
+    file.main.inputs = [inputs[name] for name in file.input_names]
+    file.main.outputs = [file.main.outputs[found[name]] for name in file.output_names]
+    return file
+
+
+def _gist(error: Exception) -> str:
+    missing = dict.fromkeys(re.findall(r"'tf\.(\w+)' op is neither", str(error)))
+    return f"it lacks {', '.join(missing)}" if missing else compat.reason_of(error)[-300:]

@@ -1,0 +1,51 @@
+"""One call of a quantized layer, with what LiteRT's spellings need besides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kqat.core.numerics.grid import NO_CLAMP, Clamp
+from kqat.formats.deployed import layer_view
+from kqat.formats.deployed.content import Tensor
+from kqat.formats.litert.builder import Builder
+
+_FUSED = {
+    NO_CLAMP: schema.ActivationFunctionType.NONE,
+    (0, None): schema.ActivationFunctionType.RELU,
+    (0, 6): schema.ActivationFunctionType.RELU6,
+    (-1, 1): schema.ActivationFunctionType.RELU_N1_TO_1,
+}
+
+
+@dataclass
+class LayerView(layer_view.LayerView):
+    """`kind` is the builtin operator whose row lowers the call."""
+
+    builder: Builder
+    kind: str = ""
+
+    def clamped(
+        self, emit: Callable[[Tensor, int], Any], clamp: Clamp, can_fuse: bool = True
+    ) -> Tensor:
+        """Have `emit(output, fused activation)` write the operator, then clamp what is left."""
+        output, codes = self.output, self.call.site.codes
+        fused = _FUSED.get(clamp) if can_fuse else None
+        limits = []
+        if codes is not None:
+            low, high = NO_CLAMP if fused is not None else clamp
+            stored = np.iinfo(output.dtype)
+            ends = output.codes(np.array([low or 0, high or 0])).tolist()
+            lowest = codes.lowest if low is None else max(ends[0], codes.lowest)
+            highest = codes.highest if high is None else min(ends[1], codes.highest)
+            if lowest > stored.min:
+                limits.append(("MAXIMUM", lowest))
+            if highest < stored.max:
+                limits.append(("MINIMUM", highest))
+        stages = [*(self.builder.like(output, "unclamped") for _ in limits), output]
+        emit(stages[0], fused or schema.ActivationFunctionType.NONE)
+        for (kind, limit), x, y in zip(limits, stages, stages[1:], strict=False):
+            self.builder.add(kind, [x, self.builder.codes_like(output, "limit", [limit])], y)
+        return output

@@ -1,0 +1,1 @@
+"""The functions that write each of kqat's operators as LiteRT's."""

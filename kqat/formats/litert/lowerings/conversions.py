@@ -1,0 +1,47 @@
+"""How values change their type or their grid in LiteRT's operators."""
+
+import numpy as np
+
+from kqat.core.numerics.grid import NO_CLAMP
+from kqat.formats.deployed.content import Tensor
+from kqat.formats.litert.layer_view import LayerView
+from kqat.formats.litert.lowerings.codes import UNIT_GRID, requantized
+
+_INT16 = np.iinfo(np.int16)
+
+
+def cast(view: LayerView) -> Tensor:
+    x = view.tensor(0)
+    return x if x.dtype == view.output.dtype else view.builder.add("CAST", [x], view.output)
+
+
+def quantize(view: LayerView) -> Tensor:
+    """Put a constant, plain integers or another grid's codes on the layer's grid."""
+    b, x = view.builder, view.computed(0)
+    if x is None:
+        return view.rounded_constant()
+    if x.scale is None and not x.is_float:
+        x = _as_codes(view, x)
+    return view.clamped(lambda y, _: requantized(b, x, y), NO_CLAMP)
+
+
+def _as_codes(view: LayerView, x: Tensor) -> Tensor:
+    """Plain integers on the unit grid, in a type that QUANTIZE reads."""
+    b, output = view.builder, view.output
+    if x.dtype == "bool":
+        return b.add("CAST", [x], b.like(x, "integers", dtype=output.dtype, **UNIT_GRID))
+    if x.dtype in ("uint8", "int8"):
+        vars(x).update(UNIT_GRID)
+        if (x.dtype, output.dtype) != ("uint8", "int16"):
+            return x
+        signed = b.like(x, "signed", dtype="int8", zero_point=np.array([-128], np.int64))
+        return b.add("QUANTIZE", [x], signed)
+    stored = np.iinfo(output.dtype)
+    low, high = output.real(np.array([stored.min, stored.max]))
+    if low < _INT16.min or high > _INT16.max:  # OpenVINO refuses a grid on int32
+        return b.add("CAST", [x], b.like(x, "integers", dtype="int32", **UNIT_GRID))
+    if x.dtype not in ("int32", "int64"):
+        x = b.add("CAST", [x], b.like(x, "integers", dtype="int32"))
+    for kind, limit in (("MAXIMUM", _INT16.min), ("MINIMUM", _INT16.max)):
+        x = b.add(kind, [x, b.constant("limit", [limit], x.dtype)], b.like(x, "clamped"))
+    return b.add("CAST", [x], b.like(x, "integers", dtype="int16", **UNIT_GRID))

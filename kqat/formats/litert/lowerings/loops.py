@@ -1,0 +1,145 @@
+"""How a LOOP is spelled: as the fused LSTM, as a WHILE, or with each step written out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kqat.formats.deployed.content import Operator, Subgraph, Tensor
+from kqat.formats.deployed.loops import LOOP, Loop, ends_of, frames_of, written_out
+from kqat.formats.litert.builder import Builder
+from kqat.formats.litert.lowerings.codes import UNIT_GRID, from_unit_grid, on_unit_grid
+from kqat.formats.litert.lowerings.fused_lstm import as_fused_lstm
+
+
+def spell_loops(b: Builder, has_while: bool) -> None:
+    """`has_while` says whether the target runs that operator."""
+    main = b.file.main
+    operators, main.operators = main.operators, []
+    read = {*main.outputs, *(x for op in operators for x in op.inputs)}
+    # For a result of which only the last frame is read: that frame.
+    lasts: dict[Any, Tensor] = {}
+    for op in operators:
+        b.layer = op.layer
+        if op.inputs[0] in lasts:
+            b.reshape(lasts[op.inputs[0]], op.outputs[0])
+        elif op.kind != LOOP:
+            main.operators.append(op)
+        else:
+            drop_results(op, [y for y in op.outputs if y not in read])
+            is_first_state = op.options.lstm is not None and _gives_first_state(op.options)
+            if is_first_state and as_fused_lstm(b, op):
+                continue
+            ends = [y for y in op.outputs if _only_last_is_read(y, operators, main.outputs)]
+            is_single = op.outputs[0].shape[1] == 1 and not op.outputs[0].signature
+            spell = _as_while if has_while and not is_single else _written_out
+            lasts.update(spell(b, op, ends))
+
+
+def drop_results(op: Operator, unread: Sequence[Tensor]) -> None:
+    loop: Loop = op.options
+    pairs = zip(op.outputs, loop.body.outputs[loop.states :], strict=True)
+    loop.body.outputs[loop.states :] = [frame for y, frame in pairs if y not in unread]
+    op.outputs = [y for y in op.outputs if y not in unread]
+    loop.body.prune()
+
+
+def _gives_first_state(loop: Loop) -> bool:
+    """Whether each result is that, which is all that the fused LSTM gives."""
+    sources = {op.outputs[0]: op.inputs[0] for op in loop.body.operators}
+    return all(
+        sources[y] is sources[loop.body.outputs[0]] for y in loop.body.outputs[loop.states :]
+    )
+
+
+def _only_last_is_read(y: Tensor, operators: Sequence[Operator], outputs: Sequence[Tensor]) -> bool:
+    def takes_last(op: Operator) -> bool:
+        is_frame = op.kind == "SLICE" and op.outputs[0].shape == (y.shape[0], 1, y.shape[2])
+        return is_frame and op.tensors[1].array()[1] == y.shape[1] - 1
+
+    return y not in outputs and all(takes_last(op) for op in operators if y in op.inputs)
+
+
+def _written_out(b: Builder, op: Operator, ends: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """Returns the last frame of each result in `ends`, which is then not made."""
+    starts, sequences = ends_of(op)
+    states = [
+        start or b.codes_like(state, "start", state.codes(np.zeros(state.shape)))
+        for start, state in zip(starts, op.options.body.inputs, strict=False)
+    ]
+    results = dict(zip(op.outputs, written_out(b, op.options, states, sequences)[1], strict=True))
+    for y, frames in results.items():
+        if y not in ends:
+            b.joined(frames, 1, y)
+    return {y: results[y][-1] for y in ends}
+
+
+def _as_while(b: Builder, op: Operator, ends: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """Its variables are the states, the sequences, the results so far, and the time."""
+    loop: Loop = op.options
+    (starts, sequences), step = ends_of(op), loop.body
+    states, frames = step.inputs[: loop.states], step.inputs[loop.states :]
+    results = [b.resized(y, "last", {1: 1}) if y in ends else y for y in op.outputs]
+    before = [
+        _packed(b, start or b.zeros(b.like(state, "start")))
+        for start, state in zip(starts, states, strict=True)
+    ]
+    before += [_packed(b, x) for x in sequences]
+    before += [*(b.zeros(_variable(b, y, "start")) for y in results), b.constant("start", [0])]
+
+    kept = [_variable(b, x, "kept") if _is_packed(b, x) else x for x in states]
+    clips, earlier = ([_variable(b, x, "so_far") for x in each] for each in (sequences, results))
+    time = b.like(before[-1], "time")
+    body = Subgraph([*kept, *clips, *earlier, time])
+    with b.inside(body):
+        for variable, state in zip(kept, states, strict=True):
+            _unpack(b, variable, state)
+        for clip, frame in zip(clips, frames, strict=True):
+            picked = _variable(b, frame, "frame") if _is_packed(b, frame) else frame
+            _unpack(b, b.add("GATHER", [clip, time], picked, "Gather", axis=1), frame)
+        body.operators += step.operators
+        made = [_packed(b, y) for y in step.outputs]
+        later = [_shifted(b, *pair) for pair in zip(earlier, made[loop.states :], strict=True)]
+        following = b.add("ADD", [time, b.constant("tick", [1])], b.like(time, "time"), "Add")
+        body.outputs = [*made[: loop.states], *clips, *later, following]
+
+    condition = Subgraph([b.like(x, "variable") for x in before])
+    with b.inside(condition):
+        operands = [condition.inputs[-1], b.constant("steps", sequences[0].shape[1:2])]
+        condition.outputs = [b.add("LESS", operands, b.like(time, "goes_on", dtype="bool"))]
+
+    index = len(b.file.subgraphs)
+    b.file.subgraphs += [condition, body]
+    after = [b.like(x, "final") for x in (*kept, *clips)]
+    finals = [_variable(b, y, "final") if _is_packed(b, y) else y for y in results]
+    b.add("WHILE", before, after[0], "While", condSubgraphIndex=index, bodySubgraphIndex=index + 1)
+    b.graph.operators[-1].outputs = [*after, *finals, b.like(time, "final")]
+    for final, y in zip(finals, results, strict=True):
+        _unpack(b, final, y)
+    return {y: last for y, last in zip(op.outputs, results, strict=True) if y in ends}
+
+
+def _is_packed(b: Builder, x: Tensor) -> bool:
+    """OpenVINO casts a loop's variables to integers, which loses nothing only on the unit grid."""
+    return b.device.has_many_runtimes and x.scale is not None
+
+
+def _variable(b: Builder, x: Tensor, role: str) -> Tensor:
+    return b.like(x, role, **(UNIT_GRID if _is_packed(b, x) else {}))
+
+
+def _packed(b: Builder, x: Tensor) -> Tensor:
+    return on_unit_grid(b, x) if _is_packed(b, x) else x
+
+
+def _unpack(b: Builder, variable: Tensor, output: Tensor) -> None:
+    if variable is not output:
+        from_unit_grid(b, variable, output)
+
+
+def _shifted(b: Builder, frames: Tensor, newest: Tensor) -> Tensor:
+    """Without the oldest frame, and with another. Older runtimes cannot write into a tensor."""
+    count = frames.shape[1] - 1
+    if not count:
+        return newest
+    return b.joined([frames_of(b, frames, 1, 1, count), newest], 1, b.like(frames, "shifted"))

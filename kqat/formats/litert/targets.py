@@ -1,0 +1,197 @@
+"""What microcontrollers and accelerators run, as their makers document it and as runs show."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kqat.core.errors import KqatError
+from kqat.core.targets import DEVICES, LITERT, MICRO, MICRO_COMPRESSED
+from kqat.formats.deployed.content import File, Operator
+from kqat.formats.litert import workarounds as respell
+from kqat.formats.litert.operators import BUILTINS
+from kqat.formats.litert.ranks import FEW_AXES_KINDS, MOST_AXES, with_few_axes
+from kqat.formats.litert.workarounds import Respelling
+
+_REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
+_ETHOS_U_LONGEST_AXIS = 2**16
+_ON_THE_CPU = "Change them, or use target='litert' and let the device's CPU run them."
+_WITH_KERNEL = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_CAST_TYPES = ("int8", "int16", "int32", "float32")
+_ONLY_8_BITS_ON_MICRO = ("REDUCE_MAX", "REDUCE_MIN", "RESIZE_BILINEAR", "MIRROR_PAD")
+
+
+def _axes(op: Operator) -> set[int]:
+    return {int(axis) % len(op.tensors[0].shape) for axis in op.tensors[1].array().ravel()}
+
+
+def _micro(op: Operator) -> Iterator[str]:
+    x, y = op.tensors[0], op.outputs[0]
+    if op.kind in _WITH_KERNEL and op.tensors[1].dtype == "int4":
+        if y.dtype == "int16":
+            yield "has 4-bit weights beside 16-bit activations"
+        if op.kind == "FULLY_CONNECTED" and np.size(op.tensors[1].scale) > 1:
+            yield "is a Dense with 4-bit weights and a scale for each channel"
+    if op.kind == "GATHER" and (
+        x.dtype not in ("int8", "float32") or op.tensors[1].dtype != "int32"
+    ):
+        yield f"looks up {x.dtype} values by {op.tensors[1].dtype} indices"
+    if op.kind == "CAST" and (x.dtype not in (*_CAST_TYPES, "bool") or y.dtype not in _CAST_TYPES):
+        yield f"casts {x.dtype} to {y.dtype}"
+    if op.kind in ("ARG_MAX", "ARG_MIN") and (y.dtype != "int32" or x.dtype == "int32"):
+        yield f"needs {op.kind} from {x.dtype} to {y.dtype}"
+    if x.dtype == "int16" and op.kind in _ONLY_8_BITS_ON_MICRO:
+        yield f"needs {op.kind} at 16 bits"
+    is_deep = max(len(x.shape), len(y.shape)) > MOST_AXES
+    if is_deep and op.kind in FEW_AXES_KINDS and op.kind not in _REDUCTIONS:
+        yield f"needs {op.kind} on more than four axes"
+
+
+def _ethos_u(op: Operator) -> Iterator[str]:
+    options, x, y = op.options, op.tensors[0], op.outputs[0]
+    stride = max(getattr(options, "strideH", 1), getattr(options, "strideW", 1))
+    is_padded = getattr(options, "padding", None) == schema.Padding.SAME
+    dilation = max(getattr(options, "dilationHFactor", 1), getattr(options, "dilationWFactor", 1))
+    if (op.tensors[2] if op.kind == "TRANSPOSE_CONV" else x).scale is None:
+        yield "works on values without a grid"
+    if op.kind == "TRANSPOSE_CONV":
+        strides, height = (options.strideH, options.strideW), op.tensors[2].shape[1]
+        if strides not in ((1, 1), (2, 2)) and (strides, height) != ((1, 2), 1):
+            yield "has strides other than 1 or 2"
+    elif stride > 3 and (is_padded or dilation > 1 or op.kind == "DEPTHWISE_CONV_2D"):
+        yield "has a stride above 3"
+    if (
+        op.kind == "AVERAGE_POOL_2D"
+        and is_padded
+        and max(options.filterHeight, options.filterWidth) > 8
+    ):
+        yield "pads a window larger than 8"
+    is_one_image_only = op.kind in ("MEAN", "ARG_MAX") or op.kind.startswith("RESIZE")
+    if is_one_image_only and len(x.shape) == 4 and x.shape[0] != 1:
+        yield f"needs {op.kind} with a batch above 1"
+    if op.kind == "FULLY_CONNECTED" and op.tensors[1].shape[1] > _ETHOS_U_LONGEST_AXIS:
+        yield f"adds up more than {_ETHOS_U_LONGEST_AXIS:,} values"
+    if (
+        op.kind == "MEAN"
+        and len(x.shape) - 1 in _axes(op)
+        and len(x.shape) == 4
+        and 1 not in x.shape[1:]
+    ):
+        yield "takes a mean over an image's channels"
+    if op.kind == "BATCH_MATMUL" and x.dtype != "int8":
+        yield "multiplies two 16-bit tensors"
+    if op.kind == "ARG_MAX" and (x.shape[-1] > 127 or _axes(op) != {len(x.shape) - 1}):
+        yield "looks for a maximum on an inner axis, or among more than 127 values"
+    if op.kind == "STRIDED_SLICE" and (
+        np.any(op.tensors[3].array() < 0) or op.tensors[3].array()[-1] != 1
+    ):
+        yield "slices backwards, or with a step over channels"
+    if op.kind.startswith("RESIZE") and x.shape[1:3] != (1, 1):
+        is_centred = op.kind == "RESIZE_BILINEAR" and options.halfPixelCenters
+        factors = {
+            new / old for old, new in zip(x.shape[1:3], y.shape[1:3], strict=True) if new > 1
+        }
+        if len(factors) > 1 or not factors <= ({1, 2} if is_centred else {1, 2, 4, 8}):
+            yield "resizes by a factor other than " + ("2" if is_centred else "2, 4 or 8")
+
+
+def _edge_tpu(op: Operator) -> Iterator[str]:
+    options, x, y = op.options, op.tensors[0], op.outputs[0]
+    if any(np.prod(t.shape[:-3]) > 1 for t in op.tensors if t.data is None):
+        yield "has a batch above 1, or more than three other axes"
+    if op.kind == "FULLY_CONNECTED" and np.size(op.tensors[1].scale) > 1:
+        yield "is a per-channel Dense: give it a Rule with per_channel=(False, False)"
+    if op.kind in ("FULLY_CONNECTED", "SOFTMAX") and np.prod(y.shape[:-1]) > 1:
+        yield "works on more than one vector"
+    if getattr(options, "dilationHFactor", 1) != getattr(options, "dilationWFactor", 1):
+        yield "dilates its two axes differently"
+    if op.kind == "PRELU" and np.prod(op.tensors[1].shape[:-1]) > 1:
+        yield "has slopes that vary over space: use shared_axes=[1, 2]"
+    if op.kind in _REDUCTIONS and 0 in _axes(op):
+        yield "reduces the batch axis"
+    if op.kind == "MEAN" and len(x.shape) - 1 in _axes(op) and x.shape[-1] % 4:
+        yield "takes a mean over channels that are no multiple of 4"
+    if op.kind == "STRIDED_SLICE" and np.any(op.tensors[3].array() != 1):
+        yield "slices with a step"
+    if op.kind == "CONCATENATION" and any(t.data and t.real(t.array()).any() for t in op.tensors):
+        yield "joins a constant other than zeros"
+
+
+@dataclass(frozen=True)
+class Target:
+    """A runtime's limits, beyond which operators it has: their rows in `operators.py` say that.
+
+    Attributes:
+        runtime: Its name in those rows. None if it has them all.
+        respellings: What gets round its limits and its faults, in the order in which they apply.
+        refused_types: The types that no tensor may have.
+        objections: Why it will not run an operator that it has.
+    """
+
+    runtime: str | None
+    respellings: tuple[Respelling, ...]
+    refused_types: tuple[str, ...] = ()
+    objections: Callable[[Operator], Iterator[str]] = lambda _: iter(())
+
+    def has(self, kind: str) -> bool:
+        return self.runtime is None or self.runtime in BUILTINS[kind].targets
+
+
+_EVERYWHERE = (with_few_axes, respell.short_concatenations)
+# A file for LiteRT also avoids the faults of older releases, and those of CMSIS-NN in int8.
+_FOR_LITERT = (
+    respell.transposed_then_cropped,
+    respell.wide_dense_on_a_matrix,
+    respell.wide_tile_as_concatenations,
+)
+_FOR_MICRO = (
+    respell.transposed_then_cropped,
+    respell.dense_as_convolution,
+    respell.lone_depthwise_as_convolution,
+    respell.groups_apart_unless_int8,
+    respell.tile_as_concatenations,
+    respell.any_as_not_all,
+    respell.frame_as_slice,
+)
+_MICRO = Target("micro", (*_FOR_MICRO, *_EVERYWHERE), ("int2",), _micro)
+_FOR_EDGE_TPU = (respell.groups_apart, respell.tile_as_concatenations, *_EVERYWHERE)
+
+TARGETS = {
+    LITERT: Target(None, (*_FOR_LITERT, *_EVERYWHERE)),
+    MICRO: _MICRO,
+    MICRO_COMPRESSED: _MICRO,
+    "ethos-u": Target("ethos-u", _EVERYWHERE, ("float32",), _ethos_u),
+    "edgetpu": Target("edgetpu", _FOR_EDGE_TPU, ("int16", "float32"), _edge_tpu),
+}
+
+
+def faults_on(file: File, name: str) -> dict[str, str]:
+    """For each layer that will not run on the target as it is written, the reason."""
+    target, faults = TARGETS[name], {}
+    if target.runtime is None:
+        return {}
+    supported = {kind for kind, row in BUILTINS.items() if target.runtime in row.targets}
+    # A free batch is taken at its stated size, but no other size can follow the data.
+    has_free_batch = any(x.signature for x in file.main.inputs)
+    may_be_open = set(file.main.operators if has_free_batch else ())
+    for op in file.operators():
+        foreign = sorted({tensor.dtype for tensor in op.tensors}.intersection(target.refused_types))
+        if op.kind not in supported:
+            faults[op.layer] = f"needs the operator {op.custom or op.kind}"
+        elif foreign:
+            faults[op.layer] = f"holds {foreign[0]} values"
+        elif op not in may_be_open and any(x.signature for x in op.tensors):
+            faults[op.layer] = "has sizes that change as it runs, as in a float recurrent layer"
+        elif reason := next(target.objections(op), None):
+            faults[op.layer] = reason
+    return faults
+
+
+def check_target(file: File, name: str, remedy: str = _ON_THE_CPU) -> None:
+    """Raise one error that names each layer which will not run on the target."""
+    if TARGETS[name].runtime and any(tensor.signature for tensor in file.main.inputs):
+        raise KqatError(f"target='{name}' needs static shapes. Export with batch_size=1.")
+    if faults := faults_on(file, name):
+        lines = "".join(f"\n  '{layer}' {reason}" for layer, reason in faults.items())
+        raise KqatError(f"These layers will not run on {DEVICES[name].title}:{lines}\n{remedy}")

@@ -1,0 +1,61 @@
+"""Gathering a model's operators for an ONNX file.
+
+They keep kqat's names and its layout, with the channels last, until `writer.py` spells them. Their
+options are a dict.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kqat.core.numerics.grid import NARROW, NO_CLAMP, Clamp, Codes
+from kqat.formats.deployed import builder
+from kqat.formats.deployed.content import Operator, Tensor
+
+
+class Builder(builder.Builder):
+    kind_of_file = "an .onnx file"
+
+    def add(
+        self, kind: str, inputs: Sequence[Tensor | None], output: Tensor, **options: Any
+    ) -> Tensor:
+        self.graph.operators.append(
+            Operator(kind, list(inputs), [output], options, layer=self.layer)
+        )
+        return output
+
+    def on_grid(self, name: str, packed_grid: Any, codes: Codes) -> Tensor:
+        if codes.bits > NARROW and self.device.keeps_16_bits_in_float:
+            return Tensor(name, (), "float32")
+        return super().on_grid(name, packed_grid, codes)
+
+    def slice(self, x: Tensor, begin: Sequence[int], output: Tensor) -> Tensor:
+        sizes = zip(begin, x.shape, output.shape, strict=True)
+        spans = [
+            None if size == whole else range(first, first + size) for first, whole, size in sizes
+        ]
+        return (
+            self.add("Slice", [x], output, spans=spans) if any(spans) else self.reshape(x, output)
+        )
+
+    def concatenate(self, parts: Sequence[Tensor], axis: int, output: Tensor) -> Tensor:
+        return self.add("ConcatV2", parts, output, axis=axis)
+
+    def broadcast(self, x: Tensor, shape: Tensor, output: Tensor) -> Tensor:
+        return self.add("BroadcastTo", [x, shape], output)
+
+    def select(self, flag: Tensor, if_true: Tensor, if_false: Tensor, output: Tensor) -> Tensor:
+        return self.add("SelectV2", [flag, if_true, if_false], output)
+
+    def converted(self, x: Tensor, output: Tensor, limits: Clamp = NO_CLAMP) -> Tensor:
+        return self.add("Quantize", [x], output, limits=limits)
+
+    def from_batch_size(self, role: str, slope: np.ndarray, offset: np.ndarray) -> Tensor:
+        result = Tensor(self.name(role), slope.shape, "int64")
+        return self.add("FromBatchSize", self.graph.inputs[:1], result, slope=slope, offset=offset)
+
+    def has_run(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        one, flag = self.codes_like(state, "one", [1]), Tensor(self.name("goes_on"), (1,), "bool")
+        following = self.add("Maximum", [state, one], self.like(state, "has_run"))
+        return following, self.add("Equal", [state, one], flag)

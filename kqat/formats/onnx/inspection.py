@@ -1,0 +1,99 @@
+"""What an `.onnx` file holds, and how fast it runs here."""
+
+import math
+import os
+import tempfile
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+import onnx
+
+from kqat.core.errors import KqatError
+from kqat.core.files import PathLike, expanded
+from kqat.formats.deployed.content import File, Operator, Tensor
+from kqat.formats.deployed.inspection import Inspection, described, median_milliseconds
+from kqat.formats.onnx.reading import ends_of, graphs_in, load, operators_of
+from kqat.formats.onnx.runtime import runs_of, session_for
+
+_WITH_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_ROUNDING = ("QuantizeLinear", "DequantizeLinear")
+
+
+def inspection(path: PathLike) -> Inspection:
+    model = load(path)
+    file, runs = ends_of(model), operators_of(model)
+    makers = {y: op for op in runs for y in op.outputs}
+    by_layer: dict[str, list[Operator]] = defaultdict(list)
+    for op in runs:
+        by_layer[op.layer].append(op)
+
+    def kernels(operators: Any) -> list[Tensor]:
+        found = (op.tensors[1] for op in operators if op.kind in _WITH_KERNELS)
+        sources = (makers[x].tensors[0] if x in makers else x for x in found)
+        return [x for x in sources if x.data is not None]
+
+    counted: set[Tensor] = set()
+
+    def own_bytes(operators: list[Operator]) -> int:
+        constants = {x for op in operators for x in op.tensors} - counted
+        counted.update(constants)
+        return sum(len(x.data or b"") for x in constants)
+
+    layers: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "operators": [op.kind for op in operators if op.kind not in _ROUNDING],
+            "weights": next((x.dtype for x in kernels(operators)), None),
+            "bytes": own_bytes(operators),
+            "macs": sum(runs[op] * _multiply_accumulates(op) for op in operators),
+        }
+        for name, operators in by_layer.items()
+    ]
+    coded = [op.tensors[0] for op in runs if op.kind == "DequantizeLinear"]
+    tensors = {
+        x.name: x.dtype for x in (*coded, *kernels(runs), *file.main.inputs, *file.main.outputs)
+    }
+    opset = max((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=1)
+    latency, fused = _as_run(path, model, file)
+    return Inspection(
+        expanded(path).stat().st_size,
+        dict(Counter(op.kind for op in runs).most_common()),
+        dict(Counter(tensors.values()).most_common()),
+        list(map(described, file.input_names, file.main.inputs)),
+        list(map(described, file.output_names, file.main.outputs)),
+        latency,
+        sum(layer["macs"] for layer in layers),
+        layers=layers,
+        target=file.target,
+        runs_on=f"a runtime with ONNX opset {opset}",
+        kernels=fused,
+    )
+
+
+def _multiply_accumulates(op: Operator) -> int:
+    if op.kind not in _WITH_KERNELS or not all(x.shape for x in op.tensors[:2]):
+        return 0
+    (x, kernel), y = op.tensors[:2], op.outputs[0]
+    if op.kind.startswith("Conv"):
+        return math.prod((y if op.kind == "Conv" else x).shape) * math.prod(kernel.shape[1:])
+    return math.prod(y.shape) * x.shape[0 if op.options.get("transA") else -1]
+
+
+def _as_run(
+    path: PathLike, model: onnx.ModelProto, file: File
+) -> tuple[float | None, dict[str, int]]:
+    """The latency, and the operators that the runtime makes of the file."""
+    zeros = [np.zeros(x.shape, x.dtype) for x in file.main.inputs]
+    with tempfile.TemporaryDirectory() as folder:
+        optimized = os.path.join(folder, "optimized.onnx")
+        try:
+            run = runs_of(session_for(path, model, threads=1, optimized_path=optimized))
+        except KqatError:
+            return None, {}
+        nodes = (node for graph in graphs_in(onnx.load(optimized).graph) for node in graph.node)
+        fused = dict(Counter(node.op_type for node in nodes).most_common())
+    try:
+        return median_milliseconds(lambda: run([zeros])), fused
+    except Exception:  # it may need larger sizes than 1 where the file leaves them open
+        return None, fused

@@ -1,0 +1,168 @@
+"""The ONNX nodes of the operators that only move values about."""
+
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.core.errors import KqatError
+from kqat.formats.deployed.content import Operator, Tensor
+from kqat.formats.onnx.pointwise import cast, held_as, working_type
+from kqat.formats.onnx.writer import Stored, Writer, as_in_model, channels_first
+
+_BEFORE_THE_FIRST = np.iinfo(np.int32).min
+
+
+def transpose(w: Writer, op: Operator) -> None:
+    """It writes nothing: the same stored values stand for the result, in another order."""
+    x, y = op.tensors
+    found = Stored(w.read(x), as_in_model(len(x.shape))) if x.data is not None else w.stored[x]
+    w.stored[y] = replace(found, order=tuple(map(op.options["axes"].index, found.order)))
+
+
+def reshape(w: Writer, op: Operator) -> None:
+    x, y = op.tensors[0], op.outputs[0]
+    ranks = len(x.shape), len(y.shape)
+    keeps_ends = min(ranks) > 2 and all(
+        x.open_shape[i] == y.open_shape[i] and x.shape[i] == y.shape[i] for i in (0, -1)
+    )
+    stays_first = keeps_ends and w.order_of(x) == channels_first(ranks[0])
+    before, after = map(channels_first if stays_first else as_in_model, ranks)
+    if x.open_shape == y.open_shape:
+        w.stored[y] = Stored(w.read(x, w.order_of(x)), w.order_of(x))
+    else:
+        w.put(y, w.reshaped(w.read(x, before), [y.open_shape[axis] for axis in after]), after)
+
+
+def concatenation(w: Writer, op: Operator) -> None:
+    order = w.order_of(*op.inputs)
+    parts = [w.read(x, order) for x in op.inputs]
+    w.finish(op, w.node("Concat", parts, axis=order.index(op.options["axis"])), order)
+
+
+def sliced(w: Writer, op: Operator) -> None:
+    order = w.order_of(op.inputs[0])
+    rows = [
+        (
+            span.start,
+            span.stop if span.stop >= 0 else _BEFORE_THE_FIRST,
+            order.index(axis),
+            span.step,
+        )
+        for axis, span in enumerate(op.options["spans"])
+        if span is not None
+    ]
+    limits = map(w.integers, ("starts", "ends", "axes", "steps"), np.array(rows).T)
+    w.put(op.outputs[0], w.node("Slice", [w.read(op.inputs[0], order), *limits]), order)
+
+
+def pad(w: Writer, op: Operator) -> None:
+    (x, *fill, y), paddings, mode = op.tensors, op.options["paddings"], op.options["mode"]
+    is_around_image = len(x.shape) > 2 and not paddings[[0, -1]].any()
+    if is_around_image and not fill and not mode:  # a convolution can take that over
+        order = w.order_of(x)
+        is_for_window = x.scale is not None and op.options.get("feeds_window")
+        order = channels_first(len(x.shape)) if is_for_window else order
+        w.stored[y] = Stored(w.read(x, order), order, paddings[list(order)])
+        return
+    order = w.order_of(x)
+    name = w.read(x, order)
+    if mode == "SYMMETRIC":  # which ONNX lacks
+        for axis in np.flatnonzero(paddings.any(1)):
+            name = _picked(
+                w,
+                name,
+                order.index(axis),
+                np.pad(range(x.shape[axis]), paddings[axis], "symmetric"),
+            )
+    else:
+        pads = w.integers("pads", paddings[list(order)].T.ravel())
+        name = w.node(
+            "Pad", [name, pads, *map(w.read, fill)], mode="reflect" if mode else "constant"
+        )
+    w.put(y, name, order)
+
+
+def _picked(w: Writer, name: str, axis: int, positions: np.ndarray) -> str:
+    return w.node("Gather", [name, w.integers("positions", positions)], axis=axis)
+
+
+def repeated(w: Writer, op: Operator) -> None:
+    x, sizes, y = op.tensors
+    counts = w.read(sizes) if sizes.data is None else w.integers("sizes", sizes.array())
+    w.put(y, w.node("Tile" if op.kind == "Tile" else "Expand", [w.read(x), counts]))
+
+
+def from_batch_size(w: Writer, op: Operator) -> None:
+    x, y = op.tensors
+    stored = w.stored[x]
+    size = _picked(w, w.node("Shape", [stored.name]), 0, np.array(stored.order.index(0)))
+    scaled = w.node("Mul", [size, w.integers("slope", op.options["slope"])])
+    w.put(y, w.node("Add", [scaled, w.integers("offset", op.options["offset"])]))
+
+
+def gather(w: Writer, op: Operator) -> None:
+    (x, ids, _), axis = op.tensors, op.options["axis"]
+    shared = op.options["batch_dims"] % len(ids.shape) if op.options["batch_dims"] else 0
+    indices = cast(w, w.read(ids), held_as(ids), "int64" if shared else working_type(ids))
+    if shared and shared != axis:
+        raise KqatError(
+            f"Layer '{op.layer}' cannot be written to an .onnx file: it gathers with batch_dims "
+            "on a later axis. Transpose that axis to follow the batch axes."
+        )
+    if shared:
+        columns = w.node("Unsqueeze", [indices, w.integers("axes", [-1])])
+        name = w.node("GatherND", [w.read(x), columns], batch_dims=shared)
+    elif x.data is not None and x.scale is not None and not w.device.is_symmetric:
+        name = _rows(w, x, indices, axis)
+    else:
+        name = w.node("Gather", [w.read(x), indices], axis=axis)
+    w.finish(op, name)
+
+
+def _rows(w: Writer, table: Tensor, indices: str, axis: int) -> str:
+    """Codes are looked up first, so that no runtime dequantizes the whole table at each run."""
+    codes = w.codes("table", table, table.array())
+    codes = (
+        cast(w, codes, "int4", "int8") if table.dtype == "int4" else codes
+    )  # Gather takes no int4
+    rows = w.node("Gather", [codes, indices], axis=axis)
+    if len(table.scale) == 1 and table.dtype != "int4":
+        return w.node("DequantizeLinear", [rows, *w.grid(table, role="table_")])
+    scales = w.node("Gather", [w.scales("table_scale", table), indices])
+    scales = w.node("Unsqueeze", [scales, w.integers("axes", [-1])])
+    return w.node("Mul", [w.steps(rows, table), scales])
+
+
+def blocks(w: Writer, op: Operator) -> None:
+    """DepthToSpace or SpaceToDepth."""
+    order = channels_first(4)
+    name = w.node(op.kind, [w.read(op.inputs[0], order)], blocksize=op.options["block_size"])
+    w.put(op.outputs[0], name, order)
+
+
+def resize(w: Writer, op: Operator) -> None:
+    (x, y), order, options = op.tensors, channels_first(4), op.options
+    name, factors = w.read(x, order), np.divide(y.shape[1:3], x.shape[1:3])
+    is_whole, is_nearest = not np.any(factors % 1), op.kind == "ResizeNearestNeighbor"
+    corners, centres = options["align_corners"], options["half_pixel_centers"]
+    if is_nearest and (corners or not is_whole):
+        # Runtimes break ties in their own ways, so TensorFlow's choices are written out.
+        for axis, (old, new) in enumerate(zip(x.shape[1:3], y.shape[1:3], strict=True), 2):
+            column = tf.reshape(tf.range(old), [1, old, 1, 1])
+            picks = tf.raw_ops.ResizeNearestNeighbor(
+                images=column, size=[new, 1], align_corners=corners, half_pixel_centers=centres
+            )
+            name = _picked(w, name, axis, np.ravel(picks))
+        return w.put(y, name, order)
+    if is_whole:
+        target = [w.array("scales", [1, 1, *factors])]
+    else:
+        leading = _picked(w, w.node("Shape", [name]), 0, np.arange(2))
+        target = ["", w.node("Concat", [leading, w.integers("sizes", y.shape[1:3])], axis=0)]
+    mapping = (
+        "align_corners" if corners else "half_pixel" if centres and not is_nearest else "asymmetric"
+    )
+    how = {"mode": "nearest", "nearest_mode": "floor"} if is_nearest else {"mode": "linear"}
+    name = w.node("Resize", [name, "", *target], "", coordinate_transformation_mode=mapping, **how)
+    return w.put(y, name, order)

@@ -1,0 +1,142 @@
+"""The ONNX nodes of the operators that treat each value alike."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kqat.formats.deployed.content import Operator, Tensor
+from kqat.formats.onnx.writer import Writer, type_code
+
+# From the writer, the operands' names and the operator's options, to the name of the result.
+Formula = Callable[..., str]
+_WITH_GELU = 20  # the first opset that has it
+_NARROW_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16")  # which few kernels take
+_AS_STORED = ("Cast", "Quantize", "LogicalAnd", "LogicalOr", "LogicalNot")
+
+
+def _node(kind: str) -> Formula:
+    return lambda w, *operands, **_: w.node(kind, operands)
+
+
+def _with(w: Writer, kind: str, x: str, value: float) -> str:
+    return w.node(kind, [x, w.array("constant", value)])
+
+
+def _clip(w: Writer, x: str, low: float | None, high: float | None, **_: Any) -> str:
+    if (low, high) == (0, None):
+        return w.node("Relu", [x])
+    return w.node(
+        "Clip", [x, *("" if end is None else w.array("limit", end) for end in (low, high))]
+    )
+
+
+def _gelu(w: Writer, x: str, approximate: bool, **_: Any) -> str:
+    if w.opset >= _WITH_GELU:
+        return w.node("Gelu", [x], approximate="tanh" if approximate else "none")
+    if approximate:
+        cubic = w.node("Add", [x, _with(w, "Mul", _with(w, "Pow", x, 3), 0.044715)])
+        curve = w.node("Tanh", [_with(w, "Mul", cubic, math.sqrt(2 / math.pi))])
+    else:
+        curve = w.node("Erf", [_with(w, "Div", x, math.sqrt(2))])
+    return _with(w, "Mul", w.node("Mul", [x, _with(w, "Add", curve, 1)]), 0.5)
+
+
+def inverse_root(w: Writer, x: str, least: float = 0.0, **_: Any) -> str:
+    return w.node("Reciprocal", [w.node("Sqrt", [_clip(w, x, least, None) if least else x])])
+
+
+def _square(w: Writer, x: str, **_: Any) -> str:
+    return w.node("Mul", [x, x])
+
+
+def _safe_division(w: Writer, x: str, y: str, **_: Any) -> str:
+    zero = w.array("zero", 0)
+    return w.node("Where", [w.node("Equal", [y, zero]), zero, w.node("Div", [x, y])])
+
+
+def _table(w: Writer, x: str, entries: Tensor, scale: float, first: int, **_: Any) -> str:
+    position = w.node("Round", [_with(w, "Sub", _with(w, "Div", x, scale), first)])
+    index = w.node("Cast", [position], to=type_code("int32"))
+    dtype = "float32" if entries.scale is not None else entries.dtype
+    return w.node("Gather", [w.array("table", entries.real(entries.array()), dtype), index])
+
+
+_ALIKE = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Equal Erf Exp Floor Greater Less Log "
+    "Mul Neg Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub "
+    "Tan Tanh"
+)
+_RENAMED = {
+    "AddV2": "Add",
+    "RealDiv": "Div",
+    "Maximum": "Max",
+    "Minimum": "Min",
+    "GreaterEqual": "GreaterOrEqual",
+    "LessEqual": "LessOrEqual",
+    "LogicalAnd": "And",
+    "LogicalOr": "Or",
+    "LogicalNot": "Not",
+    "SelectV2": "Where",
+    "IsNan": "IsNaN",
+    "Rint": "Round",
+}
+# Those that TensorFlow has too, and that have no attributes there.
+ON_FLOATS: dict[str, Formula] = {
+    **{kind: _node(kind) for kind in _ALIKE.split()},
+    **{ours: _node(theirs) for ours, theirs in _RENAMED.items()},
+    "Cast": lambda w, x, **_: x,
+    "NotEqual": lambda w, x, y, **_: w.node("Not", [w.node("Equal", [x, y])]),
+    "Relu6": lambda w, x, **_: _clip(w, x, 0, 6),
+    "Rsqrt": inverse_root,
+    "Square": _square,
+    "SquaredDifference": lambda w, x, y, **_: _square(w, w.node("Sub", [x, y])),
+    "Erfc": lambda w, x, **_: w.node("Sub", [w.array("one", 1), w.node("Erf", [x])]),
+    "Log1p": lambda w, x, **_: w.node("Log", [_with(w, "Add", x, 1)]),
+    "Expm1": lambda w, x, **_: _with(w, "Sub", w.node("Exp", [x]), 1),
+    "DivNoNan": _safe_division,
+}
+FORMULAS: dict[str, Formula] = {
+    **ON_FLOATS,
+    "Quantize": ON_FLOATS["Cast"],
+    "Fence": lambda w, x, **_: w.fenced(x),
+    "Clamp": _clip,
+    "Prelu": _node("PRelu"),
+    "LeakyRelu": lambda w, x, alpha, **_: w.node("LeakyRelu", [x], alpha=float(alpha)),
+    "HardSwish": lambda w, x, **_: w.node("Mul", [x, w.node("HardSigmoid", [x], alpha=1 / 6)]),
+    "Gelu": _gelu,
+    "Table": _table,
+}
+
+
+def held_as(x: Tensor) -> str:
+    """The type of the value that `Writer.read` gives for a tensor."""
+    return "float32" if x.scale is not None else x.dtype
+
+
+def cast(w: Writer, name: str, dtype: str, wanted: str) -> str:
+    if dtype == "uint8" and wanted not in (dtype, "float32") and w.device.is_symmetric:
+        name = cast(w, name, dtype, "float32")  # TensorRT casts uint8 only to floats
+    return name if dtype == wanted else w.node("Cast", [name], to=type_code(wanted))
+
+
+def working_type(x: Tensor) -> str:
+    """The type in which to compute on a tensor."""
+    return "int32" if held_as(x) in _NARROW_INTEGERS else held_as(x)
+
+
+def pointwise(w: Writer, op: Operator) -> None:
+    operands, y = op.tensors[:-1], op.outputs[0]
+    order, conditions = w.order_of(*operands), int(op.kind == "SelectV2")
+    names = [w.read(x, order) for x in operands]
+    dtype = held_as(operands[-1])
+    if op.kind not in _AS_STORED:
+        dtype = np.result_type(*map(working_type, operands[conditions:])).name.replace(
+            "float64", "float32"
+        )
+        for place, x in enumerate(operands[conditions:], conditions):
+            names[place] = cast(w, names[place], held_as(x), dtype)
+    name = FORMULAS[op.kind](w, *names, **op.options)
+    has_own_type = op.kind == "Table" or (y.dtype == "bool" and op.kind not in ("Cast", "SelectV2"))
+    w.finish(op, name if has_own_type else cast(w, name, dtype, held_as(y)), order)

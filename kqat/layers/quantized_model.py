@@ -1,0 +1,108 @@
+"""The class of a quantized model: a functional one that knows what it is called for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from kqat.core import compat
+from kqat.core.data import feeding
+from kqat.core.errors import KqatError
+from kqat.layers.base import Untracked
+from kqat.layers.range_tracking import Follower
+from kqat.layers.recurrence import Recurrence
+
+
+class ModelCall(NamedTuple):
+    """A call of a quantized model, or of a layer that stands for some of one."""
+
+    layer: compat.Layer
+    inputs: Any
+    moves_ranges: bool
+
+
+_CALLS: ContextVar[list[ModelCall] | None] = ContextVar("calls", default=None)
+
+
+@contextmanager
+def calls_noted() -> Iterator[list[ModelCall]]:
+    """Collect the calls that are made meanwhile."""
+    calls: list[ModelCall] = []
+    with compat.holding(_CALLS, calls):
+        yield calls
+
+
+def note(call: ModelCall) -> None:
+    """Add a call to those that `calls_noted` collects, if it is under way."""
+    if (calls := _CALLS.get()) is not None:
+        calls.append(call)
+
+
+class QuantizedModel:
+    """The first base of a quantized model's class. Keras's functional model follows."""
+
+    keras: compat.Keras
+
+    @compat.unconverted
+    def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        model: Any = self
+        self._check_masks([*tf.nest.flatten(mask), *map(compat.mask_of, tf.nest.flatten(inputs))])
+        is_taped = not training and compat.is_taping() and bool(model.trainable_weights)
+        if not compat.is_in_quantized_model():
+            note(ModelCall(self, inputs, bool(training) or is_taped))
+            if is_taped:
+                # Learning would stall once the values outgrew their ranges.
+                if "_follower" not in vars(self):
+                    vars(self)["_follower"] = Untracked(Follower(self))
+                vars(self)["_follower"].value(flat_inputs(self, inputs))
+        with compat.in_quantized_model(self.keras):
+            return super().call(inputs, training=training, mask=mask)  # type: ignore[misc]
+
+    def _check_masks(self, masks: list[Any]) -> None:
+        model: Any = self
+        has_mask = any(mask is not None for mask in masks)
+        if has_mask and any(isinstance(layer, Recurrence) for layer in compat.parts(model)):
+            raise KqatError(
+                f"Model '{model.name}' got an input with a mask, which its quantized recurrent "
+                "layer would ignore. Quantize one model that also holds the Embedding or Masking "
+                "layer that makes the mask."
+            )
+
+    def test_step(self, data: Any) -> Any:
+        with compat.evaluating():
+            return super().test_step(data)  # type: ignore[misc]
+
+    def stand_for(self, layer: compat.Layer) -> None:
+        """Take from `layer` the attributes that a model lacks, such as `kernel`."""
+        vars(self)["_stands_for"] = Untracked(layer)
+
+    def __getattr__(self, name: str) -> Any:
+        layer = vars(self).get("_stands_for")
+        if layer is None or name.startswith("_"):
+            return object.__getattribute__(self, name)
+        return getattr(layer.value, name)
+
+
+def flat_inputs(q: compat.Model, inputs: Any) -> list[tf.Tensor]:
+    """What a model was called on, in the order and with the types and ranks of its inputs."""
+    ports = feeding.model_ports(q)[0]
+    given = map(tf.convert_to_tensor, feeding.in_order(inputs, ports, f"The call of '{q.name}'"))
+    tensors = []
+    for x, wanted in zip(given, q.inputs, strict=True):
+        # Keras adds or drops a last axis of size 1.
+        spare = (x.shape.rank or len(wanted.shape)) - len(wanted.shape)
+        fitted = x[..., 0] if spare == 1 else x[..., None] if spare == -1 else x
+        tensors.append(tf.cast(fitted, wanted.dtype))
+    return tensors
+
+
+def _registered(module: compat.Keras) -> type:
+    # A weights file knows a model inside another by its class's name, so that stays Keras's.
+    bases = (QuantizedModel, compat.functional_class(module))
+    cls = type("Functional", bases, {"keras": module, "__module__": __name__})
+    return module.saving.register_keras_serializable("kqat")(cls)
+
+
+CLASSES: dict[compat.Keras, Any] = {module: _registered(module) for module in compat.KERASES}

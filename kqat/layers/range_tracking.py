@@ -1,0 +1,53 @@
+"""Moving a model's ranges where it learns with no call that has `training=True`."""
+
+from collections.abc import Collection, Sequence
+
+import tensorflow as tf
+
+from kqat.core import compat
+from kqat.layers.base import Mode
+from kqat.layers.replay import LayerCall, Replay
+
+
+def calls_with_ranges(replay: Replay, but: Collection[int] = ()) -> set[LayerCall]:
+    """The calls whose ranges follow the data. `but` holds the ids of layers to leave out."""
+    calls = (x for x in replay.calls if x.grid is not None and id(x.layer) not in but)
+    return {x for x in calls if x.grid.can_restart or (x.grid.custom and not x.grid.is_pinned)}
+
+
+def follow(replay: Replay, inputs: Sequence[tf.Tensor], calls: Collection[LayerCall]) -> None:
+    """Move these calls' ranges as a training step on this batch would, and change nothing else."""
+    with compat.untaped():
+        for call, _, results in replay.walk(inputs, Mode.CALIBRATING):
+            if call in calls:
+                call.grid.call(list(results[0]), training=True)
+
+
+class Follower:
+    """Moves a model's ranges whenever its weights have changed since the last time it was asked.
+
+    A backward pass alone, as for a saliency map, therefore leaves the model as it is.
+    """
+
+    def __init__(self, model: compat.Model) -> None:
+        self._replay = Replay(model)
+        self._calls = calls_with_ranges(self._replay)
+        self._weights = [x.variable for x in compat.weight_facts(model) if x.learnable]
+        self._last_sum = None
+        if not tf.distribute.has_strategy():
+            with tf.init_scope():
+                self._last_sum = tf.Variable(float("nan"), dtype=tf.float64, trainable=False)
+
+    def __call__(self, inputs: Sequence[tf.Tensor]) -> None:
+        def move() -> None:
+            follow(self._replay, inputs, self._calls)
+
+        if self._last_sum is None or tf.distribute.has_strategy():
+            move()  # replicas cannot agree on a range inside a branch
+            return
+        with compat.untaped():
+            sums = [tf.reduce_sum(tf.abs(tf.cast(x, tf.float64))) for x in self._weights]
+            total = tf.add_n(sums)
+            has_changed = tf.abs(total - self._last_sum) > 0  # not at first, as that is NaN
+            self._last_sum.assign(total)
+            tf.cond(has_changed, move, lambda: None)

@@ -1,0 +1,1 @@
+"""Choosing widths, equalization and float layers, given what each costs in a file."""

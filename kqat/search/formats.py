@@ -1,0 +1,152 @@
+"""The widths and granularities that each kernel may have, and the best choice within a size."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, NamedTuple
+
+from kqat.convert.passes.choices import Choice
+from kqat.convert.passes.placement import is_embedding
+from kqat.core.numerics.integer_program import IntegerProgram
+from kqat.core.targets import Device
+from kqat.ir.node import Node
+from kqat.layers.linear import QuantizedLinear
+from kqat.layers.replay import LayerCall
+from kqat.search.flow import Flow
+
+_SCALE_BYTES = 8  # of each channel: its kernel's scale and its bias's
+_ZERO_POINT_BYTES = 8  # all the kernels with as many channels share one list of these
+_UNPACKING_BYTES = 1500  # the operators and constants that a narrow table needs
+
+
+class Format(NamedTuple):
+    """A kernel's width, and whether each channel, or each row of a table, has its own scale."""
+
+    bits: int
+    per_channel: bool
+
+    def __str__(self) -> str:
+        return f"{self.bits}-bit weights per {'channel' if self.per_channel else 'tensor'}"
+
+
+NARROW_TABLE = Format(4, True)
+Formats = dict[Any, Format]  # by layer
+
+
+class Menu:
+    """The formats that the user and the device leave open to each layer with weights.
+
+    Args:
+        flow: The model.
+        device: Its target.
+        widened: The calls that will have 16 bits, besides those that have them now.
+    """
+
+    def __init__(self, flow: Flow, device: Device, widened: Collection[LayerCall] = ()) -> None:
+        self._device = device
+        self._calls: dict[Any, list[LayerCall]] = defaultdict(list)
+        for call, node in flow.nodes.items():
+            is_kernel = isinstance(call.layer, QuantizedLinear) and not call.layer.custom
+            if is_kernel or (is_embedding(node) and not call.site.table_bits):
+                self._calls[call.layer].append(call)
+        self._bytes: dict[Any, dict[Format, int]] = {}
+        for layer, calls in self._calls.items():
+            node = flow.nodes[calls[0]]
+            is_wide = any(call in widened or flow.is_wide(call) for call in calls)
+            self._bytes[layer] = (
+                self._for_kernel(layer, node, flow.choices[node], is_wide)
+                if isinstance(layer, QuantizedLinear)
+                else self._for_table(node, flow.choices[node])
+            )
+
+    def _for_kernel(
+        self, layer: QuantizedLinear, node: Node, choice: Choice, is_wide: bool
+    ) -> dict[Format, int]:
+        own, is_open = layer.rounder, not choice.has_own_kernel_quantizer
+        is_open &= layer.linear.kind != "scale"
+        channels = layer.sites[0].shape[-1] or 1
+        widths = self._device.widths if is_open and not choice.has_chosen_bits else (own.bits,)
+        is_free = is_open and not choice.has_chosen_granularity and channels > 1
+        if own.format.is_table:  # it stays in a form that its embedding has too
+            is_free, widths = False, tuple(x for x in widths if x in (own.bits, NARROW_TABLE.bits))
+        found: dict[Format, int] = {}
+        for form in (
+            Format(bits, per_channel)
+            for bits in widths
+            for per_channel in ((True, False) if is_free else (own.per_channel,))
+        ):
+            kernel = layer.kernel_facts(
+                node.inputs[0].shape[-1], form.bits, form.per_channel, is_wide
+            )
+            size = self._device.storage(kernel).bytes_for(kernel.size)
+            size += _SCALE_BYTES * channels if kernel.per_channel else 0
+            saves = all(size < n for x, n in found.items() if x.per_channel == form.per_channel)
+            if self._device.runs(kernel) and saves:
+                found[form] = size
+        # If the device runs none, the file's check says why.
+        return found or {Format(own.bits, own.per_channel): layer.kernel_shape.num_elements()}
+
+    def _for_table(self, node: Node, choice: Choice) -> dict[Format, int]:
+        own, (rows, width) = choice.kernel_quantizer, node.inputs[0].shape
+        assert rows and width
+        found = {Format(own.bits, own.per_channel): rows * width}
+        narrow = rows * (width // 2 + 1) + _UNPACKING_BYTES
+        is_open = own.per_channel and not choice.has_chosen_bits and width % 2 == 0
+        return found | ({NARROW_TABLE: narrow} if is_open and narrow < rows * width else {})
+
+    def formats(self, layer: Any) -> set[Format]:
+        """Those that a kernel may have, at either width of its activations."""
+        open_to_any = (Format(bits, x) for bits in self._device.widths for x in (True, False))
+        return {*self._bytes[layer], *open_to_any}
+
+    @property
+    def undecided(self) -> set[Any]:
+        """The layers that have more than one."""
+        return {layer for layer, sizes in self._bytes.items() if len(sizes) > 1}
+
+    @property
+    def finest(self) -> Formats:
+        return {layer: next(iter(sizes)) for layer, sizes in self._bytes.items()}
+
+    @property
+    def smallest(self) -> Formats:
+        return {layer: min(sizes, key=sizes.__getitem__) for layer, sizes in self._bytes.items()}
+
+    def bytes_of(self, formats: Formats) -> int:
+        """The part of the file's size that depends on the formats."""
+        lists = {self._zero_points(*pair) for pair in formats.items()}
+        sizes = (self._bytes[layer][form] for layer, form in formats.items())
+        return sum(sizes) + _ZERO_POINT_BYTES * sum(lists)
+
+    @staticmethod
+    def _zero_points(layer: Any, form: Format) -> int:
+        has_list = isinstance(layer, QuantizedLinear) and form.per_channel
+        return (layer.sites[0].shape[-1] or 0) if has_list else 0
+
+    def best_within(self, room: float, costs: Mapping[tuple[Any, Format], float]) -> Formats:
+        """The formats with the least cost whose `bytes_of` is at most `room`, or the smallest."""
+        if self.bytes_of(self.finest) <= room:
+            return self.finest
+        if self.bytes_of(self.smallest) >= room:
+            return self.smallest
+        program = IntegerProgram()
+        sizes: dict[Hashable, float] = {}
+        for layer, options in self._bytes.items():
+            for form, size in options.items():
+                channels = self._zero_points(layer, form)
+                sizes |= {(layer, form): size, channels: _ZERO_POINT_BYTES * channels}
+                program.add((layer, form))
+                program.add(channels)
+                program.at_most({(layer, form): 1, channels: -1}, 0)
+            program.exactly_one([(layer, form) for form in options])
+        program.at_most(sizes, math.floor(room))
+        # The solver's tolerances are absolute, so the least possible total is brought to 1,000.
+        least = sum(costs.get(pair, 0.0) for pair in self.finest.items())
+        unit = max(least, 1e-9 * sum(costs.values()), 1e-30) / 1e3
+        ones = program.solve({pair: cost / unit for pair, cost in costs.items()})
+        return {
+            layer: form
+            for layer in self._bytes
+            for form in self._bytes[layer]
+            if (layer, form) in ones
+        }

@@ -1,0 +1,112 @@
+"""What each format of each kernel would cost the outputs, with the rounding optimized.
+
+Optimized rounding leaves errors that cancel each other on real inputs, by very different amounts in
+different layers. So each kernel is given noise of just that shape, once, and one backward pass says
+what that costs. The cost of a format then follows from the size of its rounding errors.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.analysis.answers import Answers
+from kqat.analysis.sensitivity import Damage, Probe, Slopes
+from kqat.core.data.sampling import Batch
+from kqat.core.numerics.gptq import error_after_feedback
+from kqat.core.numerics.grid import NARROW
+from kqat.core.numerics.row_scales import round_rows
+from kqat.ir.program import apply
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
+from kqat.layers.replay import LayerCall
+from kqat.search.formats import NARROW_TABLE, Format, Menu
+from kqat.search.survey import Progress, slope_examples
+from kqat.tuning.kernel_edits import can_shift
+from kqat.tuning.moments import grouped
+from kqat.tuning.rounding import can_move_weights, clips_weights, sampled_inputs
+
+_ROWS_FOR_AN_ERROR = 512
+_STRETCHES = np.linspace(1.0, 0.2, 17, dtype=np.float32)
+
+
+def format_costs(
+    menu: Menu, probe: Probe, answers: Answers, fitted: Batch, progress: Progress
+) -> dict[tuple[Any, Format], float]:
+    """By layer and format, the share of the outputs' signal that is lost.
+
+    `fitted` are the examples that the rounding will be fitted to.
+    """
+    random, layers = np.random.default_rng(0), menu.undecided
+    noises, matrices = {}, {}
+    for call, signals, _ in progress(probe.replay.walk(fitted, Mode.FLOAT), "Sampling the kernels"):
+        if call.layer in layers and isinstance(call.layer, QuantizedLinear):
+            matrices[call.layer] = call.layer.folded(signals)[0]
+            white = random.standard_normal(matrices[call.layer].shape, np.float32)
+            noises[call.layer] = _shaped(call, signals, white)
+
+    by_channel: dict[Any, Any] = defaultdict(float)
+    tables: dict[Any, Damage] = defaultdict(Damage)
+    examples = slope_examples(probe)
+    for count, calls in progress(probe.slopes(answers, examples), "Weighing the kernels"):
+        for at in (x for x in calls if x.call.layer in layers and x.gradient is not None):
+            if at.call.layer in noises:
+                by_channel[at.call.layer] += _effects(at, *noises[at.call.layer], count) / examples
+            else:
+                tables[at.call.layer].add(at.gradient, _table_error(at), count)
+
+    costs = {(layer, NARROW_TABLE): damage.share for layer, damage in tables.items()}
+    for layer, effects in by_channel.items():
+        for form in menu.formats(layer):
+            clips = form.bits < NARROW and clips_weights(layer, form.bits, len(fitted[0]))
+            costs[layer, form] = float(effects @ _mean_squared_errors(matrices[layer], form, clips))
+    return costs
+
+
+def _shaped(
+    call: LayerCall, signals: list[Signal], white: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel's error if `white` were that of each rounding, and what the bias takes up."""
+    if not can_move_weights(call.layer):
+        return white, np.zeros(white.shape[1], np.float32)
+    inputs = sampled_inputs(call.layer, signals[0].values)
+    error = grouped(white, inputs.groups)
+    taken_up = np.zeros(white.shape[1], np.float32)
+    for m in inputs:
+        error[:, m.rows] = error_after_feedback(error[:, m.rows], m.factors)
+        taken_up += (m.mean @ error[:, m.rows]).ravel() if can_shift(call.layer) else 0
+    return np.concatenate(error, -1), taken_up
+
+
+def _effects(at: Slopes, error: np.ndarray, taken_up: np.ndarray, examples: int) -> np.ndarray:
+    layer = at.call.layer
+    x = layer.operands(at.signals, at.call.site_index)[0]
+    change = layer.linear(x, layer.linear.as_kernel(tf.constant(error), layer.kernel_shape))
+    low, high = at.call.site.clamp
+    is_clamped = (at.values <= (-np.inf if low is None else low)) | (
+        at.values >= (np.inf if high is None else high)
+    )
+    effects = tf.where(is_clamped, 0.0, at.gradient * (change - taken_up))
+    # One weight's error is the same at all positions of an example, so those add up first.
+    rows = examples if effects.shape[0] == examples else 1
+    sums = tf.reduce_sum(tf.reshape(effects, [rows, -1, effects.shape[-1]]), 1)
+    return np.square(sums.numpy().astype(np.float64)).sum(0)
+
+
+def _table_error(at: Slopes) -> tf.Tensor:
+    table, *rest = at.call.layer.operands(at.signals, at.call.site_index)
+    error = round_rows(table, NARROW_TABLE.bits).values - table
+    return apply(at.call.site.op, [error, *rest], at.call.site.attrs)
+
+
+def _mean_squared_errors(matrix: np.ndarray, form: Format, clips: bool) -> np.ndarray:
+    """Those of each column, on the range that `fit_weight_range` will choose."""
+    highest = 2 ** (form.bits - 1) - 1
+    extremes = np.abs(matrix).max(0 if form.per_channel else None) + np.float32(1e-30)
+    rows = np.random.default_rng(0).permutation(len(matrix))[:_ROWS_FOR_AN_ERROR]
+    units, errors = matrix[rows] / extremes * highest, []
+    for stretch in _STRETCHES if clips else _STRETCHES[:1]:
+        rounded = np.clip(np.round(units / stretch), -highest, highest) * stretch
+        errors.append(np.square(rounded - units).mean(0) * (extremes / highest) ** 2)
+    return np.min(errors, 0) if form.per_channel else min(errors, key=np.sum)

@@ -1,0 +1,127 @@
+"""What the weights alone show: inputs and outputs whose columns are too unlike for one grid.
+
+A normalization at an input holds each column's mean and deviation, and so does one that is undone
+at an output. A last kernel's columns show how large each of its results is.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kqat.analysis.columns import FEW_COLUMNS
+from kqat.analysis.figures import LEAST_DECIBELS
+from kqat.core.data.sampling import Batch
+from kqat.core.numerics.grid import NARROW, NO_CLAMP, WIDE
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
+from kqat.layers.replay import LayerCall
+from kqat.search.flow import Flow, Link
+from kqat.search.planning import NO_CHANGE, Plan
+
+_DEVIATIONS = 3.0  # how far from its mean a column's values are taken to reach
+_ROOM = 6.0  # decibels, for longer tails and for the errors of the other layers
+_DEAD = 1e-6  # Keras gives a constant column this deviation or less
+_MOVING = ("Quantize", "ConcatV2", "Pack")
+
+
+class Needs(NamedTuple):
+    """The plan that gives 16 bits where those do, and the layers for which they are too few."""
+
+    plan: Plan
+    floats: list[str]
+
+
+def port_needs(flow: Flow, first_batch: Batch, has_floats: bool) -> Needs:
+    """What keeps every column. `first_batch`, which may be empty, serves an untrained BN."""
+    widened: set[LayerCall] = set()
+    outputs, floats = set(), list[str]()
+    for calls, link, mean, deviation in _known_columns(flow, first_batch):
+        is_open = all(flow.may_widen(call) or flow.is_wide(call) for call in calls)
+        is_open &= link.reader is not None or flow.may_widen_output(link)
+        is_chosen = any(
+            flow.choices[flow.nodes[x]].has_chosen_output for x in calls if x in flow.nodes
+        )
+        if is_chosen or _is_kept(mean, deviation, NARROW):
+            continue
+        if not (is_open and _is_kept(mean, deviation, WIDE)) and has_floats:
+            computing = (call for call in calls if call.site.op != "Quantize")
+            floats += [name for call in computing for name in call.site.origins]
+        elif is_open:
+            widened.update(filter(flow.may_widen, calls))
+            outputs.update([link.key] if link.reader is None else [])
+    plan = replace(NO_CHANGE, widened=frozenset(widened), wide_outputs=frozenset(outputs))
+    return Needs(plan, list(dict.fromkeys(floats)))
+
+
+def _is_kept(mean: np.ndarray, deviation: np.ndarray, bits: int) -> bool:
+    low = min((mean - _DEVIATIONS * deviation).min(), 0)
+    high = max((mean + _DEVIATIONS * deviation).max(), 0)
+    step = (2 * max(-low, high) if bits == WIDE else high - low) / 2**bits
+    least = deviation[deviation > _DEAD].min(initial=np.inf)
+    return bool(least >= step / 12**0.5 * 10 ** ((LEAST_DECIBELS + _ROOM) / 20))
+
+
+def _known_columns(
+    flow: Flow, first_batch: Batch
+) -> Iterator[tuple[list[LayerCall], Link, np.ndarray, np.ndarray]]:
+    """Tensors at the ports, with the calls that share their width, and their statistics."""
+    inputs = [(x, way) for x in flow.links if _scales(x.reader) and (way := _from_inputs(flow, x))]
+    outputs = [x for x in flow.links if x.reader is None and _is_affine(x.maker)]
+    if not inputs and not outputs:
+        return
+    replay = flow.replay
+    walk = replay.walk(first_batch, Mode.FLOAT) if first_batch else replay.sample_walk(Mode.FLOAT)
+    wanted = {link.reader for link, _ in inputs} | {link.maker for link in outputs}
+    read = {call: signals for call, signals, _ in walk if call in wanted}
+    for link, way in inputs:
+        assert link.reader is not None
+        statistics = _input_statistics(link.reader.layer, read[link.reader], bool(first_batch))
+        yield [*way, link.reader], link, *statistics
+    for link in outputs:
+        layer, signals = link.maker.layer, read[link.maker]
+        deviation = np.linalg.norm(layer.folded(signals)[0], axis=0)
+        if _scales(link.maker):
+            yield [link.maker], link, _bias(link.maker.layer, signals), deviation
+        elif len(deviation) <= FEW_COLUMNS:  # its input's size is unknown, so only ratios tell
+            yield [link.maker], link, np.zeros_like(deviation), deviation
+
+
+def _scales(call: LayerCall | None) -> bool:
+    return call is not None and call.site.op == "Linear" and call.site.attrs["kind"] == "scale"
+
+
+def _is_affine(call: LayerCall) -> bool:
+    """Whether a layer's weights say how large its results are. A learned gain need not."""
+    is_plain = call.site.op == "Linear" and call.site.clamp == NO_CLAMP
+    is_learned_gain = _scales(call) and bool(call.layer.trainable_weights)
+    return is_plain and call.layer.norm is None and not is_learned_gain
+
+
+def _from_inputs(flow: Flow, link: Link) -> list[LayerCall]:
+    """The calls that round and join the model's inputs to make a link's tensor, if only they do."""
+    maker, earlier = link.maker, [x for x in flow.links if x.reader is link.maker]
+    ways = [_from_inputs(flow, x) for x in earlier] if maker.site.op in _MOVING else [[]]
+    is_input = set(maker.reads) <= set(flow.replay.inputs)
+    return [*itertools.chain(*ways), maker] if all(ways) and (ways or is_input) else []
+
+
+def _bias(layer: QuantizedLinear, signals: list[Signal]) -> np.ndarray:
+    return np.asarray(layer.rounded_weights(signals, 0, Mode.FLOAT)[1])
+
+
+def _input_statistics(
+    layer: QuantizedLinear, signals: list[Signal], is_data: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the deviation of each column that a per-channel scaling reads."""
+    if layer.norm is not None:
+        mean, variance = layer.norm.moving_mean.numpy(), layer.norm.moving_variance.numpy()
+        if is_data and not mean.any():
+            rows = np.reshape(signals[0].values, (-1, len(mean)))
+            mean, variance = rows.mean(0), rows.var(0)
+        return mean, np.sqrt(variance)
+    gain = np.ravel(layer.folded(signals)[0])
+    inverse = np.divide(1, gain, out=np.zeros_like(gain), where=gain != 0)
+    return -_bias(layer, signals) * inverse, np.abs(inverse)

@@ -1,1 +1,0 @@
-"""What `auto_quantize` measures, and how it chooses from that."""

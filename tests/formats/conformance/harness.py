@@ -1,0 +1,141 @@
+"""Takes the samples, at each width and for each target, through real runtimes."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from formats.conformance import runner
+from formats.conformance.samples import model_of
+
+import kqat
+from kqat.convert.conversion import convert
+from kqat.convert.original import Original
+from kqat.convert.passes.choices import Annotator
+from kqat.formats.deployed.lowering import Form
+from kqat.formats.litert import flatbuffer
+from kqat.formats.litert.compression import with_decoders
+from kqat.formats.litert.lowering import lower
+from kqat.formats.litert.operators import layer_tolerance
+from kqat.formats.litert.targets import check_target
+from kqat.layers.base import Mode
+from kqat.layers.replay import Replay
+from kqat.scheme import Scheme
+
+RUNS = 4
+LOOP_SHARE = 1 / 128  # of its range, by which a recurrent layer may be off
+
+
+def widths_of(sample):
+    if sample.has_kernel:
+        return [(8, 8), (4, 8), (2, 8), (8, 16), (4, 16)]
+    return [(8, 8)] if sample.x.dtype == "int32" and sample.x.min() >= 0 else [(8, 8), (8, 16)]
+
+
+def quantized(sample, bits, target):
+    """As `quantize_model` makes it for the target, even if that would then refuse it."""
+    original = Original(model_of(sample.steps, sample.x), sample.x, None)
+    scheme = Scheme(bits=bits, per_channel=(sample.per_channel, False))
+    q = convert(original, (), Annotator(scheme, (), (), target)).q
+    kqat.calibrate(q, sample.x, "minmax", verbose=False)
+    return q
+
+
+class Case(NamedTuple):
+    """A file for a target, written even if that refuses it, and what its model gives."""
+
+    file: object
+    refusal: str | None
+    job: dict
+    expected: list
+    allowed: list  # for each output, in its quantization steps
+
+
+def case_of(q, x, target, batch_size=1):
+    replay = Replay(q)
+    lowered, _ = lower(replay, Form([x.shape[1:]], batch_size), target)
+    file = lowered.file
+    try:
+        check_target(file, target)
+        refusal = None
+    except kqat.KqatError as error:
+        refusal = str(error)
+    (source,), sinks = file.main.inputs, file.main.outputs
+    codes = source.codes(x[:: len(x) // RUNS])
+    values = source.real(codes).astype(x.dtype)
+    results = replay.run([values], Mode.DEPLOYED)
+    job = {
+        "content": flatbuffer.encode(with_decoders(file)),
+        "runs": [runner.plain([rows]) for rows in np.split(codes, RUNS // (batch_size or 2))],
+        "outputs": [(y.dtype, y.shape) for y in sinks],
+    }
+    expected = [y.codes(r) for y, r in zip(sinks, results, strict=True)]
+    return Case(file, refusal, job, expected, allowed_steps(replay, lowered, values, expected))
+
+
+def cases_for(samples, targets):
+    """By target, and then by a sample's name and widths."""
+    cases = {target: {} for target in targets}
+    for name, sample in samples.items():
+        for bits in widths_of(sample):
+            q = None
+            for target in targets:
+                if target == "micro-compressed" and not sample.has_kernel:
+                    continue
+                # Only at 16 bits does the target change the model. The rest is up to the export.
+                q = quantized(sample, bits, target) if q is None or bits[1] > 8 else q
+                cases[target][name, bits] = case_of(q, sample.x, target)
+    return cases
+
+
+def allowed_steps(replay, lowered, values, expected):
+    """How far the outputs move if each layer in turn is as far off as `verify` allows, added up."""
+    sinks, random = lowered.file.main.outputs, np.random.default_rng(0)
+    allowed = np.zeros(len(sinks))
+    for call in replay.deployed_calls():
+        tensor = lowered.tensors.get(call.outputs[0])
+        operators = [op for op in lowered.file.main.operators if op.layer == call.name]
+        rounds = operators and not call.loop and (call.grid or call.op.rounds)
+        if call.site.op in ("EveryStep", "LastStep"):  # with the errors of all the loop's steps
+            size = LOOP_SHARE * 2**call.site.codes.bits * tensor.scale[0]
+        elif rounds and tensor and tensor.scale is not None:
+            size = layer_tolerance(call.site.op, operators) * tensor.scale[0]
+        else:
+            continue
+        found = {}
+        for each, _, results in replay.walk([values], Mode.DEPLOYED):
+            if each is call:
+                shift = size * np.float32(random.choice([-1, 1], results[0].values.shape))
+                results[0] = results[0]._replace(values=results[0].values + shift)
+            found[each.outputs[0]] = results[0]
+        for index, (key, y) in enumerate(zip(replay.outputs, sinks, strict=True)):
+            moved = np.abs(np.float64(y.codes(found[key].values)) - expected[index]).max()
+            allowed[index] += moved if y.scale is not None else 0
+    return list(allowed)
+
+
+def command_for(runtime, python=sys.executable):
+    return [python, runner.__file__, runtime]
+
+
+def run(command, cases):
+    """For each case, None if the runtime computes what the model does, or else what went wrong."""
+    with tempfile.TemporaryDirectory() as folder:
+        jobs, results = Path(folder, "jobs"), Path(folder, "results")
+        jobs.write_bytes(pickle.dumps([case.job for case in cases]))
+        subprocess.run([*command, jobs, results], check=True)
+        return list(map(fault_of, cases, pickle.loads(results.read_bytes())))
+
+
+def fault_of(case, result):
+    if isinstance(result, str):
+        return result
+    by_output = zip(*map(runner.arrays, result), strict=True)  # none from a compiler
+    for expected, allowed, parts in zip(case.expected, case.allowed, by_output, strict=False):
+        distance = np.abs(np.float64(parts).reshape(expected.shape) - expected).max()
+        if not distance <= allowed:
+            return f"{distance:.0f} steps off, where {allowed:.0f} are allowed"
+    return None
