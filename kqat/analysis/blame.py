@@ -75,7 +75,7 @@ def layer_costs(probe: Probe, answers: Answers, examples: int) -> list[LayerCost
     wide: dict[LayerCall, float] = defaultdict(float)
     for count, calls in probe.slopes(answers, examples):
         for at in calls:
-            if at.gradient is not None and at.call.site.codes and not at.call.site.only_observes:
+            if at.gradient is not None and at.call.site.format and not at.call.site.only_observes:
                 for cause, error in _errors(at, *grids[at.call]).items():
                     damages[at.call, cause].add(at.gradient, error, count)
                 step = float(Grid.unpack(grids[at.call][1]).scale)
@@ -201,7 +201,7 @@ def _weight_bits(call: LayerCall) -> int:
 
 
 def _widths(call: LayerCall) -> list[int]:
-    return [_weight_bits(call), call.site.codes.bits if call.site.codes else NARROW]
+    return [_weight_bits(call), call.site.format.bits if call.site.format else NARROW]
 
 
 def _sharing_grid(replay: Replay, maker: LayerCall) -> list[LayerCall]:
@@ -216,4 +216,4 @@ def _sharing_grid(replay: Replay, maker: LayerCall) -> list[LayerCall]:
             found.append(call)
             passes = call.site.placement is Placement.SHARED or call.site.op == "Quantize"
             keys.update(call.outputs if passes or call.op.passes_on else ())
-    return [call for call in found if call.site.codes is not None]
+    return [call for call in found if call.site.format is not None]

@@ -82,5 +82,5 @@ def _with_known_grids(
         x = signals[call.site.program.source(0) or 0].values
         kernel, bias = layer.marked(weights.kernel, weights.grid), weights.bias
         z = layer.linear(tf.cast(x, tf.float32), kernel)
-    values = fake_quant(biased_and_clamped(z, bias, call.site.clamp), grid, call.grid.codes)
+    values = fake_quant(biased_and_clamped(z, bias, call.site.clamp), grid, call.grid.format)
     return Signal(values, given[0].grid)

@@ -10,7 +10,7 @@ from kqat.core.tables import Text, table
 from kqat.layers.base import Mode, Signal
 from kqat.layers.kept import KeptLayer
 from kqat.layers.linear import IntegerWeights, QuantizedLinear
-from kqat.layers.operator import QuantizedOperator, constant_codes
+from kqat.layers.operator import QuantizedOperator, constant_format
 from kqat.layers.replay import LayerCall, Replay
 
 _CLAMP_NAMES: dict[Clamp, str] = {(0, None): "ReLU", (0, 6): "ReLU6"}
@@ -62,7 +62,7 @@ def _operator(call: LayerCall) -> str:
 def _weights(call: LayerCall) -> str:
     if not isinstance(call.layer, QuantizedLinear):
         unit = "row" if call.site.table_bits else "tensor"
-        return f"int{constant_codes(call.site).bits} per {unit}" if call.site.constants else ""
+        return f"int{constant_format(call.site).bits} per {unit}" if call.site.constants else ""
     if call.layer.custom:
         return type(call.layer.quantizer).__name__
     quantizer = call.layer.quantizer
@@ -79,12 +79,12 @@ def _grid(call: LayerCall, result: Signal) -> list[str]:
         return ["float" if call.site.op == "FloatLayer" else "training only", ""]
     if call.site.only_observes:
         return ["float", ""]
-    if call.site.codes is None:
+    if call.site.format is None:
         return [call.site.dtype, ""]
     grid = Grid.unpack(result.grid)
     kind = "shared" if call.shared_grid else call.site.placement.value
     limits = f"{float(grid.low):.4g} to {float(grid.high):.4g}" if grid.active else "no data yet"
-    return [f"int{call.site.codes.bits} {kind}", limits]
+    return [f"int{call.site.format.bits} {kind}", limits]
 
 
 class _WeightsByLayer(dict[str, IntegerWeights]):
@@ -135,7 +135,7 @@ def integer_weights(q: compat.Model) -> dict[str, IntegerWeights]:
 def _constant_integers(call: LayerCall, signals: list[Signal]) -> IntegerWeights:
     operands = call.layer.rounded_operands(signals, call.site_index, Mode.DEPLOYED)
     values, packed = operands[call.site.constants[0]]
-    grid, codes = Grid.unpack(packed), constant_codes(call.site)
+    grid, codes = Grid.unpack(packed), constant_format(call.site)
     if call.site.table_bits:
         scale = call.layer.table(signals, call.site_index).scales.numpy()
         zero = np.zeros(scale.shape, np.int32)

@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics.activations import activate
-from kqat.core.numerics.grid import NARROW, Codes, Grid, fake_quant, grid_over, no_grid
+from kqat.core.numerics.grid import NARROW, Grid, fake_quant, grid_over, no_grid
 from kqat.core.numerics.ranges import HORIZON, PROVISIONAL, RangeState, advance, current_grid
-from kqat.core.numerics.weights import Parameters, WeightFormat, training_weights
+from kqat.core.numerics.weights import Parameters, training_weights
 from kqat.core.numerics.xla import run_fused
+from kqat.core.tensor_format import Granularity, TensorFormat
 
 Weights = dict[str, Any]
 
@@ -28,8 +29,8 @@ class _Quantizer(compat.TfmotQuantizer):
     learned: bool = False
 
     @property
-    def codes(self) -> Codes:
-        return Codes(self.bits, self.symmetric, self.narrow_range)
+    def format(self) -> TensorFormat:
+        return TensorFormat(self.bits, self.symmetric, self.narrow_range)
 
     def get_config(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -49,8 +50,10 @@ class WeightQuantizer(_Quantizer):
     is_table: bool = False
 
     @property
-    def format(self) -> WeightFormat:
-        return WeightFormat(self.codes, self.per_channel, self.is_table)
+    def format(self) -> TensorFormat:
+        return dataclasses.replace(
+            super().format, granularity=Granularity.of(self.per_channel), is_table=self.is_table
+        )
 
     def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
         if self.bits >= 8 and not self.learned:
@@ -102,7 +105,7 @@ class ActivationQuantizer(_Quantizer):
         """The packed grid as it stands. `floor` is its least scale."""
         floor = floor if self.range is None else 0.0
         tensors = (read(weights["state"]), floor, read(weights.get("log_stretch")))
-        arguments = (*tensors, self.codes, self.margin, self.delay if training else None)
+        arguments = (*tensors, self.format, self.margin, self.delay if training else None)
         if training and not self.learned:
             return run_fused(current_grid, *arguments)
         return current_grid(*arguments)
@@ -143,7 +146,7 @@ class ActivationQuantizer(_Quantizer):
 
     def span(self, scale: Any) -> Any:
         """The greatest value of a range from zero whose grid has this scale."""
-        return scale * (self.codes.highest - (0 if self.symmetric else self.codes.lowest))
+        return scale * (self.format.highest - (0 if self.symmetric else self.format.lowest))
 
     def widen(self, weights: Weights, scale: float) -> bool:
         """Grow the range until its grid has this scale. True if it changed."""
@@ -156,7 +159,7 @@ class ActivationQuantizer(_Quantizer):
     def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:
         grid = self.grid(weights, 0.0, bool(training))
         if not training:
-            return fake_quant(inputs, Grid.unpack(grid), self.codes)
+            return fake_quant(inputs, Grid.unpack(grid), self.format)
         result = activate(inputs, grid, observe=self.follows_data, learn=self.learned)
         self.observe(weights, result.extremes)
         return result.values
@@ -169,8 +172,7 @@ class CustomQuantizer:
         self.inner = inner
         built = inner.build(tf.TensorShape(shape), "custom", layer or _LooseVariables()) or {}
         self.weights = {name: compat.as_tf_variable(value) for name, value in built.items()}
-        self.codes: Codes | None = None
-        self.per_channel = False
+        self.format: TensorFormat | None = None
         self._shape = [size or 1 for size in shape]
         self._limits = tf.function(self._trace_limits, autograph=False).get_concrete_function()
 
@@ -183,18 +185,20 @@ class CustomQuantizer:
             op = op.inputs[0].op
         if not op.type.startswith("FakeQuantWithMinMax"):
             return ()
-        self.codes = Codes(op.get_attr("num_bits"), False, op.get_attr("narrow_range"))
-        self.per_channel = op.type.endswith("PerChannel")
+        granularity = Granularity.of(op.type.endswith("PerChannel"))
+        self.format = TensorFormat(
+            op.get_attr("num_bits"), False, op.get_attr("narrow_range"), granularity
+        )
         if op.type.endswith("Args"):
             return tf.constant(op.get_attr("min")), tf.constant(op.get_attr("max"))
         return op.inputs[1], op.inputs[2]
 
     def grid(self, x: tf.Tensor | None = None) -> Grid:
         """The grid that FakeQuant nudges its limits to. Pass `x` if the limits may depend on it."""
-        assert self.codes is not None
+        assert self.format is not None
         with_values = tf.function(self._trace_limits, autograph=False)
         low, high = map(tf.stop_gradient, self._limits() if x is None else with_values(x))
-        return grid_over(low, high, self.codes, float(np.finfo(np.float32).tiny))
+        return grid_over(low, high, self.format, float(np.finfo(np.float32).tiny))
 
 
 class _LooseVariables:

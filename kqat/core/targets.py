@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from kqat.core.errors import KqatError
+from kqat.core.tensor_format import TensorFormat
 
 LITERT, MICRO, MICRO_COMPRESSED = "litert", "micro", "micro-compressed"
 ONNX_RUNTIME, TENSORRT = "onnxruntime", "tensorrt"
@@ -18,15 +19,13 @@ class Kernel(NamedTuple):
     Attributes:
         kind: "pointwise" is a convolution that is just a Dense at each position.
         size: How many weights it has.
-        bits: The width of its codes.
-        per_channel: Whether it has more than one scale.
+        format: How it is held. A kernel with one channel counts as per-tensor.
         is_wide: Whether its activations have 16 bits.
     """
 
     kind: Literal["dense", "pointwise", "conv", "depthwise", "transposed"]
     size: int
-    bits: int
-    per_channel: bool
+    format: TensorFormat
     is_wide: bool
 
 
@@ -43,12 +42,12 @@ class Storage(NamedTuple):
 def _as_int4_or_int8(kernel: Kernel) -> Storage:
     # LiteRT's 16-bit depthwise kernel takes an int4 tensor, and reads it as if it were int8.
     is_read = kernel.kind != "transposed" and not (kernel.kind == "depthwise" and kernel.is_wide)
-    return Storage(4 if kernel.bits <= 4 and is_read else 8)
+    return Storage(4 if kernel.format.bits <= 4 and is_read else 8)
 
 
 def _with_int2(kernel: Kernel) -> Storage:
     # Of LiteRT's integer kernels, only FULLY_CONNECTED reads two bits.
-    is_int2 = kernel.bits == 2 and kernel.kind in ("dense", "pointwise")
+    is_int2 = kernel.format.bits == 2 and kernel.kind in ("dense", "pointwise")
     return Storage(2) if is_int2 else _as_int4_or_int8(kernel)
 
 
@@ -58,12 +57,12 @@ def _for_micro(kernel: Kernel) -> Storage:
 
 def _with_decoders(kernel: Kernel) -> Storage:
     forms = [_for_micro(kernel)]
-    forms += [Storage(kernel.bits, is_decoded=True)] if kernel.bits < 8 else []
+    forms += [Storage(kernel.format.bits, is_decoded=True)] if kernel.format.bits < 8 else []
     return min(forms, key=lambda form: form.bytes_for(kernel.size))
 
 
 def _with_int4(kernel: Kernel) -> Storage:
-    return Storage(4 if kernel.bits <= 4 else 8)
+    return Storage(4 if kernel.format.bits <= 4 else 8)
 
 
 def _as_int8(_: Kernel) -> Storage:
@@ -109,7 +108,9 @@ class Device:
     keeps_16_bits_in_float: bool = False
 
     def runs(self, kernel: Kernel) -> bool:
-        return self.has_per_channel_dense or not (kernel.kind == "dense" and kernel.per_channel)
+        return self.has_per_channel_dense or not (
+            kernel.kind == "dense" and kernel.format.per_channel
+        )
 
 
 _LOOKED_UP = ("Table", "Rsqrt", "Gelu", "Elu", "HardSwish")  # at 16 bits, each is an int16 GATHER

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
+from kqat.core.tensor_format import TensorFormat
 from kqat.ir.ops import Op, op_named
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class Node:
     absorbed: tuple[Scope, ...] = ()  # the scopes of the nodes that were fused into this one
     clamp: Clamp = NO_CLAMP  # a ReLU or the like that was fused into it
     bits: int | None = None  # a width that overrides the scheme's
-    weight_format: tuple[int, bool] | None = None  # likewise its weights' width and `per_channel`
+    weight_format: TensorFormat | None = None  # likewise its weights' width and granularity
     limits: tuple[float, float] | None = None  # a 16-bit range that a fused kernel dictates
     reads_8_bits: bool = False  # for a 16-bit kernel: it takes an 8-bit operand as it is
     reads_unrounded: bool = False  # for a decision: it takes its operand before any rounding

@@ -13,7 +13,6 @@ from kqat.core.numerics.grid import (
     MIN_ACTIVATION_SCALE,
     NO_CLAMP,
     Clamp,
-    Codes,
     Grid,
     choose,
     clamped,
@@ -23,6 +22,7 @@ from kqat.core.numerics.grid import (
 )
 from kqat.core.numerics.xla import run_inline, shaped_like
 from kqat.core.quantizers import ActivationQuantizer, CustomQuantizer
+from kqat.core.tensor_format import TensorFormat
 from kqat.layers.base import Mode, Signal, Untracked, VersionedLayer, mode_of
 
 
@@ -64,8 +64,8 @@ class ActivationGrid(VersionedLayer):
         return list(self.apply(values, mode_of(training), least=Grid.unpack(request).scale)[0])
 
     @property
-    def codes(self) -> Codes:
-        return (self.custom and self.custom.codes) or self.quantizer.codes
+    def format(self) -> TensorFormat:
+        return (self.custom and self.custom.format) or self.quantizer.format
 
     def widen_for(self, request: tf.Tensor) -> bool:
         """Give a shared grid at least the scale that a producer asks for. True if it changed."""
@@ -131,7 +131,7 @@ class ActivationGrid(VersionedLayer):
         grid = quantizer.grid(state, floor, mode is Mode.TRAINING)
         if mode is Mode.DEPLOYED:
             return Signal(
-                _deployed(biased_and_clamped(z, bias, clamp), grid, quantizer.codes), grid
+                _deployed(biased_and_clamped(z, bias, clamp), grid, quantizer.format), grid
             ), None
         if mode is Mode.TUNING:
             grid = tf.stop_gradient(grid)
@@ -204,7 +204,7 @@ def is_only_scored() -> bool:
     return not tf.executing_eagerly() and not compat.is_taping() and compat.is_evaluating()
 
 
-def _deployed(x: tf.Tensor, grid: tf.Tensor, codes: Codes) -> tf.Tensor:
+def _deployed(x: tf.Tensor, grid: tf.Tensor, form: TensorFormat) -> tf.Tensor:
     if is_only_scored():
-        return shaped_like(run_inline(fake_quant_by_branch, x, grid, codes), x)
-    return fake_quant(x, Grid.unpack(grid), codes)
+        return shaped_like(run_inline(fake_quant_by_branch, x, grid, form), x)
+    return fake_quant(x, Grid.unpack(grid), form)

@@ -15,9 +15,10 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.core.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, no_grid
+from kqat.core.numerics.grid import NO_CLAMP, Clamp, Grid, no_grid
 from kqat.core.numerics.structure import Structure
 from kqat.core.numerics.xla import with_gradient
+from kqat.core.tensor_format import TensorFormat
 from kqat.ir.ops import Op, Placement, op_named
 from kqat.ir.program import Program
 from kqat.layers.resetting import ResetsStates
@@ -47,6 +48,9 @@ class Signal(NamedTuple):
     grid: tf.Tensor  # a packed Grid
 
 
+_SAVED_FORMAT_FIELDS = ("bits", "symmetric", "narrow")  # an activation has no others
+
+
 @dataclass(frozen=True)
 class Site:
     """One call of a layer. A layer that the model uses twice has two, each with its own grid."""
@@ -58,7 +62,7 @@ class Site:
     attrs: dict[str, Any] = field(default_factory=dict)
     clamp: Clamp = NO_CLAMP
     placement: Placement = Placement.NONE
-    codes: Codes | None = None  # of the result
+    format: TensorFormat | None = None  # of the result
     constants: Sequence[int] = ()  # the operands that do not depend on the data
     delay: int = 0  # training steps before they are rounded
     follows_training: bool = True  # False if the model calls it with training=False
@@ -79,7 +83,9 @@ class Site:
         return self.op == "Quantize" and "only_observes" in self.attrs
 
     def get_config(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self), "placement": self.placement.value}
+        config = {**dataclasses.asdict(self), "placement": self.placement.value}
+        held = config.pop("format")
+        return {**config, "codes": held and {key: held[key] for key in _SAVED_FORMAT_FIELDS}}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Site":
@@ -88,10 +94,10 @@ class Site:
             "shape": tuple(config["shape"]),
             "clamp": tuple(config["clamp"]),
             "placement": Placement(config["placement"]),
-            "codes": config["codes"] and Codes(**config["codes"]),
+            "format": config["codes"] and TensorFormat(**config["codes"]),
             "unrounded": config.get("unrounded") and Program.from_config(config["unrounded"]),
         }
-        return cls(**{**config, **parsed})
+        return cls(**{key: value for key, value in (config | parsed).items() if key != "codes"})
 
 
 class Untracked:

@@ -16,7 +16,6 @@ from kqat.core.numerics.convolution import (
 )
 from kqat.core.numerics.grid import (
     NARROW,
-    Codes,
     Grid,
     choose,
     no_grid,
@@ -41,10 +40,11 @@ from kqat.core.numerics.weights import (
 from kqat.core.numerics.xla import run_small, shaped_like
 from kqat.core.quantizers import CustomQuantizer, WeightQuantizer, read
 from kqat.core.targets import Kernel
+from kqat.core.tensor_format import Granularity, TensorFormat
 from kqat.layers.activation_grid import finish, is_only_scored
 from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
 
-_HIGHEST_CODE = Codes(NARROW).highest
+_HIGHEST_CODE = TensorFormat(NARROW).highest
 
 
 class Deployed(NamedTuple):
@@ -52,7 +52,7 @@ class Deployed(NamedTuple):
 
     kernel: tf.Tensor
     grid: Grid
-    codes: Codes
+    format: TensorFormat
     bias: tf.Tensor
 
 
@@ -271,9 +271,12 @@ class QuantizedLinear(QuantizedLayer):
         gain = fold(p, self._epsilon)[0]
         return (p.matrix * gain).numpy(), gain.numpy()
 
-    def kernel_facts(
-        self, channels: int | None, bits: int, per_channel: bool, is_wide: bool
-    ) -> Kernel:
+    @property
+    def kernel_format(self) -> TensorFormat:
+        """How the kernel is held, whether by kqat's quantizer or by the user's own."""
+        return (self.custom and self.custom.format) or self.rounder.format
+
+    def kernel_facts(self, channels: int | None, form: TensorFormat, is_wide: bool) -> Kernel:
         """What a target must know of the kernel in this format. `channels` are its input's."""
         linear, shape = self.linear, self.kernel_shape
         kind: Any = "depthwise" if linear.kind == "scale" else linear.kind
@@ -282,8 +285,9 @@ class QuantizedLinear(QuantizedLayer):
             kind = "pointwise"
         elif linear.kind == "conv" and shape[-2] * shape[:-4].num_elements() == 1 != channels:
             kind = "depthwise"
-        has_several = per_channel and self.sites[0].shape[-1] != 1
-        return Kernel(kind, shape.num_elements(), bits, has_several, is_wide)
+        if self.sites[0].shape[-1] == 1:
+            form = form.resized(form.bits, Granularity.TENSOR)
+        return Kernel(kind, shape.num_elements(), form, is_wide)
 
     def kernel_steps(self, signals: Sequence[Signal]) -> tf.Tensor:
         """For each output channel, the change that moves a weight by one code."""
@@ -302,7 +306,7 @@ class QuantizedLinear(QuantizedLayer):
         scale, zero = (np.atleast_1d(x) for x in (grid.scale, zero_point(grid, codes)))
         matrix = to_codes(self.linear.as_matrix(kernel), scale, zero)
         bias_scale = scale * Grid.unpack(signals[0].grid).scale.numpy()
-        has_wide_input = (self.sites[site].codes or Codes()).bits > 8
+        has_wide_input = (self.sites[site].format or TensorFormat()).bits > 8
         stored = np.iinfo(np.int64 if has_wide_input else np.int32)
         return IntegerWeights(
             self._as_kernel(matrix).numpy().astype(np.int8 if codes.bits <= 8 else np.int16),
@@ -338,7 +342,7 @@ class QuantizedLinear(QuantizedLayer):
         if self.custom:
             kernel, grid, codes = self._round_custom(self.custom, p.matrix * gain, False)
         else:
-            codes = self.rounder.codes
+            codes = self.rounder.format
             grid = weight_grid(p, gain, bias, input_grid, self.rounder.format)
             kernel = self._round(p.matrix if self.norm is None else p.matrix * gain, grid)
         return Deployed(kernel, grid, codes, round_bias(bias, input_grid, grid.scale))
@@ -371,28 +375,28 @@ class QuantizedLinear(QuantizedLayer):
 
     def _round_custom(
         self, custom: CustomQuantizer, matrix: tf.Tensor, training: bool
-    ) -> tuple[tf.Tensor, Grid, Codes]:
+    ) -> tuple[tf.Tensor, Grid, TensorFormat]:
         folded = self._as_shown(matrix)
         kernel = custom(folded, training)
         kernel = self._as_kernel(kernel) if self.shows_matrix else kernel
-        if custom.codes is None:
+        if custom.format is None:
             p = Parameters(self.linear.as_matrix(kernel))
             grid = weight_grid(p, 1.0, 0.0, Grid.unpack(no_grid()), self.rounder.format)
-            return self._round(p.matrix, grid), grid, self.rounder.codes
+            return self._round(p.matrix, grid), grid, self.rounder.format
         grid = custom.grid(folded)
-        if custom.per_channel and not self.shows_matrix:
+        if custom.format.per_channel and not self.shows_matrix:
             by_column = [
                 self.linear.as_matrix(tf.broadcast_to(limit, self.kernel_shape))[0]
                 for limit in grid[:3]
             ]
             grid = Grid(*by_column)
-        if custom.codes.lowest < -_HIGHEST_CODE and custom.codes.bits == NARROW:
+        if custom.format.lowest < -_HIGHEST_CODE and custom.format.bits == NARROW:
             # Arm's kernels would overflow on the code -128. Only a symmetric grid is exported.
-            is_centred = tf.equal(zero_point(grid, custom.codes), 0)
+            is_centred = tf.equal(zero_point(grid, custom.format), 0)
             lowest = tf.where(is_centred, -_HIGHEST_CODE * grid.scale, grid.low)
             rounded = self.linear.as_matrix(kernel)
             kernel = self._as_kernel(straight_through(tf.maximum(rounded, lowest), rounded))
-        return kernel, grid, custom.codes
+        return kernel, grid, custom.format
 
     def _train(self, x: tf.Tensor, p: Parameters, input_grid: tf.Tensor, site: int) -> Signal:
         step = self.count_step()

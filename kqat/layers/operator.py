@@ -10,7 +10,6 @@ from kqat.core.numerics.activations import activate
 from kqat.core.numerics.grid import (
     MAX_MULTIPLIER,
     MIN_ACTIVATION_SCALE,
-    Codes,
     Grid,
     choose,
     fake_quant,
@@ -21,6 +20,7 @@ from kqat.core.numerics.grid import (
 )
 from kqat.core.numerics.row_scales import RowScaled, round_rows
 from kqat.core.numerics.xla import run_pointwise
+from kqat.core.tensor_format import TensorFormat
 from kqat.ir.ops import Placement
 from kqat.ir.program import apply
 from kqat.layers.activation_grid import finish
@@ -60,7 +60,7 @@ class QuantizedOperator(QuantizedLayer):
         if op.rounds and mode.learns:
             z = activate(z, grid).values
         elif op.rounds and mode is Mode.DEPLOYED:
-            z = fake_quant(z, Grid.unpack(grid), _codes(spec))
+            z = fake_quant(z, Grid.unpack(grid), _format(spec))
         return Signal(z, grid)
 
     def rounded_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
@@ -76,7 +76,7 @@ class QuantizedOperator(QuantizedLayer):
             if index == 0 and spec.table_bits:
                 result.append(_round_table(values, spec.table_bits, rounding, mode))
             elif index in spec.constants and index in data:
-                result.append(_round_constant(values, constant_codes(spec), rounding, mode))
+                result.append(_round_constant(values, constant_format(spec), rounding, mode))
             else:
                 source = spec.program.source(index)
                 result.append(Signal(values, no_grid() if source is None else signals[source].grid))
@@ -84,7 +84,7 @@ class QuantizedOperator(QuantizedLayer):
 
     def table(self, signals: Sequence[Signal], site: int) -> RowScaled:
         """The codes and the scales of an embedding that has `table_bits`."""
-        return round_rows(self.operands(signals, site)[0], constant_codes(self.sites[site]).bits)
+        return round_rows(self.operands(signals, site)[0], constant_format(self.sites[site]).bits)
 
     def compute(self, operands: Sequence[Signal], site: int, mode: Mode) -> tf.Tensor:
         """The operator's result, before its clamp and its grid."""
@@ -128,26 +128,28 @@ def _finite_part(x: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_finite(x), x, tf.zeros_like(x))
 
 
-def _codes(spec: Site) -> Codes:
-    assert spec.codes is not None
-    return spec.codes
+def _format(spec: Site) -> TensorFormat:
+    assert spec.format is not None
+    return spec.format
 
 
-def constant_codes(spec: Site) -> Codes:
+def constant_format(spec: Site) -> TensorFormat:
     """A constant is stored in the type of the activations that it meets."""
     if spec.table_bits:
-        return Codes(spec.table_bits, symmetric=True, narrow=True)
+        return TensorFormat(spec.table_bits, symmetric=True, narrow=True)
     if spec.placement is Placement.DERIVED:
-        return _codes(spec)
-    return Codes(16, symmetric=True) if _codes(spec).bits > 8 else Codes(8)
+        return _format(spec)
+    return TensorFormat(16, symmetric=True) if _format(spec).bits > 8 else TensorFormat(8)
 
 
-def _round_constant(x: tf.Tensor, codes: Codes, rounding: tf.Tensor | bool, mode: Mode) -> Signal:
+def _round_constant(
+    x: tf.Tensor, form: TensorFormat, rounding: tf.Tensor | bool, mode: Mode
+) -> Signal:
     fixed = tf.stop_gradient(x)
-    floor = MIN_ACTIVATION_SCALE / 2 ** max(codes.bits - 8, 0)
-    grid = grid_over(tf.reduce_min(fixed), tf.reduce_max(fixed), codes, floor)
+    floor = MIN_ACTIVATION_SCALE / 2 ** max(form.bits - 8, 0)
+    grid = grid_over(tf.reduce_min(fixed), tf.reduce_max(fixed), form, floor)
     if mode is Mode.DEPLOYED:
-        return Signal(fake_quant(x, grid, codes), grid.packed())
+        return Signal(fake_quant(x, grid, form), grid.packed())
     values = choose(rounding, straight_through(snap(fixed, grid), x), x)
     is_active = tf.cast(rounding, tf.float32) if mode.learns else 0.0
     return Signal(values, grid._replace(active=is_active).packed())

@@ -20,9 +20,9 @@ def apply_plan(conversion: Conversion, flow: Flow, plan: Plan, formats: Formats)
     nodes = {call: copies[node] for call, node in flow.nodes.items()}
     for call, node in nodes.items():
         form, own = formats.get(call.layer), flow.choices[flow.nodes[call]].kernel_quantizer
-        if form is not None and form != (own.bits, own.per_channel):
+        if form is not None and (form.bits, form.per_channel) != (own.bits, own.per_channel):
             node.weight_format = form
-            node.notes += (str(form),)
+            node.notes += (f"{form.bits}-bit weights per {form.granularity.value}",)
     for call in plan.widened:
         nodes[call].bits = WIDE
         nodes[call].notes += ("16 bits",)

@@ -77,7 +77,7 @@ def _linear_times(layer: QuantizedLinear, signals: list[Signal], read: int, made
         return _DEPTHWISE.times(made * len(matrix))
     if kind == "transposed":
         return _PRODUCT.times(read * matrix.size / layer.kernel_shape[-1])
-    codes = matrix / np.maximum(matrix.max(0), 1e-30) * layer.rounder.codes.highest
+    codes = matrix / np.maximum(matrix.max(0), 1e-30) * layer.rounder.format.highest
     # Optimized rounding will move the codes a little.
     is_fast = kind == "dense" and has_short_sums(1.05 * codes, np.zeros(1))
     products = (_PRODUCT_WITH_SHORT_SUMS if is_fast else _PRODUCT).times(made * len(matrix))

@@ -19,7 +19,7 @@ def steepnesses(probe: Probe, answers: Answers, progress: Progress) -> dict[Any,
     for _, calls in progress(probe.slopes(answers, slope_examples(probe)), "Weighing the ranges"):
         for at in calls:
             grid = at.call.grid
-            if grid is None or at.gradient is None or grid.is_pinned or grid.codes.bits > NARROW:
+            if grid is None or at.gradient is None or grid.is_pinned or grid.format.bits > NARROW:
                 continue
             if grid not in found:
                 found[grid] = Steepness(*_may_saturate(at.call, readers))

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.numerics.grid import Codes
 from kqat.layers.base import Mode
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall
@@ -70,10 +69,8 @@ class Kernels:
         layer = call.layer
         if call not in self._magnitudes:
             return 0.0
-        bits, per_channel = self._formats.get(
-            layer, (layer.rounder.bits, layer.rounder.per_channel)
-        )
-        if layer.linear.kind == "scale" and per_channel:
+        form = self._formats.get(layer, layer.rounder.format)
+        if layer.linear.kind == "scale" and form.per_channel:
             return 0.0
         magnitudes, weights = self._magnitudes[call], self._survey.result_weights[call]
         squares = self._survey.channels[self._inputs[call]].mean_squares
@@ -84,7 +81,7 @@ class Kernels:
             return layer.linear.by_input_channel(np.float32(by_channel), layer.kernel_shape)
 
         extremes = tf.reduce_max(magnitudes * spread(rows), 0).numpy() / columns
-        steps = (extremes if per_channel else extremes.max()) / Codes(bits).highest
+        steps = (extremes if form.per_channel else extremes.max()) / form.highest
         energies = spread(squares / rows**2).sum(0)
         return self._left * float(np.sum(weights * (columns * steps) ** 2 * energies)) / 12
 

@@ -56,7 +56,7 @@ class Flow:
         self.nodes = {call: by_site[site] for call, site in sites.items() if site in by_site}
         self.nodes |= self._rounding_nodes(deployed)
         own = [call for call in deployed if self._passed_on(call) is None]
-        self.calls = [call for call in own if call.site.codes and not call.site.only_observes]
+        self.calls = [call for call in own if call.site.format and not call.site.only_observes]
         arrivals = [(key, call) for call in own for key in call.reads]
         arrivals += [(key, None) for key in dict.fromkeys(self.replay.outputs)]  # type: ignore[misc]
         self.links = [link for arrival in arrivals if (link := self._link(*arrival))]
@@ -87,7 +87,7 @@ class Flow:
             return None
         key = call.inputs[sources[0]]
         maker = self._makers.get(key)
-        return key if maker is not None and maker.site.codes else None
+        return key if maker is not None and maker.site.format else None
 
     def _has_16_bits(self, call: LayerCall) -> bool:
         return call.op.has_16_bits and call.site.op not in self._device.only_8_bits
@@ -99,7 +99,7 @@ class Flow:
         ) is not None:
             keeps_channels &= _keeps_channels(maker, self._makers[before])
             source = before
-        if maker is None or maker.site.codes is None or maker.site.only_observes:
+        if maker is None or maker.site.format is None or maker.site.only_observes:
             return None
         return Link(maker, key, reader, keeps_channels)
 
@@ -114,13 +114,13 @@ class Flow:
         return shape[-1] or next((x.kernel_shape[0] for x in dense), None)
 
     def is_wide(self, call: LayerCall) -> bool:
-        assert call.site.codes is not None
-        return call.site.codes.bits > NARROW
+        assert call.site.format is not None
+        return call.site.format.bits > NARROW
 
     def may_widen(self, call: LayerCall) -> bool:
         """Whether it has 8 bits, could have 16, and the user has not chosen."""
         node = self.nodes.get(call)
-        if node is None or call.site.codes is None or call.site.codes.bits != NARROW:
+        if node is None or call.site.format is None or call.site.format.bits != NARROW:
             return False
         choice = self.choices[node]
         from_integers = node.op == "Quantize" and not node.inputs[0].is_float
@@ -148,7 +148,7 @@ class Flow:
         undoable = (
             x.keeps_channels
             and x.reader in self.nodes
-            and x.reader.site.codes
+            and x.reader.site.format
             and not x.reader.loop
             for x in links
         )  # type: ignore[union-attr]

@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from kqat.convert.passes.choices import Choice
 from kqat.convert.passes.placement import is_embedding
 from kqat.core.numerics.integer_program import IntegerProgram
 from kqat.core.targets import Device
+from kqat.core.tensor_format import Granularity, TensorFormat
 from kqat.ir.node import Node
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall
@@ -16,21 +17,12 @@ from kqat.search.flow import Flow
 
 _SCALE_BYTES = 8  # of each channel: its kernel's scale and its bias's
 _ZERO_POINT_BYTES = 8  # all the kernels with as many channels share one list of these
+_FINEST_FIRST = (Granularity.CHANNEL, Granularity.TENSOR)
 _UNPACKING_BYTES = 1500  # the operators and constants that a narrow table needs
 
 
-class Format(NamedTuple):
-    """A kernel's width, and whether each channel, or each row of a table, has its own scale."""
-
-    bits: int
-    per_channel: bool
-
-    def __str__(self) -> str:
-        return f"{self.bits}-bit weights per {'channel' if self.per_channel else 'tensor'}"
-
-
-NARROW_TABLE = Format(4, True)
-Formats = dict[Any, Format]  # by layer
+NARROW_TABLE_BITS = 4
+Formats = dict[Any, TensorFormat]  # by layer
 
 
 class Menu:
@@ -49,7 +41,7 @@ class Menu:
             is_kernel = isinstance(call.layer, QuantizedLinear) and not call.layer.custom
             if is_kernel or (is_embedding(node) and not call.site.table_bits):
                 self._calls[call.layer].append(call)
-        self._bytes: dict[Any, dict[Format, int]] = {}
+        self._bytes: dict[Any, dict[TensorFormat, int]] = {}
         for layer, calls in self._calls.items():
             node = flow.nodes[calls[0]]
             is_wide = any(call in widened or flow.is_wide(call) for call in calls)
@@ -61,42 +53,43 @@ class Menu:
 
     def _for_kernel(
         self, layer: QuantizedLinear, node: Node, choice: Choice, is_wide: bool
-    ) -> dict[Format, int]:
-        own, is_open = layer.rounder, not choice.has_own_kernel_quantizer
+    ) -> dict[TensorFormat, int]:
+        own, is_open = layer.rounder.format, not choice.has_own_kernel_quantizer
         is_open &= layer.linear.kind != "scale"
         channels = layer.sites[0].shape[-1] or 1
         widths = self._device.widths if is_open and not choice.has_chosen_bits else (own.bits,)
         is_free = is_open and not choice.has_chosen_granularity and channels > 1
-        if own.format.is_table:  # it stays in a form that its embedding has too
-            is_free, widths = False, tuple(x for x in widths if x in (own.bits, NARROW_TABLE.bits))
-        found: dict[Format, int] = {}
+        if own.is_table:  # it stays in a form that its embedding has too
+            is_free, widths = False, tuple(x for x in widths if x in (own.bits, NARROW_TABLE_BITS))
+        found: dict[TensorFormat, int] = {}
         for form in (
-            Format(bits, per_channel)
+            own.resized(bits, granularity)
             for bits in widths
-            for per_channel in ((True, False) if is_free else (own.per_channel,))
+            for granularity in (_FINEST_FIRST if is_free else (own.granularity,))
         ):
-            kernel = layer.kernel_facts(
-                node.inputs[0].shape[-1], form.bits, form.per_channel, is_wide
-            )
+            kernel = layer.kernel_facts(node.inputs[0].shape[-1], form, is_wide)
             size = self._device.storage(kernel).bytes_for(kernel.size)
-            size += _SCALE_BYTES * channels if kernel.per_channel else 0
+            size += _SCALE_BYTES * channels if kernel.format.per_channel else 0
             saves = all(size < n for x, n in found.items() if x.per_channel == form.per_channel)
             if self._device.runs(kernel) and saves:
                 found[form] = size
         # If the device runs none, the file's check says why.
-        return found or {Format(own.bits, own.per_channel): layer.kernel_shape.num_elements()}
+        return found or {own: layer.kernel_shape.num_elements()}
 
-    def _for_table(self, node: Node, choice: Choice) -> dict[Format, int]:
-        own, (rows, width) = choice.kernel_quantizer, node.inputs[0].shape
+    def _for_table(self, node: Node, choice: Choice) -> dict[TensorFormat, int]:
+        own, (rows, width) = choice.kernel_quantizer.format, node.inputs[0].shape
         assert rows and width
-        found = {Format(own.bits, own.per_channel): rows * width}
+        found = {own: rows * width}
         narrow = rows * (width // 2 + 1) + _UNPACKING_BYTES
         is_open = own.per_channel and not choice.has_chosen_bits and width % 2 == 0
-        return found | ({NARROW_TABLE: narrow} if is_open and narrow < rows * width else {})
+        if is_open and narrow < rows * width:
+            found[own.resized(NARROW_TABLE_BITS, own.granularity)] = narrow
+        return found
 
-    def formats(self, layer: Any) -> set[Format]:
-        """Those that a kernel may have, at either width of its activations."""
-        open_to_any = (Format(bits, x) for bits in self._device.widths for x in (True, False))
+    def formats(self, layer: Any) -> set[TensorFormat]:
+        """The formats that a layer's weights may have, at either width of its activations."""
+        own = next(iter(self._bytes[layer]))
+        open_to_any = (own.resized(bits, x) for bits in self._device.widths for x in _FINEST_FIRST)
         return {*self._bytes[layer], *open_to_any}
 
     @property
@@ -119,11 +112,11 @@ class Menu:
         return sum(sizes) + _ZERO_POINT_BYTES * sum(lists)
 
     @staticmethod
-    def _zero_points(layer: Any, form: Format) -> int:
+    def _zero_points(layer: Any, form: TensorFormat) -> int:
         has_list = isinstance(layer, QuantizedLinear) and form.per_channel
         return (layer.sites[0].shape[-1] or 0) if has_list else 0
 
-    def best_within(self, room: float, costs: Mapping[tuple[Any, Format], float]) -> Formats:
+    def best_within(self, room: float, costs: Mapping[tuple[Any, TensorFormat], float]) -> Formats:
         """The formats with the least cost whose `bytes_of` is at most `room`, or the smallest."""
         if self.bytes_of(self.finest) <= room:
             return self.finest

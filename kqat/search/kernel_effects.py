@@ -17,11 +17,12 @@ from kqat.core.data.sampling import Batch
 from kqat.core.numerics.gptq import error_after_feedback
 from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.row_scales import round_rows
+from kqat.core.tensor_format import TensorFormat
 from kqat.ir.program import apply
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall
-from kqat.search.formats import NARROW_TABLE, Format, Menu
+from kqat.search.formats import NARROW_TABLE_BITS, Menu
 from kqat.search.survey import Progress, slope_examples
 from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.moments import grouped
@@ -33,7 +34,7 @@ _STRETCHES = np.linspace(1.0, 0.2, 17, dtype=np.float32)
 
 def format_costs(
     menu: Menu, probe: Probe, answers: Answers, fitted: Batch, progress: Progress
-) -> dict[tuple[Any, Format], float]:
+) -> dict[tuple[Any, TensorFormat], float]:
     """By layer and format, the share of the outputs' signal that is lost.
 
     `fitted` are the examples that the rounding will be fitted to.
@@ -56,7 +57,12 @@ def format_costs(
             else:
                 tables[at.call.layer].add(at.gradient, _table_error(at), count)
 
-    costs = {(layer, NARROW_TABLE): damage.share for layer, damage in tables.items()}
+    costs = {
+        (layer, form): damage.share
+        for layer, damage in tables.items()
+        for form in menu.formats(layer)
+        if form.bits == NARROW_TABLE_BITS and form.per_channel
+    }
     for layer, effects in by_channel.items():
         for form in menu.formats(layer):
             clips = form.bits < NARROW and clips_weights(layer, form.bits, len(fitted[0]))
@@ -96,13 +102,13 @@ def _effects(at: Slopes, error: np.ndarray, taken_up: np.ndarray, examples: int)
 
 def _table_error(at: Slopes) -> tf.Tensor:
     table, *rest = at.call.layer.operands(at.signals, at.call.site_index)
-    error = round_rows(table, NARROW_TABLE.bits).values - table
+    error = round_rows(table, NARROW_TABLE_BITS).values - table
     return apply(at.call.site.op, [error, *rest], at.call.site.attrs)
 
 
-def _mean_squared_errors(matrix: np.ndarray, form: Format, clips: bool) -> np.ndarray:
+def _mean_squared_errors(matrix: np.ndarray, form: TensorFormat, clips: bool) -> np.ndarray:
     """Those of each column, on the range that `fit_weight_range` will choose."""
-    highest = 2 ** (form.bits - 1) - 1
+    highest = form.highest
     extremes = np.abs(matrix).max(0 if form.per_channel else None) + np.float32(1e-30)
     rows = np.random.default_rng(0).permutation(len(matrix))[:_ROWS_FOR_AN_ERROR]
     units, errors = matrix[rows] / extremes * highest, []

@@ -298,7 +298,7 @@ class _Planner:
             program.add(reader, fixed=None if self._flow.may_widen_output(link) else False)
             program.at_most({reader: 1, maker: -1}, 0)
             self._nuisance[reader] = _WIDE_PORT_BURDEN
-        elif link.reader.site.codes is None:  # a float layer or an argmax takes either width
+        elif link.reader.site.format is None:  # a float layer or an argmax takes either width
             reader = maker
         else:
             conversion = ("convert", link.maker, link.key)

@@ -12,11 +12,12 @@ from kqat.core import compat
 from kqat.core.data.sampling import Batch
 from kqat.core.errors import KqatError
 from kqat.core.targets import DEVICES, LITERT, MICRO, MICRO_COMPRESSED, Device
+from kqat.core.tensor_format import TensorFormat
 from kqat.search.applying import apply_plan
 from kqat.search.equalization import Kernels
 from kqat.search.export_checks import trial_file
 from kqat.search.flow import Flow
-from kqat.search.formats import Format, Formats, Menu
+from kqat.search.formats import Formats, Menu
 from kqat.search.kernel_effects import format_costs
 from kqat.search.planning import NO_CHANGE, Allowance, Plan, plans_to_try
 from kqat.search.survey import Survey
@@ -64,7 +65,7 @@ class Fitter:
         self._conversion, self._limits = conversion, limits
         self.flow = Flow(conversion, limits.device)
         self._menu = Menu(self.flow, limits.device)
-        self._costs: dict[tuple[Any, Format], float] = {}
+        self._costs: dict[tuple[Any, TensorFormat], float] = {}
         self._room = math.inf  # for what `Menu.bytes_of` counts
         if limits.max_bytes is not None:
             excess = limits.excess(self._build(NO_CHANGE, self._menu.smallest).q)

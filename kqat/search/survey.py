@@ -157,9 +157,9 @@ def _measure_weights(found: Survey, flow: Flow, probe: Probe, progress: Progress
 def _plain_step(found: Survey, maker: LayerCall) -> float:
     """The scale that the call's grid would have in 8 bits. 0 if its values are on it already."""
     site = maker.site
-    if site.placement is Placement.DERIVED or site.codes is None:
+    if site.placement is Placement.DERIVED or site.format is None:
         return 0.0
     if site.placement is Placement.FIXED and maker.op.limits:
         return (maker.op.limits[1] - maker.op.limits[0]) / (2**NARROW - 1)
-    symmetric = site.codes.symmetric and site.codes.bits == NARROW
+    symmetric = site.format.symmetric and site.format.bits == NARROW
     return found.channels[maker.outputs[0]].step(symmetric=symmetric)

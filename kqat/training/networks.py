@@ -164,7 +164,7 @@ def scale_for(model: Any, shape: tuple[int, int, int], images: Split) -> Stated 
         for call, _, results in Replay(model).walk([black], Mode.DEPLOYED):
             if call.grid is not None:
                 _, low, high, _ = np.asarray(results[0].grid).tolist()
-                is_read = call.grid.has_seen_data() and call.grid.codes.bits <= NARROW
+                is_read = call.grid.has_seen_data() and call.grid.format.bits <= NARROW
                 return scale_of_range(shape, low, high) if is_read else None
     some = plain_batches(images, Preprocessing(shape, 255.0), _IMAGES_FOR_A_SCALE)
     return stated_scale(model, tf.concat([pixels for pixels, _ in some], 0))

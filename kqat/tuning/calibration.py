@@ -117,11 +117,11 @@ def set_ranges(
         if method == "minmax" or grid in unclipped:
             ranges[grid] = histogram.limits
         elif steepnesses and grid in steepnesses:
-            ranges[grid] = histogram.least_effect_range(grid.codes, steepnesses[grid])
+            ranges[grid] = histogram.least_effect_range(grid.format, steepnesses[grid])
         elif method == "mse":
-            ranges[grid] = histogram.least_error_range(grid.codes)
+            ranges[grid] = histogram.least_error_range(grid.format)
         elif percentile is None:
-            paying = histogram.paying_range(_USUAL_PERCENTILE, grid.codes)
+            paying = histogram.paying_range(_USUAL_PERCENTILE, grid.format)
             ranges[grid] = widest(paying, peaks[grid].rare_events())
         else:
             ranges[grid] = histogram.percentile_range(percentile)
@@ -130,7 +130,7 @@ def set_ranges(
         ranges[grid] = np.maximum(ranges[grid], [-histograms[partner].limits[1], 0])
     provisional = _grids_after(stale_norms, replay)
     for grid, limits in ranges.items():
-        limits = limits * (wide_room if grid.codes.bits == WIDE and grid not in unclipped else 1)
+        limits = limits * (wide_room if grid.format.bits == WIDE and grid not in unclipped else 1)
         if not (only_unseen and grid.has_seen_data()):
             typical = peaks[grid].typical
             kept = np.divide(limits, typical, out=np.ones(2), where=typical != 0)

@@ -22,6 +22,7 @@ from support import (
 import kqat
 from kqat.formats.deployed import verification
 from kqat.formats.litert import isolation
+from kqat.formats.litert.lowerings import activations
 
 L = keras.layers
 LastValue = tfmot.quantization.keras.quantizers.LastValueQuantizer
@@ -71,7 +72,7 @@ def test_logits_that_have_died_out(function, path):
 
 
 def test_a_kernel_that_aborts_ends_only_its_own_process(monkeypatch, path):
-    monkeypatch.setattr(activation_spellings, "_LEAST_LOGIT_SCALE", 0.0)
+    monkeypatch.setattr(activations, "_LEAST_LOGIT_SCALE", 0.0)
     x = noise(8, 5) * 1e-12
     model = chain(keras, L.Dense(5), L.Softmax(name="last"), shape=(5,))
     with pytest.raises(kqat.KqatError, match="layer 'last': it crashed"):

@@ -23,9 +23,9 @@ from support import (
 
 import kqat
 from kqat.core.data.sampling import Sample
-from kqat.core.numerics.grid import Codes
 from kqat.core.numerics.histogram import Histogram, Steepness
 from kqat.core.numerics.linear import Linear
+from kqat.core.tensor_format import TensorFormat
 
 L = keras.layers
 
@@ -135,7 +135,7 @@ def test_a_range_leaves_out_what_the_reader_ignores():
     histogram, slopes = Histogram(), Steepness(True, True)
     histogram.add(values)
     slopes.add(values, np.float32(values > -4))
-    low, high = histogram.least_effect_range(Codes(), slopes)
+    low, high = histogram.least_effect_range(TensorFormat(), slopes)
     assert -6 < low < -3.5 and high > 30
 
 

@@ -389,7 +389,7 @@ class _Builder:
             node.attrs,
             node.clamp,
             placement,
-            codes=self.placed.groups[node].codes if node in self.placed.groups else None,
+            format=self.placed.groups[node].format if node in self.placed.groups else None,
             constants=[index for index in data if node.inputs[index].inline],
             delay=self.placed.choices[node].scheme.quant_delay[0],
             follows_training=node.follows_training,

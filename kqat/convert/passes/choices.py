@@ -203,9 +203,8 @@ class Annotator:
         call, wishes = self._decide(node.scopes)
         scheme = wishes.scheme
         kernel = default = weight_quantizer(scheme)
-        if node.weight_format is not None:
-            bits, per_channel = node.weight_format
-            kernel = default = replace(kernel, bits=bits, per_channel=per_channel)
+        if (form := node.weight_format) is not None:
+            kernel = default = replace(kernel, bits=form.bits, per_channel=form.per_channel)
         given = self._given | wishes.given
         device = DEVICES[self._target or LITERT]
         if device.is_symmetric and "symmetric" in given and not all(scheme.symmetric):
@@ -298,7 +297,7 @@ def _is_fixed(node: Node) -> bool:
 
 def lacks_grid(quantizer: Any) -> bool:
     is_custom = quantizer is not None and not isinstance(quantizer, ActivationQuantizer)
-    return is_custom and _probed(quantizer).codes is None
+    return is_custom and _probed(quantizer).format is None
 
 
 def _probed(quantizer: Any) -> CustomQuantizer:

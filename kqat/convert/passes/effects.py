@@ -103,7 +103,7 @@ def _has_options(wanted: Scheme, base: Scheme, node: Node, choice: Choice, place
     activations, weights = activation_quantizer(wanted), weight_quantizer(wanted)
     if activations != activation_quantizer(base):
         is_own = placed.placements[node] is not Placement.SHARED and choice.scheme == wanted
-        return is_own or group.codes.bits == activations.bits or node.op == "Linear"
+        return is_own or group.format.bits == activations.bits or node.op == "Linear"
     if weights != weight_quantizer(base):
         has_weights = node.op == "Linear" or is_embedding(node)
         return has_weights and weight_quantizer(choice.scheme) == weights

@@ -9,8 +9,9 @@ from kqat.convert.passes.choices import Choice
 from kqat.convert.passes.decisions import port_needs
 from kqat.convert.passes.support import holds_ids
 from kqat.convert.passes.tied_tables import table_width, with_tied_tables
-from kqat.core.numerics.grid import NARROW, WIDE, Codes
+from kqat.core.numerics.grid import NARROW, WIDE
 from kqat.core.quantizers import ActivationQuantizer, CustomQuantizer
+from kqat.core.tensor_format import TensorFormat
 from kqat.ir.inlining import reach
 from kqat.ir.node import Alone, Graph, Node
 from kqat.ir.ops import Placement
@@ -25,7 +26,7 @@ class GridGroup:
     """One grid. Each of its `producers` is rounded to it; other tensors only inherit it."""
 
     quantizer: Any  # None for a looked-up table's grid, which follows the table
-    codes: Codes
+    format: TensorFormat
     producers: list[Node] = field(default_factory=list)
     merged_into: "GridGroup | None" = None
     loop: int | None = None  # a grid belongs to one layer, and a loop is one
@@ -40,7 +41,7 @@ class GridGroup:
 
     @property
     def is_wide(self) -> bool:
-        return self.codes.bits > 8
+        return self.format.bits > 8
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def _make_symmetric(group: GridGroup) -> None:
     if isinstance(group.quantizer, ActivationQuantizer):
         group.quantizer = replace(group.quantizer, symmetric=True)
     if isinstance(group.quantizer, ActivationQuantizer | None):
-        group.codes = replace(group.codes, symmetric=True)
+        group.format = replace(group.format, symmetric=True)
 
 
 def _follow_operand(node: Node, before: Node) -> None:
@@ -184,11 +185,11 @@ class _Placer:
             self._produce(node, quantizer)
             self.placements[node] = Placement.FREE
         elif node.op == "GatherV2" and node.inputs[0].inline:
-            codes = activation_quantizer(choice.scheme).codes
+            codes = activation_quantizer(choice.scheme).format
             is_narrower = _is_learned(node) and choice.scheme.bits[0] <= NARROW < codes.bits
             is_narrower |= codes.bits > NARROW and not choice.allows_16_bits(node)
             self.placements[node] = Placement.DERIVED
-            self.groups[node] = GridGroup(None, Codes(NARROW) if is_narrower else codes)
+            self.groups[node] = GridGroup(None, TensorFormat(NARROW) if is_narrower else codes)
         elif node.record.placement is Placement.SHARED:
             self._share(node, data, self._widened(node, activation_quantizer(choice.scheme)))
         else:
@@ -273,7 +274,7 @@ class _Placer:
 
     def _produce(self, node: Node, quantizer: Any) -> None:
         is_own = isinstance(quantizer, ActivationQuantizer)
-        codes = quantizer.codes if is_own else CustomQuantizer(quantizer, node.shape).codes
+        codes = quantizer.format if is_own else CustomQuantizer(quantizer, node.shape).format
         assert codes is not None  # a quantizer without a grid was traced as a function
         self.groups[node] = GridGroup(quantizer, codes, [node], loop=node.loop)
 
@@ -353,7 +354,7 @@ class _Placer:
         if members[0] and all(m and _same_grid(m.root, members[0].root) for m in members):
             self.groups[node] = members[0]
             return
-        shared = GridGroup(quantizer, quantizer.codes, loop=node.loop)
+        shared = GridGroup(quantizer, quantizer.format, loop=node.loop)
         factors = self._factors_among([member and member.root for member in members])
         for index, member in zip(data, members, strict=True):
             # A member whose grid is fixed, pinned or of another scheme keeps it, and is converted.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kqat.convert.passes.choices import Choice
-from kqat.core.numerics.grid import NARROW, Codes
+from kqat.core.numerics.grid import NARROW
 from kqat.core.quantizers import WeightQuantizer
 from kqat.ir.node import Node
 
@@ -52,7 +52,8 @@ def _may_share(head: Choice, lookup: Choice) -> bool:
         isinstance(x, WeightQuantizer)
         and x.per_channel
         and x.bits <= NARROW
-        and x.codes == Codes(x.bits, symmetric=True, narrow=True)
+        and x.symmetric
+        and x.narrow_range
         for x in (head.kernel_quantizer, lookup.kernel_quantizer)
     )
     is_alike = table_width(head.scheme.bits[0]) == table_width(lookup.scheme.bits[0])

@@ -1,10 +1,11 @@
 """Grids: the evenly spaced real values that a tensor's integer codes stand for."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+
+from kqat.core.tensor_format import TensorFormat
 
 # The converter widens any narrower range without a word.
 MIN_ACTIVATION_SCALE = 2.0**-26
@@ -14,23 +15,6 @@ NARROW, WIDE = 8, 16  # the two widths that integer kernels have for activations
 
 Clamp = tuple[float | None, float | None]
 NO_CLAMP: Clamp = (None, None)
-
-
-@dataclass(frozen=True)
-class Codes:
-    """The signed integers that a tensor may take."""
-
-    bits: int = 8
-    symmetric: bool = False
-    narrow: bool = False
-
-    @property
-    def lowest(self) -> int:
-        return -self.highest if self.narrow else -self.highest - 1
-
-    @property
-    def highest(self) -> int:
-        return 2 ** (self.bits - 1) - 1
 
 
 class Grid(NamedTuple):
@@ -71,21 +55,23 @@ def column_extremes(matrix: tf.Tensor) -> list[tf.Tensor]:
     return [tf.reduce_min(single, 0), tf.reduce_max(single, 0)]
 
 
-def grid_over(low: tf.Tensor, high: tf.Tensor, codes: Codes, floor: tf.Tensor | float) -> Grid:
+def grid_over(
+    low: tf.Tensor, high: tf.Tensor, form: TensorFormat, floor: tf.Tensor | float
+) -> Grid:
     """The finest grid that holds zero and spans `low` to `high`. `floor` is its least scale."""
     low, high = tf.minimum(low, 0.0), tf.maximum(high, 0.0)
-    if codes.symmetric:
-        scale = tf.maximum(tf.maximum(-low, high) / codes.highest, floor)
-        return Grid(scale, scale * codes.lowest, scale * codes.highest)
-    intervals = codes.highest - codes.lowest
+    if form.symmetric:
+        scale = tf.maximum(tf.maximum(-low, high) / form.highest, floor)
+        return Grid(scale, scale * form.lowest, scale * form.highest)
+    intervals = form.highest - form.lowest
     scale = tf.maximum((high - low) / intervals, floor)
     first = straight_through(round_half_up(low / scale), low / scale)
     return Grid(scale, scale * first, scale * (first + intervals))
 
 
-def zero_point(grid: Grid, codes: Codes) -> tf.Tensor:
+def zero_point(grid: Grid, form: TensorFormat) -> tf.Tensor:
     """The code that stands for 0."""
-    return tf.cast(codes.lowest - tf.round(grid.low / grid.scale), tf.int32)
+    return tf.cast(form.lowest - tf.round(grid.low / grid.scale), tf.int32)
 
 
 def to_codes(x: np.ndarray, scale: np.ndarray, zero: np.ndarray | int) -> np.ndarray:
@@ -117,20 +103,20 @@ def clamped(x: tf.Tensor, clamp: Clamp) -> tf.Tensor:
     return x if high is None else tf.minimum(x, high)
 
 
-def fake_quant(x: tf.Tensor, grid: Grid, codes: Codes) -> tf.Tensor:
+def fake_quant(x: tf.Tensor, grid: Grid, form: TensorFormat) -> tf.Tensor:
     """Round to a per-tensor grid with the standard operator, which converters understand."""
     rounded = tf.quantization.fake_quant_with_min_max_vars(
-        x, grid.low, grid.high, num_bits=codes.bits, narrow_range=codes.narrow
+        x, grid.low, grid.high, num_bits=form.bits, narrow_range=form.narrow
     )
     is_known = tf.executing_eagerly() or not tf.is_tensor(grid.active)
     return choose(bool(grid.active > 0) if is_known else grid.active > 0, rounded, x)
 
 
-def fake_quant_by_branch(x: tf.Tensor, packed: tf.Tensor, codes: Codes) -> tf.Tensor:
+def fake_quant_by_branch(x: tf.Tensor, packed: tf.Tensor, form: TensorFormat) -> tf.Tensor:
     """The same values in a graph, in half the time, but in a form that converters do not know."""
     grid = Grid.unpack(packed)
     return tf.cond(
-        grid.active > 0, lambda: fake_quant(x, grid._replace(active=1.0), codes), lambda: x
+        grid.active > 0, lambda: fake_quant(x, grid._replace(active=1.0), form), lambda: x
     )
 
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from kqat.core.numerics.grid import Codes
+from kqat.core.tensor_format import TensorFormat
 
 # A float32's upper half names a bin less than 1% wide, whatever the data's magnitude.
 _BINS = 2**16
@@ -50,28 +50,30 @@ class Histogram:
         high = centres[::-1][np.searchsorted(np.cumsum(counts[::-1]), spared, "right")]
         return widest(np.zeros(2), np.array([low, high]))
 
-    def paying_range(self, percentile: float, codes: Codes) -> np.ndarray:
+    def paying_range(self, percentile: float, form: TensorFormat) -> np.ndarray:
         """The percentile's range, but no narrower than the one with the least squared error."""
         limits = self.percentile_range(percentile)
         if np.array_equal(limits, self.limits):
             return limits
-        return widest(limits, self.least_error_range(codes))
+        return widest(limits, self.least_error_range(form))
 
-    def least_error_range(self, codes: Codes) -> np.ndarray:
+    def least_error_range(self, form: TensorFormat) -> np.ndarray:
         """The range whose squared error, from clipping and from rounding, is least."""
-        return self._best_range(codes, np.ones_like(self.bins()[0]), 1.0)
+        return self._best_range(form, np.ones_like(self.bins()[0]), 1.0)
 
-    def least_effect_range(self, codes: Codes, steepness: "Steepness") -> np.ndarray:
+    def least_effect_range(self, form: TensorFormat, steepness: "Steepness") -> np.ndarray:
         """The same for the error that reaches a model's outputs."""
         slopes = steepness.at(self.bins()[0])
-        return self._best_range(codes, slopes, _ONE_SIDED) if slopes.any() else self.limits
+        return self._best_range(form, slopes, _ONE_SIDED) if slopes.any() else self.limits
 
-    def _best_range(self, codes: Codes, slopes: np.ndarray, clipping_weight: float) -> np.ndarray:
+    def _best_range(
+        self, form: TensorFormat, slopes: np.ndarray, clipping_weight: float
+    ) -> np.ndarray:
         """`slopes` says for each bin in use how much a change of its values matters."""
         centres, counts = self.bins()
         if not centres.size:
             return self.limits
-        intervals = codes.highest - codes.lowest
+        intervals = form.highest - form.lowest
         # Clipping moves a value all the way to the limit, over every slope in between.
         heights = np.cumsum([0, *(np.diff(centres) * (slopes[1:] + slopes[:-1]) / 2)])
 
@@ -88,7 +90,7 @@ class Histogram:
             return second - 2 * height * first + height**2 * count
 
         def errors(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-            if codes.symmetric:
+            if form.symmetric:
                 high = np.maximum(-low, high)
                 low = -high
             # A value that rounds to zero errs by no more than itself.
@@ -99,7 +101,7 @@ class Histogram:
 
         lows, highs = self.limits[:, None] * _SHARES
         low = high = int(np.argmin(errors(lows, highs)))
-        if not codes.symmetric:
+        if not form.symmetric:
             low = int(np.argmin(errors(lows, np.full_like(highs, highs[high]))))
             high = int(np.argmin(errors(np.full_like(lows, lows[low]), highs)))
         return np.array([lows[low], highs[high]])

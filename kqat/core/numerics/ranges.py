@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from kqat.core.numerics.grid import MIN_ACTIVATION_SCALE, Codes, Grid, grid_over
+from kqat.core.numerics.grid import MIN_ACTIVATION_SCALE, Grid, grid_over
+from kqat.core.tensor_format import TensorFormat
 
 # A range is the mean of the batches seen, until it averages over about this many.
 HORIZON = 100.0
@@ -55,7 +56,7 @@ def current_grid(
     packed: tf.Tensor,
     floor: tf.Tensor | float,
     log_stretch: tf.Tensor | None,
-    codes: Codes,
+    form: TensorFormat,
     margin: float,
     delay: int | None,
 ) -> tf.Tensor:
@@ -68,7 +69,7 @@ def current_grid(
     low, high = state.low, state.high
     if log_stretch is not None:
         low, high = tf.unstack(tf.stack([low, high]) * tf.exp(log_stretch))
-    grid = grid_over(low - margin, high, codes, tf.maximum(floor, MIN_ACTIVATION_SCALE))
+    grid = grid_over(low - margin, high, form, tf.maximum(floor, MIN_ACTIVATION_SCALE))
     active = state.batches > 0
     if delay is not None:
         active = (state.batches > PROVISIONAL) & (state.steps >= delay)

@@ -4,7 +4,6 @@ A kernel here is a matrix with one column for each output channel.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,6 @@ import tensorflow as tf
 
 from kqat.core.numerics.grid import (
     MAX_MULTIPLIER,
-    Codes,
     Grid,
     choose,
     column_extremes,
@@ -31,29 +29,13 @@ from kqat.core.numerics.xla import (
     shaped_like,
     with_gradient,
 )
+from kqat.core.tensor_format import TensorFormat
 
 MIN_WEIGHT_SCALE = 1e-7
 # Leaves the int32 accumulator room for the products, and is exact in float32.
 MAX_BIAS_CODE = 2.0**23
 # Of the sizes of a channel's codes: the rest of that accumulator, at the greatest 8-bit input.
 _MOST_CODE_SUM = (2**31 - 2 * MAX_BIAS_CODE) / 255
-
-
-@dataclass(frozen=True)
-class WeightFormat:
-    """The codes of a kernel, and whether each channel has its own scale.
-
-    `is_table` says that the channels are also an embedding's rows, whose scales they then take.
-    """
-
-    codes: Codes
-    per_channel: bool
-    is_table: bool = False
-
-    @property
-    def ignores_gain(self) -> bool:
-        """Whether Q(k W) / k = Q(W) for every channel's k, negative ones included."""
-        return self.per_channel and self.codes.symmetric and self.codes.narrow
 
 
 class Parameters(NamedTuple):
@@ -86,12 +68,12 @@ def weight_grid(
     gain: tf.Tensor,
     bias: tf.Tensor,
     input_grid: Grid,
-    form: WeightFormat,
+    form: TensorFormat,
     run: Run = run_plain,
 ) -> Grid:
     """The grid of `p.matrix * gain`, coarse enough that no sum can overflow its accumulator."""
     least, greatest = run(column_extremes, p.matrix)
-    if form.codes.symmetric:
+    if form.symmetric:
         high = tf.maximum(greatest, -least) * tf.abs(gain)
         low = -high
     else:
@@ -102,7 +84,7 @@ def weight_grid(
     input_scale = tf.maximum(input_grid.scale, (input_grid.high - input_grid.low) / 256)
     floor = tf.abs(bias) * input_grid.active / (input_scale * MAX_BIAS_CODE)
     floor = tf.maximum(floor, MIN_WEIGHT_SCALE)
-    if (p.matrix.shape[0] or 0) * form.codes.highest > _MOST_CODE_SUM and form.codes.bits <= 8:
+    if (p.matrix.shape[0] or 0) * form.highest > _MOST_CODE_SUM and form.bits <= 8:
         # Rounding at most doubles a weight's size, and at most adds a half to it.
         room = max(_MOST_CODE_SUM / 2, _MOST_CODE_SUM - p.matrix.shape[0] / 2)
         floor = tf.maximum(floor, tf.reduce_sum(tf.abs(p.matrix), 0) * tf.abs(gain) / room)
@@ -110,11 +92,11 @@ def weight_grid(
         low, high, floor = tf.reduce_min(low), tf.reduce_max(high), tf.reduce_max(floor)
     low, high, floor = map(tf.stop_gradient, (low, high, floor))
     if form.is_table:
-        multiples, unit = row_scales(high, form.codes.bits)
-        return grid_over(0 * low, 0 * high, form.codes, tf.maximum(multiples * unit, floor))
+        multiples, unit = row_scales(high, form.bits)
+        return grid_over(0 * low, 0 * high, form, tf.maximum(multiples * unit, floor))
     if p.log_stretch is not None:
         low, high = low * tf.exp(p.log_stretch), high * tf.exp(p.log_stretch)
-    return grid_over(low, high, form.codes, floor)
+    return grid_over(low, high, form, floor)
 
 
 def round_bias(bias: tf.Tensor, input_grid: Grid, weight_scale: tf.Tensor) -> tf.Tensor:
@@ -154,7 +136,7 @@ def unfold(rounded: tf.Tensor, matrix: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
 def training_weights(
     p: Parameters,
     input_grid: tf.Tensor,
-    form: WeightFormat,
+    form: TensorFormat,
     epsilon: float,
     live: tf.Tensor | bool,
     rounding: tf.Tensor | bool,
@@ -248,7 +230,7 @@ def _gradients(
     return [None if source is None else next(found) for source in sources]
 
 
-def least_error_stretch(p: Parameters, form: WeightFormat, epsilon: float) -> np.ndarray:
+def least_error_stretch(p: Parameters, form: TensorFormat, epsilon: float) -> np.ndarray:
     """The `log_stretch` at which the folded kernel's squared rounding error is least."""
     gain, bias = fold(p, epsilon)
     gain = tf.ones_like(gain) if form.ignores_gain else gain
@@ -261,7 +243,7 @@ def least_error_stretch(p: Parameters, form: WeightFormat, epsilon: float) -> np
 
 
 def _rounding_error(
-    matrix: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor, log_stretch: tf.Tensor, form: WeightFormat
+    matrix: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor, log_stretch: tf.Tensor, form: TensorFormat
 ) -> tf.Tensor:
     p = Parameters(matrix, log_stretch=log_stretch)
     grid = weight_grid(p, gain, bias, Grid(1.0, 0.0, 0.0), form)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kqat.core.errors import KqatError
-from kqat.core.numerics.grid import NO_CLAMP, Clamp, Codes, Grid, zero_point
+from kqat.core.numerics.grid import NO_CLAMP, Clamp, Grid, zero_point
 from kqat.core.targets import Device
+from kqat.core.tensor_format import TensorFormat
 from kqat.formats.deployed.content import FREE, RESHAPE, File, Operator, Subgraph, Tensor, packed
 from kqat.ir.names import Names
 
@@ -92,7 +93,7 @@ class Builder(ABC):
         """The type in which the file holds integers that have this one in the model."""
         return "int32" if dtype == "int64" and not self.device.has_int64 else dtype
 
-    def on_grid(self, name: str, packed_grid: Any, codes: Codes) -> Tensor:
+    def on_grid(self, name: str, packed_grid: Any, codes: TensorFormat) -> Tensor:
         """A scalar of the file that holds codes of this grid."""
         grid = Grid.unpack(packed_grid)
         scale, zero = (

@@ -14,7 +14,7 @@ from kqat.formats.deployed.content import Tensor
 from kqat.formats.deployed.slices import kept_spans
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import IntegerWeights
-from kqat.layers.operator import QuantizedOperator, constant_codes
+from kqat.layers.operator import QuantizedOperator, constant_format
 from kqat.layers.replay import LayerCall
 
 
@@ -45,10 +45,10 @@ class LayerView:
         """The tensor for the call's result, on its grid."""
         site, first = self.call.site, self.results[0][0]
         name = self.builder.names.claim(self.call.name)
-        if site.codes is None:
+        if site.format is None:
             tensor = Tensor(name, (), self.builder.plain_type(site.dtype))
         else:
-            tensor = self.builder.on_grid(name, first.grid, site.codes)
+            tensor = self.builder.on_grid(name, first.grid, site.format)
         return with_shapes(tensor, [results[0].values.shape for results in self.results])
 
     @cached_property
@@ -92,7 +92,7 @@ class LayerView:
             return tensor
         site, operand = self.call.site, self.fixed(index)
         if index in site.constants:
-            grid = self.builder.on_grid("", self._operands[0][index].grid, constant_codes(site))
+            grid = self.builder.on_grid("", self._operands[0][index].grid, constant_format(site))
             row = self.builder.codes_like(grid, "constant", grid.codes(operand.value))
         else:
             is_id = operand.value.dtype.kind == "f" and dtype != "float32"
@@ -132,7 +132,7 @@ class LayerView:
 
     def limits(self, clamp: Clamp = NO_CLAMP) -> Clamp:
         """The result's least and greatest value, each only if its type would allow more."""
-        if self.call.site.codes is None:
+        if self.call.site.format is None:
             return clamp
         scale, *ends, _ = np.asarray(self.results[0][0].grid).tolist()
         low, high = (

@@ -167,10 +167,10 @@ def _plain_lstm(cell: Cell, views: Mapping[LayerCall, LayerView]) -> PlainLstm |
     for view in (views[call] for call in cell.calls if call.site.op == "Linear"):
         call = view.call
         weights = view.weights()
-        facts = call.layer.kernel_facts(None, weights.bits, len(weights.scale) > 1, True)
+        facts = call.layer.kernel_facts(None, call.layer.kernel_format, True)
         is_whole = view.builder.device.storage(facts) == Storage(8)
         has_gate_scale = Grid.unpack(view.results[0][0].grid).scale == GATE_SCALE
-        if facts.per_channel or not is_whole or not has_gate_scale:
+        if facts.format.per_channel or not is_whole or not has_gate_scale:
             return None
         found.append(weights)
     return PlainLstm(*found) if len(found) == 2 else None

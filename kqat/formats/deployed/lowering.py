@@ -127,7 +127,7 @@ def _lower_calls(
             view = LayerView(
                 builder, call, [tensors.get(key) for key in call.inputs], signals, results
             )
-            if call in needed and call.site.codes is not None:
+            if call in needed and call.site.format is not None:
                 _check_grids(view)
             if batch_size is None and call in needed and call not in cells:
                 check_any_batch(view)

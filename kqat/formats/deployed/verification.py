@@ -218,7 +218,7 @@ class _Verifier:
         """
         calls = self.replay.deployed_calls()
         widths = [x.weight_bits for x in self.report.layers] + [x.site.table_bits for x in calls]
-        widths += [call.site.codes.bits for call in calls if call.site.codes]
+        widths += [call.site.format.bits for call in calls if call.site.format]
         is_narrow = min(filter(None, widths), default=NARROW) < NARROW
         has_trained = any(call.grid.has_trained() for call in calls if call.grid is not None)
         return is_narrow or has_trained or untrained_depth(self.replay) >= SHALLOW

@@ -31,7 +31,7 @@ class LayerView(layer_view.LayerView):
         self, emit: Callable[[Tensor, int], Any], clamp: Clamp, can_fuse: bool = True
     ) -> Tensor:
         """Have `emit(output, fused activation)` write the operator, then clamp what is left."""
-        output, codes = self.output, self.call.site.codes
+        output, codes = self.output, self.call.site.format
         fused = _FUSED.get(clamp) if can_fuse else None
         limits = []
         if codes is not None:

@@ -61,7 +61,7 @@ def _check_activations(calls: Sequence[LayerCall], builder: Builder) -> None:
     # A table's index may have any width.
     indices = {call.inputs[0] for call in calls if call.op.inverts_variance}
     for call in calls:
-        codes, builder.layer = call.site.codes, call.name
+        codes, builder.layer = call.site.format, call.name
         if codes is None or call.outputs[0] in indices:
             continue
         if codes.bits not in (8, 16) or codes.narrow:

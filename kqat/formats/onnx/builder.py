@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from kqat.core.numerics.grid import NARROW, NO_CLAMP, Clamp, Codes
+from kqat.core.numerics.grid import NARROW, NO_CLAMP, Clamp
+from kqat.core.tensor_format import TensorFormat
 from kqat.formats.deployed import builder
 from kqat.formats.deployed.content import Operator, Tensor
 
@@ -25,7 +26,7 @@ class Builder(builder.Builder):
         )
         return output
 
-    def on_grid(self, name: str, packed_grid: Any, codes: Codes) -> Tensor:
+    def on_grid(self, name: str, packed_grid: Any, codes: TensorFormat) -> Tensor:
         if codes.bits > NARROW and self.device.keeps_16_bits_in_float:
             return Tensor(name, (), "float32")
         return super().on_grid(name, packed_grid, codes)

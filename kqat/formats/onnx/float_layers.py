@@ -44,7 +44,7 @@ def lower_table(view: View) -> Tensor:
     """Runtimes compute a smooth function sooner than they look it up."""
     call = view.call
     kinds = {step.op for step in call.site.program.instructions}
-    if call.site.codes is None or not kinds <= {*_SMOOTH.split(), *_LEAVES}:
+    if call.site.format is None or not kinds <= {*_SMOOTH.split(), *_LEAVES}:
         return looked_up(view)
     return view.add(
         "Quantize", _expanded(view, lambda x: call.layer.operands(x, call.site_index)[1:])

@@ -24,7 +24,7 @@ class View(LayerView):
     def add(self, kind: str, inputs: list[Any], **options: Any) -> Tensor:
         """Add the operator that makes the call's result."""
         # Where an operator only moves values about, they are within their limits already.
-        may_exceed = self.call.grid is not None or self.call.site.codes is None
+        may_exceed = self.call.grid is not None or self.call.site.format is None
         if may_exceed or self.output.is_float:
             options["limits"] = self.limits(self.call.site.clamp)
         return self.builder.add(kind, inputs, self.output, **options)

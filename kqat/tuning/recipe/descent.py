@@ -81,7 +81,7 @@ class _Kernel:
         self._gain_adam = None if has_gain else _Adam(matrix.max(self._axis).shape)
 
     def move(self, gradient: tf.Tensor, signals: list[Signal], step: tf.Tensor) -> _Move:
-        layer, highest = self._layer, self._layer.rounder.codes.highest
+        layer, highest = self._layer, self._layer.rounder.format.highest
         steps = layer.kernel_steps(signals)
         weights, gradient = as_matrix(layer, self.variable), as_matrix(layer, gradient)
         units = tf.math.divide_no_nan(weights, steps)

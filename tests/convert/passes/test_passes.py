@@ -216,7 +216,7 @@ def test_a_concatenation_shares_one_grid_and_converts_a_fixed_one(x):
 
 def test_an_operator_without_a_16_bit_kernel_runs_in_8(x):
     result = placed(graph_of(op("LogSoftmax", x)), bits=(8, 16))
-    widths = [(n.op, result.groups[n].codes.bits) for n in result.graph.nodes()[1:]]
+    widths = [(n.op, result.groups[n].format.bits) for n in result.graph.nodes()[1:]]
     assert widths == [("Quantize", 16), ("Quantize", 8), ("LogSoftmax", 8), ("Quantize", 16)]
 
 

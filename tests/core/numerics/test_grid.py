@@ -8,16 +8,16 @@ from numerics import reference
 from kqat.core.numerics.activations import activate
 from kqat.core.numerics.grid import (
     MIN_ACTIVATION_SCALE,
-    Codes,
     fake_quant,
     grid_over,
     snap,
     zero_point,
 )
 from kqat.core.numerics.histogram import Histogram
+from kqat.core.tensor_format import TensorFormat
 
 limits = st.floats(-(2.0**20), 2.0**20, width=32, allow_subnormal=False)
-codes = st.builds(Codes, st.integers(2, 12), st.booleans(), st.booleans())
+codes = st.builds(TensorFormat, st.integers(2, 12), st.booleans(), st.booleans())
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
@@ -39,13 +39,13 @@ def test_a_grid_holds_zero_and_its_range(a, b, codes):
 
 
 def test_rounding_follows_the_formula_and_sends_ties_up():
-    grid = grid_over(tf.constant(-16.0), tf.constant(47.75), Codes(), 0.0)
+    grid = grid_over(tf.constant(-16.0), tf.constant(47.75), TensorFormat(), 0.0)
     expected = reference.activation_grid(-16.0, 47.75)
     assert [float(x) for x in grid[:3]] == list(expected)
     x = np.float32([-99, -0.375, -0.125, 0.125, 0.375, 3.3, 99])
     for y in (
         snap(x, grid),
-        fake_quant(x, grid, Codes()),
+        fake_quant(x, grid, TensorFormat()),
         activate(tf.constant(x), grid.packed())[0],
     ):
         np.testing.assert_array_equal(y, reference.rounded(x, *expected))
@@ -86,4 +86,4 @@ def test_no_range_has_much_less_error_than_the_least_error_range(heavy_tails):
         return np.mean((reference.rounded(values, *grid) - values) ** 2)
 
     searched = min(error(-low, high) for low in range(2, 11) for high in range(2, 11))
-    assert error(*histogram.least_error_range(Codes(4))) < 1.03 * searched
+    assert error(*histogram.least_error_range(TensorFormat(4))) < 1.03 * searched

@@ -100,7 +100,7 @@ def allowed_steps(replay, lowered, values, expected):
         operators = [op for op in lowered.file.main.operators if op.layer == call.name]
         rounds = operators and not call.loop and (call.grid or call.op.rounds)
         if call.site.op in ("EveryStep", "LastStep"):  # with the errors of all the loop's steps
-            size = LOOP_SHARE * 2**call.site.codes.bits * tensor.scale[0]
+            size = LOOP_SHARE * 2**call.site.format.bits * tensor.scale[0]
         elif rounds and tensor and tensor.scale is not None:
             size = layer_tolerance(call.site.op, operators) * tensor.scale[0]
         else:

@@ -45,9 +45,7 @@ def lower_linear(view: LayerView) -> Tensor:
     ):
         weights = weights._replace(bias=weights.bias.astype(np.int32))
 
-    facts = layer.kernel_facts(
-        x.shape[-1], weights.bits, len(weights.scale) > 1, x.dtype == "int16"
-    )
+    facts = layer.kernel_facts(x.shape[-1], layer.kernel_format, x.dtype == "int16")
     storage = b.device.storage(facts)
     kernel, stored = weights.kernel, functools.partial(_weights, b, weights, storage)
 
