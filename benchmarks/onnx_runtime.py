@@ -26,7 +26,7 @@ from pretrained_resnet import read_images
 import kqat
 from kqat.core.tables import table
 
-CONTENDERS = ["float", "static quantizer", "kqat"]
+CONTENDERS = ["float", "static quantizer", "kqat", "kqat for VNNI", "kqat at 7 bits"]
 TURNS = 30
 
 
@@ -104,13 +104,16 @@ def write_others(name, model, examples, float_path, static_path):
 
 
 def write_and_check(contender, model, examples, tested, path):
-    saved = path.with_suffix(".keras")
+    saved = path.with_name(f"{path.stem.removesuffix(' for VNNI')}.keras")
+    bits = (7 if contender.endswith("7 bits") else 8, 8)
     if not saved.exists() and contender == "auto_quantize":
         kqat.auto_quantize(model, examples, target="onnxruntime").save(saved)
     elif not saved.exists():
-        kqat.quantize_model(model, calibration_data=examples, bits=(8, 8)).save(saved)
+        kqat.quantize_model(model, calibration_data=examples, bits=bits).save(saved)
     q = keras.models.load_model(saved)
-    kqat.export(q, path, io_dtype="float32")
+    kqat.export(
+        q, path, io_dtype="float32", target="onnxruntime-vnni" if "VNNI" in contender else None
+    )
     onnx.checker.check_model(path, full_check=True)
     report = kqat.verify(q, path, tested)
     farthest = max(steps for layer in report.layers for steps in layer.steps.values())
@@ -156,7 +159,7 @@ def main():
     keras.utils.set_random_seed(0)
     model, examples, tested = trained(args.name, args.data)
     # Plain calibration loses MiniLM's answers, with either tool.
-    names = [*CONTENDERS, *["auto_quantize"] * (args.name == "MiniLM")]
+    names = [*CONTENDERS, *["auto_quantize", "auto_quantize for VNNI"] * (args.name == "MiniLM")]
     paths = [args.cache / f"{args.name} {contender}.onnx" for contender in names]
     if not paths[1].exists():
         write_others(args.name, model, examples, *map(str, paths[:2]))

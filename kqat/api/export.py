@@ -45,8 +45,9 @@ def export(
             default is "int8". It is "float32" for TensorRT, and for a model that does not round an
             input or an output, as when its first or last layer is skipped.
         target: "litert", "micro", "micro-compressed", "ethos-u" or "edgetpu", and for ONNX
-            "onnxruntime" or "tensorrt": store the weights in forms that run there, and refuse what
-            will not. The default is the target that `q` was made for, or else the format's first.
+            "onnxruntime", "onnxruntime-vnni" or "tensorrt": store the weights in forms that run
+            there, and refuse what will not. The default is the target that `q` was made for, or
+            else the format's first.
             A C array must run on TFLite Micro, unless this says "litert".
         example: For a C file, the input of its self-test: whatever `model.predict` takes, of which
             it uses the first. The default is noise.

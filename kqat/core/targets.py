@@ -85,6 +85,7 @@ class Device:
         only_8_bits: kqat's operators that it runs at 8 bits, but not at 16.
         looked_up: The activations that it has no kernel for, and which become tables.
         reads_onnx: Whether its files are ONNX, and not TFLite.
+        has_exact_sums: Whether its processor adds uint8 x int8 products in 32 bits, never in 16.
         is_symmetric: Whether all its zero points are 0, with floats at a file's inputs and outputs.
         has_float_biases: Whether it takes no biases as integers.
         has_float_loops: Whether a loop's body must round in floats, with no integer codes.
@@ -102,6 +103,7 @@ class Device:
     only_8_bits: tuple[str, ...] = ()
     looked_up: tuple[str, ...] = ()
     reads_onnx: bool = False
+    has_exact_sums: bool = False
     is_symmetric: bool = False
     has_float_biases: bool = False
     has_float_loops: bool = False
@@ -125,6 +127,7 @@ _MICRO = Device(
     ),
     looked_up=("Gelu",),
 )
+_ONNX_RUNTIME = Device("ONNX Runtime", _with_int4, widths=(8, 4), reads_onnx=True)
 
 DEVICES = {
     LITERT: Device("LiteRT", _with_int2, widths=(8, 4, 2), has_many_runtimes=True),
@@ -138,7 +141,8 @@ DEVICES = {
     "edgetpu": Device(
         "the Edge TPU", has_floats=False, has_16_bits=False, has_per_channel_dense=False
     ),
-    ONNX_RUNTIME: Device("ONNX Runtime", _with_int4, widths=(8, 4), reads_onnx=True),
+    ONNX_RUNTIME: _ONNX_RUNTIME,
+    "onnxruntime-vnni": replace(_ONNX_RUNTIME, has_exact_sums=True),
     TENSORRT: Device(
         "TensorRT",
         reads_onnx=True,

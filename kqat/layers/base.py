@@ -89,7 +89,7 @@ class Site:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Site":
-        parsed = {
+        parsed: dict[str, Any] = {
             "program": Program.from_config(config["program"]),
             "shape": tuple(config["shape"]),
             "clamp": tuple(config["clamp"]),

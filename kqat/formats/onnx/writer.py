@@ -124,11 +124,13 @@ class Writer:
 
         ONNX Runtime's x86 kernels need unsigned activations. Without VNNI, they add pairs of
         uint8 x int8 products in 16 bits, which saturates. With an unsigned kernel they are exact,
-        but slower, so a kernel whose codes are too small to saturate stays signed.
+        but slower, so a kernel stays signed if its codes or its target cannot saturate.
         """
         if x.dtype != "int8" or self.device.is_symmetric:
             return x.dtype, 0
-        if x.data is not None and x.array().min() >= -_SAFE_CODE and x.array().max() <= _SAFE_CODE:
+        if x.data is not None and (
+            self.device.has_exact_sums or np.abs(np.int16(x.array())).max() <= _SAFE_CODE
+        ):
             return x.dtype, 0
         return "uint8", _UNSIGNED_OFFSET
 

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from numerics import reference
+from core.numerics import reference
 from support import chain, disturbed, images, output_grid
 
 import kqat

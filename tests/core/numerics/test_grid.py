@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from core.numerics import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numerics import reference
 
 from kqat.core.numerics.activations import activate
 from kqat.core.numerics.grid import (

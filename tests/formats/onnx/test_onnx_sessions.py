@@ -80,6 +80,18 @@ def test_no_product_can_saturate_on_any_processor(options, tmp_path):
         assert decibels(q(x), y) > 35
 
 
+def test_a_file_for_vnni_has_the_same_weights_as_signed_codes(tmp_path):
+    model, x = chain(keras, L.Dense(8, name="dense"), shape=(16,)), noise(32, 16)
+    q, path = kqat.quantize_model(model, calibration_data=x), tmp_path / "q.onnx"
+    kqat.export(q, path, batch_size=None, io_dtype="float32", target="onnxruntime-vnni")
+    stored = map(numpy_helper.to_array, onnx.load(path).graph.initializer)
+    (kernel,) = (array for array in stored if array.size == 16 * 8)
+    assert kernel.dtype == np.int8
+    assert sorted(kernel.ravel()) == sorted(kqat.integer_weights(q)["dense"].kernel.ravel())
+    assert kqat.verify(q, path, x, kernels=["reference"]).ok
+    assert decibels(q(x), run(path, x, is_precise=True)[0][0]) > 35
+
+
 @pytest.mark.parametrize(
     "make", [L.Dense, partial(L.Conv1D, kernel_size=1), partial(L.Conv1DTranspose, kernel_size=1)]
 )
