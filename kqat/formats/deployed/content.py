@@ -6,6 +6,14 @@ from typing import Any
 
 import numpy as np
 
+LOWERING_VERSION = 1
+"""The version of the lowering: the rules by which kqat turns a quantized model into a file.
+
+`kqat.verify` exports the model again, and pairs the result with the file's tensors by name. Raise
+this number whenever a change gives the same model other operators, tensor names, shapes, grids or
+constants, in any format. `verify` can then tell a file of another release from a bad one.
+"""
+
 FREE = -1  # a size that follows the batch
 RESHAPE = "RESHAPE"  # the kind of operator that the passes over any graph know
 # Folding on another processor can move a scale by a unit in the last place.
@@ -164,7 +172,8 @@ class File:
     """The first subgraph is the model. Others are parts of its loops.
 
     `target` is the one that kqat wrote it for, and `least_release` the oldest runtime for it.
-    Both are None if the file does not say.
+    `lowering_version` is the `LOWERING_VERSION` of the kqat that wrote it. Each of the three is
+    None if the file does not say.
     """
 
     subgraphs: list[Subgraph]
@@ -174,6 +183,7 @@ class File:
     target: str | None = None
     least_release: str | None = None
     stream: Stream | None = None
+    lowering_version: int | None = LOWERING_VERSION
 
     @property
     def main(self) -> Subgraph:
