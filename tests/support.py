@@ -16,6 +16,23 @@ IMAGE = (8, 8, 3)
 VOCABULARY = 11
 # For a test that asks for few bits or a tiny size, and is not about what that loses.
 accepts_loss = pytest.mark.filterwarnings("ignore::kqat.errors.AccuracyWarning")
+quick, slow = pytest.mark.quick, pytest.mark.slow
+
+
+def mark_kerases(**marks):
+    """A decorator that marks a test's variant for one Keras, as in `mark_kerases(keras=quick)`.
+
+    The keywords are `keras` and `tf_keras`. The test must take the fixture `K`.
+    """
+    assert set(marks) <= {"keras", "tf_keras"}, marks
+    variants = [
+        pytest.param(module, id=module.__name__, marks=marks.get(module.__name__, ()))
+        for module in compat.KERASES
+    ]
+    return pytest.mark.parametrize("K", variants, indirect=True)
+
+
+slow_on_tf_keras = mark_kerases(tf_keras=slow)
 
 
 def chain(K, *layers, shape=IMAGE, dtype=None):
