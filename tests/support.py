@@ -15,7 +15,7 @@ from kqat.layers.replay import Replay
 IMAGE = (8, 8, 3)
 VOCABULARY = 11
 # For a test that asks for few bits or a tiny size, and is not about what that loses.
-accepts_loss = pytest.mark.filterwarnings("ignore::kqat.errors.AccuracyWarning")
+accepts_loss = pytest.mark.filterwarnings("ignore::kqat.AccuracyWarning")
 quick, slow = pytest.mark.quick, pytest.mark.slow
 
 
