@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import re
 import struct
 from typing import Any
 
@@ -68,7 +69,7 @@ def encode(file: File) -> bytes:
     """The bytes of a `.tflite` file."""
     buffers: dict[tuple[bytes, bytes], int] = {(b"", b""): 0}
     codes: dict[tuple[str, int, Any], int] = {}
-    model = schema.ModelT(version=3, description=file.producer)
+    model = schema.ModelT(version=3, description=_description(file))
     places = {x: buffers.setdefault(key, len(buffers)) for x, key in buffer_keys(file).items()}
     model.subgraphs = [_encode_subgraph(subgraph, places, codes) for subgraph in file.subgraphs]
     model.subgraphs[0].name = "main"
@@ -97,6 +98,16 @@ def encode(file: File) -> bytes:
     builder = _SharingBuilder(sum(len(data) for data, _ in buffers) + 2**16)
     builder.Finish(model.Pack(builder), file_identifier=_IDENTIFIER)
     return bytes(builder.Output())
+
+
+def _description(file: File) -> str:
+    """Name the file's producer and the version of its lowering, as in "kqat 1".
+
+    Strings are padded to four bytes, so a version of up to two digits adds nothing to the file.
+    An entry of its own in the metadata table would count against a size budget.
+    """
+    has_version = file.producer == "kqat" and file.lowering_version is not None
+    return f"kqat {file.lowering_version}" if has_version else file.producer
 
 
 def buffer_keys(file: File) -> dict[Tensor, tuple[bytes, bytes]]:
@@ -180,7 +191,9 @@ def decode(content: bytes) -> File:
     """The content of a `.tflite` file's bytes."""
     model = schema.ModelT.InitFromPackedBuf(content, 0)
     file = File([_decode_subgraph(subgraph, model, content) for subgraph in model.subgraphs])
-    file.producer = (model.description or b"").decode(errors="replace")
+    file.producer, file.lowering_version = (model.description or b"").decode(errors="replace"), None
+    if match := re.fullmatch(r"kqat ([0-9]+)", file.producer):
+        file.producer, file.lowering_version = "kqat", int(match[1])
     stored = {entry.name: model.buffers[entry.buffer].data for entry in model.metadata or ()}
     for field, name in _METADATA.items():
         if (data := stored.get(name.encode())) is not None:

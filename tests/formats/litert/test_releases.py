@@ -17,6 +17,7 @@ from support import (
 )
 
 import kqat
+from kqat.formats.deployed.content import LOWERING_VERSION
 from kqat.formats.deployed.lowering import Form
 from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.lowering import lower
@@ -75,6 +76,19 @@ def test_inspect_and_the_metadata_name_the_release(options, version, words, tmp_
     stored = schema.ModelT.InitFromPackedBuf((tmp_path / "q.tflite").read_bytes(), 0)
     entries = {entry.name: stored.buffers[entry.buffer].data.tobytes() for entry in stored.metadata}
     assert entries[b"min_runtime_version"].rstrip(b"\0") == version.encode()
+
+
+def test_the_file_records_the_lowering_s_version_in_no_extra_bytes(tmp_path):
+    path = tmp_path / "q.tflite"
+    kqat.export(calibrated(chain(keras, L.Dense(2), shape=(6,))), path)
+    file = read(path)
+    assert (file.producer, file.lowering_version) == ("kqat", LOWERING_VERSION)
+    for producer, version in (("kqat", 99), ("kqat", None), ("MLIR 2", None)):
+        file.producer, file.lowering_version = producer, version
+        content = flatbuffer.encode(file)
+        again = flatbuffer.decode(content)
+        assert (again.producer, again.lowering_version) == (producer, version)
+        assert len(content) == path.stat().st_size
 
 
 def test_a_cast_reads_only_codes_that_equal_their_values(tmp_path):
