@@ -5,6 +5,8 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # The models are tiny, and the workers of pytest-xdist already fill the cores.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+# Each export starts a process, which otherwise spends a fifth of its time on NumPy's threads.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The table of operators and that of LiteRT agree, and each operator runs on the interpreter."""
+"""The table of operators and that of LiteRT agree. `conformance/` runs each operator."""
 
 import dataclasses
 import re
@@ -8,29 +8,19 @@ import keras
 import pytest
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
-from formats.conformance.samples import IDS, ON_INTEGERS, ON_REALS, X, model_of
-from support import decibels, operators, read
+from formats.conformance.harness import assert_holds_operator
+from formats.conformance.samples import ON_INTEGERS, ON_REALS, X, model_of
+from support import operators, quick, read
 
 import kqat
 from kqat.formats.deployed.lowering import UNWRITTEN
 from kqat.formats.litert.operators import BUILTINS
 from kqat.formats.litert.targets import TARGETS
 from kqat.ir.ops import OPS, Placement
-from kqat.layers.replay import Replay
 
+pytestmark = quick
 L = keras.layers
 DEPLOYABLE = {name for name, op in OPS.items() if op.is_deployable}
-
-
-def assert_runs(name, function, x, bits, path):
-    model = model_of(function, x)
-    q = kqat.quantize_model(model, calibration_data=x, bits=(8, bits))
-    assert name in [call.site.op for call in Replay(q).deployed_calls()]
-    kqat.export(q, path)
-    report = kqat.verify(q, path, x)
-    assert report.ok, str(report)
-    assert not any(tensor.is_float for tensor in read(path).main.tensors())
-    assert decibels(model(x), kqat.TFLiteModel(path).predict(x)) > 25
 
 
 def test_each_deployable_operator_has_one_lowering_and_a_sample():
@@ -48,17 +38,6 @@ def test_each_row_names_a_real_operator_and_real_targets():
     for row in BUILTINS.values():
         assert hasattr(schema.BuiltinOperator, row.kind) and set(row.targets) <= set(TARGETS)
         assert row.versions or not (row.lowers or row.tolerance), row.kind
-
-
-@pytest.mark.parametrize("bits", [8, 16])
-@pytest.mark.parametrize("name", ON_REALS)
-def test_on_the_interpreter(name, bits, tmp_path):
-    assert_runs(name, ON_REALS[name], X, bits, tmp_path / "q.tflite")
-
-
-@pytest.mark.parametrize("name", ON_INTEGERS)
-def test_with_integers_on_the_interpreter(name, tmp_path):
-    assert_runs(name, ON_INTEGERS[name], IDS, 8, tmp_path / "q.tflite")
 
 
 @pytest.mark.parametrize("forgotten", ["row", "versions"])
@@ -81,6 +60,9 @@ def test_the_architecture_s_walk_through_adds_a_working_operator(
     monkeypatch.setitem(OPS, "Abs", eval(record.strip(), vars(kqat.ir.ops)))
     monkeypatch.setitem(BUILTINS, "ABS", eval(row.strip(), vars(kqat.formats.litert.operators)))
     ((name, function),) = eval(sample.strip()).items()
-    assert_runs(name, function, X, bits, tmp_path / "q.tflite")
-    assert operators(tmp_path / "q.tflite") == ["ABS"]
-    assert read(tmp_path / "q.tflite").main.operators[0].version == version
+    model, path = model_of(function, X), tmp_path / "q.tflite"
+    q = kqat.quantize_model(model, calibration_data=X, bits=(8, bits))
+    kqat.export(q, path)
+    assert_holds_operator(name, model, q, path, X)
+    assert operators(path) == ["ABS"]
+    assert read(path).main.operators[0].version == version

@@ -1,15 +1,17 @@
 """Takes the samples, at each width and for each target, through real runtimes."""
 
+import functools
 import pickle
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 from formats.conformance import runner
-from formats.conformance.samples import model_of
+from formats.conformance.samples import SAMPLES, model_of
+from support import decibels, read
 
 import kqat
 from kqat.convert.conversion import convert
@@ -35,13 +37,35 @@ def widths_of(sample):
     return [(8, 8)] if sample.x.dtype == "int32" and sample.x.min() >= 0 else [(8, 8), (8, 16)]
 
 
-def quantized(sample, bits, target):
-    """As `quantize_model` makes it for the target, even if that would then refuse it."""
-    original = Original(model_of(sample.steps, sample.x), sample.x, None)
+# The caches are small because the tests of one sample follow each other.
+@functools.lru_cache(maxsize=1)
+def original_of(name):
+    sample = SAMPLES[name]
+    return Original(model_of(sample.steps, sample.x), sample.x, None)
+
+
+def quantized(name, bits, target):
+    """A sample as `quantize_model` makes it for the target, even if that would then refuse it."""
+    # Only at 16 bits does the device change the model. The rest is up to the export.
+    return _quantized(name, bits, target.removesuffix("-compressed") if bits[1] > 8 else "litert")
+
+
+@functools.lru_cache(maxsize=16)
+def _quantized(name, bits, target):
+    sample = SAMPLES[name]
     scheme = Scheme(bits=bits, per_channel=(sample.per_channel, False))
-    q = convert(original, (), Annotator(scheme, (), (), target)).q
+    q = convert(original_of(name), (), Annotator(scheme, (), (), target)).q
     kqat.calibrate(q, sample.x, "minmax", verbose=False)
     return q
+
+
+def assert_holds_operator(operator, model, q, path, x):
+    """`q` has the operator, its file is `q` in integers only, and that answers as `model` does."""
+    assert operator in [call.site.op for call in Replay(q).deployed_calls()]
+    report = kqat.verify(q, path, x)
+    assert report.ok, str(report)
+    assert not any(tensor.is_float for tensor in read(path).main.tensors())
+    assert decibels(model(x), kqat.TFLiteModel(path).predict(x)) > 25
 
 
 class Case(NamedTuple):
@@ -51,7 +75,7 @@ class Case(NamedTuple):
     refusal: str | None
     job: dict
     expected: list
-    allowed: list  # for each output, in its quantization steps
+    allowed: Callable[[], list]  # each output's error in steps, which takes long to work out
 
 
 def case_of(q, x, target, batch_size=1):
@@ -73,22 +97,21 @@ def case_of(q, x, target, batch_size=1):
         "outputs": [(y.dtype, y.shape) for y in sinks],
     }
     expected = [y.codes(r) for y, r in zip(sinks, results, strict=True)]
-    return Case(file, refusal, job, expected, allowed_steps(replay, lowered, values, expected))
+    allowed = functools.cache(lambda: allowed_steps(replay, lowered, values, expected))
+    return Case(file, refusal, job, expected, allowed)
 
 
-def cases_for(samples, targets):
-    """By target, and then by a sample's name and widths."""
-    cases = {target: {} for target in targets}
-    for name, sample in samples.items():
-        for bits in widths_of(sample):
-            q = None
-            for target in targets:
-                if target == "micro-compressed" and not sample.has_kernel:
-                    continue
-                # Only at 16 bits does the target change the model. The rest is up to the export.
-                q = quantized(sample, bits, target) if q is None or bits[1] > 8 else q
-                cases[target][name, bits] = case_of(q, sample.x, target)
-    return cases
+def has_own_files(name, target):
+    """Compression changes only kernels, so any other sample's file is that for plain Micro."""
+    return target != "micro-compressed" or SAMPLES[name].has_kernel
+
+
+def cases_for(name, target):
+    """A sample's case at each of its widths."""
+    sample = SAMPLES[name]
+    return {
+        bits: case_of(quantized(name, bits, target), sample.x, target) for bits in widths_of(sample)
+    }
 
 
 def allowed_steps(replay, lowered, values, expected):
@@ -117,25 +140,26 @@ def allowed_steps(replay, lowered, values, expected):
     return list(allowed)
 
 
-def command_for(runtime, python=sys.executable):
-    return [python, runner.__file__, runtime]
+@contextmanager
+def worker_for(runtime, python=sys.executable):
+    """A function that runs a case. It gives what went wrong, or None if the file is the model."""
+    command = [python, runner.__file__, runtime]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
+        def find_fault(case):
+            pickle.dump(case.job, process.stdin)
+            process.stdin.flush()
+            return fault_of(case, pickle.load(process.stdout))
 
-def run(command, cases):
-    """For each case, None if the runtime computes what the model does, or else what went wrong."""
-    with tempfile.TemporaryDirectory() as folder:
-        jobs, results = Path(folder, "jobs"), Path(folder, "results")
-        jobs.write_bytes(pickle.dumps([case.job for case in cases]))
-        subprocess.run([*command, jobs, results], check=True)
-        return list(map(fault_of, cases, pickle.loads(results.read_bytes())))
+        yield find_fault
 
 
 def fault_of(case, result):
     if isinstance(result, str):
         return result
     by_output = zip(*map(runner.arrays, result), strict=True)  # none from a compiler
-    for expected, allowed, parts in zip(case.expected, case.allowed, by_output, strict=False):
+    for index, (expected, parts) in enumerate(zip(case.expected, by_output, strict=False)):
         distance = np.abs(np.float64(parts).reshape(expected.shape) - expected).max()
-        if not distance <= allowed:
+        if distance != 0 and not distance <= (allowed := case.allowed()[index]):
             return f"{distance:.0f} steps off, where {allowed:.0f} are allowed"
     return None

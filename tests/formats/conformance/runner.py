@@ -1,9 +1,10 @@
-"""Runs files on one runtime, each in a process of its own with a time limit.
+"""A worker that runs files on one runtime, each in a forked process with a time limit.
 
-    python runner.py RUNTIME JOBS RESULTS
+    python runner.py RUNTIME
 
-It needs only NumPy and that runtime, so that any environment can run it. Both files are pickles of
-plain data. A job's result is the outputs of each run, or a text that says how it failed.
+It loads the runtime once, and then answers each job on its standard input until that closes. Jobs
+and results are pickles of plain data. A result is the outputs of each run, or a text that says how
+the job failed. It needs only NumPy and that runtime, so that any environment can run it.
 """
 
 import contextlib
@@ -129,12 +130,16 @@ def in_own_process(load, job):
         return f"{end}: {' '.join(log.read_text(errors='replace').split())[-400:]}"
 
 
-def main(load, jobs, results):
-    found = [in_own_process(load, job) for job in pickle.loads(Path(jobs).read_bytes())]
-    Path(results).write_bytes(pickle.dumps(found))
+def main(runtime):
+    load, module = RUNTIMES[runtime]
+    # Runtimes print to the standard output, so the results get a descriptor of their own.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as results:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        importlib.import_module(module)
+        while sys.stdin.buffer.peek():
+            pickle.dump(in_own_process(load, pickle.load(sys.stdin.buffer)), results)
+            results.flush()
 
 
 if __name__ == "__main__":
-    loader, module = RUNTIMES[sys.argv[1]]
-    importlib.import_module(module)
-    main(loader, *sys.argv[2:])
+    main(sys.argv[1])

@@ -1,10 +1,11 @@
 """Prints the two tables of docs/targets.md.
 
-    PYTHONPATH=tests python -m conformance.table [RUNTIME=PYTHON ...]
+    PYTHONPATH=tests python -m formats.conformance.table [RUNTIME=PYTHON ...]
 
 `tflite-runtime` and `openvino` need environments of their own. Give the Python of each to run it.
 """
 
+import itertools
 import sys
 from collections import Counter
 
@@ -41,8 +42,8 @@ def print_runs(cases, pythons):
     for title, runtime, target in ROWS:
         if runtime in ("tflite-runtime", "openvino") and runtime not in pythons:
             continue
-        command = harness.command_for(runtime, pythons.get(runtime, sys.executable))
-        faults = harness.run(command, list(cases[target].values()))
+        with harness.worker_for(runtime, pythons.get(runtime, sys.executable)) as find_fault:
+            faults = list(map(find_fault, cases[target].values()))
         counts = {}
         for ((name, bits), case), fault in zip(cases[target].items(), faults, strict=True):
             widths = "all" if runtime not in pythons else "int8" if bits == (8, 8) else "others"
@@ -65,8 +66,17 @@ def print_refusals(cases):
         print(f'| `"{target}"` | {" | ".join(cells)} |')
 
 
+def all_cases():
+    """By target, and then by a sample's name and widths."""
+    cases = {target: {} for _, _, target in ROWS}
+    for name, target in itertools.product(SAMPLES, cases):
+        if harness.has_own_files(name, target):
+            cases[target] |= {(name, b): x for b, x in harness.cases_for(name, target).items()}
+    return cases
+
+
 if __name__ == "__main__":
-    built = harness.cases_for(SAMPLES, dict.fromkeys(target for _, _, target in ROWS))
+    built = all_cases()
     print_runs(built, dict(argument.split("=") for argument in sys.argv[1:]))
     print()
     print_refusals(built)
