@@ -1,4 +1,9 @@
-"""The layers whose rounding costs a model's outputs most, and the rules that would mend them."""
+"""Attributes a model's output error to its layers, and suggests what to change.
+
+`comparison.py` shows the costliest layers and the rules to the user. The search uses the same costs
+to choose the layers that fall back to float. A cost is a share of the outputs' signal, as
+`sensitivity.py` estimates it.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,18 +24,29 @@ from kqat.layers.base import Mode
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import Key, LayerCall, Replay
 
+# The causes of error, in the words of the report.
 WEIGHTS, ROUNDING, CLIPPING = "rounded weights", "rounded output", "clipped output"
-# What a remedy may leave of the error that passes. It is small, as each cost is an estimate.
+# What a suggest_rules may leave of the error that passes. It is small, as each cost is an estimate.
 _HARMLESS = 0.25 * 10 ** (-LEAST_DECIBELS / 10)
 _MOST_RULES = 8
+# A layer matters if it has this share of all the error, or of what the costliest layer has.
 _GOOD_PART = 0.3
-BLAME_VALUES = 2**28  # how many values a search for the costly layers may go through
+# How many values, over all tensors and examples, the estimate of the costs may go through.
+BLAME_VALUES = 2**28
+# Each further bit divides the energy of the rounding error by four.
 _FINER_AT_16_BITS = 4.0 ** (WIDE - NARROW)
 
 
 @dataclass(frozen=True)
 class Fault:
-    """One cause of error at one call, and the share of the outputs' signal that it destroys."""
+    """One cause of error at one call.
+
+    Attributes:
+        call: Where the error arises.
+        cause: WEIGHTS, ROUNDING or CLIPPING.
+        cost: The share of the outputs' signal that it destroys.
+        cost_at_16_bits: The share that rounding the call's result to 16 bits would destroy.
+    """
 
     call: LayerCall
     cause: str
@@ -40,12 +56,12 @@ class Fault:
 
 @dataclass
 class LayerCost:
-    """What one layer of the float model costs the outputs.
+    """What the rounding in one layer of the float model costs the outputs.
 
     Attributes:
-        name: As a `Rule` names it.
+        name: The layer's name, as a `Rule` takes it.
         faults: Its causes of error, the greatest first.
-        share: Its share of all the layers' cost.
+        share: Its share of all the layers' cost, from 0 to 1.
     """
 
     name: str
@@ -54,10 +70,12 @@ class LayerCost:
 
     @property
     def cost(self) -> float:
+        """The share of the outputs' signal that the layer destroys."""
         return sum(fault.cost for fault in self.faults)
 
     @property
     def cause(self) -> str:
+        """The greatest cause: "rounded weights", "rounded output" or "clipped output"."""
         return self.faults[0].cause
 
     def to_dict(self) -> dict[str, Any]:
@@ -65,7 +83,18 @@ class LayerCost:
 
 
 def layer_costs(probe: Probe, answers: Answers, examples: int) -> list[LayerCost]:
-    """Each layer's cost on so many examples, the greatest first."""
+    """Estimate what each layer's rounding costs the outputs.
+
+    Each call's own errors are weighed by the outputs' gradient at its result.
+
+    Args:
+        probe: The quantized model and its data.
+        answers: The model's figures, which say how much signal each output has.
+        examples: How many of the probe's examples to use.
+
+    Returns:
+        The layers that cost anything, the costliest first.
+    """
     first = next(probe.sample.batches(1, stop=1))
     grids = {
         call: ([signal.grid for signal in signals], results[0].grid)
@@ -78,6 +107,7 @@ def layer_costs(probe: Probe, answers: Answers, examples: int) -> list[LayerCost
             if at.gradient is not None and at.call.site.format and not at.call.site.only_observes:
                 for cause, error in _errors(at, *grids[at.call]).items():
                     damages[at.call, cause].add(at.gradient, error, count)
+                # Uniform rounding noise has the variance step^2 / 12.
                 step = float(Grid.unpack(grids[at.call][1]).scale)
                 wide[at.call] += float(tf.reduce_sum(tf.square(at.gradient * step))) / 12
 
@@ -96,7 +126,7 @@ def layer_costs(probe: Probe, answers: Answers, examples: int) -> list[LayerCost
 
 
 def _errors(at: Slopes, input_grids: Sequence[tf.Tensor], packed: tf.Tensor) -> dict[str, Any]:
-    """What the call's own rounding adds to its exact result, by cause."""
+    """What a call's own rounding adds to its exact result, by cause. `packed` is its grid."""
     call, errors, unrounded = at.call, {}, at.values
     signals = [x._replace(grid=grid) for x, grid in zip(at.signals, input_grids, strict=True)]
     if isinstance(call.layer, QuantizedLinear) or call.site.constants:
@@ -110,11 +140,23 @@ def _errors(at: Slopes, input_grids: Sequence[tf.Tensor], packed: tf.Tensor) -> 
     return errors
 
 
-def remedy(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
-    """Rules under which the answers should survive, as code. Empty if it would take many."""
+def suggest_rules(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
+    """Suggest the rules under which the answers should survive.
+
+    It takes the costliest faults in turn, until the rest is harmless. Narrow weights get 8 bits,
+    and activations get 16 where that is enough. Any other layer is kept in float.
+
+    Args:
+        replay: The quantized model.
+        layers: Its layers' costs, from `layer_costs`.
+
+    Returns:
+        Python source for each `kqat.Rule`. It is empty if rules would not help, if it would take
+        many, or if the target might not run their result.
+    """
     faults = sorted((f for layer in layers for f in layer.faults), key=lambda f: -f.cost)
     left = np.cumsum([fault.cost for fault in faults][::-1])[::-1]
-    inputs = {port.layer_name for port in feeding.model_ports(replay.model)[0]}
+    inputs = _input_layers(replay)
     skipped: list[str] = []
     widths: dict[str, list[int]] = {}
     for fault, remaining in zip(faults, left, strict=True):
@@ -122,7 +164,7 @@ def remedy(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
         if remaining < _HARMLESS and fault is not faults[0]:
             break
         if fault.cause == CLIPPING:
-            return []  # the range is at fault, and calibration mends that
+            return []  # the range is at fault, and calibration fixes that
         if fault.cause == WEIGHTS:
             if _weight_bits(call) < NARROW:
                 widths.setdefault(call.origin, _widths(call))[0] = NARROW
@@ -151,40 +193,47 @@ def remedy(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
 def layers_to_keep_in_float(
     replay: Replay, layers: Sequence[LayerCost], only_ends: bool
 ) -> list[str]:
-    """The few layers that most of the error comes from, by the names that a `Rule` takes.
+    """Choose the few layers that most of the error comes from, to fall back to float.
 
-    `layers` are the model's costs. With `only_ends`, it names only a layer at an input or an
-    output, and only if that causes a good part of the error.
+    A layer whose error comes from weights of under 8 bits is never chosen, as more bits cost less.
+
+    Args:
+        replay: The quantized model.
+        layers: Its layers' costs, from `layer_costs`.
+        only_ends: Whether to consider only the costliest layer, and only if that lies at an input
+            or an output and causes a good part of the error.
+
+    Returns:
+        The layers' names, as a `Rule` takes them. There may be none.
     """
-    inputs = {port.layer_name for port in feeding.model_ports(replay.model)[0]}
-    floats, ends = set(replay.float_layers), _layers_at_ends(replay)
+    unquantized = _input_layers(replay) | set(replay.float_layers)
     found: list[str] = []
     for layer in layers:
         fault = layer.faults[0]
-        is_port = fault.call.origin in inputs | floats or fault.call.site.op == "Quantize"
+        is_port = fault.call.origin in unquantized or fault.call.site.op == "Quantize"
         calls = _sharing_grid(replay, fault.call) if is_port else [fault.call]
         if fault.cause != WEIGHTS and not is_port:
-            calls += _on_the_way_out(replay, fault.call)
-        names = [x for call in calls for x in call.site.origins if x not in inputs | floats]
+            # These would round its result again, even if the layer itself were in float.
+            sharing = _sharing_grid(replay, fault.call)
+            calls += [call for call in sharing if call.site.placement is Placement.SHARED]
+        names = [x for call in calls for x in call.site.origins if x not in unquantized]
         is_narrow = fault.cause == WEIGHTS and _weight_bits(fault.call) < NARROW
         if only_ends:
             is_due = layer.share >= _GOOD_PART and not is_narrow
-            return [x for x in dict.fromkeys(names) if x in ends and is_due]
+            at_ports = _layers_at_ports(replay)
+            return [x for x in dict.fromkeys(names) if x in at_ports and is_due]
         if found and layer.share < layers[0].share * _GOOD_PART:
             break
         found += [] if is_narrow else names
     return list(dict.fromkeys(found))[:_MOST_RULES]
 
 
-def _on_the_way_out(replay: Replay, maker: LayerCall) -> list[LayerCall]:
-    """The calls that would round the maker's result again, even if the maker were in float."""
-    return [
-        call for call in _sharing_grid(replay, maker) if call.site.placement is Placement.SHARED
-    ]
+def _input_layers(replay: Replay) -> set[str]:
+    return {port.layer_name for port in feeding.model_ports(replay.model)[0]}
 
 
-def _layers_at_ends(replay: Replay) -> set[str]:
-    """Those with no integer layer between them and an input, or between them and an output."""
+def _layers_at_ports(replay: Replay) -> set[str]:
+    """The layers with no integer layer between them and an input, or between them and an output."""
     calls, found = replay.deployed_calls(), set[str]()
     for keys, order in ((set(replay.inputs), calls), (set(replay.outputs), calls[::-1])):
         for call in order:
@@ -201,15 +250,16 @@ def _weight_bits(call: LayerCall) -> int:
 
 
 def _widths(call: LayerCall) -> list[int]:
+    """The bits of a call's weights and of its result, as a `Rule` takes them."""
     return [_weight_bits(call), call.site.format.bits if call.site.format else NARROW]
 
 
-def _sharing_grid(replay: Replay, maker: LayerCall) -> list[LayerCall]:
+def _sharing_grid(replay: Replay, producer: LayerCall) -> list[LayerCall]:
     """The calls that make, pass on or read the values on a call's grid. All need its width."""
     calls = replay.deployed_calls()
-    found = [call for call in calls if call.grid is maker.grid]
-    if maker.site.op == "Quantize":  # it only converts what another layer made
-        found += [call for call in calls if set(call.outputs) & set(maker.inputs)]
+    found = [call for call in calls if call.grid is producer.grid]
+    if producer.site.op == "Quantize":  # it only converts what another layer made
+        found += [call for call in calls if set(call.outputs) & set(producer.inputs)]
     keys: set[Key] = {key for call in found for key in call.outputs}
     for call in calls:
         if keys.intersection(call.reads):

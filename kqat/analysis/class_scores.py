@@ -1,4 +1,9 @@
-"""What counts as signal in a classifier's outputs, whose variation alone would misjudge them."""
+"""What counts as signal in a classifier's outputs, which their variation alone would misjudge.
+
+There are two cases. Confident probabilities hardly vary among the examples of one class, so they
+are credited with more signal. And among many classes only the top scores matter, so errors in the
+others are left out. `answers.py` applies both.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,9 +13,12 @@ from kqat.analysis.columns import FEW_COLUMNS, Sums
 from kqat.analysis.figures import LEAST_DECIBELS
 from kqat.analysis.output_parts import Values
 
-# Of many classes' scores, most are far from ever being chosen, and their errors change no answer.
+# With this many classes, most scores are far from being chosen, and their errors change no answer.
+# The top five are judged then, if at least half of `_MANY_WINNERS` classes win at some time.
 MANY_CLASSES, _LEADERS, _MANY_WINNERS = 50, 5, 20
-_CLEAR_LEAD = 5.0  # in deviations. The greatest of a thousand normal values has about 3.2
+# How many standard deviations the top score must stand out by, on average. The greatest of a
+# thousand normal values has about 3.2.
+_CLEAR_LEAD = 5.0
 # Probabilities are decisive if they are this far from even odds, as a share of the farthest.
 _DECISIVE = {Values.SOFTMAX: 0.5, Values.SIGMOID: 0.75}
 # Decisive ones hardly vary among the examples of one class. They count as varying this many times
@@ -19,9 +27,12 @@ _ONE_CLASS, _ONE_STEP, _ONE_DOUBT = 5.0, 10 ** (LEAST_DECIBELS / 10) / 256**2, 0
 
 
 def signal_of_probabilities(sums: Sums, values: Values, is_vector: bool) -> float:
-    """The energy that decisive probabilities are credited with. It is 0 for any other values.
+    """The energy that confident probabilities are credited with. It is 0 for any other values.
 
-    `is_vector` says that each example has one row of them, and not a map or a sequence.
+    Args:
+        sums: The sums of the output, or of one of its columns.
+        values: Whether the values come from a softmax, a sigmoid or neither.
+        is_vector: Whether each example has one row of them, and not a map or a sequence.
     """
     if values is Values.ANY:
         return 0.0
@@ -38,7 +49,17 @@ def signal_of_probabilities(sums: Sums, values: Values, is_vector: bool) -> floa
 
 @dataclass
 class Leaders:
-    """The few greatest of a classifier's many scores, each taken from its example's mean."""
+    """Running sums over the five top scores of a classifier with many classes.
+
+    Each score is taken relative to its row's mean, as a shift of all the scores changes no answer.
+
+    Attributes:
+        signal: The energy of the float model's scores, at each model's top five classes.
+        error: The energy of the difference between the models, at those classes.
+        leads: The sum over rows of the top score, in standard deviations of its row.
+        rows: How many rows of scores there were.
+        winners: The classes that the float model has chosen.
+    """
 
     signal: float = 0.0
     error: float = 0.0
@@ -47,6 +68,7 @@ class Leaders:
     winners: set[int] = field(default_factory=set)
 
     def add(self, expected: np.ndarray, actual: np.ndarray) -> None:
+        """Take in a batch of scores from each model, with the classes on the last axis."""
         a, b = (x.reshape(-1, x.shape[-1]) for x in (expected, actual))
         a, b = (x - x.mean(1, keepdims=True) for x in (a, b))
         self.leads += float(np.sum(a.max(1) / (a.std(1) + 1e-30)))
@@ -58,13 +80,17 @@ class Leaders:
         self.error += float(np.square(a - b).sum())
 
     @property
-    def apply(self) -> bool:
+    def are_clear(self) -> bool:
         """Whether one class stands out in each example, and not always the same one."""
         varies = len(self.winners) >= max(min(self.rows, _MANY_WINNERS) / 2, 2)
         return varies and self.leads > _CLEAR_LEAD * self.rows
 
     def emphasis(self, scores: np.ndarray) -> np.ndarray | None:
-        if not self.apply:
+        """Factors that scale errors in the top scores to shares of the signal, and others to 0.
+
+        It returns None unless the leaders are clear.
+        """
+        if not self.are_clear:
             return None
         least = np.partition(scores, -_LEADERS, -1)[..., -_LEADERS, None]
         # `signal` counts each leader twice: once for each model that names it.

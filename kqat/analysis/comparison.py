@@ -1,18 +1,28 @@
-"""The findings of `compare`: whether the answers are kept, and if not, where they are lost."""
+"""The report of `kqat.compare`: whether the answers are kept, and if not, where they are lost.
+
+`kqat.verify` includes such a report in its own, and `quantize_model` takes its warning from one.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kqat.analysis.answers import Answers
-from kqat.analysis.blame import BLAME_VALUES, CLIPPING, WEIGHTS, LayerCost, layer_costs, remedy
+from kqat.analysis.blame import (
+    BLAME_VALUES,
+    CLIPPING,
+    WEIGHTS,
+    LayerCost,
+    layer_costs,
+    suggest_rules,
+)
 from kqat.analysis.figures import Figures
 from kqat.analysis.sensitivity import Probe
 from kqat.core import pages
 from kqat.core.files import PathLike
 from kqat.core.tables import printable, table
 
-_LISTED = 8
+_LISTED = 8  # how many of the costliest layers the table shows
 
 
 @dataclass(repr=False)
@@ -20,12 +30,12 @@ class Comparison:
     """The result of `compare`. It prints with its verdict first, and is true if `ok` is.
 
     Attributes:
-        subject: What was set against the float model.
-        examples: How many were run.
-        outputs: The figures of each output, or of each part of one that was concatenated. A
-            detail that is lost, such as a column, follows its output.
-        layers: The layers by what their rounding costs the outputs, the greatest first.
-        rules: As code, the rules under which the answers should survive, if a few suffice.
+        subject: What was compared with the float model, such as "the file".
+        examples: How many examples were run.
+        outputs: The figures of each output, or of each part of one that was concatenated. A detail
+            that is lost, such as a column, follows its output.
+        layers: The layers by what their rounding costs the outputs, the costliest first.
+        rules: Python source for the rules under which the answers should survive, if a few suffice.
         advice: What to do if the answers are lost, in words.
     """
 
@@ -51,7 +61,7 @@ class Comparison:
 
     @property
     def top1_agreement(self) -> float | None:
-        """The least of any output. None if none has classes to choose from."""
+        """The least share of equal choices in any output. None if no output makes choices."""
         return min((x.agreement for x in self.outputs if x.agreement is not None), default=None)
 
     @property
@@ -61,7 +71,7 @@ class Comparison:
         return f"{opening} the float model's answers. On {self.examples:,} examples, {self.worst}."
 
     def tables(self) -> dict[str, tuple[list[str], list[list[str]]]]:
-        """By title, the header and the rows of each table."""
+        """For each table of the report, its title mapped to its header and its rows."""
         outputs = [
             [
                 ", ".join(filter(None, [x.output, x.part and f"part {x.part}", x.detail])),
@@ -96,7 +106,7 @@ class Comparison:
         }
 
     def markup(self) -> list[str]:
-        """What a page shows below the verdict."""
+        """The pieces of HTML that a page shows below the verdict."""
         parts = [pages.paragraph(self.advice)] if self.advice else []
         for title, content in self.tables().items():
             parts += [pages.heading(title), pages.table(*content)]
@@ -118,9 +128,14 @@ def explained(
     has_drifted: bool = False,
     values: int = BLAME_VALUES,
 ) -> Comparison:
-    """The answers, with the layers that cost them most.
+    """Make the report for a model's figures, with its costliest layers and any advice.
 
-    `has_drifted` says that they are lost even with nothing rounded. `values` bounds the work.
+    Args:
+        subject: What the verdict calls the model or the file.
+        answers: Its figures against the float model.
+        probe: The quantized model and its data, on which the layers' costs are estimated.
+        has_drifted: Whether the answers are lost even with nothing rounded.
+        values: How many values, over all tensors and examples, that estimate may go through.
     """
     layers = layer_costs(probe, answers, max(probe.examples_within(values), 2))
     result = Comparison(subject, answers.examples, answers.figures, layers)
@@ -130,12 +145,13 @@ def explained(
             "from another model. Compare it with kqat.to_float(q) to see what rounding costs."
         )
     elif not result.ok:
-        result.rules = remedy(probe.replay, layers)
+        result.rules = suggest_rules(probe.replay, layers)
         result.advice = _advice(layers, result.rules)
     return result
 
 
 def _advice(layers: Sequence[LayerCost], rules: Sequence[str]) -> str:
+    """Say which layer costs most, and what the user can do about its kind of error."""
     automatic = "kqat.auto_quantize(model, data) chooses what each layer needs."
     if not layers:
         return automatic

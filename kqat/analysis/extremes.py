@@ -1,7 +1,10 @@
-"""The examples with the rarest values, found in one pass over any amount of data.
+"""Finds the examples with the rarest values, in one pass over any amount of data.
 
-A random sample misses an event that is one row in a thousand, though a model may exist only to
-find it. Such a row makes some tensor of the model unusually large or small, which marks it here.
+A random sample misses an event that is one row in a thousand, though a model may exist only to find
+it. Such a row makes some tensor of the model unusually large or small, which marks it here. The
+search and the check in `quantize_model` add these examples to their random samples.
+
+A "record" here is the greatest or the least value so far, and its "holder" the example that set it.
 """
 
 import itertools
@@ -17,6 +20,7 @@ from kqat.core.data.sampling import Batch, Sample
 from kqat.layers.base import Signal
 from kqat.layers.replay import LayerCall, Replay
 
+# One item of a walk through a model: a call, what it read, and what it gave.
 Visit = tuple[LayerCall, list[Signal], list[Signal]]
 
 # Each column of a tensor is watched if it and an example have at most this many values.
@@ -27,7 +31,11 @@ _RARE = 0.2
 
 
 class _Records:
-    """The least and the greatest value of a tensor, and of each of its columns if it is small."""
+    """The least and the greatest values of one tensor, with the examples that hold them.
+
+    Column 0 stands for the whole tensor. Each column keeps so many `holders`, from different
+    batches.
+    """
 
     def __init__(self, columns: int, holders: int) -> None:
         # The least values are negated, so that greater is always more extreme.
@@ -36,7 +44,10 @@ class _Records:
         self._total, self._batches = np.zeros((2, columns)), 0
 
     def add(self, extremes: np.ndarray, start: int, example: Callable[[int], Batch]) -> None:
-        """Take a batch of shape (examples, 2, columns). `example(start)` copies its first."""
+        """Take in each example's negated least and its greatest values, as (examples, 2, columns).
+
+        `example(start + i)` copies the inputs of the i-th of these examples.
+        """
         highest = extremes.max(0)
         self._total, self._batches = self._total + highest, self._batches + 1
         for side, column in np.argwhere(highest > self._best.min(0)):
@@ -45,25 +56,32 @@ class _Records:
             self._holders[place] = example(start + int(extremes[:, side, column].argmax()))
 
     def rarest(self) -> list[tuple[float, Batch]]:
-        """How rare each record is, with its example. The whole tensor's come first."""
+        """The rare records, each as its rarity and its example. The whole tensor's come first."""
         span = self._best.max(0).sum(0)
         with np.errstate(invalid="ignore", divide="ignore"):
             rarity = (self._best - self._total / self._batches) / span
-        places = sorted(
-            np.argwhere(rarity > _RARE).tolist(), key=lambda at: (at[2] > 0, -rarity[*at])
-        )
+        places = np.argwhere(rarity > _RARE).tolist()
+        places.sort(key=lambda at: (at[2] > 0, -rarity[*at]))
         return [(rarity[*at], self._holders[*at]) for at in places]
 
 
 class Extremes:
-    """Watches walks through a model, and keeps the examples that set its tensors' records."""
+    """Watches walks through a quantized model, and keeps the examples that set its records."""
 
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
         self._records: dict[tuple[Hashable, int], _Records] = {}
 
     def watching(self, batch: Batch, walk: Iterable[Visit]) -> Iterator[Visit]:
-        """The walk on this batch, which the caller must take to its end."""
+        """Pass on a walk through the model, and note the extremes of its outputs and grids.
+
+        Args:
+            batch: The walk's inputs, with an array for each.
+            walk: The result of `Replay.walk` on that batch.
+
+        Yields:
+            Each item of the walk. The caller must take them all.
+        """
         example = cache(lambda row: [array[row].copy() for array in batch])
         for call, signals, results in walk:
             for key, result in zip(call.outputs, results, strict=True):
@@ -72,6 +90,7 @@ class Extremes:
             yield call, signals, results
 
     def _add(self, key: Any, values: np.ndarray, batch: Batch, example: Callable) -> None:
+        """Update one tensor's records. Its columns are watched too, if that is cheap."""
         count, is_output = len(batch[0]), key in self._replay.outputs
         if not values.ndim or not values.size or len(values) % count:
             return  # it has no row for each example
@@ -88,7 +107,10 @@ class Extremes:
             self._records[name].add(extremes[start : start + BATCH_SIZE], start, example)
 
     def rarest(self, count: int) -> Sample:
-        """At most so many rare examples. The tensors take turns, and the outputs go first."""
+        """Give at most `count` rare examples, each once.
+
+        The tensors take turns to add their rarest example, and the outputs go first.
+        """
         queues = [
             (key in self._replay.outputs, rare)
             for (key, _), records in self._records.items()

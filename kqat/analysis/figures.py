@@ -1,4 +1,7 @@
-"""One line of a verdict on a model's answers, and the marks that pass."""
+"""One figure of a verdict on a model's answers, and the marks that pass.
+
+`Answers` makes these records, and users see them as `Comparison.outputs`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -25,16 +28,16 @@ class Aspect(Enum):
 
 @dataclass(frozen=True)
 class Figures:
-    """What is kept of one output, of one part of a concatenated output, or of a detail of those.
+    """What is kept of one output, of one part of a concatenated output, or of a detail of either.
 
     Attributes:
         output: The output's name.
         part: The layer that made this part, or None for a whole output.
         decibels: The signal over the error. None for integers, and infinite if there is no error.
         agreement: The share of equal top-1 choices or integers. None if the output has neither.
-        aspect: What it looks at.
-        detail: Which columns or which difference that is, in words. None for the whole.
-        least: The decibels that pass, or for integers the share.
+        aspect: Whether the figure is for the whole, or for which kind of detail.
+        detail: Which columns or which difference it is for, in words. None for the whole.
+        least: The decibels that pass, or for integers the share of equal values.
     """
 
     output: str
@@ -47,7 +50,10 @@ class Figures:
 
     @property
     def margin(self) -> float:
-        """By how many decibels it passes."""
+        """By how many decibels the figure passes. It is negative if the figure fails.
+
+        For integers, it compares the share of wrong values with the share that is allowed.
+        """
         if self.decibels is not None:
             return self.decibels - self.least
         wrong = 1 - (self.agreement or 0)
@@ -55,17 +61,19 @@ class Figures:
 
     @property
     def ok(self) -> bool:
+        """Whether the figure passes."""
         return self.margin >= 0
 
     @property
     def is_at_chance(self) -> bool:
-        """Whether next to nothing is left."""
+        """Whether next to nothing of the answers is left."""
         if self.decibels is None:
             return not self.ok and (self.agreement or 0) < _CHANCE_EQUAL
         return self.decibels < _CHANCE_DECIBELS
 
     @property
     def title(self) -> str:
+        """What the figure is about, as a phrase such as "column 2 of output 'boxes'"."""
         names = [self.detail, self.part and f"the part '{self.part}'", f"output '{self.output}'"]
         return " of ".join(filter(None, names))
 
@@ -75,6 +83,7 @@ class Figures:
         return f"{self.title} keeps {self.decibels:.1f} dB of signal ({self.least:.0f} passes)"
 
     def to_dict(self) -> dict[str, Any]:
+        """The figure as data that JSON can hold. Infinite decibels become None."""
         decibels = self.decibels
         return {
             "output": self.output,
@@ -87,7 +96,7 @@ class Figures:
 
 
 def in_decibels(signal: float, error: float) -> float:
-    """The ratio of two energies. It is infinite with no error, and NaN counts as the worst."""
+    """The ratio of two energies in decibels. No error gives infinity, and NaN minus infinity."""
     if error == 0:
         return math.inf
     ratio = signal / error

@@ -1,7 +1,8 @@
-"""A quantized model's deployed form as a function whose weights and grids are worked out already.
+"""Gives a deployed model as a function whose weights and grids are constants already.
 
-Tracing the model itself gives the same values. But nine in ten of its operators fold weights and
-fit grids, and each takes far longer to trace and freeze than to run.
+`formats/graphdef.py` traces this function to write a `.pb` file. Tracing the Keras model itself
+gives the same values. But nine in ten of its operators fold weights and fit grids, and each takes
+far longer to trace and freeze than to run.
 """
 
 import re
@@ -22,7 +23,15 @@ _Sample = tuple[list[Signal], list[Signal]]  # what a call read and gave, on mad
 
 
 def deployed_function(replay: Replay) -> Callable[..., list[tf.Tensor]]:
-    """It takes the model's flat inputs and gives its flat outputs, for the present weights."""
+    """Make a traceable function that computes the deployed model, with its present weights.
+
+    Args:
+        replay: The quantized model, whose ranges have seen data.
+
+    Returns:
+        A function that takes a tensor for each of the model's inputs, and gives a list of its
+        outputs. It rounds with fake quantization, so all real values are floats.
+    """
     samples = _samples(replay)
 
     @tf.autograph.experimental.do_not_convert
@@ -30,6 +39,7 @@ def deployed_function(replay: Replay) -> Callable[..., list[tf.Tensor]]:
         found = {key: Signal(x, no_grid()) for key, x in zip(replay.inputs, inputs, strict=True)}
         for call in replay.calls:
             signals = [found[key] for key in call.inputs]
+            # A name scope allows only some characters, and fewer at its start.
             with tf.name_scope(re.sub(r"^(?![A-Za-z0-9.])|[^A-Za-z0-9_./]", "x", call.name)):
                 if call in samples and _is_plain(call):
                     results = [_with_known_grids(call, signals, *samples[call])]
@@ -44,7 +54,10 @@ def deployed_function(replay: Replay) -> Callable[..., list[tf.Tensor]]:
 
 
 def _samples(replay: Replay) -> dict[LayerCall, _Sample]:
-    """None at all if a grid may follow the inputs' sizes, or the model runs on no usual size."""
+    """Run the model on made-up inputs, and return what each call read and gave.
+
+    It returns nothing if a grid may depend on the inputs' sizes, or if no usual size runs.
+    """
     for call in replay.calls:
         program = call.site.program
         constants = [program.results[index] for index in call.site.constants]
@@ -58,7 +71,7 @@ def _samples(replay: Replay) -> dict[LayerCall, _Sample]:
 
 
 def _is_plain(call: LayerCall) -> bool:
-    """Whether it is an operator, a clamp and a grid of kqat's own, and nothing more."""
+    """Whether a call is just an operator, a clamp and a grid of kqat's own."""
     if call.grid is None or call.grid.custom or call.shared_grid or call.site.only_observes:
         return False
     if isinstance(call.layer, QuantizedLinear):
@@ -70,14 +83,17 @@ def _is_plain(call: LayerCall) -> bool:
 def _with_known_grids(
     call: LayerCall, signals: Sequence[Signal], read: list[Signal], given: list[Signal]
 ) -> Signal:
+    """Compute a plain call on `signals`, with the weights and grid of its sample run.
+
+    `read` and `given` are the call's inputs and results in that run.
+    """
     layer, index, bias = call.layer, call.site_index, None
     with tf.init_scope():
         grid = Grid(*given[0].grid.numpy())
         weights = layer.deployed(read, index) if isinstance(layer, QuantizedLinear) else None
     if weights is None:
-        z = layer.compute(
-            layer.rounded_operands(signals, index, Mode.DEPLOYED), index, Mode.DEPLOYED
-        )
+        operands = layer.rounded_operands(signals, index, Mode.DEPLOYED)
+        z = layer.compute(operands, index, Mode.DEPLOYED)
     else:
         x = signals[call.site.program.source(0) or 0].values
         kernel, bias = layer.marked(weights.kernel, weights.grid), weights.bias

@@ -1,4 +1,8 @@
-"""What a quantized model is made of: its grids and its integers."""
+"""`kqat.summary` and `kqat.integer_weights`: the grids and integers of a quantized model.
+
+Both run the model once on made-up inputs, as it is deployed. So they show what an export would
+hold, with batch normalization folded in.
+"""
 
 from typing import Any
 
@@ -48,6 +52,7 @@ def summary(q: compat.Model) -> str:
 
 
 def _operator(call: LayerCall) -> str:
+    """The summary's text for what a call computes, such as "conv + BN + ReLU"."""
     site = call.site
     parts = [site.attrs["kind"] if site.op == "Linear" else site.op.removesuffix("V2")]
     if isinstance(call.layer, KeptLayer):
@@ -60,6 +65,7 @@ def _operator(call: LayerCall) -> str:
 
 
 def _weights(call: LayerCall) -> str:
+    """The summary's text for a call's weights, such as "int8 per channel". Empty if it has none."""
     if not isinstance(call.layer, QuantizedLinear):
         unit = "row" if call.site.table_bits else "tensor"
         return f"int{constant_format(call.site).bits} per {unit}" if call.site.constants else ""
@@ -70,11 +76,13 @@ def _weights(call: LayerCall) -> str:
 
 
 def _structure(call: LayerCall) -> str:
+    """The summary's text for any pruning or clustering that the call's weights keep."""
     entries = call.layer.own.entries if call.layer.own else []
     return "".join(f", {spec.structure}" for spec, _ in entries if spec.structure)
 
 
 def _grid(call: LayerCall, result: Signal) -> list[str]:
+    """The summary's texts for the type and the range of a call's result."""
     if call.site.op in ("FloatLayer", "TrainingOnly"):
         return ["float" if call.site.op == "FloatLayer" else "training only", ""]
     if call.site.only_observes:
@@ -88,7 +96,10 @@ def _grid(call: LayerCall, result: Signal) -> list[str]:
 
 
 class _WeightsByLayer(dict[str, IntegerWeights]):
-    """It also answers to `aliases`, which it does not list, so that no kernel counts twice."""
+    """A dict that also finds its entries by `aliases`, the names of the float model's layers.
+
+    It does not list the aliases, so that a loop over it counts no kernel twice.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -133,6 +144,7 @@ def integer_weights(q: compat.Model) -> dict[str, IntegerWeights]:
 
 
 def _constant_integers(call: LayerCall, signals: list[Signal]) -> IntegerWeights:
+    """The integers of a call's first constant operand, such as an embedding table."""
     operands = call.layer.rounded_operands(signals, call.site_index, Mode.DEPLOYED)
     values, packed = operands[call.site.constants[0]]
     grid, codes = Grid.unpack(packed), constant_format(call.site)

@@ -1,4 +1,10 @@
-"""Which values of an output came from which operand of a concatenation, and what they are."""
+"""Finds the parts of a model's output, and tells which of them are probabilities.
+
+A detector may concatenate boxes in pixels with scores from 0 to 1. One figure for the whole would
+hide the loss of the scores, so `Answers` judges each part apart. The parts are found by following
+an output back through the operators that only move values about. `layouts` does that for a
+quantized model, and each file format has a counterpart for its own operators.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +21,7 @@ from kqat.ir.ops import Placement
 from kqat.layers.base import Mode, Signal
 from kqat.layers.replay import Key, Replay
 
+# Besides reshapes, these operators move values about and change none.
 _MOVING = ("ConcatV2", "Transpose", "StridedSlice", "Slice", "ReverseV2")
 
 
@@ -31,15 +38,15 @@ _PROBABILITIES = {"Sigmoid": Values.SIGMOID, "Softmax": Values.SOFTMAX}
 
 @dataclass(frozen=True)
 class Step:
-    """How a tensor is made, as far as that concerns where its values come from.
+    """How one tensor is made, as far as that says where its values come from.
 
     Attributes:
-        name: That of the layer which makes it.
+        name: The name of the layer that makes it.
         shape: Its shape in a run on one batch.
-        sources: The tensors whose values it passes on. None if it mixes them.
-        arrange: Puts arrays of the shapes of `sources` where it puts their values.
+        sources: The tensors whose values it passes on, each in some place. Empty if it mixes them.
+        arrange: Given an array in the shape of each source, moves the values as the operator does.
         scores_classes: Whether it is a softmax or a Dense layer, whose greatest value is a choice.
-        gives: What its values are. None if it passes them on unchanged.
+        gives: What sort its values are. None if it passes them on unchanged.
     """
 
     name: str
@@ -52,13 +59,14 @@ class Step:
 
 @dataclass(frozen=True)
 class Layout:
-    """One output of a model.
+    """What one output of a model is made of.
 
     Attributes:
         name: The output's name.
-        parts: By layer, where its values lie in one example. Empty unless there are several.
+        parts: For each layer that made a part, a mask of its values in the shape of one example.
+            Empty unless there are several parts.
         has_classes: Whether the greatest value on the last axis is the model's answer.
-        values: What those of each part are. The key None stands for the whole.
+        values: The sort of each part's values. The key None stands for the whole output.
     """
 
     name: str
@@ -67,11 +75,24 @@ class Layout:
     values: dict[str | None, Values] = field(default_factory=dict)
 
     def values_of(self, part: str | None) -> Values:
+        """The sort of a part's values, or with None of the whole output's. A mix counts as ANY."""
         return self.values.get(part, Values.ANY)
 
 
 def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> Layout:
-    """Follow an output back through the operators that only move values about."""
+    """Follow an output back through the operators that only move values about.
+
+    Each tensor where that ends is filled with a label. The labels are then moved forward as the
+    values would be, which shows where each part lies.
+
+    Args:
+        name: The output's name.
+        output: Its tensor, in whatever form `step_for` takes.
+        step_for: Tells how a tensor is made.
+
+    Returns:
+        The output's parts, and what their values are.
+    """
     steps: dict[Any, Step] = {}
 
     def sources(tensor: Any) -> Sequence[Any]:
@@ -102,11 +123,11 @@ def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> L
 
 
 def layouts(replay: Replay, shapes: dict[Key, tf.TensorSpec]) -> list[Layout]:
-    """Those of a quantized model's outputs. `shapes` has each tensor's in a run on one batch."""
-    makers = {key: call for call in replay.calls for key in call.outputs}
+    """Describe each output of a quantized model. `shapes` has each tensor's spec for one batch."""
+    producers = {key: call for call in replay.calls for key in call.outputs}
 
     def step_for(key: Key) -> Step:
-        call, shape = makers.get(key), tuple(shapes[key].shape)
+        call, shape = producers.get(key), tuple(shapes[key].shape)
         if call is None:
             return Step("input", shape)
         op, site = call.op, call.site

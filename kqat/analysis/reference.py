@@ -1,4 +1,8 @@
-"""Running the user's float model as the measure of a quantized one."""
+"""Runs the user's float model, as the reference that a quantized model or a file is judged by.
+
+`kqat.compare`, `kqat.verify` and post-training tuning use it. Without a float model, a quantized
+model is instead judged against itself with nothing rounded.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,16 +19,19 @@ from kqat.core.errors import KqatError
 from kqat.layers.base import Mode
 from kqat.layers.replay import is_flat_quantized
 
-_ENOUGH = 32
+_ENOUGH = 32  # examples to tell whether two models differ in more than rounding
 
 
 class Reference:
-    """A float model that takes a flat batch, and gives its outputs flat.
+    """A float model that takes a list of arrays, and gives a list of arrays.
 
     Args:
-        model: The float model.
-        nesting: How to nest its inputs, if it does not state them.
+        model: The float Keras model.
+        nesting: A structure to nest the inputs in, for a model that does not state its own.
         outputs: How many outputs it must have.
+
+    Raises:
+        KqatError: If `model` is no Keras model, or is quantized.
     """
 
     def __init__(self, model: Any, nesting: Any, outputs: int) -> None:
@@ -35,6 +42,10 @@ class Reference:
         self._ports = None if ends is None else feeding.ports(ends.inputs)
 
     def __call__(self, batch: Batch) -> list[np.ndarray]:
+        """Run the model for inference on an array for each input. Real outputs come as float32.
+
+        A stateful model starts from zero states, and gets its own back afterwards.
+        """
         if self._ports is not None:
             batch = feeding.conformed(batch, self._ports, "The data")
         states, count = compat.kept_states(self._model), len(batch[0])
@@ -60,7 +71,17 @@ class Reference:
     def answers(
         self, probe: Probe, batches: Iterable[Batch], mode: Mode, so_far: Answers | None = None
     ) -> Answers:
-        """What the probe's model keeps of the answers on these batches, added to `so_far`."""
+        """Judge a quantized model against this float model.
+
+        Args:
+            probe: Holds the quantized model.
+            batches: The examples to run.
+            mode: How to run the quantized model: DEPLOYED, or FLOAT to round nothing.
+            so_far: Earlier figures to add these batches to, in place. None starts afresh.
+
+        Returns:
+            The figures of all the outputs.
+        """
         answers = so_far or Answers()
         with probe.replay.keeping_weights({}):
             for batch in batches:
@@ -69,12 +90,15 @@ class Reference:
         return answers
 
     def differs_from(self, probe: Probe) -> bool:
-        """Whether a quantized model gives other answers even with nothing rounded."""
+        """Whether the probe's model gives other answers even with nothing rounded.
+
+        That happens if it was trained further, or made from another model.
+        """
         return not self.answers(probe, probe.large_batches(stop=_ENOUGH), Mode.FLOAT).ok
 
 
 def check_is_reference(model: Any) -> None:
-    """Refuse what cannot be the float model."""
+    """Raise a KqatError unless `model` is a Keras model that is not a quantized one."""
     if not compat.is_model(model):
         raise KqatError(f"Expected the float Keras model, but got {type(model).__name__}.")
     if is_flat_quantized(model):

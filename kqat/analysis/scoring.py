@@ -1,4 +1,8 @@
-"""Losses and metrics of predictions that were made elsewhere, exactly as Keras computes them."""
+"""Computes Keras's losses and metrics for predictions that were made outside Keras.
+
+A file's `evaluate` and kqat's callback for `fit` use this, so that their figures compare with those
+of `model.evaluate`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,15 +22,22 @@ def score(
     loss: Any,
     metrics: Any,
 ) -> dict[str, float]:
-    """The loss and the metrics by name. They are given as for `compile`, in this Keras."""
+    """Score predictions exactly as `model.evaluate` would.
+
+    Args:
+        keras: The Keras module that `loss` and `metrics` belong to.
+        predictions: For each output's name, its values with the examples on the first axis.
+        labels: An array for each output, in the same order.
+        loss: As for `model.compile`. With None, no loss is reported.
+        metrics: As for `model.compile`.
+
+    Returns:
+        The loss and the metrics, by the names that Keras gives them.
+    """
     names = [name.replace("/", "_") for name in predictions]
-    inputs = [
-        keras.Input(array.shape[1:], dtype=array.dtype.name) for array in predictions.values()
-    ]
-    outputs = [
-        keras.layers.Identity(name=name, dtype="float32")(x)
-        for name, x in zip(names, inputs, strict=True)
-    ]
+    inputs = [keras.Input(y.shape[1:], dtype=y.dtype.name) for y in predictions.values()]
+    copiers = [keras.layers.Identity(name=name, dtype="float32") for name in names]
+    outputs = [layer(x) for layer, x in zip(copiers, inputs, strict=True)]
 
     def bare(items: Sequence[Any]) -> Any:
         return items[0] if len(items) == 1 else list(items)

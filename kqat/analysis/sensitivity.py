@@ -1,8 +1,12 @@
-"""How much an error at each place of a quantized model would change its outputs.
+"""Measures how much an error at each tensor of a quantized model would change its outputs.
 
-The outputs are given random signs, each over the size of its part's signal. The gradient of their
-sum is then a vector g at every tensor, for which the mean of (g . e)^2 is the share of the signal
-that a small error e there destroys. One backward pass thus weighs all the layers at once.
+The search and `error_attribution.py` both weigh errors by this measure.
+
+Each output value gets a random sign, divided by the size of its part's signal. The gradient of the
+signed sum is a vector g at every tensor. For a small error e there, the mean of (g . e)^2 is the
+share of the outputs' signal that e destroys. So one backward pass weighs all the layers at once.
+The random signs are the trace estimator of Hutchinson (1989), "A stochastic estimator of the trace
+of the influence matrix for Laplacian smoothing splines".
 """
 
 import itertools
@@ -24,26 +28,33 @@ from kqat.core.numerics.grid import no_grid
 from kqat.layers.base import Mode, Signal
 from kqat.layers.replay import Key, LayerCall, Replay
 
-_VALUES_AT_ONCE = 2**26  # of all the tensors that a backward pass keeps
+# Limits on a batch, for memory: the values of all its tensors in a backward pass, the values of
+# its largest tensor in a forward pass, and its examples in either.
+_VALUES_AT_ONCE = 2**26
 _LARGEST_AT_ONCE = 2**22
 _MOST_AT_ONCE = 128
+# Small batches are joined until their largest tensor has so many values, or they so many examples.
 _LARGEST_JOINED, _MOST_JOINED = 2**18, 1024
-# Their gradient is not their slope, or is no operator's at all.
+# These operators count as the identity, since the gradient that they state is not their slope.
 _TRANSPARENT = ("StopGradient", "CustomGradient")
 # Errors that pull one way count as such only if they are this far above what chance would give.
 _BEYOND_CHANCE = 3.0
+
+_Operands = dict[LayerCall, list[tf.Tensor]]  # each call's own copy of each of its inputs
 
 
 @dataclass(frozen=True)
 class Slopes:
     """One call in a run with nothing rounded, and the gradients around it.
 
+    The gradients are those of the outputs' signed sum, which the module's docstring describes.
+
     Attributes:
         call: The call.
-        signals: What it read.
-        values: What it gave.
-        gradient: At its result, or None if the outputs do not depend on that smoothly.
-        input_gradients: At each of its inputs, through this call alone.
+        signals: The inputs that it read, without grids.
+        values: Its result.
+        gradient: The gradient at its result, or None if the outputs do not depend on that smoothly.
+        input_gradients: The gradient at each of its inputs through this call alone, or None.
     """
 
     call: LayerCall
@@ -62,6 +73,13 @@ class Damage:
     examples: int = 0
 
     def add(self, gradient: Any, error: Any, examples: int) -> None:
+        """Take in one batch of the error, with the gradient at the tensor that it is added to.
+
+        Args:
+            gradient: The gradient from `Probe.slopes`.
+            error: The error, in a shape that broadcasts against the gradient.
+            examples: The size of the batch.
+        """
         effects = np.asarray(gradient) * np.asarray(error)
         effects = effects.reshape(examples if effects.shape[:1] == (examples,) else 1, -1)
         self.scattered += float(np.einsum("ij,ij->i", effects, effects).sum())
@@ -70,18 +88,24 @@ class Damage:
 
     @property
     def share(self) -> float:
+        """The share of the signal that is destroyed, for a mean example. It is at most 1e12.
+
+        It is the scattered estimate, unless the errors clearly pull one way.
+        """
         is_one_sided = self.summed > _BEYOND_CHANCE * self.scattered
         total = self.summed if is_one_sided else self.scattered
         return min(total / max(self.examples, 1), 1e12) if total >= 0 else 1e12  # NaN is the worst
 
 
 class Probe:
-    """A quantized model and a sample of its data, to run together.
+    """A quantized model with a sample of its data, to run experiments on.
+
+    It learns the tensors' sizes from its first run, and chooses batch sizes that fit in memory.
 
     Attributes:
         replay: The model.
-        sample: The data.
-        extremes: If given, it sees the walks that the probe watches.
+        sample: The data. It may start empty, and be filled through `watching`.
+        extremes: If given, it looks for rare examples in the walks that `watching` sees.
     """
 
     def __init__(self, replay: Replay, sample: Sample, extremes: Extremes | None = None) -> None:
@@ -91,15 +115,24 @@ class Probe:
         self._batch_size = 0
 
     def watching(self, batch: Batch, walk: Iterable[Visit]) -> Iterator[Visit]:
-        """A walk that the caller needs anyway, from which it takes examples and shapes."""
+        """Pass on a walk that the caller needs anyway, and take examples and shapes from it.
+
+        Args:
+            batch: The walk's inputs, which are offered to the sample.
+            walk: The result of `Replay.walk` on that batch.
+
+        Returns:
+            The items of the walk. The caller must take them all.
+        """
         self.sample.add(batch)
         walk = walk if self.extremes is None else self.extremes.watching(batch, walk)
         return iter(walk) if self._batch_size else self._noting_shapes(batch, walk)
 
     def joined(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The same examples, in larger batches for a small model, where each call costs alike.
+        """Join batches into larger ones, if the model is so small that each call's overhead counts.
 
-        The first batch comes as it is, and must go into the sample before the second is asked for.
+        The first batch is yielded as it is. The caller must add it to the sample before it asks for
+        the second, as the tensors' sizes are learnt from it.
         """
         batches = iter(batches)
         yield (first := next(batches))
@@ -125,7 +158,7 @@ class Probe:
 
     @cached_property
     def sizes(self) -> dict[Key, float]:
-        """How many values each tensor has for one example."""
+        """For each tensor of the model, how many values it has for one example."""
         if not self._batch_size:
             example = next(self.sample.batches(1, stop=1))
             deque(self._noting_shapes(example, self.replay.walk(example, Mode.FLOAT)), maxlen=0)
@@ -133,28 +166,30 @@ class Probe:
 
     @cached_property
     def layouts(self) -> list[Layout]:
+        """What each of the model's outputs is made of."""
         return layouts(self.replay, {key: self._shapes[key] for key in self.sizes})
 
     @property
     def largest_tensor(self) -> int:
-        """How many values it has for one example."""
+        """How many values the model's largest tensor has for one example."""
         return math.ceil(max(self.sizes.values()))
 
     def examples_within(self, values: float) -> int:
-        """For how many examples all the model's tensors together have this many values."""
+        """For how many examples all the model's tensors together have at most `values` values."""
         return int(values // sum(self.sizes.values()))
 
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
-        """These examples, in batches for which a backward pass fits in memory."""
+        """The examples from `start` to `stop`, in batches that a backward pass has memory for."""
         size = int(np.clip(self.examples_within(_VALUES_AT_ONCE), 1, _MOST_AT_ONCE))
         return self.sample.batches(size, start, stop)
 
     @property
     def large_batch_size(self) -> int:
+        """The batch size for a forward pass, which holds only a few tensors at a time."""
         return int(np.clip(_LARGEST_AT_ONCE // self.largest_tensor, 1, _MOST_AT_ONCE))
 
     def large_batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
-        """The same for a forward pass, which holds only a few tensors at a time."""
+        """The examples from `start` to `stop`, in batches of `large_batch_size`."""
         return self.sample.batches(self.large_batch_size, start, stop)
 
     @property
@@ -167,7 +202,15 @@ class Probe:
         return not all(np.allclose(a, b, 1e-3, 1e-6) for a, b in zip(*runs, strict=True))
 
     def answers(self, batches: Iterable[Batch], so_far: Answers | None = None) -> Answers:
-        """What rounding leaves of the outputs on these batches, added to `so_far`."""
+        """Judge the deployed model against itself with nothing rounded.
+
+        Args:
+            batches: The examples to run.
+            so_far: Earlier figures to add these batches to, in place. None starts afresh.
+
+        Returns:
+            The figures of all the outputs.
+        """
         answers = so_far or Answers()
         for batch in batches:
             exact, rounded = (self.replay.run(batch, mode) for mode in (Mode.FLOAT, Mode.DEPLOYED))
@@ -175,43 +218,46 @@ class Probe:
         return answers
 
     def slopes(self, answers: Answers, stop: int) -> Iterator[tuple[int, Iterable[Slopes]]]:
-        """For each batch up to `stop`, its size and the deployed calls with real results.
+        """Run a backward pass on each batch, with nothing rounded.
 
-        `answers` says how much each output varies.
+        Args:
+            answers: The model's figures, which say how much signal each output has.
+            stop: How many of the sample's examples to use.
+
+        Yields:
+            The size of a batch, and the gradients around each call that the outputs depend on.
+            A batch's pass runs when its gradients are first read.
         """
-        random, deployed = np.random.default_rng(0), self.replay.deployed_calls()
-        kept: dict[Any, Any] = {}
+        random, kept = np.random.default_rng(0), dict[Any, Any]()
         for batch in self.batches(stop=stop):
-            yield len(batch[0]), self._backward(deployed, batch, answers, random, kept)
+            yield len(batch[0]), self._backward(batch, answers, random, kept)
 
     def _backward(
-        self,
-        deployed: list[LayerCall],
-        batch: Batch,
-        answers: Answers,
-        random: np.random.Generator,
-        kept: dict[Any, Any],
+        self, batch: Batch, answers: Answers, random: np.random.Generator, kept: dict[Any, Any]
     ) -> Iterator[Slopes]:
+        """Run one batch forward and backward. `kept` caches the folded weights between batches."""
         values = dict(zip(self.replay.inputs, map(tf.convert_to_tensor, batch), strict=True))
-        operands: dict[LayerCall, list[tf.Tensor]] = {}
-        with (
-            self.replay.keeping_weights(kept),
-            tf.GradientTape(watch_accessed_variables=False) as tape,
-        ):
+        operands: _Operands = {}
+        tape = tf.GradientTape(watch_accessed_variables=False)
+        with self.replay.keeping_weights(kept), tape:
             for call in self.replay.calls:
                 # A copy for each reader, to tell their gradients apart.
                 operands[call] = [tf.identity(values[key]) for key in call.inputs]
                 tape.watch(_reals(operands[call]))
                 results = [x.values for x in call.run(_bare(operands[call]), Mode.FLOAT)]
                 source = call.site.program.source(0) if call.site.op in _TRANSPARENT else None
-                results = list(
-                    map(tf.identity, results if source is None else [operands[call][source]])
-                )
+                results = results if source is None else [operands[call][source]]
+                results = [tf.identity(y) for y in results]
                 tape.watch(_reals(results))
                 values.update(zip(call.outputs, results, strict=True))
-        ends, signs = self._probes(values, operands, answers, random)
+        outputs, signs = [], []
+        for index, key in enumerate(self.replay.outputs):
+            for output, sign in self._signs(index, values[key], operands, answers, random):
+                outputs.append(output)
+                signs.append(tf.constant(sign, tf.float32))
+        deployed = self.replay.deployed_calls()
         sources = _reals([x for c in deployed for x in (values[c.outputs[0]], *operands[c])])
-        found = tape.gradient(ends, sources, signs) if ends else [None] * len(sources)
+        found = tape.gradient(outputs, sources, signs) if outputs else [None] * len(sources)
         gradients = {id(x): g for x, g in zip(sources, found, strict=True) if g is not None}
         del found
 
@@ -227,37 +273,27 @@ class Probe:
             at_inputs = [gradient_at(x) for x in inputs]
             yield Slopes(call, _bare(inputs), result, gradient_at(result), at_inputs)
 
-    def _probes(
-        self,
-        values: dict[Key, tf.Tensor],
-        operands: dict[LayerCall, list[tf.Tensor]],
-        answers: Answers,
-        random: np.random.Generator,
-    ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """The tensors that stand for the outputs, and the random gradient at each."""
-        ends, signs = [], []
-        found: list[tuple[tf.Tensor, Any]]
-        for index, (key, layout) in enumerate(zip(self.replay.outputs, self.layouts, strict=True)):
-            if values[key].dtype.is_floating:
-                leading = answers.emphasis_on_leaders(index, values[key])
-                if leading is not None:
-                    # Those are taken from their mean, so a shift of all the scores costs nothing.
-                    sign = random.choice([-1, 1], leading.shape) * leading
-                    ends.append(values[key])
-                    signs.append(tf.constant(sign - sign.mean(-1, keepdims=True), tf.float32))
-                    continue
-                found = [(values[key], answers.emphasis(index, layout, values[key]))]
-            else:  # a choice has no slope, so the values that it is made from stand for it
-                scores = self._reals_behind(key, operands)
-                found = [(x, 1 / (np.linalg.norm(x) / np.sqrt(len(x)) or 1)) for x in scores]
-            for end, emphasis in found:
-                ends.append(end)
-                signs.append(tf.constant(random.choice([-1, 1], end.shape) * emphasis, tf.float32))
-        return ends, signs
+    def _signs(
+        self, index: int, output: tf.Tensor, operands: _Operands, answers: Answers, random: Any
+    ) -> Iterator[tuple[tf.Tensor, np.ndarray]]:
+        """Give the tensors that stand for one output, each with its scaled random signs."""
 
-    def _reals_behind(
-        self, key: Key, operands: dict[LayerCall, list[tf.Tensor]]
-    ) -> list[tf.Tensor]:
+        def signs(x: tf.Tensor) -> np.ndarray:
+            return random.choice([-1, 1], x.shape)
+
+        if not output.dtype.is_floating:
+            # A choice has no slope, so the real values that it is made from stand for it.
+            for x in self._reals_behind(self.replay.outputs[index], operands):
+                yield x, signs(x) * (1 / (np.linalg.norm(x) / np.sqrt(len(x)) or 1))
+        elif (leading := answers.emphasis_on_leaders(index, output)) is not None:
+            # Top scores are taken from their mean, so a shift of all the scores costs nothing.
+            scaled = signs(output) * leading
+            yield output, scaled - scaled.mean(-1, keepdims=True)
+        else:
+            yield output, signs(output) * answers.emphasis(index, self.layouts[index], output)
+
+    def _reals_behind(self, key: Key, operands: _Operands) -> list[tf.Tensor]:
+        """The nearest real-valued tensors that an integer tensor is computed from."""
         found, pending = [], {key}
         for call in reversed(self.replay.calls):
             if pending.intersection(call.outputs):
@@ -272,4 +308,5 @@ def _reals(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _bare(tensors: Iterable[tf.Tensor]) -> list[Signal]:
+    """Wrap tensors as signals that have no grid."""
     return [Signal(x, no_grid()) for x in tensors]

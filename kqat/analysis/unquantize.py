@@ -1,4 +1,9 @@
-"""`to_float`: a quantized model's trained weights in a model that rounds nothing."""
+"""`kqat.to_float`: copies a quantized model's trained weights into a model that rounds nothing.
+
+It goes through the model a call at a time. A call becomes a stock Keras layer if
+`keras_equivalents.py` has one, and otherwise one of kqat's float layers, which run the same
+operator without grids.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.analysis import float_forms
+from kqat.analysis import keras_equivalents
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.numerics.grid import NO_CLAMP
@@ -40,17 +45,12 @@ def to_float(q: compat.Model) -> compat.Model:
             results = builder.add(call, [tensors[key] for key in call.inputs])
             tensors.update(zip(call.outputs, results, strict=True))
         elif call.loop is call.layer:
-            slots, results = (
-                replay.slots_of(call),
-                builder.loop(call, [tensors[key] for key in call.inputs]),
-            )
-            tensors.update(
-                zip((slots[slot] for slot in call.layer.wiring.results), results, strict=True)
-            )
+            results = builder.loop(call, [tensors[key] for key in call.inputs])
+            slots = replay.slots_of(call)
+            keys = (slots[slot] for slot in call.layer.wiring.results)
+            tensors.update(zip(keys, results, strict=True))
     ports = feeding.model_ports(q)[1]
-    outputs = [
-        builder.named(tensors[key], port) for key, port in zip(replay.outputs, ports, strict=True)
-    ]
+    outputs = list(map(builder.named, (tensors[key] for key in replay.outputs), ports))
     structure = compat.ends(q).outputs  # type: ignore[union-attr]
     model = compat.functional_like(q, inputs, tf.nest.pack_sequence_as(structure, outputs))
     name_variables([layer for layer in model.layers if isinstance(layer, QuantizedLayer)], {})
@@ -66,17 +66,18 @@ class _FloatBuilder:
         self._stages: dict[Any, list[Any]] = {}
 
     def named(self, tensor: Any, port: feeding.Port) -> Any:
+        """Give an output the name of its port, with an Identity layer if it has another."""
         if compat.producer(tensor).name == port.layer_name:
             return tensor
         return self.keras.layers.Identity(name=self._names.claim(port.layer_name))(tensor)
 
     def add(self, call: LayerCall, inputs: list[Any]) -> list[Any]:
+        """Add the float form of a call on these Keras tensors, and return its results."""
         site, count = call.site, len(call.site.program.results)
         sources = [site.program.source(index) for index in range(count)]
         direct = [inputs[source] for source in sources if source is not None]
-        is_idle = site.op == "Passthrough" or (
-            site.op == "Quantize" and direct and "float" in str(direct[0].dtype)
-        )
+        only_rounds = site.op == "Quantize" and direct and "float" in str(direct[0].dtype)
+        is_idle = site.op == "Passthrough" or only_rounds
         # A head's other inputs serve only its unrounded twin.
         if is_idle and count == len(direct) == 1 and (len(inputs) == 1 or site.unrounded):
             return direct
@@ -84,23 +85,17 @@ class _FloatBuilder:
             return self._kept(call, [self._operand(call, inputs, index) for index in range(count)])
         if isinstance(call.layer, QuantizedLinear):
             return [self._linear(call, inputs, direct)]
-        name = self._claim(call)
-        stock = float_forms.operator_layer(self.keras, site, [tuple(x.shape) for x in direct], name)
-        y = (
-            stock(direct if len(direct) > 1 else direct[0])
-            if stock
-            else self._generic(call, inputs, name)
-        )
-        return [self._clamped(call, y)]
+        name, shapes = self._claim(call), [tuple(x.shape) for x in direct]
+        if stock := keras_equivalents.operator_layer(self.keras, site, shapes, name):
+            return [self._clamped(call, stock(direct if len(direct) > 1 else direct[0]))]
+        return [self._clamped(call, self._generic(call, inputs, name))]
 
     def loop(self, call: LayerCall, inputs: list[Any]) -> list[Any]:
+        """Add the float form of a recurrent layer and its inner calls, and return its results."""
         original = call.layer
         used = list(dict.fromkeys(inner.layer for inner in original.wiring.calls))
         layers = [original.inner[index] for index in used]
-        calls = [
-            InnerCall(used.index(inner.layer), inner.site, inner.inputs)
-            for inner in original.wiring.calls
-        ]
+        calls = [InnerCall(used.index(x.layer), x.site, x.inputs) for x in original.wiring.calls]
         return FloatRecurrence.of(self.keras)(
             original.sites,
             [self._operator(x.sites, x.own, self._names.claim(x.name)) for x in layers],
@@ -114,6 +109,7 @@ class _FloatBuilder:
         return self._names.claim(call.layer.name)
 
     def _generic(self, call: LayerCall, inputs: list[Any], name: str) -> Any:
+        """Run a call as a `FloatOperator`, which also takes over copies of the layer's metrics."""
         if call.layer not in self._stages:
             layer = self._operator(call.layer.sites, call.layer.own, name)
             metrics = compat.Copier(call.layer)(compat.held_metrics(call.layer))
@@ -122,9 +118,9 @@ class _FloatBuilder:
         return self._stages[call.layer][0](inputs, site=call.site_index)[0]
 
     def _operator(self, sites: Sequence[Site], own: Any, name: str) -> Any:
-        return FloatOperator.of(self.keras)(
-            sites, own=self._copied(own), name=name, dtype="float32"
-        )
+        """A `FloatOperator` for these sites, with a copy of the weights `own` if there are any."""
+        own = self._copied(own)
+        return FloatOperator.of(self.keras)(sites, own=own, name=name, dtype="float32")
 
     def _copied(self, own: Any) -> Any:
         if own is None:
@@ -134,35 +130,36 @@ class _FloatBuilder:
         return Weights.of(self.keras)(specs, values, name=own.name, trainable=own.trainable)
 
     def _operand(self, call: LayerCall, inputs: list[Any], index: int) -> Any:
+        """One operand of a kept layer: an input, or else a new layer that computes it."""
         program = call.site.program
         source = program.source(index)
         if source is not None:
             return inputs[source]
         shape, dtype = call.site.attrs["specs"][index - call.layer.first_argument]
-        site = Site(
-            "Passthrough",
-            dataclasses.replace(program, results=[program.results[index]]),
-            tuple(shape),
-            dtype,
-        )
+        only_this = dataclasses.replace(program, results=[program.results[index]])
+        site = Site("Passthrough", only_this, tuple(shape), dtype)
         name = self._names.claim(f"{call.layer.name}_operand")
         return self._operator([site], call.layer.own, name)(inputs)[0]
 
     def _kept(self, call: LayerCall, operands: list[Any]) -> list[Any]:
+        """Call a copy of a Keras layer that the quantized model keeps as it was."""
         original, site = call.layer.layer, call.site
         is_new = call.layer not in self._stages
         if is_new:
             self._stages[call.layer] = [compat.unbuilt_copy(original, self._claim(call))]
         copy = self._stages[call.layer][0]
         training = None if site.follows_training else False
-        results = call_from_template(
-            copy, site.attrs, operands[call.layer.first_argument :], training
-        )
+        arguments = operands[call.layer.first_argument :]
+        results = call_from_template(copy, site.attrs, arguments, training)
         if is_new:
             compat.copy_state(original, copy)
         return tf.nest.flatten(results)
 
     def _linear(self, call: LayerCall, inputs: list[Any], direct: list[Any]) -> Any:
+        """Undo a fusion: add the layer with the kernel, its batch normalization and its clamp.
+
+        `direct` has the operands that are other layers' results.
+        """
         layer, site = call.layer, call.site
         has_own_relu = len(site.origins) == 1 and layer.norm is None and site.clamp == (0, None)
         y = direct[0] if direct else None
@@ -177,13 +174,13 @@ class _FloatBuilder:
         return y if has_own_relu else self._clamped(call, y)
 
     def _linear_stages(self, call: LayerCall, x: Any, activation: str | None) -> list[Any]:
+        """Make the layers that `_linear` calls in turn. A lone normalization gets no kernel."""
         layer, program = call.layer, call.site.program
         name, stages = self._claim(call), []
         is_only_norm = layer.norm and program.instructions[program.results[1]].op == "Fill"
         if not is_only_norm:
-            stock = x is not None and float_forms.linear_layer(
-                layer, tuple(x.shape), name, activation
-            )
+            shape = None if x is None else tuple(x.shape)
+            stock = shape and keras_equivalents.linear_layer(layer, shape, name, activation)
             stages.append(stock or self._operator(layer.sites, layer.own, name))
         if layer.norm is not None:
             norm_name = name if is_only_norm else self._names.claim(layer.norm.name)
@@ -193,12 +190,13 @@ class _FloatBuilder:
         return stages
 
     def _clamped(self, call: LayerCall, x: Any) -> Any:
+        """Apply the call's fused clamp to `x`, under its name in the float model if possible."""
         site = call.site
         if site.clamp == NO_CLAMP:
             return x
         is_free = site.origins and self._names.is_free(site.origins[-1])
         name = self._names.claim(site.origins[-1] if is_free else f"{call.layer.name}_clamp")
-        if stock := float_forms.clamp_layer(self.keras, site.clamp, name):
+        if stock := keras_equivalents.clamp_layer(self.keras, site.clamp, name):
             return stock(x)
         program = Program([Instruction("Input", attrs={"index": 0})], [0])
         limits = dict(zip(("low", "high"), site.clamp, strict=True))

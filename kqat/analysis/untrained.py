@@ -1,4 +1,8 @@
-"""Telling a network that is yet to be trained, whose outputs are no answers to keep."""
+"""Tells whether a network is yet to be trained.
+
+Such a network has no answers to keep. So `quantize_model` and `auto_quantize` do not refuse it when
+quantization changes its outputs.
+"""
 
 import numpy as np
 
@@ -13,17 +17,25 @@ _OF_NORMS = ("beta", "gamma", "moving_mean", "moving_variance")
 
 
 def untrained_depth(replay: Replay) -> int:
-    """How many kernels a model has, if it is yet to be trained. Otherwise 0.
+    """Count the kernels of a model that is yet to be trained.
 
-    Kernels start at random, so they tell nothing. But a bias, or a normalization's gain, offset or
-    statistic, starts with one value for all channels. An LSTM's bias starts with two.
+    Kernels start at random, so they do not show whether a model is trained. But a bias, or a
+    normalization's gain, offset or statistic, starts with one value for all channels. An LSTM's
+    bias starts with two.
 
-    If only normalizations have moved, as under a new head, the model has no answers yet, but its
-    values do not vanish. It then never counts as deep.
+    If only the normalizations have moved, as under a new head, the model has no answers yet. But
+    its values do not vanish, so the count then stays below `DEEP`.
+
+    Args:
+        replay: The quantized model.
+
+    Returns:
+        The number of Dense and convolution layers. It is 0 if the model seems trained, or has no
+        bias or normalization to tell by.
     """
-    facts = list(compat.weight_facts(replay.model))
+    weights = list(compat.weight_facts(replay.model))
     biases, norms = (
-        [_is_as_it_started(np.ravel(x.variable.numpy())) for x in facts if x.name.endswith(names)]
+        [_is_as_it_started(np.ravel(x.variable.numpy())) for x in weights if x.name.endswith(names)]
         for names in ("bias", _OF_NORMS)
     )
     if not (biases or norms) or not all(biases or norms):
@@ -34,4 +46,5 @@ def untrained_depth(replay: Replay) -> int:
 
 
 def _is_as_it_started(vector: np.ndarray) -> bool:
+    """Whether a vector holds only zeros and ones, or one value throughout."""
     return bool(np.isin(vector, (0, 1)).all() or (vector.size > 1 and np.ptp(vector) == 0))
