@@ -1,8 +1,11 @@
-"""The memory that TFLite Micro needs to run a file, worked out as its allocator would.
+"""The size of the tensor arena that TFLite Micro needs for a file, as its allocator would plan it.
 
-The arena has two ends. One holds the tensors and the kernels' scratch space, which share memory
-where their lives do not overlap. The other holds records that stay. Their sizes are those of the
-reference kernels on a 64-bit processor, and `benchmarks/arena.py` checks them.
+`kqat.inspect` reports this size, and the C export states it. The arena has two sections. One holds
+the tensors and the kernels' scratch space, which share memory where their lifetimes do not overlap.
+The other holds the allocator's records, which stay for good.
+
+All sizes here are in bytes, for the reference kernels on a 64-bit processor. `benchmarks/arena.py`
+checks them against the real allocator.
 """
 
 import math
@@ -14,6 +17,7 @@ from kqat.formats.litert.flatbuffer import called_subgraphs
 
 _ALIGNMENT = 16
 _FIXED = 464  # the allocator, the planner and the graph
+# The record of each tensor, input or output, operator, scratch buffer and further subgraph.
 _A_TENSOR, _A_PORT, _AN_OPERATOR, _A_SCRATCH = 24, 128, 64, 8
 _A_SUBGRAPH = 48
 _KEPT_BY_KINDS = {  # what an operator keeps of its options and its multipliers
@@ -40,7 +44,7 @@ _REQUESTS, _A_REQUEST, _A_FULL_TENSOR = 128, 16, 96
 
 
 class _Buffer(NamedTuple):
-    """Memory that is in use from one operator's turn to another's."""
+    """Memory that is in use from the turn `first` to the turn `last`. Each operator has a turn."""
 
     size: int
     first: int
@@ -48,7 +52,14 @@ class _Buffer(NamedTuple):
 
 
 def arena_bytes(file: File) -> int:
-    """For a file as it is written, decoders included."""
+    """Work out how much memory TFLite Micro needs to load and run a file.
+
+    Args:
+        file: The file as it is stored, with the operators that `with_decoders` adds.
+
+    Returns:
+        The bytes that `AllocateTensors` needs, including those it only borrows while it plans.
+    """
     tensors, operators = list(file.tensors()), list(file.operators())
     schedule = _Schedule(file)
     scratch = [
@@ -62,13 +73,12 @@ def arena_bytes(file: File) -> int:
     kept += _A_PORT * (len(file.main.inputs) + len(file.main.outputs))
     kept += _A_SUBGRAPH * (len(file.subgraphs) - 1) + sum(map(_kept_by, operators))
     kept += sum(_aligned(x.size_in_bytes) for x in tensors if x.is_variable)
+    # The allocator's own working memory is free again before any tensor needs it.
     planning = _PLANNING_A_TENSOR * (len(tensors) + len(scratch))
     planning += _PLANNING_A_BUFFER * len(buffers)
     preparing = max(map(_borrowed_by, operators), default=0)
-    return _aligned(
-        kept
-        + max(_packed_size(buffers), max(planning, preparing) + _A_REQUEST * (len(scratch) + 1))
-    )
+    borrowed = max(planning, preparing) + _A_REQUEST * (len(scratch) + 1)
+    return _aligned(kept + max(_packed_size(buffers), borrowed))
 
 
 def _aligned(size: int) -> int:
@@ -104,7 +114,10 @@ class _Schedule:
 
 
 def _packed_size(buffers: list[_Buffer]) -> int:
-    """The largest go first, each into the lowest gap that is free for all its life."""
+    """The memory that the buffers need under TFLite Micro's greedy planner.
+
+    The largest go first. Each takes the lowest gap that is free for its whole lifetime.
+    """
     placed: list[tuple[int, _Buffer]] = []
     # Of equal ones, Micro's planner takes the last first.
     for buffer in sorted(reversed(buffers), key=lambda x: -x.size):
@@ -119,6 +132,7 @@ def _packed_size(buffers: list[_Buffer]) -> int:
 
 
 def _scratch_sizes(operator: Operator) -> Iterator[int]:
+    """The bytes of each scratch buffer that the operator's kernel asks for."""
     kind, x, y = operator.kind, operator.tensors[0], operator.outputs[0]
     if kind in _WITH_KERNEL and operator.tensors[1].dtype in PACKED_BITS:
         yield math.prod(operator.tensors[1].shape)
@@ -133,6 +147,7 @@ def _scratch_sizes(operator: Operator) -> Iterator[int]:
 
 
 def _kept_by(operator: Operator) -> int:
+    """The bytes of the records that the operator keeps for good."""
     kind, y = operator.kind, operator.outputs[0]
     size = _AN_OPERATOR + _KEPT.get(kind, _KEPT_BY_OTHERS)
     if kind in _WITH_KERNEL and (kind != "FULLY_CONNECTED" or _scales(operator.tensors[1]) > 1):
@@ -147,7 +162,10 @@ def _kept_by(operator: Operator) -> int:
 
 
 def _borrowed_by(operator: Operator) -> int:
-    """While an operator prepares, each of its tensors has a full record with its zero points."""
+    """The bytes that the operator borrows while it is prepared.
+
+    Each of its tensors then has a full record, with its zero points.
+    """
     records = sum(_A_FULL_TENSOR + 4 * _scales(tensor) for tensor in operator.tensors)
     if "CONV" in operator.kind:  # it holds its input, its kernel and its output twice
         return records + 2 * _REQUESTS + 4 * _scales(operator.tensors[1])

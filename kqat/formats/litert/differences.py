@@ -1,4 +1,7 @@
-"""Whether a file holds the numbers that a model would be exported with."""
+"""Compares a file's operators and constants with those of a fresh export, for `kqat.verify`.
+
+This finds a changed weight, scale or option exactly, even where no test input would show it.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,16 +12,23 @@ from kqat.formats.deployed.content import SCALE_TOLERANCE, File, Operator, Subgr
 
 
 def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[str]]:
-    """The differences by layer, and those of the file as a whole. Tensors pair up by name.
+    """List how a file differs from a fresh export of the model. Tensors pair up by name.
 
-    A file that names no target is from a kqat that spelled some layers in other operators. Of
-    those layers, as of the float ones, only the results can be compared.
+    A file that names no target is from an early kqat, which lowered some layers to other operators.
+    Such layers are skipped here, as are the float layers. Only their results can be compared.
+
+    Args:
+        expected: The fresh export.
+        actual: The file that is being verified.
+
+    Returns:
+        The differences of each layer as phrases, and those of the whole file as sentences.
     """
     is_older = actual.target is None
     counts = Counter(op.layer for op in expected.operators())
-    by_output = {
-        op.outputs[0].name: op for graph in actual.subgraphs[::-1] for op in graph.operators
-    }
+    # Where two subgraphs have a tensor of one name, the earlier subgraph wins.
+    operators = (op for graph in reversed(actual.subgraphs) for op in graph.operators)
+    by_output = {op.outputs[0].name: op for op in operators}
     found: dict[str, list[str]] = defaultdict(list)
     for op in expected.operators():
         twin = by_output.get(op.outputs[0].name)
@@ -38,20 +48,20 @@ def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[st
     if [y.name for y in expected.main.outputs] != [y.name for y in actual.main.outputs]:
         whole.append("Its outputs have other names or another order than those of this model.")
     pairs = zip(expected.subgraphs[1:], actual.subgraphs[1:], strict=False)
-    if any(_ends(ours) != _ends(theirs) for ours, theirs in pairs if _is_own(ours)):
+    if any(_port_names(ours) != _port_names(theirs) for ours, theirs in pairs if _is_own(ours)):
         whole.append("One of its loops passes other values from step to step.")
-    if len(expected.main.operators) != len(actual.main.operators) and not is_older:
-        whole.append(
-            f"It has {len(actual.main.operators)} operators, not {len(expected.main.operators)}."
-        )
+    count, expected_count = len(actual.main.operators), len(expected.main.operators)
+    if count != expected_count and not is_older:
+        whole.append(f"It has {count} operators, not {expected_count}.")
     return found, whole
 
 
 def _is_own(graph: Subgraph) -> bool:
+    """Whether kqat wrote a subgraph, and not the converter."""
     return not any(operator.in_island for operator in graph.operators)
 
 
-def _ends(graph: Subgraph) -> list[str]:
+def _port_names(graph: Subgraph) -> list[str]:
     return [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
 
 
@@ -60,6 +70,7 @@ def _form(operator: Operator) -> list[str]:
 
 
 def _operator_differences(ours: Operator, theirs: Operator) -> Iterator[str]:
+    """How the file's operator differs in its options, constants, results or wiring."""
     if _options(ours) != _options(theirs):
         yield f"{ours.kind} has other options"
     for a, b in zip(ours.tensors, theirs.tensors, strict=True):
@@ -77,6 +88,8 @@ def _options(operator: Operator) -> dict[str, np.float32]:
 
 
 def _tensor_differences(role: str, ours: Tensor, theirs: Tensor) -> Iterator[str]:
+    """How the file's tensor differs in its type, shape, grid or data. `role` begins each phrase."""
+
     def form(tensor: Tensor) -> tuple[object, ...]:
         return tensor.dtype, tensor.shape, np.shape(tensor.scale), len(tensor.data or b"")
 
@@ -84,10 +97,8 @@ def _tensor_differences(role: str, ours: Tensor, theirs: Tensor) -> Iterator[str
         yield f"{role} type or shape differs"
         return
     if ours.scale is not None and theirs.scale is not None:
-        if (
-            not np.allclose(ours.scale, theirs.scale, SCALE_TOLERANCE, 0)
-            or ours.axis != theirs.axis
-        ):
+        is_close = np.allclose(ours.scale, theirs.scale, SCALE_TOLERANCE, 0)
+        if not is_close or ours.axis != theirs.axis:
             yield f"{role} scale differs"
         if np.any(ours.zero_point != theirs.zero_point):
             yield f"{role} zero point differs"

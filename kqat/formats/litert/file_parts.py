@@ -1,25 +1,25 @@
-"""The parts of a `.tflite` file's outputs."""
+"""Finds what a `.tflite` file's outputs are made of, so that `kqat.compare` can judge each part.
+
+This is the counterpart, for LiteRT's operators, of `kqat.analysis.judging.output_parts.layouts`.
+"""
 
 import numpy as np
 
 from kqat.analysis.output_parts import Layout, Step, Values, layout_of
 from kqat.formats.deployed.content import File, Tensor
 
+# With one computed operand, these leave each value in its place.
 _IN_PLACE = ("QUANTIZE", "DEQUANTIZE", "LOGISTIC", "TANH", "RELU", "RELU6", "ADD", "SUB", "MUL")
-_GIVES = {
-    "QUANTIZE": None,
-    "DEQUANTIZE": None,
-    "LOGISTIC": Values.SIGMOID,
-    "SOFTMAX": Values.SOFTMAX,
-}
+_KEEP_VALUES = ("QUANTIZE", "DEQUANTIZE")
+_PROBABILITIES = {"LOGISTIC": Values.SIGMOID, "SOFTMAX": Values.SOFTMAX}
 
 
 def file_layouts(file: File) -> list[Layout]:
-    """Those of any file's outputs."""
-    makers = {y: operator for operator in file.main.operators for y in operator.outputs}
+    """Describe the parts of each output of a file, in order. The file need not be from kqat."""
+    producers = {y: operator for operator in file.main.operators for y in operator.outputs}
 
     def step_for(y: Tensor) -> Step:
-        op = makers.get(y)
+        op = producers.get(y)
         if op is None:
             return Step(y.name, y.shape)
         data = [x for x in op.inputs if x is not None and x.data is None]
@@ -31,7 +31,7 @@ def file_layouts(file: File) -> list[Layout]:
             return Step(y.name, y.shape, op.inputs[:1], lambda xs: xs[0].reshape(y.shape))
         if op.kind == "TRANSPOSE" and len(data) == 1:
             return Step(y.name, y.shape, data, lambda xs: xs[0].transpose(op.tensors[1].array()))
-        gives = _GIVES.get(op.kind, Values.ANY)
+        gives = None if op.kind in _KEEP_VALUES else _PROBABILITIES.get(op.kind, Values.ANY)
         if op.kind in _IN_PLACE and [x.shape for x in data] == [y.shape]:
             return Step(y.name, y.shape, data, gives=gives)
         is_dense = op.kind == "FULLY_CONNECTED" and len(y.shape) == 2

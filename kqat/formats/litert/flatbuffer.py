@@ -1,4 +1,8 @@
-"""Between a `File` and the bytes of the TFLite format."""
+"""Converts between a `File` and the bytes of the TFLite format.
+
+It uses the classes that LiteRT generates from its schema. `encode` is the last stage of an export.
+`read` opens any `.tflite` file for `inspect`, `verify` and `TFLiteModel`.
+"""
 
 import copy
 import dataclasses
@@ -10,21 +14,23 @@ from typing import Any
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike, expanded
 from kqat.formats.deployed.content import File, Operator, Stream, Subgraph, Tensor
 from kqat.formats.litert.compression import without_decoders
-from kqat.formats.litert.interpreter import load
 
+# The options by which an operator such as WHILE or IF names a subgraph.
 SUBGRAPH_FIELDS = [f"{role}SubgraphIndex" for role in ("cond", "body", "then", "else", "init")]
 _IDENTIFIER = b"TFL3"
 _ALIGNMENT = 16
-# The names of a `File`'s fields in the metadata. The first is the converter's too.
+# For some fields of a `File`, their names in the metadata. TensorFlow's converter writes the first
+# too, and pads it to 16 bytes.
 _METADATA = {"least_release": "min_runtime_version", "target": "kqat_target"}
 _METADATA_BYTES = 16
 _STREAM = "kqat_stream"  # a `Stream` as JSON
-# The format's first field for an operator's code is one byte.
+# The schema's older field for an operator's code has one byte. Greater codes put this value there.
 _CODE_OVERFLOW = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
 
 
@@ -36,11 +42,15 @@ _OPERATORS, _TYPES = _names(schema.BuiltinOperator), _names(schema.TensorType)
 
 
 def type_code(dtype: str) -> int:
+    """The schema's number for a type that has NumPy's name, or is "int4" or "int2"."""
     return getattr(schema.TensorType, dtype.upper())
 
 
 class _AlignedBuffer(schema.BufferT):
-    """Microcontrollers read weights in place, and the generated writer does not align them."""
+    """A buffer that is aligned to 16 bytes, as microcontrollers read weights in place.
+
+    The schema's generated writer does not align its buffers.
+    """
 
     def Pack(self, builder: flatbuffers.Builder) -> int:
         if self.data is not None:
@@ -49,14 +59,17 @@ class _AlignedBuffer(schema.BufferT):
 
 
 class _SharingBuilder(flatbuffers.Builder):
-    """Writes equal shapes, and equal lists of zero points, once. Tables may point to one vector."""
+    """A builder that writes equal shapes, and equal lists of zero points, only once.
+
+    The format lets several tables point to one vector.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self._written: dict[tuple[str, bytes], int] = {}
 
     def CreateNumpyVector(self, x: np.ndarray) -> int:
-        # A lone zero point is its own, so that the file's size does not depend on the ranges.
+        # A lone zero point is not shared, so that the file's size does not depend on the ranges.
         if x.dtype != np.int32 and not (x.dtype == np.int64 and x.size > 1):
             return super().CreateNumpyVector(x)
         key = (x.dtype.name, x.tobytes())
@@ -66,7 +79,15 @@ class _SharingBuilder(flatbuffers.Builder):
 
 
 def encode(file: File) -> bytes:
-    """The bytes of a `.tflite` file."""
+    """Serialize a file in the TFLite format.
+
+    Args:
+        file: The content. Each operator must have its version. Kernels are stored as they are, so
+            pass the result of `with_decoders` to pack those that have `decoded_bits`.
+
+    Returns:
+        The bytes of a `.tflite` file, with one signature that is named "serving_default".
+    """
     buffers: dict[tuple[bytes, bytes], int] = {(b"", b""): 0}
     codes: dict[tuple[str, int, Any], int] = {}
     model = schema.ModelT(version=3, description=_description(file))
@@ -83,12 +104,7 @@ def encode(file: File) -> bytes:
     model.buffers = [
         _AlignedBuffer(np.frombuffer(data, np.uint8) if data else None) for data, _ in buffers
     ]
-    model.operatorCodes = []
-    for kind, version, custom in codes:
-        code = getattr(schema.BuiltinOperator, kind)
-        model.operatorCodes.append(
-            schema.OperatorCodeT(min(code, _CODE_OVERFLOW), custom, version, code)
-        )
+    model.operatorCodes = [_operator_code(*key) for key in codes]
     main = model.subgraphs[0]
     inputs, outputs = (
         [schema.TensorMapT(name, index) for name, index in zip(names, indices, strict=False)]
@@ -98,6 +114,11 @@ def encode(file: File) -> bytes:
     builder = _SharingBuilder(sum(len(data) for data, _ in buffers) + 2**16)
     builder.Finish(model.Pack(builder), file_identifier=_IDENTIFIER)
     return bytes(builder.Output())
+
+
+def _operator_code(kind: str, version: int, custom: str | None) -> Any:
+    code = getattr(schema.BuiltinOperator, kind)
+    return schema.OperatorCodeT(min(code, _CODE_OVERFLOW), custom, version, code)
 
 
 def _description(file: File) -> str:
@@ -111,10 +132,11 @@ def _description(file: File) -> str:
 
 
 def buffer_keys(file: File) -> dict[Tensor, tuple[bytes, bytes]]:
-    """For each tensor, its data and scales. Tensors with equal keys share a buffer.
+    """For each tensor, the bytes of its data and scales. Tensors with equal keys share a buffer.
 
-    XNNPACK's cache knows a kernel by its buffer, so kernels with other scales may not share one.
-    A table that is looked up never gets there, and takes the key of any kernel with its data.
+    XNNPACK's cache knows a kernel by its buffer, so kernels with other scales may not share one. A
+    table that GATHER reads never enters that cache, so it takes the key of any kernel with the same
+    data. Tied embeddings are thus stored once.
     """
 
     def key(x: Tensor) -> tuple[bytes, bytes]:
@@ -127,9 +149,10 @@ def buffer_keys(file: File) -> dict[Tensor, tuple[bytes, bytes]]:
 
 
 def _encode_subgraph(subgraph: Subgraph, buffers: dict[Tensor, int], codes: dict) -> Any:
+    """Make the schema's subgraph. `codes` numbers the operator codes, and gains any new ones."""
     positions: dict[Tensor | None, int] = {t: i for i, t in enumerate(subgraph.tensors())}
     tensors = [_encode_tensor(tensor, buffers[tensor]) for tensor in subgraph.tensors()]
-    positions[None] = -1
+    positions[None] = -1  # an optional operand that is left out
     operators = []
     for operator in subgraph.operators:
         encoded = copy.copy(operator.source) or schema.OperatorT()
@@ -168,7 +191,18 @@ def _encode_tensor(tensor: Tensor, buffer: int) -> Any:
 
 
 def read(path: PathLike) -> tuple[File, bytes]:
-    """A file's content and its bytes, with any kernels unpacked that LiteRT could not read."""
+    """Read and check a `.tflite` file.
+
+    Args:
+        path: The file. It may begin with "~".
+
+    Returns:
+        The file's content, and bytes that LiteRT can run. In both, any kernels that were packed for
+        TFLite Micro are unpacked.
+
+    Raises:
+        KqatError: If the file cannot be read, or is not a whole `.tflite` file.
+    """
     try:
         content = expanded(path).read_bytes()
     except OSError as error:
@@ -177,7 +211,7 @@ def read(path: PathLike) -> tuple[File, bytes]:
         if content[4:8] != _IDENTIFIER:
             raise ValueError("no identifier")
         # The interpreter's verifier bounds every offset and length before Python follows them.
-        load(content, "reference", allocate=False)
+        Interpreter(model_content=content, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
         stored = decode(content)
         file = without_decoders(stored)
         return file, content if file is stored else encode(file)
@@ -188,7 +222,7 @@ def read(path: PathLike) -> tuple[File, bytes]:
 
 
 def decode(content: bytes) -> File:
-    """The content of a `.tflite` file's bytes."""
+    """Parse the bytes of a `.tflite` file as they are stored. `read` also checks them."""
     model = schema.ModelT.InitFromPackedBuf(content, 0)
     file = File([_decode_subgraph(subgraph, model, content) for subgraph in model.subgraphs])
     file.producer, file.lowering_version = (model.description or b"").decode(errors="replace"), None
@@ -200,18 +234,21 @@ def decode(content: bytes) -> File:
             setattr(file, field, data.tobytes().rstrip(b"\0").decode(errors="replace"))
     if (data := stored.get(_STREAM.encode())) is not None:
         file.stream = Stream(**json.loads(data.tobytes()))
-    signature = next((s for s in model.signatureDefs or () if s.subgraphIndex == 0), None)
-    for end in ("input", "output"):
-        keys = {m.tensorIndex: m.name.decode() for m in getattr(signature, f"{end}s", None) or ()}
-        pairs = zip(
-            getattr(model.subgraphs[0], f"{end}s"), getattr(file.main, f"{end}s"), strict=True
-        )
-        setattr(file, f"{end}_names", [keys.get(index, tensor.name) for index, tensor in pairs])
+    signatures = (each for each in model.signatureDefs or () if each.subgraphIndex == 0)
+    signature, main = next(signatures, schema.SignatureDefT()), model.subgraphs[0]
+    file.input_names = _port_names(signature.inputs, main.inputs, file.main.inputs)
+    file.output_names = _port_names(signature.outputs, main.outputs, file.main.outputs)
     return file
 
 
+def _port_names(entries: Any, indices: Any, tensors: list[Tensor]) -> list[str]:
+    """The name of each input or output in the signature's entries, or else its tensor's name."""
+    names = {entry.tensorIndex: entry.name.decode() for entry in entries or ()}
+    return [names.get(index, x.name) for index, x in zip(indices, tensors, strict=True)]
+
+
 def output_positions(content: bytes) -> dict[str, int]:
-    """By its name in the signature, where each output stands. Two names may have one tensor."""
+    """Map each output's name in the signature to its position. Two names may share one output."""
     model = schema.ModelT.InitFromPackedBuf(content, 0)
     outputs = list(model.subgraphs[0].outputs)
     named = model.signatureDefs[0].outputs if model.signatureDefs else ()
@@ -248,7 +285,7 @@ def _decode_tensor(source: Any, buffer: Any, content: bytes) -> Tensor:
     )
     if buffer.data is not None and len(buffer.data):
         tensor.data = buffer.data.tobytes()
-    elif buffer.offset > 1:
+    elif buffer.offset > 1:  # the data lies after the flatbuffer
         tensor.data = content[buffer.offset : buffer.offset + buffer.size]
     grid = source.quantization
     if grid is not None and grid.scale is not None and len(grid.scale):
@@ -262,5 +299,6 @@ def _ints(values: Any) -> tuple[int, ...]:
 
 
 def called_subgraphs(operator: Operator) -> list[int]:
+    """The indices of the subgraphs that an operator runs, such as a WHILE's condition and body."""
     fields = (field for field in SUBGRAPH_FIELDS if hasattr(operator.options, field))
     return [getattr(operator.options, field) for field in fields]

@@ -1,4 +1,7 @@
-"""What each layer of a `.tflite` file takes: bytes, and multiply-accumulates."""
+"""Counts what each layer of a `.tflite` file costs, in bytes and multiply-accumulates (MACs).
+
+`kqat.inspect` reports these figures. The time limit of a run in a child process follows the MACs.
+"""
 
 import math
 from collections import defaultdict
@@ -9,7 +12,13 @@ from kqat.formats.litert.flatbuffer import buffer_keys
 
 
 def layer_footprints(file: File) -> list[dict[str, Any]]:
-    """For each layer, its `name`, `operators`, `weights`, `bytes` and `macs`."""
+    """Group a file's operators by layer, and count each layer's cost.
+
+    Returns:
+        For each layer a dict with its `name`, the kinds of its `operators`, the type of its
+        `weights` or None, the `bytes` of its constants and their scales, and its `macs` in one run.
+        A constant that several layers share counts for the first.
+    """
     layers: dict[str, list[Operator]] = defaultdict(list)
     runs = runs_of(file)
     for operator in (x for x in runs if x.outputs):
@@ -39,14 +48,14 @@ def layer_footprints(file: File) -> list[dict[str, Any]]:
 
 
 def steps_of(file: File, loop: Operator) -> int:
-    """How often a WHILE runs its body. 1 if its condition does not state that."""
+    """How often a WHILE operator runs its body. 1 if its condition is not a count of steps."""
     tests = file.subgraphs[loop.options.condSubgraphIndex].operators
     is_counted = len(tests) == 1 and tests[0].kind == "LESS" and tests[0].tensors[1].data
     return int(tests[0].tensors[1].array().ravel()[0]) if is_counted else 1
 
 
 def runs_of(file: File) -> dict[Operator, int]:
-    """The operators of the main graph and of its loops' bodies, and how often each runs."""
+    """How often one run executes each operator of the main graph and of its loops' bodies."""
     runs = {}
     for operator in file.main.operators:
         if operator.kind == "WHILE":
@@ -56,26 +65,29 @@ def runs_of(file: File) -> dict[Operator, int]:
     return runs
 
 
-def _layer_of(operator: Operator, is_kqat_s: bool) -> str:
-    """kqat names a layer's constants and inner tensors "layer/role"."""
+def _layer_of(operator: Operator, is_from_kqat: bool) -> str:
+    """Tell an operator's layer from its tensors' names, as a file does not store layers.
+
+    kqat names a layer's constants and inner tensors "layer/role". TensorFlow's converter joins the
+    names of fused operators with ";".
+    """
     names = [x.name for x in operator.tensors if x.data is not None] + [operator.outputs[0].name]
-    return names[0].rsplit("/", 1)[0] if is_kqat_s else names[-1].partition(";")[0]
+    return names[0].rsplit("/", 1)[0] if is_from_kqat else names[-1].partition(";")[0]
 
 
 def _weight_type(operators: list[Operator]) -> str | None:
-    weights = [
-        x for op in operators for x in op.tensors if x.data and (x.is_float or x.scale is not None)
-    ]
-    kernels = [op.tensors[1] for op in operators if multiply_accumulates(op)]
-    found = next(
-        (x for x in kernels if x.data), max(weights, key=lambda x: x.size_in_bytes, default=None)
-    )
+    """The type of a layer's first kernel, or else of its largest constant with real values."""
+    constants = [x for op in operators for x in op.tensors if x.data]
+    weights = [x for x in constants if x.is_float or x.scale is not None]
+    kernels = [op.tensors[1] for op in operators if multiply_accumulates(op) and op.tensors[1].data]
+    found = kernels[0] if kernels else max(weights, key=lambda x: x.size_in_bytes, default=None)
     if found is None:
         return None
     return f"int{found.decoded_bits}" if found.decoded_bits else found.dtype
 
 
 def multiply_accumulates(operator: Operator) -> int:
+    """The MACs of one run of a convolution, matrix product or fused LSTM. 0 for other operators."""
     kind, made = operator.kind, math.prod(operator.outputs[0].shape)
     if kind in ("CONV_2D", "FULLY_CONNECTED"):
         return made * math.prod(operator.tensors[1].shape[1:])

@@ -1,4 +1,4 @@
-"""What a `.tflite` file holds, and how fast it runs here."""
+"""The part of `kqat.inspect` that reads a `.tflite` file: what it holds, and how fast it runs."""
 
 from collections import Counter
 
@@ -8,20 +8,20 @@ from kqat.core.files import PathLike, expanded
 from kqat.core.targets import MICRO
 from kqat.formats.deployed.content import File
 from kqat.formats.deployed.inspection import Inspection, described, median_milliseconds
-from kqat.formats.litert import flatbuffer
-from kqat.formats.litert.arena import arena_bytes
-from kqat.formats.litert.compression import with_decoders
-from kqat.formats.litert.footprint import layer_footprints
+from kqat.formats.litert import arena, compression, flatbuffer, footprint, releases, targets
 from kqat.formats.litert.interpreter import Runner
-from kqat.formats.litert.releases import least_release
-from kqat.formats.litert.targets import faults_on
 
 
 def inspection(path: PathLike) -> Inspection:
+    """Read a `.tflite` file, time it on this machine, and return what was found.
+
+    Raises:
+        KqatError: If `path` cannot be read, or is not a whole `.tflite` file.
+    """
     file, content = flatbuffer.read(path)
-    tensors = [tensor for subgraph in file.subgraphs for tensor in subgraph.tensors()]
-    stored, layers = with_decoders(file), layer_footprints(file)
-    release, is_compressed = least_release(file), any(x.decoded_bits for x in tensors)
+    tensors = list(file.tensors())
+    stored, layers = compression.with_decoders(file), footprint.layer_footprints(file)
+    release, is_compressed = releases.least_release(file), any(x.decoded_bits for x in tensors)
     return Inspection(
         expanded(path).stat().st_size,
         dict(Counter(op.custom or op.kind for op in stored.operators()).most_common()),
@@ -30,7 +30,7 @@ def inspection(path: PathLike) -> Inspection:
         list(map(described, file.output_names, file.main.outputs)),
         _latency(file, content),
         sum(layer["macs"] for layer in layers),
-        None if faults_on(file, MICRO) else arena_bytes(stored),
+        None if targets.faults_on(file, MICRO) else arena.arena_bytes(stored),
         layers,
         file.target,
         release.version,
@@ -39,6 +39,7 @@ def inspection(path: PathLike) -> Inspection:
 
 
 def _latency(file: File, content: bytes) -> float | None:
+    """The median milliseconds of a run on one thread of XNNPACK. None if LiteRT refuses it."""
     try:
         runner = Runner(content, "xnnpack", threads=1)
         runner([np.zeros(tensor.shape, tensor.dtype) for tensor in file.main.inputs])

@@ -1,4 +1,8 @@
-"""The layers kept in float: TensorFlow's converter writes each, and it is set into the file."""
+"""Writes the layers that are kept in float, with TensorFlow's converter.
+
+Each such layer is converted as a small file of its own, whose operators are then spliced into the
+model's file. The small file is kept, so that `smoke_tests.py` can check it against the layer.
+"""
 
 import re
 from collections.abc import Sequence
@@ -13,13 +17,18 @@ from kqat.formats.deployed.builder import with_shapes
 from kqat.formats.deployed.content import FREE, File, Tensor
 from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.builder import Trial
-from kqat.formats.litert.layer_view import LayerView
+from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.layers.base import Mode, Signal
 from kqat.layers.replay import LayerCall
 
 
 class Unconvertible(KqatError):
-    """A float layer has no form in LiteRT's own operators. `reason` says why."""
+    """A float layer has no form in LiteRT's builtin operators.
+
+    Attributes:
+        layer: The layer's name in the float model.
+        reason: Why not, as a clause.
+    """
 
     def __init__(self, layer: str, reason: str, has_free_batch: bool = False) -> None:
         remedy = "Try a fixed batch_size, export" if has_free_batch else "Export"
@@ -30,29 +39,30 @@ class Unconvertible(KqatError):
         self.layer, self.reason = layer, reason
 
 
-def lower_island(view: LayerView) -> list[Tensor]:
+def lower_float_layer(view: LayerView) -> list[Tensor]:
     """Add a float layer's operators to the file, and return the tensors of its results."""
     b = view.builder
-    inputs = [
-        x and _in_own_type(view, x, s) for x, s in zip(view.inputs, view.signals[0], strict=True)
-    ]
+    pairs = zip(view.inputs, view.signals[0], strict=True)
+    inputs = [x and _in_own_type(view, x, signal) for x, signal in pairs]
     shapes = [x.open_shape if x else None for x in inputs]
-    b.trials.append(trial_of(view.call, view.signals, shapes))
-    island = flatbuffer.decode(b.trials[-1].content)
-    known = dict(zip(island.main.inputs, filter(None, inputs), strict=True))
-    for tensor in island.main.tensors():
+    b.float_tests.append(trial_of(view.call, view.signals, shapes))
+    converted = flatbuffer.decode(b.float_tests[-1].content)
+    # The small file's inputs become the model's tensors, and its other tensors get unique names.
+    known = dict(zip(converted.main.inputs, filter(None, inputs), strict=True))
+    for tensor in converted.main.tensors():
         if tensor not in known:
             tensor.name = b.name(tensor.name.rsplit("/", 1)[-1])
-    for operator in island.operators():
+    for operator in converted.operators():
         operator.layer, operator.in_island = b.layer, True
         operator.inputs = [known.get(x, x) for x in operator.inputs]  # type: ignore[arg-type]
+        # Its subgraphs will follow the file's own, so their indices move.
         for field in flatbuffer.SUBGRAPH_FIELDS:
             if hasattr(operator.options, field):
                 index = getattr(operator.options, field) + len(b.file.subgraphs) - 1
                 setattr(operator.options, field, index)
-    b.file.main.operators += island.main.operators
-    b.file.subgraphs += island.subgraphs[1:]
-    outputs = [known.get(y, y) for y in island.main.outputs]
+    b.file.main.operators += converted.main.operators
+    b.file.subgraphs += converted.subgraphs[1:]
+    outputs = [known.get(y, y) for y in converted.main.outputs]
     for position, y in enumerate(outputs):
         vars(y).update(vars(with_shapes(y, [r[position].values.shape for r in view.results])))
         y.name = b.name("result") if y not in inputs else y.name
@@ -60,6 +70,7 @@ def lower_island(view: LayerView) -> list[Tensor]:
 
 
 def _in_own_type(view: LayerView, x: Tensor, signal: Signal) -> Tensor:
+    """Convert an input to the type that the float layer reads: dequantize it, or cast it."""
     dtype = _type_of(signal)
     if x.dtype == dtype:
         return x
@@ -77,9 +88,19 @@ def _type_of(signal: Signal) -> str:
 def trial_of(
     call: LayerCall, probes: Sequence[Sequence[Signal]], shapes: Sequence[Sequence[int] | None]
 ) -> Trial:
-    """The layer as a file, with its inputs and outputs in the layer's order.
+    """Convert one call of a float layer to a file of its own, and record what it must give.
 
-    `probes` are the inputs of a few runs. Those that have no shape in `shapes` become constants.
+    Args:
+        call: The call to convert.
+        probes: The call's inputs in each of one or more test runs.
+        shapes: For each input, its shape with FREE for a size that follows the batch. An input with
+            None becomes a constant, with its value in the first run.
+
+    Returns:
+        The file and its test data. The file's inputs and outputs are in the layer's order.
+
+    Raises:
+        Unconvertible: If the converter fails, or the layer holds a resource such as a table.
     """
     fed = {position: shape for position, shape in enumerate(shapes) if shape is not None}
 
@@ -98,15 +119,14 @@ def trial_of(
         converter: Any = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
         file = _in_order(converter.convert())
     except Exception as error:  # the converter's own error class is private
-        reason = (
-            f"TensorFlow's converter cannot write it with LiteRT's own operators ({_gist(error)})"
-        )
+        reason = "TensorFlow's converter cannot write it with LiteRT's own operators"
         is_free = any(FREE in shape for shape in fed.values())
-        raise Unconvertible(call.origin, reason, is_free) from error
+        raise Unconvertible(call.origin, f"{reason} ({_gist(error)})", is_free) from error
     if any(tensor.dtype == "resource" for tensor in file.main.tensors()):
         raise Unconvertible(call.origin, "it holds a lookup table or a variable that changes")
 
     runs = [[np.asarray(signals[position].values) for position in fed] for signals in probes]
+    # A layer whose two runs differ draws random numbers, and its results cannot be compared.
     expected, again = (
         [[np.asarray(y) for y in run(*map(tf.constant, arrays))] for arrays in runs]
         for _ in range(2)
@@ -116,7 +136,10 @@ def trial_of(
 
 
 def _in_order(content: bytes) -> File:
-    """The converter shuffles inputs and outputs, but their names end in their positions."""
+    """Parse the converter's file, and put its inputs and outputs back in the function's order.
+
+    The converter shuffles them, but their names end in their positions.
+    """
 
     def position(name: str) -> int:
         digits = name.rpartition("_")[2]
@@ -133,5 +156,6 @@ def _in_order(content: bytes) -> File:
 
 
 def _gist(error: Exception) -> str:
+    """The useful part of the converter's long message: the operators that it lacks, or its end."""
     missing = dict.fromkeys(re.findall(r"'tf\.(\w+)' op is neither", str(error)))
     return f"it lacks {', '.join(missing)}" if missing else compat.reason_of(error)[-300:]

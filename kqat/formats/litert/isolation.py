@@ -1,4 +1,8 @@
-"""Running files in a process of their own, as a kernel may abort or hang where it should refuse."""
+"""Runs files in a child process, as a kernel may abort or hang where it should raise an error.
+
+The smoke tests of an export and every run of TFLite Micro go through here. `worker.py` is the
+child's script. Only a process that kqat itself started writes the pickles that are read here.
+"""
 
 import importlib.util
 import io
@@ -25,7 +29,14 @@ Arrays = Sequence[np.ndarray]
 
 
 class Job(NamedTuple):
-    """A file, what `worker.py` needs to load it, and the inputs of each run."""
+    """One file for the child process to run.
+
+    Attributes:
+        content: The file's bytes.
+        options: The other arguments of `worker.on_litert` or of `worker.on_micro`.
+        runs: For each run, an array for each input. With no runs, the file is only loaded.
+        macs: The multiply-accumulates of one run, which lengthen the time limit.
+    """
 
     content: bytes
     options: dict[str, Any]
@@ -34,7 +45,7 @@ class Job(NamedTuple):
 
 
 class JobFailed(Exception):
-    """A runtime refused a job, crashed or hung. `index` says which job."""
+    """A runtime refused a job, crashed or hung. `index` is the job's position in the list."""
 
     def __init__(self, index: int, reason: str) -> None:
         super().__init__(reason)
@@ -42,15 +53,17 @@ class JobFailed(Exception):
 
 
 def litert_job(file: File, content: bytes, resolver: str, runs: Sequence[Arrays]) -> Job:
-    """`resolver` names one of LiteRT's sets of kernels."""
+    """A job for LiteRT. `resolver` is "AUTO" for XNNPACK, or "BUILTIN_REF"."""
     return Job(content, {"resolver": resolver}, runs, _macs(file))
 
 
 def has_micro() -> bool:
+    """Whether the optional Python package of TFLite Micro is installed."""
     return importlib.util.find_spec("tflite_micro") is not None
 
 
 def micro_job(file: File, runs: Sequence[Arrays]) -> Job:
+    """A job for TFLite Micro. Its arena is generous, so that a low estimate cannot fail it."""
     stored = with_decoders(file)
     options = {"outputs": len(file.main.outputs), "arena": 2 * arena_bytes(stored) + 2**20}
     return Job(flatbuffer.encode(stored), options, runs, _macs(file))
@@ -61,7 +74,14 @@ def _macs(file: File) -> int:
 
 
 def run_isolated(jobs: Sequence[Job]) -> list[list[list[np.ndarray]]]:
-    """For each job, the outputs of each run."""
+    """Run jobs in order, in one child process.
+
+    Returns:
+        For each job and each of its runs, an array for each output.
+
+    Raises:
+        JobFailed: For the first job that is refused, crashes or runs out of time.
+    """
     seconds = _LEAST_SECONDS + sum(job.macs * len(job.runs) for job in jobs) / _SLOWEST_MACS
     try:
         done = subprocess.run(
@@ -84,6 +104,7 @@ def run_isolated(jobs: Sequence[Job]) -> list[list[list[np.ndarray]]]:
 
 
 def _reason(done: subprocess.CompletedProcess[bytes]) -> str:
+    """Say why the child process ended: by a signal, or with the last words on its error stream."""
     if done.returncode < 0:
         return f"it crashed with signal {-done.returncode}."
     lines = done.stderr.decode(errors="replace").splitlines()

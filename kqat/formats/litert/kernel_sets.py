@@ -1,4 +1,8 @@
-"""The sets of kernels that `verify` runs a file on: LiteRT's two, and TFLite Micro's."""
+"""The sets of kernels that `kqat.verify` can run a file on.
+
+LiteRT has two, "xnnpack" and "reference". The third is "micro", TFLite Micro's reference kernels,
+which need an optional package and run in a child process.
+"""
 
 from collections.abc import Sequence
 
@@ -9,12 +13,16 @@ from kqat.core.files import PathLike
 from kqat.core.targets import MICRO, MICRO_COMPRESSED
 from kqat.formats.deployed.content import File
 from kqat.formats.deployed.streams import Runs
-from kqat.formats.litert.interpreter import KERNELS, runner_for
+from kqat.formats.litert.interpreter import KERNELS, litert_runs
 from kqat.formats.litert.isolation import JobFailed, has_micro, micro_job, run_isolated
-from kqat.formats.litert.worker import in_turn
 
 
 def chosen_kernels(kernels: Sequence[str] | None, file: File) -> list[str]:
+    """Check the names of the sets of kernels that the user asked for, and return them as a list.
+
+    None stands for LiteRT's two. It also includes TFLite Micro, if that is installed and the file
+    was written for it.
+    """
     if kernels is None:
         is_for_micro = file.target in (MICRO, MICRO_COMPRESSED)
         return [*KERNELS, MICRO] if is_for_micro and has_micro() else list(KERNELS)
@@ -28,10 +36,19 @@ def chosen_kernels(kernels: Sequence[str] | None, file: File) -> list[str]:
 
 
 def runs_on(kernels: str, path: PathLike, file: File, content: bytes) -> Runs:
-    """`path` names the file if the kernels refuse it."""
+    """Load a file with one set of kernels.
+
+    Args:
+        kernels: "xnnpack", "reference" or "micro".
+        path: The file's name in the KqatError that is raised if the kernels refuse it.
+        file: The file's content.
+        content: Its bytes, with any packed kernels unpacked.
+
+    Returns:
+        A function that takes the inputs of a series of runs, and gives the outputs of each.
+    """
     if kernels != MICRO:
-        runner = runner_for(path, content, kernels)
-        return lambda runs: in_turn(runner, runs)
+        return litert_runs(path, content, kernels)
 
     def on_micro(runs: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
         try:

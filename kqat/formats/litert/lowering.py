@@ -1,4 +1,10 @@
-"""A quantized model as the content of a `.tflite` file, with the trained numbers as they are."""
+"""Lowers a quantized model to the content of a `.tflite` file, with its trained numbers unchanged.
+
+`writing.py` checks and serializes the result, and `verification.py` compares it with an existing
+file. The walk over the model is common to all formats, and is in `formats/deployed/`. This module
+gives that walk LiteRT's lowerings. It then writes the loops, applies the target's workarounds, and
+gives each operator its version.
+"""
 
 from collections.abc import Sequence
 
@@ -7,28 +13,40 @@ from kqat.formats.deployed import layer_view
 from kqat.formats.deployed.content import File, Tensor
 from kqat.formats.deployed.lowering import UNWRITTEN, Form, Lowered, lower_model
 from kqat.formats.litert.builder import Builder, Trial
-from kqat.formats.litert.islands import lower_island
-from kqat.formats.litert.layer_view import LayerView
+from kqat.formats.litert.islands import lower_float_layer
+from kqat.formats.litert.lowerings import kernels, loops, time_rules, workarounds
 from kqat.formats.litert.lowerings.codes import requantized
-from kqat.formats.litert.lowerings.kernels import PB_ONLY
-from kqat.formats.litert.lowerings.loops import spell_loops
+from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.formats.litert.operators import row_for, version_of
 from kqat.formats.litert.releases import least_release
 from kqat.formats.litert.targets import TARGETS
-from kqat.formats.litert.time_rules import TIME_RULES
-from kqat.formats.litert.workarounds import respell
 from kqat.layers.replay import LayerCall, Replay
 
 
 class _Builder(Builder):
+    """The builder, with a conversion between grids that older runtimes also run.
+
+    The conversion is added here because `codes.py` itself imports the builder.
+    """
+
     def requantized(self, x: Tensor, output: Tensor) -> Tensor:
         return requantized(self, x, output)
 
 
 def lower(replay: Replay, form: Form, target: str) -> tuple[Lowered, list[Trial]]:
-    """The file, and a trial for each of its float layers.
+    """Lower a quantized model to LiteRT's operators.
 
-    `target` decides how kernels are stored and operators spelled. Nothing is refused for it.
+    Args:
+        replay: The model, whose ranges have seen data.
+        form: The shapes, batch size and type of the file's inputs, and whether it streams.
+        target: A key of `TARGETS`. It decides how kernels are stored and which workarounds apply.
+            Whether the target runs the result is for `check_target` to say.
+
+    Returns:
+        The file's content with its map to the model's tensors, and a test for each float layer.
+
+    Raises:
+        KqatError: If a layer or the scheme has no form in a `.tflite` file.
     """
     builder = _Builder(DEVICES[target])
 
@@ -36,7 +54,7 @@ def lower(replay: Replay, form: Form, target: str) -> tuple[Lowered, list[Trial]
         view = LayerView(builder, seen.call, seen.inputs, seen.signals, seen.results)
         op = view.call.site.op
         if op == "FloatLayer":
-            return lower_island(view)
+            return lower_float_layer(view)
         if op in UNWRITTEN:
             return [view.tensor(0)]
         row = row_for(op)
@@ -44,20 +62,24 @@ def lower(replay: Replay, form: Form, target: str) -> tuple[Lowered, list[Trial]
         return [row.lowers[op](view)]
 
     _check_activations(replay.deployed_calls(), builder)
-    lowered, file = lower_model(replay, form, builder, lower_call, TIME_RULES), builder.file
+    lowered, file = (
+        lower_model(replay, form, builder, lower_call, time_rules.TIME_RULES),
+        builder.file,
+    )
     if lowered.loops:
         lowered.tidy()
-        spell_loops(builder, TARGETS[target].has("WHILE"))
-    respell(builder, TARGETS[target].respellings)
+        loops.lower_loops(builder, TARGETS[target].has("WHILE"))
+    workarounds.apply_workarounds(builder, TARGETS[target].rewrites)
     lowered.tidy()
     for operator in file.operators():
         if operator.version is None:
             operator.version = version_of(operator)
     file.target, file.least_release = target, least_release(file).version
-    return lowered, builder.trials
+    return lowered, builder.float_tests
 
 
 def _check_activations(calls: Sequence[LayerCall], builder: Builder) -> None:
+    """Refuse an activation that does not use the whole range of int8 or int16."""
     # A table's index may have any width.
     indices = {call.inputs[0] for call in calls if call.op.inverts_variance}
     for call in calls:
@@ -67,12 +89,12 @@ def _check_activations(calls: Sequence[LayerCall], builder: Builder) -> None:
         if codes.bits not in (8, 16) or codes.narrow:
             raise builder.refusal(
                 "TFLite's activations have 8 or 16 bits, with the full range. Quantize with such "
-                f"a scheme. {PB_ONLY}"
+                f"a scheme. {kernels.PB_ONLY}"
             )
 
 
 def target_of(file: File) -> str:
-    """The target that a file names, or else one whose files store their kernels as it does."""
+    """The target that a file names. If it names none, one that stores kernels as the file does."""
     if file.target in TARGETS:
         return file.target
     return MICRO_COMPRESSED if any(x.decoded_bits for x in file.tensors()) else LITERT

@@ -1,6 +1,7 @@
-"""The oldest release of LiteRT that runs a file right.
+"""Finds the oldest release of LiteRT that runs a file correctly.
 
-Releases have TensorFlow's numbers here, as they do in a file's metadata.
+An export records it in the file's metadata, and `kqat.inspect` reports it. Releases have
+TensorFlow's numbers here, as they do in that metadata.
 """
 
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from kqat.formats.deployed.content import PACKED_BITS, File, Operator
 
 Number = tuple[int, int]
 OLDEST_TESTED = (2, 14)
-# By the least number that each covers, the package that holds the interpreter.
+# For each release, the oldest packages whose interpreter is at least that recent.
 _PACKAGES = {
     OLDEST_TESTED: "tflite-runtime 2.14",
     (2, 15): "TensorFlow 2.15",
@@ -43,13 +44,14 @@ _FIRST_IN = [
 
 
 class Release(NamedTuple):
-    """A release, and what in the file needs it. No reason is given for the oldest."""
+    """A release as (major, minor), and what in the file needs it. The oldest has no reason."""
 
     number: Number
     reason: str = ""
 
     @property
     def version(self) -> str:
+        """The number as the metadata has it, such as "2.14.0"."""
         return "{}.{}.0".format(*self.number)
 
     def __str__(self) -> str:
@@ -57,12 +59,17 @@ class Release(NamedTuple):
 
 
 def least_release(file: File) -> Release:
+    """The oldest release that runs all of a file's operators correctly, from `OLDEST_TESTED` on."""
     needs = [need for operator in file.operators() for need in _needs(operator)]
     return max(needs, key=lambda need: need.number, default=Release(OLDEST_TESTED))
 
 
 def _needs(op: Operator) -> Iterator[Release]:
-    """The first are kernels that changed without a new version, as runs of each release show."""
+    """The releases that an operator needs, each with its reason.
+
+    Some kernels changed without a new version of their operator. Runs of each release showed the
+    cases that come first here.
+    """
     types = tuple(tensor.dtype for tensor in op.tensors[:2])
     if op.kind == "QUANTIZE" and types == ("int8", "int16"):
         yield Release((2, 21), "QUANTIZE from int8 to int16")

@@ -1,12 +1,9 @@
-"""`TFLiteModel`: a `.tflite` file that takes and gives real values, as a Keras model does."""
-
-import functools
+"""`kqat.TFLiteModel`: a `.tflite` file that takes and gives real values, as a Keras model does."""
 
 from kqat.core.files import PathLike
 from kqat.formats.deployed.running import FileModel
 from kqat.formats.litert import flatbuffer
-from kqat.formats.litert.interpreter import runner_for
-from kqat.formats.litert.worker import in_turn
+from kqat.formats.litert.interpreter import litert_runs
 
 
 class TFLiteModel(FileModel):
@@ -26,5 +23,4 @@ class TFLiteModel(FileModel):
         self, path: PathLike, kernels: str = "xnnpack", threads: int | None = None
     ) -> None:
         file, content = flatbuffer.read(path)
-        runner = runner_for(path, content, kernels, threads)
-        super().__init__(file, functools.partial(in_turn, runner))
+        super().__init__(file, litert_runs(path, content, kernels, threads))

@@ -1,4 +1,8 @@
-"""Running a file, and each of its float layers, before anyone receives it."""
+"""Runs a new file, and each of its float layers, before the user gets it.
+
+This is the last stage of an export. The runs are in a child process, so that a kernel that aborts
+becomes an error which names the layer.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,33 +12,34 @@ import numpy as np
 from kqat.core.errors import KqatError
 from kqat.core.targets import MICRO
 from kqat.formats.deployed.content import File, Operator, Subgraph
-from kqat.formats.litert import flatbuffer
+from kqat.formats.litert import flatbuffer, isolation
 from kqat.formats.litert.arithmetic_limits import check_rescaling
 from kqat.formats.litert.builder import Trial
 from kqat.formats.litert.islands import Unconvertible
-from kqat.formats.litert.isolation import (
-    Job,
-    JobFailed,
-    has_micro,
-    litert_job,
-    micro_job,
-    run_isolated,
-)
 from kqat.formats.litert.targets import check_target
 
-_FLOAT_TOLERANCE = 1e-3
+_FLOAT_TOLERANCE = 1e-3  # as a share of the output's greatest magnitude
 # A comparison or a sort may turn a difference in the last place into another result.
 _MOST_SHARE_APART = 0.05
 
 
-def check_runs(file: File, content: bytes, trials: Sequence[Trial]) -> None:
-    """Refuse a file that LiteRT cannot load and run, once any packed kernels are unpacked."""
-    check_islands(trials)
+def check_runs(file: File, content: bytes, float_tests: Sequence[Trial]) -> None:
+    """Check that LiteRT can load and run a file, and that its float layers are right.
+
+    Args:
+        file: The file's content. If it has packed kernels, LiteRT gets them unpacked.
+        content: Its bytes.
+        float_tests: A test for each of its float layers.
+
+    Raises:
+        KqatError: If LiteRT refuses the file or crashes. It names the layer if it can.
+    """
+    check_islands(float_tests)
     if any(tensor.decoded_bits for tensor in file.tensors()):
         content = flatbuffer.encode(file)
     try:
-        run_isolated(_jobs(file, content))
-    except JobFailed as failure:
+        isolation.run_isolated(_jobs(file, content))
+    except isolation.JobFailed as failure:
         kernels = ("xnnpack", "reference")[failure.index]
         layer = _culprit(file)
         check_rescaling([op for op in file.operators() if op.layer == layer])
@@ -46,12 +51,15 @@ def check_runs(file: File, content: bytes, trials: Sequence[Trial]) -> None:
 
 
 def check_runs_on_micro(file: File, remedy: str) -> None:
-    """Refuse a file that TFLite Micro cannot run, by its known limits and a trial run."""
+    """Raise a KqatError that ends in `remedy`, if TFLite Micro cannot run the file.
+
+    The file is checked against the known limits, and is also run if TFLite Micro is installed.
+    """
     check_target(file, MICRO, remedy)
-    if has_micro():  # it is optional
+    if isolation.has_micro():
         try:
-            run_isolated([micro_job(file, [_zeros(file)])])
-        except JobFailed as failure:
+            isolation.run_isolated([isolation.micro_job(file, [_zeros(file)])])
+        except isolation.JobFailed as failure:
             raise KqatError(f"TFLite Micro cannot run the model: {failure}\n{remedy}") from None
 
 
@@ -59,52 +67,55 @@ def _zeros(file: File) -> list[np.ndarray]:
     return [tensor.codes(np.zeros(tensor.shape, np.float32)) for tensor in file.main.inputs]
 
 
-def _jobs(file: File, content: bytes) -> list[Job]:
-    # The reference kernels only load it, as a run would take seconds.
-    return [
-        litert_job(file, content, "AUTO", [_zeros(file)]),
-        litert_job(file, content, "BUILTIN_REF", []),
-    ]
+def _jobs(file: File, content: bytes) -> list[isolation.Job]:
+    """A job for XNNPACK and one for the reference kernels."""
+    # The reference kernels only load the file, as a run would take seconds.
+    runs = {"AUTO": [_zeros(file)], "BUILTIN_REF": []}
+    return [isolation.litert_job(file, content, resolver, runs[resolver]) for resolver in runs]
 
 
 def _culprit(file: File) -> str | None:
-    """The first layer that also fails as a file of its own."""
+    """The name of the first layer that also fails as a file of its own. None if none does."""
     layers: dict[str, list[Operator]] = defaultdict(list)
     for operator in file.main.operators:
         layers[operator.layer].append(operator)
-    names, jobs = [], []
-    for name, operators in layers.items():
+    jobs: list[isolation.Job] = []
+    for operators in layers.values():
         made = [y for operator in operators for y in operator.outputs]
         graph = Subgraph([], made[-1:], operators)
         graph.inputs = [x for x in graph.tensors() if x.data is None and x not in made]
         alone = File([graph, *file.subgraphs[1:]])
-        for job in _jobs(alone, flatbuffer.encode(alone)):
-            names.append(name)
-            jobs.append(job)
+        jobs += _jobs(alone, flatbuffer.encode(alone))
     try:
-        run_isolated(jobs)
-    except JobFailed as failure:
-        return names[failure.index]
+        isolation.run_isolated(jobs)
+    except isolation.JobFailed as failure:
+        return list(layers)[failure.index // 2]  # each layer has two jobs
     return None
 
 
-def check_islands(trials: Sequence[Trial]) -> None:
-    """Refuse a float layer whose converted form does not run, or computes something else."""
-    if not trials:
+def check_islands(tests: Sequence[Trial]) -> None:
+    """Run each float layer's converted form, and compare its results with the Keras layer's.
+
+    Raises:
+        Unconvertible: If a converted layer does not run, or computes something else.
+    """
+    if not tests:
         return
+    jobs = [isolation.litert_job(test.file, test.content, "AUTO", test.runs) for test in tests]
     try:
-        results = run_isolated([litert_job(t.file, t.content, "AUTO", t.runs) for t in trials])
-    except JobFailed as failure:
-        trial, reason = trials[failure.index], f"LiteRT cannot run it ({str(failure).rstrip('.')})"
-        raise Unconvertible(trial.layer, reason, len(trial.runs) > 1) from None
-    for trial, found in zip(trials, results, strict=True):
-        for ours, theirs in zip(trial.expected or (), found, strict=False):
+        results = isolation.run_isolated(jobs)
+    except isolation.JobFailed as failure:
+        test, reason = tests[failure.index], f"LiteRT cannot run it ({str(failure).rstrip('.')})"
+        raise Unconvertible(test.layer, reason, len(test.runs) > 1) from None
+    for test, found in zip(tests, results, strict=True):
+        for ours, theirs in zip(test.expected or (), found, strict=False):
             if not all(map(_agree, ours, theirs)):
                 reason = "what TensorFlow's converter makes of it gives other results"
-                raise Unconvertible(trial.layer, reason, len(trial.runs) > 1)
+                raise Unconvertible(test.layer, reason, len(test.runs) > 1)
 
 
 def _agree(expected: np.ndarray, found: np.ndarray) -> bool:
+    """Whether nearly all values are equal, or for floats within the tolerance."""
     if expected.size != found.size:
         return False
     found = found.reshape(expected.shape)

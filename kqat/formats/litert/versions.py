@@ -1,5 +1,7 @@
-"""The version that an operator states, so that a runtime too old for it says so.
+"""The version that each operator states in a file, so that a runtime too old for it says so.
 
+The rows in `operators.py` use these records. Most versions follow from the first operand's type.
+Each function `of_*` here handles the special cases of one operator, and gives None for the others.
 The rules are those of `op_version.cc` in LiteRT's source, for the types that kqat writes.
 """
 
@@ -13,14 +15,14 @@ Special = Callable[[Operator], int | None]
 
 @dataclass(frozen=True)
 class Versions:
-    """Those of one kind of operator.
+    """The versions of one kind of operator.
 
     Attributes:
-        int8: If its first operand is int8.
-        int16: If that is int16.
-        boolean: If it is boolean, and that makes a difference.
-        other: Otherwise.
-        special: Gives the version where the options or the other tensors decide, or else None.
+        int8: The version if its first operand is int8.
+        int16: The version if that operand is int16.
+        boolean: The version if that operand is boolean. None if `other` applies.
+        other: The version for any other type.
+        special: Gives the version where the options or the other tensors decide, and else None.
     """
 
     int8: int
@@ -30,6 +32,7 @@ class Versions:
     special: Special = lambda _: None
 
     def of(self, operator: Operator) -> int:
+        """The version that this operator must state."""
         by_type = {"int8": self.int8, "int16": self.int16, "bool": self.boolean}
         return self.special(operator) or by_type.get(operator.tensors[0].dtype) or self.other
 
@@ -47,7 +50,7 @@ def of_depthwise(operator: Operator) -> int | None:
 
 def of_convolution(operator: Operator) -> int | None:
     x, kernel = operator.tensors[:2]
-    if x.shape[-1] != kernel.shape[-1]:
+    if x.shape[-1] != kernel.shape[-1]:  # it has groups
         return 6
     return 7 if _types(operator) == ("int8", "int4") else None
 
@@ -90,6 +93,7 @@ def of_transpose(operator: Operator) -> int | None:
 
 
 def beyond_rank(rank: int, version: int) -> Special:
+    """The rule that gives `version` if the first operand has more than `rank` axes."""
     return lambda operator: version if len(operator.tensors[0].shape) > rank else None
 
 

@@ -1,4 +1,7 @@
-"""The bytes of a `.tflite` file, checked before anyone receives them."""
+"""Makes the bytes of a `.tflite` file: it lowers a model, checks the result, and serializes it.
+
+`export_tflite.py` then runs the file once. The search calls this too, to learn a file's true size.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,45 +10,61 @@ from kqat.core import compat
 from kqat.core.errors import KqatError
 from kqat.formats.deployed.content import File
 from kqat.formats.deployed.lowering import Form
-from kqat.formats.litert import flatbuffer
-from kqat.formats.litert.arithmetic_limits import check_sums
+from kqat.formats.litert import arithmetic_limits, compression, flatbuffer, targets
 from kqat.formats.litert.builder import Trial
-from kqat.formats.litert.compression import with_decoders
 from kqat.formats.litert.lowering import lower
-from kqat.formats.litert.targets import check_target
 from kqat.layers.replay import Replay
 
+# A flatbuffer's offsets reach 2 GiB. A mebibyte of that is left for the graph.
 _LARGEST_FILE = 2**31 - 2**20
 _WITHOUT_ARITHMETIC = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SHAPE")
 # These take real values as they are, where rounding would change what they decide.
 _DECISIONS = ("CAST", "EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 
-class Written(NamedTuple):
-    """A file's content, its bytes, and the runs by which to check its float layers."""
+class BuiltFile(NamedTuple):
+    """A file's content, its bytes, and a test for each of its float layers."""
 
     file: File
     content: bytes
-    trials: Sequence[Trial]
+    float_tests: Sequence[Trial]
 
 
-def written(replay: Replay, form: Form, target: str, checks_target: bool = True) -> Written:
+def written(replay: Replay, form: Form, target: str, checks_target: bool = True) -> BuiltFile:
+    """Build a `.tflite` file in memory, without running it.
+
+    Args:
+        replay: The quantized model, whose ranges have seen data.
+        form: The shapes, batch size and type of the file's inputs, and whether it streams.
+        target: The device to lower it for, as a key of `targets.TARGETS`.
+        checks_target: Whether to refuse a file that this target will not run.
+
+    Returns:
+        The file's content, its bytes, and the tests of its float layers.
+
+    Raises:
+        KqatError: If a layer has no form in the file, a sum could overflow, the target will not run
+            it, or the weights exceed 2 GiB.
+    """
     with compat.in_full_precision():
-        lowered, trials = lower(replay, form, target)
+        lowered, float_tests = lower(replay, form, target)
     file = lowered.file
-    check_integer_only(file)
-    check_sums(file)
+    _check_integer_only(file)
+    arithmetic_limits.check_sums(file)
     if checks_target:
-        check_target(file, target)
+        targets.check_target(file, target)
     if sum(len(tensor.data or b"") for tensor in file.tensors()) > _LARGEST_FILE:
         raise KqatError(
             "The weights exceed the 2 GiB of a .tflite file. Use fewer bits or weights."
         )
-    return Written(file, flatbuffer.encode(with_decoders(file)), trials)
+    return BuiltFile(file, flatbuffer.encode(compression.with_decoders(file)), float_tests)
 
 
-def check_integer_only(file: File) -> None:
-    """Floats may appear only in skipped layers, conversions and decisions, or for their shape."""
+def _check_integer_only(file: File) -> None:
+    """Refuse arithmetic in float, outside the layers that the user keeps in float.
+
+    Other operators may only convert floats, reshape them, read their shape or compare them.
+    """
     for operator in file.operators():
         is_expected = operator.in_island or operator.kind in _WITHOUT_ARITHMETIC
         is_expected |= operator.kind in _DECISIONS and not operator.outputs[0].is_float

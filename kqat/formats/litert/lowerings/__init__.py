@@ -1,1 +1,17 @@
-"""The functions that write each of kqat's operators as LiteRT's."""
+"""The functions that write kqat's operators as LiteRT's. `../lowering.py` calls them.
+
+A lowering takes a `LayerView` of one call of a layer. It adds operators to the file, and returns
+the tensor of the result. The table in `../operators.py` says which lowering serves which operator.
+
+- `builder.py` and `layer_view.py` are what each lowering works with.
+- `general.py` has the lowerings that take one or two operators.
+- `kernels.py`, `embeddings.py`, `activations.py`, `reductions.py`, `normalization.py` and
+  `conversions.py` have the longer ones. `codes.py` has integer arithmetic that they share.
+- `float_layers.py` has TensorFlow's converter write the layers that are kept in float.
+
+These then rewrite the whole file, in this order:
+
+- `time_rules.py` tells the streaming pass how each operator treats the time axis.
+- `loops.py` and `fused_lstm.py` write the recurrent layers.
+- `workarounds.py` and `ranks.py` replace operators that a runtime refuses or gets wrong.
+"""

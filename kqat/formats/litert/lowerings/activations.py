@@ -1,14 +1,16 @@
-"""How activations are spelled in LiteRT's operators, as `spellings.py` has it for the rest."""
+"""The lowerings of activation functions.
+
+Where LiteRT has no integer kernel for a function, it becomes a lookup table.
+"""
 
 import math
 
 import numpy as np
 
-from kqat.core.numerics.grid import NO_CLAMP
 from kqat.formats.deployed.content import Tensor
-from kqat.formats.litert.layer_view import LayerView
 from kqat.formats.litert.lowerings.codes import centred_grid, plain_codes, scaled
 from kqat.formats.litert.lowerings.general import Lowering
+from kqat.formats.litert.lowerings.layer_view import LayerView
 
 # The kernels abort on a scale near 2^-26. Logits so close together all give the same result.
 _LEAST_LOGIT_SCALE = 2.0**-20
@@ -16,16 +18,21 @@ _SATURATED = 16.0  # from here on, a sigmoid and a tanh have their last code
 
 
 def clamp(view: LayerView) -> Tensor:
-    """It never writes RELU6, whose kernel in TFLite Micro does not rescale."""
+    """Lower a clamp as a RELU or a QUANTIZE, which rescales, and then any limits that are left.
+
+    It never writes RELU6, whose kernel in TFLite Micro does not rescale.
+    """
     low, high = view.attrs["low"], view.attrs["high"]
     kind, rest = ("RELU", (None, high)) if low == 0 else ("QUANTIZE", (low, high))
-    return view.clamped(
-        lambda y, _: view.builder.add(kind, [view.tensor(0)], y), rest, can_fuse=False
-    )
+    b = view.builder
+    return view.clamped(lambda y, _: b.add(kind, [view.tensor(0)], y), rest, can_fuse=False)
 
 
 def table(view: LayerView) -> Tensor:
-    """Look the result up: the layer is run here on every code that its input can take."""
+    """Lower any function of one value as a GATHER from a table of its results.
+
+    The layer is run here on every code that its input can take, so the table is exact.
+    """
     b, x, call = view.builder, view.tensor(0), view.call
     grid = view.signals[0][0].grid
     lowest, highest = (int(code) for code in x.codes(np.asarray(grid)[1:3]))
@@ -35,14 +42,14 @@ def table(view: LayerView) -> Tensor:
         index, lowest = plain_codes(b, b.add("MAXIMUM", [x, floor], b.like(x, "positive"))), 0
     else:
         codes, offset = plain_codes(b, x), b.constant("offset", [-lowest])
-        index = b.add("ADD", [codes, offset], b.like(codes, "index"), "Add")
+        index = b.add("ADD", [codes, offset], b.like(codes, "index"))
     results = view.results_for(x.real(np.arange(lowest, highest + 1)))
     entries = b.codes_like(view.output, "table", results)
-    return b.add("GATHER", [entries, index], view.output, "Gather")
+    return b.add("GATHER", [entries, index], view.output)
 
 
 def kernel_or_table(lowering: Lowering) -> Lowering:
-    """For an activation whose kernel takes only int8, and which the target may lack."""
+    """Use `lowering` for int8 if the target has that kernel, and a lookup table otherwise."""
 
     def lower(view: LayerView) -> Tensor:
         is_missing = view.call.site.op in view.builder.device.looked_up
@@ -52,21 +59,21 @@ def kernel_or_table(lowering: Lowering) -> Lowering:
 
 
 def saturating(view: LayerView) -> Tensor:
-    """A sigmoid or a tanh. Their kernels overflow on a coarse grid, so that is subdivided."""
+    """Lower a sigmoid or a tanh. Their kernels overflow on a scale above 1, so that is refined."""
     b, x = view.builder, view.tensor(0)
     if x.scale[0] > 1:
         step = min(float(x.scale[0]), _SATURATED)
         finer = b.like(x, "subdivided", **centred_grid(step / math.ceil(step)))
         x = scaled(b, x, step / float(x.scale[0]), finer)
-    return view.clamped(lambda y, _: b.add(view.kind, [x], y), NO_CLAMP)
+    return view.clamped(lambda y, _: b.add(view.kind, [x], y))
 
 
 def softmax(view: LayerView) -> Tensor:
-    """Or its logarithm."""
+    """Lower a softmax or a log-softmax over the last axis."""
     b, x = view.builder, view.tensor(0)
     if x.dtype == "int8" and x.scale[0] < _LEAST_LOGIT_SCALE:
         coarser = b.like(x, "logits", scale=np.array([_LEAST_LOGIT_SCALE], np.float32))
         x = b.add("QUANTIZE", [x], coarser)
     if view.kind == "LOG_SOFTMAX":
         return b.add(view.kind, [x], view.output)
-    return b.add(view.kind, [x], view.output, "Softmax", beta=1.0)
+    return b.add(view.kind, [x], view.output, beta=1.0)

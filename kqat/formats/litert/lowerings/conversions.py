@@ -1,32 +1,32 @@
-"""How values change their type or their grid in LiteRT's operators."""
+"""The lowerings that change a tensor's type or its grid."""
 
 import numpy as np
 
-from kqat.core.numerics.grid import NO_CLAMP
 from kqat.formats.deployed.content import Tensor
-from kqat.formats.litert.layer_view import LayerView
 from kqat.formats.litert.lowerings.codes import UNIT_GRID, requantized
+from kqat.formats.litert.lowerings.layer_view import LayerView
 
 _INT16 = np.iinfo(np.int16)
 
 
 def cast(view: LayerView) -> Tensor:
+    """Lower a cast. It takes no operator if the file holds both types alike."""
     x = view.tensor(0)
     return x if x.dtype == view.output.dtype else view.builder.add("CAST", [x], view.output)
 
 
 def quantize(view: LayerView) -> Tensor:
-    """Put a constant, plain integers or another grid's codes on the layer's grid."""
+    """Lower a layer that puts a constant, floats, plain integers or other codes on its grid."""
     b, x = view.builder, view.computed(0)
     if x is None:
         return view.rounded_constant()
     if x.scale is None and not x.is_float:
         x = _as_codes(view, x)
-    return view.clamped(lambda y, _: requantized(b, x, y), NO_CLAMP)
+    return view.clamped(lambda y, _: requantized(b, x, y))
 
 
 def _as_codes(view: LayerView, x: Tensor) -> Tensor:
-    """Plain integers on the unit grid, in a type that QUANTIZE reads."""
+    """Turn plain integers into codes on the unit grid, in a type that QUANTIZE reads."""
     b, output = view.builder, view.output
     if x.dtype == "bool":
         return b.add("CAST", [x], b.like(x, "integers", dtype=output.dtype, **UNIT_GRID))
@@ -34,6 +34,7 @@ def _as_codes(view: LayerView, x: Tensor) -> Tensor:
         vars(x).update(UNIT_GRID)
         if (x.dtype, output.dtype) != ("uint8", "int16"):
             return x
+        # From uint8, the way to int16 goes through int8.
         signed = b.like(x, "signed", dtype="int8", zero_point=np.array([-128], np.int64))
         return b.add("QUANTIZE", [x], signed)
     stored = np.iinfo(output.dtype)
@@ -42,6 +43,7 @@ def _as_codes(view: LayerView, x: Tensor) -> Tensor:
         return b.add("CAST", [x], b.like(x, "integers", dtype="int32", **UNIT_GRID))
     if x.dtype not in ("int32", "int64"):
         x = b.add("CAST", [x], b.like(x, "integers", dtype="int32"))
+    # The grid ends within int16, so clamping to that changes no result, and the cast cannot wrap.
     for kind, limit in (("MAXIMUM", _INT16.min), ("MINIMUM", _INT16.max)):
         x = b.add(kind, [x, b.constant("limit", [limit], x.dtype)], b.like(x, "clamped"))
     return b.add("CAST", [x], b.like(x, "integers", dtype="int16", **UNIT_GRID))

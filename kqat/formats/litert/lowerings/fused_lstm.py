@@ -1,4 +1,7 @@
-"""A plain LSTM as LiteRT's one operator for it."""
+"""Writes a plain LSTM as UNIDIRECTIONAL_SEQUENCE_LSTM, LiteRT's one operator for a whole sequence.
+
+`loops.py` tries this first for each loop. Accelerators have this operator, but no WHILE.
+"""
 
 import math
 
@@ -15,11 +18,16 @@ from kqat.layers.linear import IntegerWeights
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _GATES = ("input", "forget", "cell", "output")
 _FINEST_CELL, _COARSEST_CELL = -15, -9  # its scale is a power of two between these
-_PEEPHOLES, _PROJECTIONS, _NORMALIZATIONS = 3, 2, 4  # operands that Keras's cell has not
+# How many optional operands the operator has for features that Keras's cell lacks.
+_PEEPHOLES, _PROJECTIONS, _NORMALIZATIONS = 3, 2, 4
 
 
 def as_fused_lstm(b: Builder, op: Operator) -> bool:
-    """Add the operator in place of a LOOP, if it computes the same."""
+    """Add the fused operator in place of the LOOP `op` and return True, if it computes the same.
+
+    That takes an LSTM that starts from zeros, with a fixed batch, int8 activations and an int16
+    cell state. Otherwise it adds nothing, and returns False.
+    """
     loop: Loop = op.options
     starts, (x, *others) = ends_of(op)
     if loop.lstm is None or any(starts) or others or x.signature or len(op.outputs) != 1:
@@ -49,14 +57,9 @@ def as_fused_lstm(b: Builder, op: Operator) -> bool:
         cell,
         *[None] * _NORMALIZATIONS,
     ]
-    b.add(
-        FUSED_LSTM,
-        operands,
-        y,
-        "UnidirectionalSequenceLSTM",
-        fusedActivationFunction=schema.ActivationFunctionType.TANH,
-        cellClip=float(c.scale[0]) * np.iinfo(np.int16).max,
-    )
+    tanh, clip = schema.ActivationFunctionType.TANH, float(c.scale[0]) * np.iinfo(np.int16).max
+    b.add(FUSED_LSTM, operands, y, fusedActivationFunction=tanh, cellClip=clip)
+    # Empty tensors state the grids of the values inside the kernel.
     gates = [b.like(cell, gate, **centred_grid(GATE_SCALE)) for gate in _GATES]
     b.graph.operators[-1].intermediates = inner = [*gates, b.like(hidden, "unprojected")]
     for tensor in inner:
@@ -65,12 +68,16 @@ def as_fused_lstm(b: Builder, op: Operator) -> bool:
 
 
 def _kernels(b: Builder, role: str, weights: IntegerWeights) -> list[Tensor]:
+    """Split a Keras kernel of shape (inputs, 4 * units) into one (units, inputs) for each gate."""
     parts = zip(_GATES, np.split(weights.kernel.T, len(_GATES)), strict=True)
     grid = centred_grid(weights.scale[0])
     return [b.constant(f"{gate}_{role}", part, "int8", **grid) for gate, part in parts]
 
 
 def _reset(b: Builder, state: Tensor) -> None:
-    """The runtimes keep a variable from one run to the next, but each clip starts at zero."""
+    """Add an operator that fills a variable with zeros.
+
+    The runtimes keep a variable from one run to the next, but each clip starts at zero.
+    """
     zeros = b.codes_like(state, "zeros", state.codes(np.zeros(state.shape)))
     b.add("MINIMUM", [zeros, zeros], state)

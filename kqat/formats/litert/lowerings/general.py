@@ -1,7 +1,8 @@
-"""How the layers without a kernel are spelled in LiteRT's operators.
+"""The short lowerings, of operators that LiteRT has as they are or nearly so.
 
-Each function takes a view of one call of a layer, and returns the tensor of its result. The table
-in `operators.py` says which serves which operator, and `view.kind` is the name of that row.
+Each takes the view of one call of a layer, and returns the tensor of its result. The table in
+`operators.py` says which lowering serves which operator, and `view.kind` is the name of that row.
+`direct` and `arithmetic` make a lowering from a description.
 """
 
 from collections.abc import Callable
@@ -10,42 +11,45 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kqat.core.numerics.grid import NO_CLAMP
 from kqat.formats.deployed.content import FREE, Operator, Tensor
 from kqat.formats.litert.flatbuffer import type_code
-from kqat.formats.litert.layer_view import LayerView
 from kqat.formats.litert.lowerings.codes import NO_GRID, plain_codes
 from kqat.formats.litert.lowerings.embeddings import scaled_rows
+from kqat.formats.litert.lowerings.layer_view import LayerView
 
 Lowering = Callable[[LayerView], Tensor]
 
 
-def direct(options_table: str = "", roles: tuple[str, ...] = (), **options: str) -> Lowering:
-    """The lowering of an operator on one tensor, which LiteRT has just as it is.
+def direct(*roles: str, **options: str) -> Lowering:
+    """Make the lowering of an operator on one tensor, which LiteRT has just as it is.
 
     Args:
-        options_table: The schema's name for the operator's options, if it has any.
-        roles: A name for each of the integer operands that follow the tensor.
-        **options: For each of the schema's options, the attribute that holds its value.
+        *roles: A name for each of the integer operands that follow the tensor, such as "axes".
+        **options: For each option in LiteRT's schema, the call's attribute that holds its value.
     """
 
     def lower(view: LayerView) -> Tensor:
         operands = [view.tensor(0), *(view.sizes(i, role) for i, role in enumerate(roles, 1))]
         values = {field: view.attrs[attr] for field, attr in options.items()}
-        return view.clamped(
-            lambda y, _: view.builder.add(view.kind, operands, y, options_table, **values), NO_CLAMP
-        )
+        return view.clamped(lambda y, _: view.builder.add(view.kind, operands, y, **values))
 
     return lower
 
 
+reduction = direct("axes", keepDims="keep_dims")
+resize = direct("size", alignCorners="align_corners", halfPixelCenters="half_pixel_centers")
+
+
 def on_all(view: LayerView) -> Tensor:
-    """An operator without options, on all the operands as they are."""
+    """Lower an operator that has no options, on all the call's operands as they are."""
     return view.builder.add(view.kind, _alike(view, range(view.count)), view.output)
 
 
 def comparison(view: LayerView) -> Tensor:
-    """Real values are compared with thresholds by their codes, which are in the same order."""
+    """Lower an inequality. Real values are compared with a constant by their codes.
+
+    The codes are in the order of the values, so the threshold becomes a code too.
+    """
     b, x = view.builder, view.computed(0)
     if x is None or x.scale is None:
         return integer_comparison(view)
@@ -58,7 +62,11 @@ def comparison(view: LayerView) -> Tensor:
 
 
 def integer_comparison(view: LayerView) -> Tensor:
-    """The kernels take integers of one or two bytes for codes, and would look for their grid."""
+    """Lower a comparison of plain integers.
+
+    The kernels take integers of one or two bytes for codes, and would look for their grid. So those
+    are cast to int32 first.
+    """
     b, operands = view.builder, _alike(view, range(2))
     if operands[0].dtype in ("int8", "uint8", "int16"):
         operands = [
@@ -71,21 +79,22 @@ def integer_comparison(view: LayerView) -> Tensor:
 
 
 def _alike(view: LayerView, indices: range) -> list[Tensor]:
-    """Operands of one type. Ids that a model takes as floats are integers in the file."""
+    """The operands at `indices`, with each constant in the type of the computed ones.
+
+    The types can differ, as ids that a model takes as floats are integers in the file.
+    """
     dtype = next((x.dtype for x in map(view.computed, indices) if x), None)
     return [view.tensor(index, dtype) for index in indices]
 
 
-def arithmetic(options_table: str, **options: Any) -> Lowering:
-    """The lowering of an operator on two tensors that can apply a clamp."""
+def arithmetic(**options: Any) -> Lowering:
+    """Make the lowering of an operator on two tensors, with these options and a fused clamp."""
 
     def lower(view: LayerView) -> Tensor:
         operands = _alike(view, range(2))
 
         def emit(y: Tensor, fused: int) -> None:
-            view.builder.add(
-                view.kind, operands, y, options_table, fusedActivationFunction=fused, **options
-            )
+            view.builder.add(view.kind, operands, y, fusedActivationFunction=fused, **options)
 
         return view.clamped(emit, view.call.site.clamp)
 
@@ -97,64 +106,46 @@ def reshape(view: LayerView) -> Tensor:
 
 
 def last_step(view: LayerView) -> Tensor:
+    """Lower the selection of each example's last frame from a recurrent layer's rows."""
     return view.builder.last_steps(view.tensor(0), view.output)
 
 
 def matmul(view: LayerView) -> Tensor:
     options = {"adjX": view.attrs["adj_x"], "adjY": view.attrs["adj_y"]}
     operands = [view.tensor(0), view.tensor(1)]
-    return view.builder.add("BATCH_MATMUL", operands, view.output, "BatchMatMul", **options)
+    return view.builder.add("BATCH_MATMUL", operands, view.output, **options)
 
 
 def concatenation(view: LayerView) -> Tensor:
     operands, axis = _alike(view, range(view.count - 1)), view.value(-1) % len(view.output.shape)
-    return view.builder.add("CONCATENATION", operands, view.output, "Concatenation", axis=axis)
+    return view.builder.concatenate(operands, axis, view.output)
 
 
 def pool(view: LayerView) -> Tensor:
+    """Lower a 2-D pool. TensorFlow gives its window and strides for all four axes."""
     (_, height, width, _), strides = view.attrs["ksize"], view.attrs["strides"]
-    options = {
-        "padding": getattr(schema.Padding, view.attrs["padding"]),
-        "filterHeight": height,
-        "filterWidth": width,
-        "strideH": strides[1],
-        "strideW": strides[2],
-    }
-    return view.builder.add(view.kind, [view.tensor(0)], view.output, "Pool2D", **options)
+    window = {"filterHeight": height, "filterWidth": width}
+    steps = {"strideH": strides[1], "strideW": strides[2]}
+    x, padding = view.tensor(0), getattr(schema.Padding, view.attrs["padding"])
+    return view.builder.add(view.kind, [x], view.output, padding=padding, **window, **steps)
 
 
-reduction = direct("Reducer", ("axes",), keepDims="keep_dims")
-
-
-def position(options_table: str) -> Lowering:
-    """The lowering of an operator that gives the index of an extreme value."""
-
-    def lower(view: LayerView) -> Tensor:
-        b, x = view.builder, view.tensor(0)
-        if x.dtype == "int16":  # the kernel takes none, but codes are in the order of their values
-            x = plain_codes(b, x)
-        operands, dtype = [x, view.sizes(1, "axis")], type_code(view.output.dtype)
-        return b.add(view.kind, operands, view.output, options_table, outputType=dtype)
-
-    return lower
+def position(view: LayerView) -> Tensor:
+    """Lower an arg-max or an arg-min."""
+    b, x = view.builder, view.tensor(0)
+    if x.dtype == "int16":  # the kernel takes no int16, but codes are in the order of their values
+        x = plain_codes(b, x)
+    operands = [x, view.sizes(1, "axis")]
+    return b.add(view.kind, operands, view.output, outputType=type_code(view.output.dtype))
 
 
 def top_k(view: LayerView) -> Tensor:
-    """The indices. The operator's other result is left unread, as a GatherV2 gives the values."""
+    """Lower the indices of a top-k. TOPK_V2's values are left unread, as a GatherV2 gives those."""
     b, x, indices = view.builder, view.tensor(0), view.output
     values = b.like(x, "greatest", shape=indices.shape, signature=indices.signature)
     operands: list[Tensor | None] = [x, b.constant("count", view.attrs["k"])]
     b.graph.operators.append(Operator(view.kind, operands, [values, indices], layer=b.layer))
     return indices
-
-
-def resize(options_table: str) -> Lowering:
-    return direct(
-        options_table,
-        ("size",),
-        alignCorners="align_corners",
-        halfPixelCenters="half_pixel_centers",
-    )
 
 
 def pad_with_value(view: LayerView) -> Tensor:
@@ -165,10 +156,11 @@ def pad_with_value(view: LayerView) -> Tensor:
 def mirror_pad(view: LayerView) -> Tensor:
     mode = getattr(schema.MirrorPadMode, view.attrs["mode"])
     operands = [view.tensor(0), view.sizes(1, "paddings")]
-    return view.builder.add("MIRROR_PAD", operands, view.output, "MirrorPad", mode=mode)
+    return view.builder.add("MIRROR_PAD", operands, view.output, mode=mode)
 
 
 def mask(view: LayerView) -> Tensor:
+    """Lower a mask on logits: where the second operand is false, the result is the lowest code."""
     lowest = view.builder.codes_like(view.output, "masked", [np.iinfo(view.output.dtype).min])
     return view.builder.add("SELECT_V2", [view.tensor(1), view.tensor(0), lowest], view.output)
 
@@ -178,14 +170,16 @@ def select(view: LayerView) -> Tensor:
 
 
 def gather(view: LayerView) -> Tensor:
+    """Lower a lookup. `embeddings.py` handles a table that has a scale for each row."""
     if view.call.site.table_bits:
         return scaled_rows(view)
     x = view.tensor(0)
     options = {"axis": view.value(2) % len(x.shape), "batchDims": view.attrs.get("batch_dims", 0)}
-    return view.builder.add("GATHER", [x, view.tensor(1)], view.output, "Gather", **options)
+    return view.builder.add("GATHER", [x, view.tensor(1)], view.output, **options)
 
 
 def reverse(view: LayerView) -> Tensor:
+    """Lower a reversal, with one operator for each axis."""
     b, x, axes = view.builder, view.tensor(0), view.value(1)
     for count, axis in enumerate(axes, 1):
         y = view.output if count == len(axes) else b.like(x, "reversed")
@@ -194,18 +188,17 @@ def reverse(view: LayerView) -> Tensor:
 
 
 def strided_slice(view: LayerView) -> Tensor:
-    """Spelled with one plain range an axis, which every runtime understands."""
+    """Lower a strided slice with one plain range for each axis, which every runtime understands.
+
+    A RESHAPE then adds or drops any axes of size 1.
+    """
     b, x, output = view.builder, view.tensor(0), view.output
     kept = view.spans()
-    spans = [
-        range(size) if span is None else span for span, size in zip(kept, x.shape, strict=True)
-    ]
-    sizes = [
-        size if span is None else len(span) for span, size in zip(kept, x.open_shape, strict=True)
-    ]
+    spans = [range(x.shape[axis]) if span is None else span for axis, span in enumerate(kept)]
+    sizes = [x.open_shape[axis] if span is None else len(span) for axis, span in enumerate(kept)]
     to_the_end = sum(1 << axis for axis, span in enumerate(kept) if span is None or span.stop < 0)
     shape, signature = tuple(map(len, spans)), tuple(sizes) if FREE in sizes else None
     y = output if shape == output.shape else b.like(x, "sliced", shape=shape, signature=signature)
     operands = [b.constant(f, [getattr(s, f) for s in spans]) for f in ("start", "stop", "step")]
-    b.add("STRIDED_SLICE", [x, *operands], y, "StridedSlice", endMask=to_the_end)
+    b.add("STRIDED_SLICE", [x, *operands], y, endMask=to_the_end)
     return y if y is output else b.reshape(y, output)

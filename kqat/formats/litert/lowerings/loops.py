@@ -1,4 +1,8 @@
-"""How a LOOP is spelled: as the fused LSTM, as a WHILE, or with each step written out."""
+"""Replaces each LOOP, the format-independent form of a recurrent layer, by LiteRT's operators.
+
+A loop becomes the fused LSTM if that computes the same. Otherwise it becomes a WHILE, or is
+unrolled if the target has no WHILE or there is only one step. Sequences have time on axis 1.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +16,8 @@ from kqat.formats.litert.lowerings.codes import UNIT_GRID, from_unit_grid, on_un
 from kqat.formats.litert.lowerings.fused_lstm import as_fused_lstm
 
 
-def spell_loops(b: Builder, has_while: bool) -> None:
-    """`has_while` says whether the target runs that operator."""
+def lower_loops(b: Builder, has_while: bool) -> None:
+    """Replace the LOOPs of the main graph. `has_while` says whether the target runs WHILE."""
     main = b.file.main
     operators, main.operators = main.operators, []
     read = {*main.outputs, *(x for op in operators for x in op.inputs)}
@@ -26,17 +30,18 @@ def spell_loops(b: Builder, has_while: bool) -> None:
         elif op.kind != LOOP:
             main.operators.append(op)
         else:
-            drop_results(op, [y for y in op.outputs if y not in read])
+            _drop_results(op, [y for y in op.outputs if y not in read])
             is_first_state = op.options.lstm is not None and _gives_first_state(op.options)
             if is_first_state and as_fused_lstm(b, op):
                 continue
-            ends = [y for y in op.outputs if _only_last_is_read(y, operators, main.outputs)]
+            last_only = [y for y in op.outputs if _only_last_is_read(y, operators, main.outputs)]
             is_single = op.outputs[0].shape[1] == 1 and not op.outputs[0].signature
-            spell = _as_while if has_while and not is_single else _written_out
-            lasts.update(spell(b, op, ends))
+            lower = _as_while if has_while and not is_single else _unrolled
+            lasts.update(lower(b, op, last_only))
 
 
-def drop_results(op: Operator, unread: Sequence[Tensor]) -> None:
+def _drop_results(op: Operator, unread: Sequence[Tensor]) -> None:
+    """Remove these results from a LOOP, with the operators of its body that only they need."""
     loop: Loop = op.options
     pairs = zip(op.outputs, loop.body.outputs[loop.states :], strict=True)
     loop.body.outputs[loop.states :] = [frame for y, frame in pairs if y not in unread]
@@ -45,14 +50,15 @@ def drop_results(op: Operator, unread: Sequence[Tensor]) -> None:
 
 
 def _gives_first_state(loop: Loop) -> bool:
-    """Whether each result is that, which is all that the fused LSTM gives."""
-    sources = {op.outputs[0]: op.inputs[0] for op in loop.body.operators}
-    return all(
-        sources[y] is sources[loop.body.outputs[0]] for y in loop.body.outputs[loop.states :]
-    )
+    """Whether each of the loop's results is its first state, the only one a fused LSTM gives."""
+    body = loop.body
+    sources = {op.outputs[0]: op.inputs[0] for op in body.operators}
+    return all(sources[y] is sources[body.outputs[0]] for y in body.outputs[loop.states :])
 
 
 def _only_last_is_read(y: Tensor, operators: Sequence[Operator], outputs: Sequence[Tensor]) -> bool:
+    """Whether every reader of the sequence `y` slices out its last frame."""
+
     def takes_last(op: Operator) -> bool:
         is_frame = op.kind == "SLICE" and op.outputs[0].shape == (y.shape[0], 1, y.shape[2])
         return is_frame and op.tensors[1].array()[1] == y.shape[1] - 1
@@ -60,8 +66,11 @@ def _only_last_is_read(y: Tensor, operators: Sequence[Operator], outputs: Sequen
     return y not in outputs and all(takes_last(op) for op in operators if y in op.inputs)
 
 
-def _written_out(b: Builder, op: Operator, ends: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-    """Returns the last frame of each result in `ends`, which is then not made."""
+def _unrolled(b: Builder, op: Operator, last_only: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """Write a copy of the loop's body for each step.
+
+    The results in `last_only` are not joined into sequences. It returns the last frame of each.
+    """
     starts, sequences = ends_of(op)
     states = [
         start or b.codes_like(state, "start", state.codes(np.zeros(state.shape)))
@@ -69,17 +78,22 @@ def _written_out(b: Builder, op: Operator, ends: Sequence[Tensor]) -> dict[Tenso
     ]
     results = dict(zip(op.outputs, written_out(b, op.options, states, sequences)[1], strict=True))
     for y, frames in results.items():
-        if y not in ends:
+        if y not in last_only:
             b.joined(frames, 1, y)
-    return {y: results[y][-1] for y in ends}
+    return {y: results[y][-1] for y in last_only}
 
 
-def _as_while(b: Builder, op: Operator, ends: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-    """Its variables are the states, the sequences, the results so far, and the time."""
+def _as_while(b: Builder, op: Operator, last_only: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """Write the loop as a WHILE, with a new subgraph each for its condition and its body.
+
+    The loop's variables are the states, the input sequences, the results so far, and the time. For
+    the results in `last_only`, it keeps just the newest frame, and returns the tensor of each.
+    """
     loop: Loop = op.options
     (starts, sequences), step = ends_of(op), loop.body
     states, frames = step.inputs[: loop.states], step.inputs[loop.states :]
-    results = [b.resized(y, "last", {1: 1}) if y in ends else y for y in op.outputs]
+    results = [b.resized(y, "last", {1: 1}) if y in last_only else y for y in op.outputs]
+    # The variables' values before the first step.
     before = [
         _packed(b, start or b.zeros(b.like(state, "start")))
         for start, state in zip(starts, states, strict=True)
@@ -87,6 +101,7 @@ def _as_while(b: Builder, op: Operator, ends: Sequence[Tensor]) -> dict[Tensor, 
     before += [_packed(b, x) for x in sequences]
     before += [*(b.zeros(_variable(b, y, "start")) for y in results), b.constant("start", [0])]
 
+    # The body picks each sequence's frame, runs one step, and appends to the results.
     kept = [_variable(b, x, "kept") if _is_packed(b, x) else x for x in states]
     clips, earlier = ([_variable(b, x, "so_far") for x in each] for each in (sequences, results))
     time = b.like(before[-1], "time")
@@ -96,13 +111,14 @@ def _as_while(b: Builder, op: Operator, ends: Sequence[Tensor]) -> dict[Tensor, 
             _unpack(b, variable, state)
         for clip, frame in zip(clips, frames, strict=True):
             picked = _variable(b, frame, "frame") if _is_packed(b, frame) else frame
-            _unpack(b, b.add("GATHER", [clip, time], picked, "Gather", axis=1), frame)
+            _unpack(b, b.add("GATHER", [clip, time], picked, axis=1), frame)
         body.operators += step.operators
         made = [_packed(b, y) for y in step.outputs]
         later = [_shifted(b, *pair) for pair in zip(earlier, made[loop.states :], strict=True)]
-        following = b.add("ADD", [time, b.constant("tick", [1])], b.like(time, "time"), "Add")
+        following = b.add("ADD", [time, b.constant("tick", [1])], b.like(time, "time"))
         body.outputs = [*made[: loop.states], *clips, *later, following]
 
+    # The condition is that the time is less than the number of frames.
     condition = Subgraph([b.like(x, "variable") for x in before])
     with b.inside(condition):
         operands = [condition.inputs[-1], b.constant("steps", sequences[0].shape[1:2])]
@@ -112,33 +128,39 @@ def _as_while(b: Builder, op: Operator, ends: Sequence[Tensor]) -> dict[Tensor, 
     b.file.subgraphs += [condition, body]
     after = [b.like(x, "final") for x in (*kept, *clips)]
     finals = [_variable(b, y, "final") if _is_packed(b, y) else y for y in results]
-    b.add("WHILE", before, after[0], "While", condSubgraphIndex=index, bodySubgraphIndex=index + 1)
+    b.add("WHILE", before, after[0], condSubgraphIndex=index, bodySubgraphIndex=index + 1)
     b.graph.operators[-1].outputs = [*after, *finals, b.like(time, "final")]
     for final, y in zip(finals, results, strict=True):
         _unpack(b, final, y)
-    return {y: last for y, last in zip(op.outputs, results, strict=True) if y in ends}
+    return {y: last for y, last in zip(op.outputs, results, strict=True) if y in last_only}
 
 
 def _is_packed(b: Builder, x: Tensor) -> bool:
-    """OpenVINO casts a loop's variables to integers, which loses nothing only on the unit grid."""
+    """Whether `x` must pass from step to step on the unit grid.
+
+    OpenVINO casts a loop's variables to integers, which loses nothing only on that grid.
+    """
     return b.device.has_many_runtimes and x.scale is not None
 
 
 def _variable(b: Builder, x: Tensor, role: str) -> Tensor:
+    """A new tensor in which a loop's variable can hold `x`."""
     return b.like(x, role, **(UNIT_GRID if _is_packed(b, x) else {}))
 
 
 def _packed(b: Builder, x: Tensor) -> Tensor:
+    """The codes of `x`, as a loop's variable holds them."""
     return on_unit_grid(b, x) if _is_packed(b, x) else x
 
 
 def _unpack(b: Builder, variable: Tensor, output: Tensor) -> None:
+    """Give `output` the codes that a loop's variable holds, unless it is that variable."""
     if variable is not output:
         from_unit_grid(b, variable, output)
 
 
 def _shifted(b: Builder, frames: Tensor, newest: Tensor) -> Tensor:
-    """Without the oldest frame, and with another. Older runtimes cannot write into a tensor."""
+    """Drop the oldest of `frames`, and append `newest`. Older runtimes cannot write in place."""
     count = frames.shape[1] - 1
     if not count:
         return newest

@@ -1,7 +1,10 @@
-"""Other spellings of operators that some runtime refuses or gets wrong. None changes a result.
+"""Rewrites of operators that some runtime refuses or gets wrong. None of them changes a result.
 
-Each function adds the replacement and returns True, or returns False if the operator is fine.
-`targets.py` says which of them a target needs.
+They run after all the layers and loops are lowered, and `targets.py` says which ones a target
+needs. Each takes the builder and one operator. It adds the replacement and returns True, or adds
+nothing and returns False if the operator is fine.
+
+CMSIS-NN is Arm's library of kernels, which TFLite Micro uses on Cortex-M processors.
 """
 
 import itertools
@@ -14,25 +17,29 @@ from ai_edge_litert import schema_py_generated as schema
 from kqat.formats.deployed.content import FREE, Operator, Tensor, packed
 from kqat.formats.litert.builder import Builder
 
-Respelling = Callable[[Builder, Operator], bool]
+Workaround = Callable[[Builder, Operator], bool]
 
 _MOST_JOINED = 10  # by TFLite Micro's CONCATENATION
 # With more input channels and a stride of at most 2, CMSIS-NN transposes in another way.
 _FEW_CHANNELS = 16
 
 
-def respell(b: Builder, respellings: Sequence[Respelling]) -> None:
-    """Apply each to the whole file in turn, so that a later one sees what an earlier one adds."""
-    for respelling, graph in itertools.product(respellings, b.file.subgraphs):
+def apply_workarounds(b: Builder, workarounds: Sequence[Workaround]) -> None:
+    """Apply each workaround to the whole file in turn, so that it sees what earlier ones added.
+
+    The operators of float layers stay as the converter wrote them.
+    """
+    for workaround, graph in itertools.product(workarounds, b.file.subgraphs):
         operators, graph.operators = graph.operators, []
         with b.inside(graph):
             for op in operators:
                 b.layer = op.layer
-                if op.in_island or not respelling(b, op):
+                if op.in_island or not workaround(b, op):
                     graph.operators.append(op)
 
 
 def short_concatenations(b: Builder, op: Operator) -> bool:
+    """Split a concatenation of more than ten tensors into a chain of shorter ones."""
     if op.kind != "CONCATENATION" or len(op.inputs) <= _MOST_JOINED:
         return False
     parts, y, axis = op.tensors[:-1], op.outputs[0], op.options.axis
@@ -46,6 +53,7 @@ def short_concatenations(b: Builder, op: Operator) -> bool:
 
 
 def tile_as_concatenations(b: Builder, op: Operator) -> bool:
+    """Write a TILE as concatenations, for a runtime that has no TILE."""
     if op.kind != "TILE" or op.tensors[1].data is None:
         return False
     x, y = op.tensors[0], op.outputs[0]
@@ -57,23 +65,24 @@ def tile_as_concatenations(b: Builder, op: Operator) -> bool:
         powers = [x]
         while 2 ** len(powers) <= count:
             doubled = b.resized(x, "tiled", {axis: 2 * powers[-1].shape[axis]})
-            b.add("CONCATENATION", [powers[-1]] * 2, doubled, "Concatenation", axis=axis)
+            b.concatenate([powers[-1]] * 2, axis, doubled)
             powers.append(doubled)
         parts = [power for bit, power in enumerate(powers) if count >> bit & 1]
         x = parts[0]
         if len(parts) > 1:
             x = b.resized(x, "tiled", {axis: y.shape[axis]})
-            b.add("CONCATENATION", parts, x, "Concatenation", axis=axis)
+            b.concatenate(parts, axis, x)
     b.reshape(x, y)
     return True
 
 
 def wide_tile_as_concatenations(b: Builder, op: Operator) -> bool:
-    """Older releases of LiteRT have no int16 TILE."""
+    """Write an int16 TILE as concatenations, as older releases of LiteRT have none."""
     return op.outputs[0].dtype == "int16" and tile_as_concatenations(b, op)
 
 
 def any_as_not_all(b: Builder, op: Operator) -> bool:
+    """Write `any(x)` as `not all(not x)`, as TFLite Micro has no REDUCE_ANY."""
     if op.kind != "REDUCE_ANY":
         return False
     (x, axes), y = op.tensors[:2], op.outputs[0]
@@ -88,7 +97,10 @@ def _is_per_channel_dense(op: Operator) -> bool:
 
 
 def wide_dense_on_a_matrix(b: Builder, op: Operator) -> bool:
-    """On more axes, `tflite-runtime` 2.14 computes a per-channel int16 Dense for one row only."""
+    """Flatten the input of a per-channel int16 Dense to a matrix.
+
+    On more axes, `tflite-runtime` 2.14 computes only one row.
+    """
     x, y = op.tensors[0], op.outputs[0]
     if not _is_per_channel_dense(op) or x.dtype != "int16" or len(x.shape) == 2:
         return False
@@ -99,7 +111,10 @@ def wide_dense_on_a_matrix(b: Builder, op: Operator) -> bool:
 
 
 def dense_as_convolution(b: Builder, op: Operator) -> bool:
-    """With TFLite Micro and CMSIS-NN, only an int8 FULLY_CONNECTED has a scale for each channel."""
+    """Write a per-channel Dense with 4-bit weights or 16-bit activations as a 1x1 convolution.
+
+    With TFLite Micro and CMSIS-NN, only an int8 FULLY_CONNECTED has a scale for each channel.
+    """
     if not _is_per_channel_dense(op):
         return False
     (x, kernel), y = op.tensors[:2], op.outputs[0]
@@ -115,17 +130,18 @@ def dense_as_convolution(b: Builder, op: Operator) -> bool:
     image = b.like(y, "image", open_shape=(1, 1, FREE, y.shape[-1]))
     options = {"strideH": 1, "strideW": 1, "padding": schema.Padding.VALID}
     options["fusedActivationFunction"] = op.options.fusedActivationFunction
-    b.reshape(b.add("CONV_2D", operands, image, "Conv2D", **options), y)
+    b.reshape(b.add("CONV_2D", operands, image, **options), y)
     return True
 
 
 def _with_values(constant: Tensor, values: np.ndarray, dtype: str | None = None) -> Tensor:
+    """A copy of a constant, with the same name and grid, that holds other codes."""
     dtype = dtype or constant.dtype
     return replace(constant, shape=values.shape, dtype=dtype, data=packed(values, dtype))
 
 
 def lone_depthwise_as_convolution(b: Builder, op: Operator) -> bool:
-    """CMSIS-NN misreads the 4-bit kernel of a depthwise convolution on one channel."""
+    """Write a 4-bit depthwise convolution on one channel as a plain one. CMSIS-NN misreads it."""
     if op.kind != "DEPTHWISE_CONV_2D":
         return False
     x, kernel, bias, y = op.tensors
@@ -133,12 +149,12 @@ def lone_depthwise_as_convolution(b: Builder, op: Operator) -> bool:
         return False
     moved = replace(_with_values(kernel, kernel.array().transpose(3, 1, 2, 0)), axis=0)
     options = {name: value for name, value in vars(op.options).items() if name != "depthMultiplier"}
-    b.add("CONV_2D", [x, moved, bias], y, "Conv2D", **options)
+    b.add("CONV_2D", [x, moved, bias], y, **options)
     return True
 
 
 def groups_apart(b: Builder, op: Operator) -> bool:
-    """A convolution for each group."""
+    """Write a grouped convolution as a convolution for each group, and concatenate the results."""
     if op.kind != "CONV_2D" or op.tensors[0].shape[-1] == op.tensors[1].shape[-1]:
         return False
     x, kernel, bias, y = op.tensors
@@ -157,19 +173,21 @@ def groups_apart(b: Builder, op: Operator) -> bool:
         part = b.slice(x, [0, 0, 0, group * depth], b.resized(x, "group", {3: depth}))
         operands = [part, rows(kernel, "kernel", group), rows(bias, "bias", group)]
         results.append(b.add_like(op, operands, b.resized(y, "result", {3: width})))
-    b.add("CONCATENATION", results, y, "Concatenation", axis=3)
+    b.concatenate(results, 3, y)
     return True
 
 
 def groups_apart_unless_int8(b: Builder, op: Operator) -> bool:
-    """CMSIS-NN's other convolutions ignore the groups."""
+    """Split a grouped convolution on int4 or int16, where CMSIS-NN ignores the groups."""
     return any(x.dtype in ("int4", "int16") for x in op.tensors) and groups_apart(b, op)
 
 
 def transposed_then_cropped(b: Builder, op: Operator) -> bool:
-    """CMSIS-NN's `arm_transpose_conv_s8` goes wrong where it pads by part of a stride.
+    """Write an int8 transposed convolution without padding, and slice out the wanted part.
 
-    It also reads beyond its buffer for a result that the kernel does not cover.
+    CMSIS-NN's `arm_transpose_conv_s8` goes wrong where it pads by part of a stride. It also reads
+    beyond its buffer for a result that the kernel does not cover. So the kernel is extended with
+    zeros until it covers the whole result.
     """
     if op.kind != "TRANSPOSE_CONV" or op.outputs[0].dtype != "int8" or op.outputs[0].signature:
         return False
@@ -195,12 +213,15 @@ def transposed_then_cropped(b: Builder, op: Operator) -> bool:
 
 
 def frame_as_slice(b: Builder, op: Operator) -> bool:
-    """TFLite Micro's GATHER takes only int8, but its SLICE takes a start that is computed."""
+    """Write the GATHER that picks a loop's current frame as a SLICE.
+
+    TFLite Micro's GATHER takes no int16, but its SLICE takes a start that is computed.
+    """
     x, y = op.tensors[0], op.outputs[0]
     is_frame = op.kind == "GATHER" and op.options.axis == 1 and op.tensors[1].shape == (1,)
     if not is_frame or x.dtype == "int8" or op.tensors[1].dtype != "int32":
         return False
     one_hot = b.constant("axis", np.arange(len(x.shape)) == 1)
-    begin = b.add("MUL", [op.tensors[1], one_hot], b.like(one_hot, "begin"), "Mul")
+    begin = b.add("MUL", [op.tensors[1], one_hot], b.like(one_hot, "begin"))
     b.add("SLICE", [x, begin, b.constant("size", y.shape)], y)
     return True

@@ -1,4 +1,7 @@
-"""An input for a board's self-test, and the outputs that it should give."""
+"""The data of the self-test in a C export: one input, and the outputs that a board should give.
+
+Firmware runs the test to show that its build of the runtime computes the model correctly.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,22 +15,31 @@ from kqat.formats.deployed.streams import first_states, model_ends
 from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.interpreter import Runner
 
-_TRIALS, _NUDGED_SHARE = 8, 1 / 256
+# The tolerance comes from this many runs, each with this share of its input codes nudged.
+_NUDGED_RUNS, _NUDGED_SHARE = 8, 1 / 256
 _LEAST_TOLERANCE = 1 / 128  # of an output's range
 
 
 def input_codes(file: File, example: Any) -> list[np.ndarray]:
-    """The codes for each of the file's inputs, from the example or else from noise."""
+    """Make the self-test's input.
+
+    Args:
+        file: The file to test.
+        example: Data as `model.predict` takes it, of which the first example is used. With None,
+            the input is noise from a fixed seed.
+
+    Returns:
+        An array for each of the file's inputs, in that input's shape and type. The states of a
+        streaming file have their first values.
+    """
     tensors, states = model_ends(file)[0], first_states(file)
     if example is not None:
         arrays = next(feeding.batches(example, ports_of(file)[0], "The example"))
         if file.stream is not None:  # its first frames
             pairs = zip(arrays, tensors, file.stream.inputs, strict=True)
             arrays = [a[:, : x.shape[1]] if is_timed else a for a, x, is_timed in pairs]
-        codes = [
-            x.codes(np.broadcast_to(a[0], x.shape)) for x, a in zip(tensors, arrays, strict=True)
-        ]
-        return [*codes, *states]
+        firsts = (np.broadcast_to(a[0], x.shape) for x, a in zip(tensors, arrays, strict=True))
+        return [*map(Tensor.codes, tensors, firsts), *states]
     random = np.random.default_rng(0)
 
     def noise(x: Tensor) -> np.ndarray:
@@ -42,10 +54,14 @@ def input_codes(file: File, example: Any) -> list[np.ndarray]:
 def expected_outputs(
     file: File, codes: Sequence[np.ndarray]
 ) -> tuple[list[np.ndarray], list[float]]:
-    """What the reference kernels give, and by how much each output may differ on a board.
+    """Work out what a board should give for these input codes.
 
-    Kernels round the last bit differently, and that spreads through a model. Other kernels, on
-    inputs that are a code off here and there, show how far.
+    Kernels round the last bit differently, and the difference spreads through a model. To see how
+    far, XNNPACK runs the file on inputs that are one code off here and there.
+
+    Returns:
+        Each output as LiteRT's reference kernels give it, and by how much each may differ. Both are
+        in the output's own type: codes, or real values for a float output.
     """
     content, random = flatbuffer.encode(file), np.random.default_rng(0)
     expected, other = Runner(content, "reference")(codes), Runner(content, "xnnpack")
@@ -57,11 +73,9 @@ def expected_outputs(
         change *= random.random(array.shape) < _NUDGED_SHARE
         return np.clip(array + change, limits.min, limits.max).astype(array.dtype)
 
-    trials = [other(list(map(nudged, file.main.inputs, codes))) for _ in range(_TRIALS)]
+    runs = [other(list(map(nudged, file.main.inputs, codes))) for _ in range(_NUDGED_RUNS)]
     tolerances = []
-    for tensor, array, found in zip(
-        file.main.outputs, expected, zip(*trials, strict=True), strict=True
-    ):
+    for tensor, array, *found in zip(file.main.outputs, expected, *runs, strict=True):
         spread = float(np.abs(np.array(found, np.float64) - array).max(initial=0))
         if tensor.is_float:
             spread += 2 * _LEAST_TOLERANCE * float(np.abs(array).max(initial=0))

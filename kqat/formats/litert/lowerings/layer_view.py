@@ -1,4 +1,4 @@
-"""One call of a quantized layer, with what LiteRT's spellings need besides."""
+"""The argument of every lowering: one call of a quantized layer, with LiteRT's builder."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from kqat.formats.deployed import layer_view
 from kqat.formats.deployed.content import Tensor
 from kqat.formats.litert.builder import Builder
 
+# The clamps that an operator can apply itself, as its fused activation.
 _FUSED = {
     NO_CLAMP: schema.ActivationFunctionType.NONE,
     (0, None): schema.ActivationFunctionType.RELU,
@@ -22,15 +23,31 @@ _FUSED = {
 
 @dataclass
 class LayerView(layer_view.LayerView):
-    """`kind` is the builtin operator whose row lowers the call."""
+    """One call of a layer. The base class gives its operands, weights and output tensor.
+
+    Attributes:
+        builder: Adds to the file.
+        kind: The builtin operator whose row in `operators.py` lowers the call.
+    """
 
     builder: Builder
     kind: str = ""
 
     def clamped(
-        self, emit: Callable[[Tensor, int], Any], clamp: Clamp, can_fuse: bool = True
+        self, emit: Callable[[Tensor, int], Any], clamp: Clamp = NO_CLAMP, can_fuse: bool = True
     ) -> Tensor:
-        """Have `emit(output, fused activation)` write the operator, then clamp what is left."""
+        """Write an operator, and clamp its result to the layer's limits and to its grid.
+
+        What a fused activation cannot do takes a MAXIMUM or a MINIMUM after the operator.
+
+        Args:
+            emit: Adds the operator, given the tensor for its result and its fused activation.
+            clamp: The least and the greatest real value. None stands for no limit.
+            can_fuse: Whether the operator applies the fused activation that it is given.
+
+        Returns:
+            The call's output tensor.
+        """
         output, codes = self.output, self.call.site.format
         fused = _FUSED.get(clamp) if can_fuse else None
         limits = []

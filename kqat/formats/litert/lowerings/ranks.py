@@ -1,16 +1,19 @@
-"""Operators on more than four axes, as operators on fewer.
+"""The workaround that rewrites an operator on more than four axes as one on at most four.
 
-Older runtimes, CMSIS-NN and Vela refuse the former, abort on them, or get them wrong. Neighbouring
-axes that an operator treats alike are one axis to it, and an axis of size 1 is none.
+Older runtimes, CMSIS-NN and Vela refuse five axes, abort on them, or get them wrong. Neighbouring
+axes that an operator treats alike can be merged into one, and an axis of size 1 can be dropped. So
+each function here reshapes the operands, adds the operator, and reshapes its result back. It
+returns False, and adds nothing, if too many axes would remain.
 """
 
 import itertools
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
-from kqat.formats.deployed.content import FREE, Operator, Tensor
+from kqat.formats.deployed.content import FREE, Operator, Tensor, for_kinds
 from kqat.formats.litert.builder import Builder
 
 MOST_AXES = 4
@@ -18,43 +21,44 @@ Groups = list[list[int]]  # runs of axes, each of which becomes one
 
 
 def with_few_axes(b: Builder, op: Operator) -> bool:
-    """Add the operator in that form, if it needs one and has one."""
+    """Add the operator on at most four axes and return True, if it has more and can be merged."""
     is_deep = any(len(tensor.shape) > MOST_AXES for tensor in op.tensors)
     return is_deep and op.kind in _BY_KIND and _BY_KIND[op.kind](b, op)
 
 
 def _groups(roles: Sequence[Hashable | None]) -> Groups:
-    """Runs of axes with one role. Those without any have size 1, and join a neighbour."""
+    """Group neighbouring axes that have equal roles. The role None drops an axis of size 1."""
     kept = [axis for axis, role in enumerate(roles) if role is not None]
     return [list(run) for _, run in itertools.groupby(kept, roles.__getitem__)] or [[0]]
 
 
 def _sizes(shape: Sequence[int], groups: Groups) -> list[int]:
+    """The shape in which each group of axes is one axis."""
     runs = ([shape[axis] for axis in group] for group in groups)
     return [FREE if FREE in run else math.prod(run) for run in runs]
 
 
 def _padded(x: Tensor, rank: int) -> tuple[int, ...]:
+    """The shape of `x` as broadcasting extends it to `rank` axes."""
     return (1,) * (rank - len(x.shape)) + x.open_shape
 
 
 def _add(
-    b: Builder,
-    op: Operator,
-    inputs: Sequence[Tensor | None],
-    sizes: Sequence[int],
-    **options: object,
+    b: Builder, op: Operator, inputs: Sequence[Tensor | None], sizes: Sequence[int], **options: Any
 ) -> bool:
+    """Add `op` on the merged `inputs`, and reshape its result from `sizes` to its own shape."""
     y = op.outputs[0]
     b.reshape(b.add_like(op, inputs, b.like(y, "merged", open_shape=sizes), **options), y)
     return True
 
 
 def _fits(shape: Sequence[int], groups: Groups) -> bool:
+    """Whether the merged shape has few enough axes, and at most one whose size is free."""
     return len(groups) <= MOST_AXES and _sizes(shape, groups).count(FREE) <= 1
 
 
 def _broadcasting(b: Builder, op: Operator) -> bool:
+    """Merge the axes along which the same operands are broadcast."""
     y = op.outputs[0].open_shape
     shapes = [_padded(x, len(y)) for x in op.tensors[:-1]]
     roles: list[Hashable] = [
@@ -71,21 +75,15 @@ def _broadcasting(b: Builder, op: Operator) -> bool:
 
 
 def _around(op: Operator, touched: Sequence[int]) -> Groups:
-    """Each touched axis stays apart, and the others merge."""
-    shape = op.tensors[0].open_shape
-    return _groups(
-        [
-            axis if axis in touched else None if size == 1 else "whole"
-            for axis, size in enumerate(shape)
-        ]
-    )
+    """Group the first operand's axes so that each touched axis stays apart, and others merge."""
+    roles = [None if size == 1 else "untouched" for size in op.tensors[0].open_shape]
+    return _groups([axis if axis in touched else role for axis, role in enumerate(roles)])
 
 
 def _on_rows(b: Builder, op: Operator) -> bool:
-    x, others = op.tensors[0], op.inputs[1:]
-    return _add(
-        b, op, [b.reshaped(x, (FREE, x.shape[-1])), *others], (FREE, op.outputs[0].shape[-1])
-    )
+    """Merge all the leading axes, for an operator that works along the last."""
+    x, y = op.tensors[0], op.outputs[0]
+    return _add(b, op, [b.reshaped(x, (FREE, x.shape[-1])), *op.inputs[1:]], (FREE, y.shape[-1]))
 
 
 def _concatenation(b: Builder, op: Operator) -> bool:
@@ -97,6 +95,7 @@ def _concatenation(b: Builder, op: Operator) -> bool:
 
 
 def _reduction(b: Builder, op: Operator) -> bool:
+    """Merge neighbouring axes that are both reduced, or both kept."""
     x, axes = op.tensors[0], op.tensors[1].array().ravel() % len(op.tensors[0].shape)
     roles = [i in axes if i in axes or size != 1 else None for i, size in enumerate(x.open_shape)]
     groups = _groups(roles)
@@ -110,7 +109,7 @@ def _reduction(b: Builder, op: Operator) -> bool:
 
 
 def _by_axis(b: Builder, op: Operator) -> bool:
-    """Pads and slices, whose parameters have an entry for each axis."""
+    """Merge the axes that a pad or a slice leaves alone, and its parameters' entries for them."""
     x, y = op.tensors[0], op.outputs[0]
     count = {"SLICE": 2, "STRIDED_SLICE": 3}.get(op.kind, 1)
     parameters, others = op.tensors[1 : 1 + count], op.tensors[1 + count : -1]
@@ -137,7 +136,7 @@ def _by_axis(b: Builder, op: Operator) -> bool:
 
 
 def _transpose(b: Builder, op: Operator) -> bool:
-    """One run of axes after another moves to its place, which takes four axes each time."""
+    """Move one run of axes after another to its place. Each move is a transpose on four axes."""
     x, shape = op.tensors[0], op.tensors[0].open_shape
     if shape.count(FREE) > 1:
         return False
@@ -156,16 +155,13 @@ def _transpose(b: Builder, op: Operator) -> bool:
 
 
 _BY_KIND = {
-    kind: function
-    for function, kinds in {
-        _broadcasting: "ADD SUB MUL MAXIMUM MINIMUM PRELU SELECT_V2 BATCH_MATMUL EQUAL NOT_EQUAL "
-        "LESS LESS_EQUAL GREATER GREATER_EQUAL LOGICAL_AND LOGICAL_OR",
-        _on_rows: "SOFTMAX LOG_SOFTMAX FULLY_CONNECTED",
-        _concatenation: "CONCATENATION",
-        _reduction: "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_ALL REDUCE_ANY",
-        _by_axis: "PAD PADV2 MIRROR_PAD SLICE STRIDED_SLICE",
-        _transpose: "TRANSPOSE",
-    }.items()
-    for kind in kinds.split()
+    **for_kinds("ADD SUB MUL MAXIMUM MINIMUM PRELU SELECT_V2 BATCH_MATMUL", _broadcasting),
+    **for_kinds("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL", _broadcasting),
+    **for_kinds("LOGICAL_AND LOGICAL_OR", _broadcasting),
+    **for_kinds("SOFTMAX LOG_SOFTMAX FULLY_CONNECTED", _on_rows),
+    **for_kinds("MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_ALL REDUCE_ANY", _reduction),
+    **for_kinds("PAD PADV2 MIRROR_PAD SLICE STRIDED_SLICE", _by_axis),
+    "CONCATENATION": _concatenation,
+    "TRANSPOSE": _transpose,
 }
 FEW_AXES_KINDS = tuple(_BY_KIND)
