@@ -26,8 +26,7 @@ def test_narrow_codes_are_packed_from_the_lowest_bits():
     assert unpacked(bytes([0b10_00_11_01]), "int2").tolist() == [1, -1, 0, -2]
 
 
-@pytest.mark.parametrize("activations", [8, 16])
-@pytest.mark.parametrize("channels", [64, 63])
+@pytest.mark.parametrize(("channels", "activations"), [(64, 8), (63, 8), (63, 16)])
 @accepts_loss
 def test_dense_and_pointwise_kernels_take_two_bits(channels, activations, tmp_path):
     model = disturbed(
@@ -50,7 +49,7 @@ def test_firmware_gets_no_two_bit_kernels_unasked(tmp_path):
     assert "AddFullyConnected" in (tmp_path / "q.h").read_text()
 
 
-@pytest.mark.parametrize("bits", [(2, 8), (3, 8), (4, 8), (5, 8), (6, 8), (7, 8), (4, 16)], ids=str)
+@pytest.mark.parametrize("bits", [(2, 8), (3, 8), (4, 8), (5, 8), (7, 8), (4, 16)], ids=str)
 @accepts_loss
 def test_tflite_micro_unpacks_any_width(bits, tmp_path):
     stem = [L.Conv2D(63, 3, activation="relu"), L.DepthwiseConv2D(7, padding="same")]

@@ -10,6 +10,7 @@ import kqat
 from kqat.formats.litert import flatbuffer
 
 L = keras.layers
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_a_scheme_that_the_target_cannot_hold_is_refused_at_once():
         kqat.quantize_model(classifier(keras), target="gpu")
 
 
-def test_the_trial_leaves_no_trace_and_the_model_remembers_its_target(K, tmp_path):
+def test_the_trial_export_leaves_no_trace_and_the_model_remembers_its_target(K, tmp_path):
     model = classifier(K)
     q = kqat.quantize_model(model, target="micro")
     assert same(state(q), state(kqat.quantize_model(model)))
@@ -68,7 +69,7 @@ def test_the_edge_tpu_gets_only_versions_that_its_compiler_parses(tmp_path):
     assert found == {("CONV_2D", 3), ("SLICE", 2), ("CONCATENATION", 2), ("TRANSPOSE_CONV", 3)}
 
 
-# CMSIS-NN has no wheel, so these hold the spellings that a build of it was seen to get right.
+# CMSIS-NN has no wheel, so these hold the lowerings that a build of it was seen to get right.
 FOR_CMSIS_NN = {
     "16-bit dense": (lambda: L.Dense(4), (6,), (8, 16), "RESHAPE CONV_2D RESHAPE"),
     "4-bit dense": (lambda: L.Dense(4), (6,), (4, 8), "RESHAPE CONV_2D RESHAPE"),
@@ -102,18 +103,12 @@ FOR_CMSIS_NN = {
 @pytest.mark.parametrize("name", FOR_CMSIS_NN)
 def test_micro_avoids_what_cmsis_nn_gets_wrong(name, tmp_path):
     layer, shape, bits, expected = FOR_CMSIS_NN[name]
-    q, path = (
-        calibrated(disturbed(chain(keras, layer(), shape=shape)), bits=bits),
-        tmp_path / "q.tflite",
-    )
+    q = calibrated(disturbed(chain(keras, layer(), shape=shape)), bits=bits)
+    path = tmp_path / "q.tflite"
     kqat.export(q, path, target="micro")
     assert operators(path) == expected.split()
-    assert all(
-        len(x.shape) <= 4
-        for op in read(path).operators()
-        if op.kind != "RESHAPE"
-        for x in op.tensors
-    )
+    computing = [op for op in read(path).operators() if op.kind != "RESHAPE"]
+    assert all(len(x.shape) <= 4 for op in computing for x in op.tensors)
 
 
 def test_a_transposed_convolution_fuses_no_relu(tmp_path):
@@ -125,10 +120,8 @@ def test_a_transposed_convolution_fuses_no_relu(tmp_path):
 
 def test_verify_runs_micro_and_finds_what_only_that_gets_wrong(tmp_path):
     micro_runtime()
-    model, path = (
-        chain(keras, L.Rescaling(9.0), L.MaxPool2D(), L.ReLU(6.0, name="relu")),
-        tmp_path / "q.tflite",
-    )
+    model = chain(keras, L.Rescaling(9.0), L.MaxPool2D(), L.ReLU(6.0, name="relu"))
+    path = tmp_path / "q.tflite"
     q, x = calibrated(model, target="micro"), data_for(model)
     kqat.export(q, path)
     report = kqat.verify(q, path, x)

@@ -1,3 +1,5 @@
+"""`verify` passes a true `.tflite` file, and names the layer in which a changed one differs."""
+
 import dataclasses
 
 import keras
@@ -81,13 +83,7 @@ def test_a_wrong_operator_fails_even_if_the_exporter_agrees(tmp_path, monkeypatc
 def test_the_page_keeps_names_as_text(trained, tmp_path):
     report = kqat.verify(*trained, images())
     name = "<script>$\\x$&"
-    report.layers = [
-        dataclasses.replace(
-            x,
-            name=name,
-        )
-        for x in report.layers
-    ]
+    report.layers = [dataclasses.replace(x, name=name) for x in report.layers]
     report.to_html(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "cost the outputs most" in page
