@@ -1,10 +1,14 @@
 """Small models of sequences and volumes: one for each kind of layer, and each of their options."""
 
+import keras
 import numpy as np
 import tensorflow as tf
-from support import chain, data_for, graph
+from support import assert_verified, chain, data_for, decibels, disturbed, graph, shapes_of
+
+import kqat
 
 CLIP = (7, 3)
+FUSED = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
 
 def custom_cell(K):
@@ -99,6 +103,19 @@ def data_of(model, count=16):
         x *= np.arange(x.shape[1]) < np.arange(count)[:, None] % x.shape[1] + 2
         x[0, 0] = 0
     return x
+
+
+def quantized(name, K=keras, **options):
+    """One of `MODELS` in float and quantized, and its data."""
+    model = disturbed(MODELS[name](K))
+    x = data_of(model)
+    return model, kqat.quantize_model(model, calibration_data=x, **options), x
+
+
+def assert_exports_as_trained(q, x, path, **options):
+    assert_verified(q, path, x, input_shape=shapes_of(q, x), **options)
+    assert kqat.inspect(path).integer_only
+    assert decibels(q(x), kqat.TFLiteModel(path).predict(x)) > 35
 
 
 def stack(*rows, shape=(12, 3)):

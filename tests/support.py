@@ -16,13 +16,15 @@ IMAGE = (8, 8, 3)
 VOCABULARY = 11
 # For a test that asks for few bits or a tiny size, and is not about what that loses.
 accepts_loss = pytest.mark.filterwarnings("ignore::kqat.AccuracyWarning")
+# For a test that exports, and is not about how the process that tries out the file starts.
+forks_workers = pytest.mark.usefixtures("forked_workers")
 quick, slow = pytest.mark.quick, pytest.mark.slow
 
 
 def mark_kerases(**marks):
     """A decorator that marks a test's variant for one Keras, as in `mark_kerases(keras=quick)`.
 
-    The keywords are `keras` and `tf_keras`. The test must take the fixture `K`.
+    The keywords are `keras` and `tf_keras`. The test or one of its fixtures must take `K`.
     """
     assert set(marks) <= {"keras", "tf_keras"}, marks
     variants = [
@@ -146,19 +148,38 @@ def variation_kept(reference, other):
     return 10 * np.log10(reference.var(0).mean() / np.mean((reference - other) ** 2))
 
 
-def function_model(function, *examples):
+def as_layer(function, name=None):
     class Function(keras.layers.Layer):
         def call(self, *inputs):
             return function(*inputs)
 
-    return graph(keras, Function(), *(x.shape[1:] for x in examples))
+    return Function(name=name)
+
+
+def function_model(function, *examples):
+    return graph(keras, as_layer(function), *(x.shape[1:] for x in examples))
+
+
+def refused(message):
+    return pytest.raises(kqat.KqatError, match=message)
+
+
+def assert_verified(q, path, x=None, **options):
+    """Export `q`, verify the file on `x` or on random data, and return the file's main graph."""
+    kqat.export(q, path, **options)
+    report = kqat.verify(q, path, data_for(q) if x is None else x)
+    assert report.ok, str(report)
+    return read(path).main
+
+
+def file_predictions(q, x, folder, **options):
+    kqat.export(q, folder / "q.tflite", **options)
+    return kqat.TFLiteModel(folder / "q.tflite").predict(x)
 
 
 def assert_file_keeps(model, x, least, folder, **options):
     q, path = kqat.quantize_model(model, calibration_data=x, **options), folder / "q.tflite"
-    kqat.export(q, path, io_dtype="float32")
-    report = kqat.verify(q, path, x)
-    assert report.ok, str(report)
+    assert_verified(q, path, x, io_dtype="float32")
     assert variation_kept(model(x), kqat.TFLiteModel(path).predict(x)) > least
     return q
 

@@ -15,14 +15,19 @@ from support import (
     classifier,
     data_for,
     decibels,
+    forks_workers,
     images,
     labels,
+    quick,
     same,
+    slow,
     state,
 )
 
 import kqat
 from kqat.ir.ops import OPS
+
+pytestmark = forks_workers
 
 ROOT = Path(__file__).parent.parent
 
@@ -116,7 +121,12 @@ def model_of(name):
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [(k, name) for k, names in rows("Keras's layers").items() for name in names]
+    ("kind", "name"),
+    [
+        pytest.param(kind, name, marks=slow if kind == "Recurrent" else ())
+        for kind, names in rows("Keras's layers").items()
+        for name in names
+    ],
 )
 def test_the_table_of_layers_is_true(kind, name, tmp_path):
     model = model_of(name)
@@ -130,10 +140,16 @@ def test_the_table_of_layers_is_true(kind, name, tmp_path):
     assert decibels(model(x, training=False), predictions) > 25
 
 
+USUAL_UNDER_XLA = [
+    *("Conv2D", "Dense", "Embedding", "MultiHeadAttention"),
+    *("BatchNormalization", "LayerNormalization", "UpSampling2D", "Dropout"),
+]
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        name
+        pytest.param(name, marks=() if name in USUAL_UNDER_XLA else slow)
         for kind, names in rows("Keras's layers").items()
         # The recurrent layers share one loop, which is slow to compile.
         for name in {"Refused": [], "Lookups": [], "Recurrent": ["GRU"]}.get(kind, names)
@@ -184,6 +200,7 @@ PUBLIC = [
 
 
 @pytest.mark.parametrize("name", PUBLIC)
+@quick
 def test_help_explains_every_argument_and_the_result(name):
     call = operator.attrgetter(name)(kqat)
     documented = re.findall(r"^    \**(\w+): \S", inspect.getdoc(call), re.MULTILINE)
@@ -198,6 +215,7 @@ def test_the_reference_lists_every_option_of_the_scheme():
     assert listed == [(name, repr(value)) for name, value in vars(kqat.scheme.Scheme()).items()]
 
 
+@quick
 def test_released_signatures_stay():
     """Programs depend on each line of the file. Lines may be added, or gain optional arguments."""
     released = text("tests/saved/signatures.txt").splitlines()

@@ -4,12 +4,16 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
 from support import accepts_loss
 
 import kqat
 
 FOLDER = Path(__file__).parents[1] / "examples"
+
+
 SAYS = {
     "first_model": "is the model that was trained",
     "microcontroller": "an arena of",
@@ -19,12 +23,33 @@ SAYS = {
 }
 
 
-@pytest.mark.parametrize("name", SAYS)
-@accepts_loss
-def test_it_runs(name, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys):
+    """Runs a script with arguments in the test's folder, and gives what it prints."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(FOLDER)
-    monkeypatch.setattr(sys, "argv", [name, "--examples", "64", "--epochs", "1"])
-    runpy.run_path(str(FOLDER / f"{name}.py"))
-    assert SAYS[name] in capsys.readouterr().out
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("name", SAYS)
+@accepts_loss
+def test_it_runs(name, run_example):
+    assert SAYS[name] in run_example(name, "--examples", "64", "--epochs", "1")
     assert kqat.inspect("model.tflite").integer_only
+
+
+def test_the_speech_example_runs(run_example, tmp_path):
+    time = np.arange(3000) / 8000
+    for digit, index in np.ndindex(2, 20):
+        tone = np.float32(np.sin(2 * np.pi * (400 + 900 * digit + 5 * index) * time))[:, None] / 4
+        (tmp_path / f"{digit}_tone_{index}.wav").write_bytes(
+            tf.audio.encode_wav(tone, 8000).numpy()
+        )
+    printed = run_example("spoken_digits", ".")
+    assert "OK:" in printed and "Streamed file: 100.0% right" in printed

@@ -6,14 +6,37 @@ import numpy as np
 import pytest
 from learning import assert_learns_alike, is_random, ranged_by
 from model_table import MODELS
-from support import accepts_loss, data_for, decibels, disturbed, flat, operators, read, shapes_of
+from support import (
+    accepts_loss,
+    data_for,
+    decibels,
+    disturbed,
+    flat,
+    forks_workers,
+    mark_kerases,
+    operators,
+    quick,
+    read,
+    shapes_of,
+    slow,
+    slow_on_tf_keras,
+)
 
 import kqat
+
+pytestmark = forks_workers
+
+# Compiling a training step takes long, so the other models learn only among the slow tests.
+USUAL_LEARNERS = [
+    *("convolutions", "activations", "merges", "attention"),
+    *("embedding", "tied_autoencoder", "custom_kernels"),
+]
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[accepts_loss] * (x == "masked_tokens")) for x in MODELS]
 )
+@mark_kerases(keras=quick)
 def test_the_file_is_the_model(K, name, tmp_path):
     build, expected, ignored = MODELS[name]
     model = disturbed(build(K))
@@ -32,7 +55,10 @@ def test_the_file_is_the_model(K, name, tmp_path):
     assert Counter(found) == Counter(k for k in expected if k not in ignored), " ".join(found)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in USUAL_LEARNERS else slow) for x in MODELS]
+)
+@slow_on_tf_keras
 def test_it_learns_as_the_float_model_does(K, name):
     model = disturbed(MODELS[name][0](K))
     x, training = data_for(model), not is_random(model)

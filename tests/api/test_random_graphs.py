@@ -1,7 +1,7 @@
 """Random graphs, with random schemes, targets and skipped layers, keep every link or are refused.
 
 The links are the float model to `q`, `q` to the file, and the file to TFLite Micro. For a longer
-search: KQAT_GRAPHS=1000 pytest -n 2 tests/test_random_graphs.py
+search: KQAT_GRAPHS=1000 pytest -n 2 tests/api/test_random_graphs.py
 """
 
 import os
@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from learning import assert_learns_alike, is_random, ranged_by
-from support import data_for, decibels, disturbed, read
+from support import data_for, decibels, disturbed, forks_workers, read, slow
 
 import kqat
 from kqat.core import compat
 from kqat.formats.litert.isolation import has_micro
+
+pytestmark = forks_workers
 
 GRAPHS = int(os.environ.get("KQAT_GRAPHS", 12))
 TARGETS = [None, None, "litert", *["micro"] * 4, "micro-compressed", "ethos-u", "edgetpu"]
@@ -124,6 +126,7 @@ def test_a_random_graph(seed, tmp_path, record_property):
         assert any("micro" in layer.steps for layer in report.layers)
 
 
+@slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_graph_learns_as_in_float(seed):
     pick = random.Random(seed).choice

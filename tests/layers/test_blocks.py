@@ -1,3 +1,5 @@
+"""The blocks of a linear layer, batch normalization and an activation."""
+
 import numpy as np
 import pytest
 import tensorflow as tf

@@ -1,3 +1,5 @@
+"""A saved model reloads whole, also from each released format."""
+
 import importlib
 import json
 import subprocess
@@ -18,7 +20,10 @@ from support import (
     flat,
     images,
     labels,
+    mark_kerases,
+    quick,
     same,
+    slow,
     state,
 )
 
@@ -33,6 +38,7 @@ SAVED = Path(__file__).parents[1] / "saved"
 @pytest.mark.parametrize(
     "name", ["split_and_join", "shared_tower", "tied_autoencoder", "dictionaries", "preprocessing"]
 )
+@mark_kerases(keras=quick)
 def test_every_structure_reloads(K, name, tmp_path):
     q = calibrated(disturbed(MODELS[name][0](K)))
     q.save(tmp_path / "q.keras")
@@ -83,7 +89,9 @@ assert kqat.annotate.Rule is kqat.Rule and callable(kqat.training.fit)
 """
 
 
-@pytest.mark.parametrize("order", ["before", "after"], ids="{} TensorFlow".format)
+@pytest.mark.parametrize(
+    "order", ["before", pytest.param("after", marks=slow)], ids="{} TensorFlow".format
+)
 def test_released_formats_open_after_a_plain_import(order):
     """The files come from `saved/make.py`. They are never rewritten."""
     files = sorted(SAVED.glob("*.keras"))

@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-import pytest
 import tf_keras
 from support import chain, graph, images, state
 
@@ -30,7 +29,6 @@ def with_every_kind_of_layer(K):
     return graph(K, body, (6,))
 
 
-@pytest.mark.parametrize("K", compat.KERASES, ids=lambda module: module.__name__)
 def test_paths_are_the_float_model_s_and_unique_also_after_reloading(K, tmp_path):
     model = with_every_kind_of_layer(K)
     q = kqat.quantize_model(model, bits=(4, 4), rules=[kqat.Rule("kept", skip=True)])

@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorflow as tf
-from support import chain, classifier, decibels, images
+from support import chain, classifier, decibels, images, mark_kerases, quick, refused
 
 import kqat
 from kqat.core import compat
+
+pytestmark = mark_kerases(keras=quick)
 
 
 def test_a_weight_that_is_not_recognized_is_an_error_and_no_constant(K, monkeypatch):
@@ -60,3 +62,21 @@ def test_a_failed_capture_leaves_no_switch_changed(K):
     with pytest.raises(kqat.KqatError, match="cannot be captured"):
         kqat.quantize_model(Fails(), input_shape=(3,))
     assert not tf.config.functions_run_eagerly()
+
+
+def test_a_model_that_branches_on_training_is_refused(K):
+    class Branching(K.Model):
+        def call(self, x, training=False):
+            return x * 2 if training else x
+
+    with refused("branches on `training`"):
+        kqat.quantize_model(Branching(), input_shape=(3,))
+
+
+def test_a_model_that_hides_from_the_trace_is_refused(K):
+    class Shifty(K.Model):
+        def call(self, x):
+            return x * (2.0 if tf.executing_eagerly() else 3.0)
+
+    with refused("gives other outputs"):
+        kqat.quantize_model(Shifty(), input_shape=(3,))

@@ -1,12 +1,24 @@
+"""A `tf.custom_gradient` keeps its backward pass in the quantized model, or is refused."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from learning import assert_learns_alike, loss_and_gradients, with_headroom
-from support import chain, decibels, disturbed, images, operators
+from support import chain, decibels, disturbed, forks_workers, images, operators, slow_on_tf_keras
 
 import kqat
 
+pytestmark = [forks_workers, slow_on_tf_keras]
+
 X = images(32, (8,))
+
+
+def between_kernels(K, function):
+    class Custom(K.layers.Layer):
+        def call(self, x):
+            return function(x)
+
+    return disturbed(chain(K, K.layers.Dense(8), Custom(name="it"), K.layers.Dense(4), shape=(8,)))
 
 
 @tf.custom_gradient
@@ -33,14 +45,6 @@ def swapped(a, b):
 @tf.custom_gradient
 def forked(x):
     return (2 * x, x + 1), lambda a, b: a - 4 * b
-
-
-def between_kernels(K, function):
-    class Custom(K.layers.Layer):
-        def call(self, x):
-            return function(x)
-
-    return disturbed(chain(K, K.layers.Dense(8), Custom(name="it"), K.layers.Dense(4), shape=(8,)))
 
 
 FUNCTIONS = {

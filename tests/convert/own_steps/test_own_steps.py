@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from support import chain, decibels, images, same, state
 
 import kqat
@@ -178,7 +179,10 @@ def tree_of_attributes(model):
 
 
 @pytest.mark.parametrize(
-    "way", [through_a_function, over_the_layers], ids=lambda function: function.__name__
+    ("K", "way"),
+    [(keras, through_a_function), (keras, over_the_layers), (tf_keras, through_a_function)],
+    indirect=["K"],
+    ids=lambda value: value.__name__,
 )
 def test_a_step_may_call_its_layers_in_any_way(K, way):
     """The range of the sum is in no layer that the step calls, and has to follow all the same."""

@@ -1,41 +1,32 @@
-"""Categories, padding and flags are decided as in float, in `q` and in the default file."""
+"""Padding and flags are decided as in float, in `q` and in the default file."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import chain, decibels, disturbed, function_model, noise
+from support import (
+    chain,
+    decibels,
+    disturbed,
+    forks_workers,
+    function_model,
+    noise,
+    slow_on_tf_keras,
+)
 
 import kqat
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
+pytestmark = [forks_workers, pytest.mark.filterwarnings("ignore:.*does not support masking")]
 
 ROWS = np.arange(70)
+SQUARES = np.arange(7, dtype="int32") ** 2
+
+
 # A category, a rating, a debt that is mostly none, and an age that is sometimes missing.
 TABLE = np.float32(
     np.transpose([ROWS % 7, 1 + ROWS % 5, (ROWS % 3) * 10.0 ** (ROWS % 6 - 2), 20 + ROWS])
 )
 TABLE[::9, 3] = -999
-SQUARES = np.arange(7, dtype="int32") ** 2
-
-
-def port_type(path):
-    return kqat.inspect(path).inputs[0]["dtype"]
-
-
-@pytest.mark.parametrize(
-    ("mode", "width", "dtype"),
-    [("one_hot", 1, "float32"), ("multi_hot", 3, "int32"), ("count", 3, "int64")],
-)
-def test_categories_are_encoded_exactly(K, mode, width, dtype, tmp_path):
-    x = np.random.default_rng(0).integers(0, 300, (40, width)).astype(dtype)
-    x[0] = 299
-    model = chain(K, K.layers.CategoryEncoding(300, mode), shape=(width,), dtype=dtype)
-    q, path = kqat.quantize_model(model, calibration_data=x), tmp_path / "q.tflite"
-    kqat.export(q, path)
-    assert kqat.inspect(path).integer_only
-    for found in (q(x), kqat.TFLiteModel(path).predict(x)):
-        np.testing.assert_allclose(found, model(x), atol=width / 255)
 
 
 @pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
@@ -87,6 +78,10 @@ def test_a_decision_on_computed_values_is_refused_and_skipping_mends_that(functi
     np.testing.assert_array_equal(q(TABLE), model(TABLE))
 
 
+def port_type(path):
+    return kqat.inspect(path).inputs[0]["dtype"]
+
+
 def padded(K, value):
     model = chain(K, K.layers.Masking(value), K.layers.GRU(4), shape=(6, 3))
     x = noise(16, 6, 3)
@@ -95,6 +90,7 @@ def padded(K, value):
 
 
 @pytest.mark.parametrize("value", [0.0, -1.5])
+@slow_on_tf_keras
 def test_a_frame_near_the_padding_is_not_padding(K, value, tmp_path):
     (model, x), path = padded(K, value), tmp_path / "q.tflite"
     x[:, 2:4] = value + 1e-4 * x[:, :2]

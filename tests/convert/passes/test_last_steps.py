@@ -4,9 +4,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import chain, function_model
+from support import chain, forks_workers, function_model
 
 import kqat
+
+pytestmark = forks_workers
 
 # Whole numbers that fill an 8-bit grid, so that nothing is rounded on the way in.
 X = np.float32(np.random.default_rng(0).permutation(256).reshape(32, 8) - 128)

@@ -3,16 +3,30 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from learning import assert_learns_alike, ranged_by
 from sequence_models import LAYOUTS, channels_first
-from support import calibrated, data_for, decibels, disturbed, flat, noise, operators, shapes_of
+from support import (
+    calibrated,
+    data_for,
+    decibels,
+    disturbed,
+    flat,
+    forks_workers,
+    operators,
+    quick,
+    shapes_of,
+    slow,
+)
 
 import kqat
-from kqat.core.numerics.linear import Linear
+
+pytestmark = forks_workers
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=slow if x == "channels first in a cell" else quick) for x in LAYOUTS],
+)
 def test_the_file_is_the_model(name, tmp_path):
     keras.utils.set_random_seed(0)
     model, path = disturbed(LAYOUTS[name](keras)), tmp_path / "q.tflite"
@@ -31,15 +45,6 @@ def test_a_volume_learns_as_in_float_and_takes_a_free_batch(K, tmp_path):
     q = calibrated(model)
     kqat.export(q, tmp_path / "q.tflite", batch_size=None)
     assert kqat.verify(q, tmp_path / "q.tflite", x).ok
-
-
-def test_the_patches_of_a_volume_give_its_convolution():
-    x, kernel = noise(2, 5, 4, 4, 3), tf.constant(noise(3, 2, 2, 3, 4))
-    linear = Linear("conv", (2, 1, 2), (1, 1, 1), "SAME")
-    expected = tf.nn.conv3d(x, kernel, (1, 2, 1, 2, 1), "SAME")
-    np.testing.assert_allclose(linear(tf.constant(x), kernel), expected, atol=1e-5)
-    products = linear.patches(x, kernel.shape)[0] @ linear.as_matrix(kernel)
-    np.testing.assert_allclose(products, tf.reshape(expected, products.shape), atol=1e-5)
 
 
 def test_channels_first_is_transposed_only_at_its_ends(tmp_path):

@@ -4,10 +4,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_file_keeps, function_model, noise
+from support import assert_file_keeps, forks_workers, function_model, noise
 
 import kqat
 from kqat.layers.replay import Replay
+
+pytestmark = forks_workers
 
 LOWER = np.tri(6, dtype="float32")
 SCORES = noise(32, 6, 6)

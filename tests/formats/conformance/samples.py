@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
-from support import chain, disturbed, images
+from support import as_layer, chain, disturbed, images
 
 X = images(8, (4, 4, 4))
 IDS = np.int32(np.random.default_rng(0).integers(0, 4, (8, 4, 4)))
@@ -257,14 +257,7 @@ SAMPLES = {
 }
 
 
-def as_layer(step):
-    class Function(L.Layer):
-        def call(self, x):
-            return step(x)
-
-    return step if isinstance(step, L.Layer) else Function()
-
-
 def model_of(steps, x):
-    layers = map(as_layer, steps if isinstance(steps, list) else [steps])
+    steps = steps if isinstance(steps, list) else [steps]
+    layers = [step if isinstance(step, L.Layer) else as_layer(step) for step in steps]
     return disturbed(chain(keras, *layers, shape=x.shape[1:], dtype=x.dtype.name))

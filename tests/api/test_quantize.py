@@ -1,26 +1,42 @@
-"""Bad input gets an error that names the cause and the remedy."""
+"""`quantize_model` leaves its model alone, and names the cause and the remedy of bad input."""
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from support import IMAGE, calibrated, chain, classifier, images
+from support import (
+    IMAGE,
+    calibrated,
+    classifier,
+    compiled,
+    decibels,
+    images,
+    labels,
+    mark_kerases,
+    quick,
+    refused,
+    same,
+    slow_on_tf_keras,
+    state,
+)
 
 import kqat
 
 
-def refused(message):
-    return pytest.raises(kqat.KqatError, match=message)
+@slow_on_tf_keras
+def test_quantizing_changes_neither_the_model_nor_its_answers(K):
+    model = classifier(K)
+    before, x = state(model), images()
+    assert decibels(model(x), kqat.quantize_model(model)(x)) > 38
+    q = compiled(calibrated(model))
+    assert type(q).__name__ == "Functional" and kqat.core.compat.keras_of(q) is K
+    assert decibels(model(x), q(x)) > 30
+    q.fit(x, labels(), verbose=0)
+    assert same(before, state(model))
 
 
 @pytest.fixture(scope="module")
 def model():
     return classifier(keras)
-
-
-@pytest.fixture(scope="module")
-def q(model):
-    return calibrated(model)
 
 
 @pytest.mark.parametrize(
@@ -44,16 +60,18 @@ def q(model):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@quick
 def test_bad_arguments_of_quantize_model(model, options, message):
     with refused(message):
         kqat.quantize_model(model, **options)
 
 
-def test_the_wrong_kind_of_model(model, q, tmp_path):
+@quick
+def test_the_wrong_kind_of_model(model, tmp_path):
     with refused("takes a Keras model, but got str"):
         kqat.quantize_model("model.keras")
     with refused("already quantized"):
-        kqat.quantize_model(q)
+        kqat.quantize_model(calibrated(model))
     with refused("does not state its inputs. Pass input_shape"):
         kqat.quantize_model(keras.Sequential([keras.layers.Dense(2)]))
     with refused("is not quantized"):
@@ -64,6 +82,7 @@ def test_the_wrong_kind_of_model(model, q, tmp_path):
         kqat.quantize_model(model, freeze_ranges=0)(images(), training=True)
 
 
+@mark_kerases(keras=quick)
 def test_weights_that_are_not_finite(K, tmp_path):
     model = classifier(K)
     q = calibrated(model)
@@ -73,57 +92,3 @@ def test_weights_that_are_not_finite(K, tmp_path):
         kqat.quantize_model(model)
     with refused("'bias' of layer 'head' holds NaN or infinite"):
         kqat.export(q, tmp_path / "q.tflite")
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "message"),
-    [
-        ("q.mlmodel", {}, "End it in one of .tflite"),
-        ("q.tflite", {"io_dtype": "int4"}, "Choose from int8"),
-        ("q.tflite", {"target": "gpu"}, "Choose from micro"),
-        ("q.tflite", {"batch_size": 0}, "Give 1 or more"),
-        ("q.pb", {"target": "micro"}, "Leave out target"),
-    ],
-)
-def test_bad_arguments_of_export(q, tmp_path, name, options, message):
-    with refused(message):
-        kqat.export(q, tmp_path / name, **options)
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_folder_that_cannot_be_written(q, tmp_path):
-    (tmp_path / "file").touch()
-    with refused("Cannot write.*q.tflite"):
-        kqat.export(q, tmp_path / "file" / "q.tflite")
-
-
-def test_one_error_lists_every_layer_without_an_int8_form(K):
-    L = K.layers
-    sums = L.Lambda(lambda x: tf.cumsum(x, 1), name="sums")
-    layers = [L.Conv3DTranspose(2, 1, name="volume"), L.Reshape((8, 2)), sums]
-    with pytest.raises(kqat.KqatError) as error:
-        kqat.quantize_model(chain(K, *layers, shape=(2, 2, 2, 1)))
-    for part in (
-        "'sums' (Lambda) uses the operator Cumsum",
-        "'volume' (Conv3DT",
-        'Rule("volume", skip=True)',
-    ):
-        assert part in str(error.value)
-
-
-def test_a_model_that_branches_on_training_is_refused(K):
-    class Branching(K.Model):
-        def call(self, x, training=False):
-            return x * 2 if training else x
-
-    with refused("branches on `training`"):
-        kqat.quantize_model(Branching(), input_shape=(3,))
-
-
-def test_a_model_that_hides_from_the_trace_is_refused(K):
-    class Shifty(K.Model):
-        def call(self, x):
-            return x * (2.0 if tf.executing_eagerly() else 3.0)
-
-    with refused("gives other outputs"):
-        kqat.quantize_model(Shifty(), input_shape=(3,))

@@ -1,12 +1,24 @@
-"""A quantized model's loss is its float model's: probability heads, and losses that layers add."""
+"""A loss gets the probabilities of a softmax or sigmoid head unrounded, as in float."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from learning import assert_learns_alike
-from support import calibrated, chain, decibels, disturbed, graph, images, output_grid, same, state
+from support import (
+    calibrated,
+    chain,
+    forks_workers,
+    graph,
+    images,
+    mark_kerases,
+    output_grid,
+    quick,
+    slow,
+)
 
 import kqat
+
+pytestmark = [forks_workers, mark_kerases(keras=quick, tf_keras=slow)]
 
 X, LABELS = images(64, (8,)), np.arange(64) % 300
 ONE_HOT = np.float32(np.eye(300)[LABELS])
@@ -114,65 +126,6 @@ def test_a_gate_is_no_head(K):
     np.testing.assert_allclose(codes, np.round(codes), atol=1e-3)
 
 
-def layers_with_losses(K):
-    class Noisy(K.layers.Layer):
-        def call(self, x, training=False):
-            self.add_loss(tf.reduce_mean(x * x) * (3.0 if training else 1.0))
-            return x + 1e-6 * tf.random.normal(tf.shape(x)) if training else x
-
-    class Penalized(K.layers.Layer):
-        def build(self, shape):
-            self.gain = self.add_weight(name="gain", shape=shape[-1:], regularizer="l1")
-
-        def call(self, x):
-            self.add_loss(tf.reduce_mean(tf.abs(x)))
-            return x * (self.gain + 1)
-
-    L, l2 = K.layers, K.regularizers.L2(0.2)
-    return {
-        "training only": Noisy(name="it"),
-        "dropout": L.Dropout(1e-9, activity_regularizer=l2, name="it"),
-        "custom": Penalized(name="it"),
-        "dense": L.Dense(8, kernel_regularizer=l2, activity_regularizer=l2, name="it"),
-        "norm": L.BatchNormalization(gamma_regularizer=l2, activity_regularizer=l2, name="it"),
-    }
-
-
-@pytest.mark.parametrize("skip", [False, True], ids=["quantized", "skipped"])
-@pytest.mark.parametrize("name", ["training only", "dropout", "custom", "dense", "norm"])
-def test_each_extra_loss_counts_once(K, name, skip):
-    layer = layers_with_losses(K)[name]
-    model = disturbed(graph(K, lambda x: layer(layer(K.layers.Dense(8)(x))), (8,)))
-    q = kqat.quantize_model(model, rules=[kqat.Rule("it", skip=skip)])
-    for training in (False, True):
-        totals = []
-        for network in (model, q):
-            network(X, training=training)
-            totals.append(float(sum(network.losses)))
-        assert totals[1] == pytest.approx(totals[0], rel=0.02)
-
-
-@pytest.mark.parametrize("flag", [None, False])
-def test_ranges_follow_the_weights_under_a_tape_without_training(K, flag):
-    model = chain(K, K.layers.Dense(2, name="only"), shape=(8,))
-    q = kqat.quantize_model(model, calibration_data=X)
-    kernel, before = q.get_layer("only").kernel, state(q)
-
-    @tf.function
-    def saliency():
-        with tf.GradientTape() as tape:
-            y = q(3 * X, training=flag)
-        return tape.gradient(y, kernel)
-
-    for _ in range(3):
-        saliency()
-    assert same(before, state(q))
-    for _ in range(300):
-        kernel.assign(kernel * 1.002)
-        saliency()
-    assert decibels(2 * X @ kernel.numpy(), q(2 * X)) > 30
-
-
 def test_a_result_does_not_depend_on_the_name_of_its_caller(K):
     q = kqat.quantize_model(chain(K, unlikely(K, "softmax"), shape=(8,)), calibration_data=X)
 
@@ -187,15 +140,3 @@ def test_a_result_does_not_depend_on_the_name_of_its_caller(K):
     q.compile("sgd", by_hand, run_eagerly=True)
     expected = pytest.approx(around.evaluate(X, ONE_HOT, verbose=0), rel=1e-3)
     assert q.evaluate(X, ONE_HOT, verbose=0) == expected
-
-
-@pytest.mark.parametrize("inner", ["dense", "model", "custom"])
-def test_losses_under_time_distributed_count_as_in_float(K, inner):
-    layers, x = layers_with_losses(K), images(16, (3, 8))
-    layers["model"] = chain(K, layers["dense"], shape=(8,))
-    model = chain(K, K.layers.TimeDistributed(layers[inner]), shape=(3, 8))
-    totals = []
-    for network in (model, kqat.quantize_model(model, calibration_data=x)):
-        network.compile("sgd", lambda y, p: 0 * p)
-        totals.append(network.evaluate(x, x, batch_size=10, verbose=0))
-    assert totals[1] == pytest.approx(totals[0], rel=0.02)

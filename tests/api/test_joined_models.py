@@ -2,9 +2,22 @@
 
 import numpy as np
 import pytest
-from support import chain, decibels, disturbed, graph, images, operators, same, state
+from support import (
+    chain,
+    decibels,
+    disturbed,
+    forks_workers,
+    graph,
+    images,
+    operators,
+    same,
+    slow_on_tf_keras,
+    state,
+)
 
 import kqat
+
+pytestmark = [forks_workers, slow_on_tf_keras]
 
 X = images(32, (6,))
 

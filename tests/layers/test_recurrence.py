@@ -1,57 +1,62 @@
 """Recurrent layers answer and learn as in float, and their files are what was trained."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from learning import assert_learns_alike, with_headroom
-from runtimes import micro_runtime
-from sequence_models import MODELS, data_of
-from support import chain, decibels, disturbed, flat, noise, operators, read, same, shapes_of, state
+from sequence_models import MODELS, assert_exports_as_trained, quantized
+from support import (
+    chain,
+    decibels,
+    disturbed,
+    flat,
+    forks_workers,
+    noise,
+    same,
+    slow,
+    slow_on_tf_keras,
+    state,
+)
 
 import kqat
-from kqat.formats.litert import flatbuffer
+from kqat.core import compat
+
+pytestmark = [forks_workers, pytest.mark.filterwarnings("ignore:.*does not support masking")]
 
 L = keras.layers
-FUSED = "UNIDIRECTIONAL_SEQUENCE_LSTM"
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 
 
-def quantized(name, K=keras, **options):
-    model = disturbed(MODELS[name](K))
-    x = data_of(model)
-    return model, kqat.quantize_model(model, calibration_data=x, **options), x
+SLOW_ON_KERAS_3 = [
+    *("lstm sequences", "lstm relu", "lstm open length"),
+    *("bidirectional", "stacked", "called twice", "convolutional"),
+]
+USUAL_ON_TF_KERAS = ["lstm", "masked lstm", "convolutional"]
 
 
-def checked(q, x, path, **options):
-    kqat.export(q, path, input_shape=shapes_of(q, x), **options)
-    report = kqat.verify(q, path, x)
-    assert report.ok, str(report)
-    assert kqat.inspect(path).integer_only
-    assert decibels(q(x), kqat.TFLiteModel(path).predict(x)) > 35
-    return report
+def case(K, name):
+    is_slow = name in SLOW_ON_KERAS_3 if K is keras else name not in USUAL_ON_TF_KERAS
+    return pytest.param(K, name, id=f"{K.__name__}-{name}", marks=slow if is_slow else ())
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("K", "name"), [case(K, name) for K in compat.KERASES for name in MODELS], indirect=["K"]
+)
 def test_it_answers_as_in_float(K, name, tmp_path):
     model, q, x = quantized(name, K, target="micro")
     assert decibels(model(x), q(x)) > 30
     np.testing.assert_allclose(flat(kqat.to_float(q)(x)), flat(model(x)), atol=1e-5)
     if K is keras:  # the file does not depend on the Keras
-        checked(q, x, tmp_path / "q.tflite")
+        assert_exports_as_trained(q, x, tmp_path / "q.tflite")
 
 
-@pytest.mark.parametrize("name", ["masked gru", "encoder and decoder"])
+@pytest.mark.parametrize("name", ["masked gru", pytest.param("encoder and decoder", marks=slow)])
 def test_it_learns_as_in_float(name):
     model, q, x = quantized(name)
     assert_learns_alike(model, with_headroom(q), x, share=0.15)
 
 
+@slow
 def test_it_trains_saves_and_freezes(K, tmp_path):
     model, q, x = quantized("lstm sequences" if K is keras else "simple", K)
     gains = []
@@ -63,7 +68,7 @@ def test_it_trains_saves_and_freezes(K, tmp_path):
     q.save(tmp_path / "q.keras")
     again = K.models.load_model(tmp_path / "q.keras")
     assert np.array_equal(again(x), q(x))
-    checked(again, x, tmp_path / "q.tflite")
+    assert_exports_as_trained(again, x, tmp_path / "q.tflite")
 
     kqat.export(q, tmp_path / "q.pb", batch_size=None)
     graph = tf.compat.v1.GraphDef.FromString((tmp_path / "q.pb").read_bytes())
@@ -85,6 +90,7 @@ def test_the_state_is_rounded_inside_the_loop():
     assert float(q(small)[0, 0]) == float(q(small, training=True)[0, 0]) == 0
 
 
+@slow_on_tf_keras
 def test_dropout_draws_one_mask_for_all_of_an_example_s_steps(K):
     model = chain(K, K.layers.SimpleRNN(1, None, dropout=0.5, return_sequences=True), shape=(6, 1))
     model.set_weights([np.ones((1, 1), "f"), np.zeros((1, 1), "f"), np.zeros(1, "f")])
@@ -93,97 +99,6 @@ def test_dropout_draws_one_mask_for_all_of_an_example_s_steps(K):
     y = np.round(q(x, training=True))[..., 0]
     assert set(y[:, 0]) == {0, 2} and np.all(y == y[:, :1])
     np.testing.assert_allclose(q(x), x, atol=0.02)
-
-
-@pytest.mark.parametrize("kind", [L.LSTM, L.GRU])
-def test_the_size_does_not_grow_with_the_steps(kind, tmp_path):
-    model = chain(keras, kind(8, return_sequences=True), shape=(None, 3))
-    q, sizes, macs = kqat.quantize_model(model, calibration_data=noise(8, 9, 3)), [], []
-    for steps in (10, 300):
-        kqat.export(q, tmp_path / "q.tflite", input_shape=(steps, 3), target="micro")
-        facts = kqat.inspect(tmp_path / "q.tflite")
-        sizes.append(facts.bytes), macs.append(facts.macs)
-        micro_runtime().Interpreter.from_file(
-            str(tmp_path / "q.tflite"), arena_size=facts.arena_bytes
-        )
-    assert abs(sizes[1] - sizes[0]) < 64
-    assert macs == [steps * (4 if kind is L.LSTM else 3) * 8 * (8 + 3) for steps in (10, 300)]
-
-
-def test_each_target_gets_the_form_that_it_runs(tmp_path):
-    path = tmp_path / "q.tflite"
-    _, q, x = quantized("stacked")
-    checked(q, x, path, batch_size=2)
-    assert {FUSED, "WHILE"} <= set(operators(path))
-    checked(q, x, path, batch_size=None)
-    assert operators(path).count("WHILE") == 2
-    checked(q, x, path, target="ethos-u")
-    assert FUSED in operators(path) and len(read(path).subgraphs) == 1
-    with pytest.raises(kqat.KqatError, match="will not run on the Edge TPU"):
-        quantized("gru", target="edgetpu")
-
-
-def test_a_fused_lstm_starts_each_run_at_zero(tmp_path):
-    (_, q, x), path = quantized("lstm sequences"), tmp_path / "q.tflite"
-    kqat.export(q, path)
-    main = read(path).main
-    codes, expected = main.inputs[0].codes(x[:1]), main.outputs[0].codes(q(x[:1]).numpy())
-    micro = micro_runtime().Interpreter.from_file(str(path))
-    kernels = OpResolverType.AUTO, OpResolverType.BUILTIN_REF
-    others = [Interpreter(str(path), experimental_op_resolver_type=each) for each in kernels]
-    for lite in others:
-        lite.allocate_tensors()
-    for _ in range(2):
-        micro.set_input(codes, 0)
-        micro.invoke()
-        found = [micro.get_output(0)]
-        for lite in others:
-            lite.set_tensor(lite.get_input_details()[0]["index"], codes)
-            lite.invoke()
-            found.append(lite.get_tensor(lite.get_output_details()[0]["index"]))
-        assert np.abs(np.int32(found) - expected).max() <= 2
-
-
-@pytest.mark.filterwarnings("ignore:kqat takes the kernels")
-@pytest.mark.parametrize("kind", [L.LSTM, L.GRU])
-def test_large_gate_terms_cancel(kind, tmp_path):
-    """One input adds 10 to a gate at each step. Unit 0 is always on, and takes that away."""
-    keras.utils.set_random_seed(0)
-    body = kind(4, return_sequences=True)
-    model = chain(keras, body, L.Lambda(lambda h: h[:, 1:, 1:]), shape=(5, 2))
-    kernel, recurrent, bias = model.get_weights()
-    kernel[0], recurrent[0] = 0, 0
-    kernel[:, ::4], recurrent[:, ::4] = 0, 0
-    first_bias = bias if kind is L.LSTM else bias[0]
-    first_bias[::4] = 9 if kind is L.LSTM else (-9, 0, 9)
-    gates = slice(13, 16) if kind is L.LSTM else slice(5, 8)
-    kernel[0, gates], recurrent[0, gates] = 10, -10
-    model.set_weights([kernel, recurrent, bias])
-    x = noise(32, 5, 2)
-    x[..., 0] = 1
-    q = kqat.quantize_model(model, calibration_data=x)
-    assert decibels(model(x), q(x)) > 20
-    checked(q, x, tmp_path / "q.tflite")
-    assert FUSED not in operators(tmp_path / "q.tflite")
-
-
-@pytest.mark.filterwarnings("ignore:kqat takes the kernels")
-def test_an_input_term_beyond_the_fused_range_is_not_clipped(tmp_path):
-    """Two units are soon fully on, and take 10 from an input term of 8 to 12."""
-    model = chain(keras, L.LSTM(3), L.Lambda(lambda h: h[:, 2:]), shape=(6, 1))
-    kernel, recurrent, bias = np.zeros((1, 12)), np.zeros((3, 12)), np.full(12, 7.0)
-    kernel[0, 8], recurrent[:2, 8], bias[[5, 8]] = 2, -5, (-7, 10)
-    model.set_weights([kernel, recurrent, bias])
-    x = np.tanh(noise(32, 6, 1))
-    q = kqat.quantize_model(model, calibration_data=x)
-    assert decibels(np.tanh(np.tanh(2 * x[:, -1])), q(x)) > 20
-    checked(q, x, tmp_path / "q.tflite")
-    assert FUSED not in operators(tmp_path / "q.tflite")
-
-    recurrent[:] = 0  # the gate is now saturated, clipped or not
-    model.set_weights([kernel, recurrent, bias])
-    kqat.export(kqat.quantize_model(model, calibration_data=x), tmp_path / "q.tflite")
-    assert FUSED in operators(tmp_path / "q.tflite")
 
 
 def cell_with_a_start(K):
@@ -204,6 +119,7 @@ def cell_with_a_start(K):
     return Decaying()
 
 
+@slow_on_tf_keras
 def test_a_cell_starts_from_its_own_state_and_learns_it(K, tmp_path):
     model, x = chain(K, K.layers.RNN(cell_with_a_start(K)), shape=(2, 3)), noise(16, 2, 3)
     q = kqat.quantize_model(model, calibration_data=x)
@@ -213,7 +129,7 @@ def test_a_cell_starts_from_its_own_state_and_learns_it(K, tmp_path):
         total = tf.reduce_sum(tf.reduce_mean(q(x / 2, training=True), 0))
     (gradient,) = tape.gradient(total, q.trainable_weights)
     np.testing.assert_allclose(gradient, [[1.28, -0.64, 0.32]], rtol=0.02)
-    checked(q, x, tmp_path / "q.tflite", streaming=K is keras)
+    assert_exports_as_trained(q, x, tmp_path / "q.tflite", streaming=K is keras)
 
 
 def dropping_cell(K, how):
@@ -239,6 +155,7 @@ def dropping_cell(K, how):
 
 
 @pytest.mark.parametrize(("how", "counts"), [("mask", {1, 7}), ("layer", {1, 3, 7})])
+@slow_on_tf_keras
 def test_dropout_inside_a_custom_cell(K, how, counts):
     """One mask for the clip keeps a unit at all steps or at none. A layer draws at each."""
     model, x = chain(K, K.layers.RNN(dropping_cell(K, how)), shape=(3, 1)), np.ones((4, 3, 1), "f")
@@ -247,24 +164,12 @@ def test_dropout_inside_a_custom_cell(K, how, counts):
     assert set(np.round(q(x, training=True)).ravel()) == counts
 
 
-@pytest.mark.parametrize(("name", "tensor"), [("lstm", "forget_kernel"), ("gru", "input/kernel")])
-def test_verify_finds_a_changed_weight_in_a_loop(name, tensor, tmp_path):
-    (_, q, x), path = quantized(name), tmp_path / "q.tflite"
-    kqat.export(q, path)
-    file = read(path)
-    kernel = next(t for t in file.tensors() if t.name.endswith(tensor))
-    kernel.data = (kernel.array() // 2).tobytes()
-    path.write_bytes(flatbuffer.encode(file))
-    (layer,) = kqat.verify(q, path, x).failed
-    assert layer.mismatches and layer.steps["reference"] > layer.allowed_steps
-
-
 def test_auto_quantize_takes_a_recurrent_model(tmp_path):
     model = disturbed(chain(keras, L.Conv1D(4, 2), L.GRU(4), L.Dense(3), shape=(7, 3)))
     x = noise(64, 7, 3)
     q = kqat.auto_quantize(model, x, max_bytes=15_000, steps=2)
     assert kqat.compare(model, q, x).ok
-    checked(q, x[:8], tmp_path / "q.tflite")
+    assert_exports_as_trained(q, x[:8], tmp_path / "q.tflite")
 
 
 def stateful(K, batch):
@@ -272,7 +177,8 @@ def stateful(K, batch):
     return disturbed(K.Sequential([K.Input((2, 3), batch), *layers]))
 
 
-@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("batch", [pytest.param(1, marks=slow), 4])
+@slow_on_tf_keras
 def test_a_stateful_layer_goes_on_from_its_last_batch(K, batch, tmp_path):
     model, x, path = stateful(K, batch), noise(24, 2, 3), tmp_path / "q.tflite"
     layer = model.get_layer("memory")
@@ -294,6 +200,7 @@ def test_a_stateful_layer_goes_on_from_its_last_batch(K, batch, tmp_path):
     assert kqat.verify(q, path, x, reference=model).ok and kqat.compare(model, path, x).ok
 
 
+@slow_on_tf_keras
 def test_a_reset_reaches_both_directions(K, tmp_path):
     both = K.layers.Bidirectional(K.layers.GRU(3, stateful=True), name="both")
     model, x = K.Sequential([K.Input((2, 3), 4), both]), noise(4, 2, 3)
@@ -308,6 +215,7 @@ def test_a_reset_reaches_both_directions(K, tmp_path):
 
 
 @pytest.mark.parametrize("start", ["given", "the cell's"])
+@slow_on_tf_keras
 def test_a_stateful_layer_takes_its_start_as_its_keras_does(K, start, tmp_path):
     x, state = K.Input((2, 3), 4), K.Input((3,), 4)
     if start == "given":
@@ -324,15 +232,3 @@ def test_a_stateful_layer_takes_its_start_as_its_keras_does(K, start, tmp_path):
         assert decibels(expected, q.predict(data, 4, verbose=0)) > 25
         for network in (model, q):
             network.get_layer("memory").reset_states()
-
-
-def test_the_speech_example_runs(tmp_path):
-    time = np.arange(3000) / 8000
-    for digit, index in np.ndindex(2, 20):
-        tone = np.float32(np.sin(2 * np.pi * (400 + 900 * digit + 5 * index) * time))[:, None] / 4
-        (tmp_path / f"{digit}_tone_{index}.wav").write_bytes(
-            tf.audio.encode_wav(tone, 8000).numpy()
-        )
-    script = Path(__file__).parents[2] / "examples/spoken_digits.py"
-    printed = subprocess.check_output([sys.executable, script, "."], cwd=tmp_path, text=True)
-    assert "OK:" in printed and "Streamed file: 100.0% right" in printed

@@ -4,9 +4,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_file_keeps, chain, disturbed, function_model, noise
+from support import assert_file_keeps, chain, disturbed, forks_workers, function_model, noise
 
 import kqat
+
+pytestmark = forks_workers
 
 L = keras.layers
 

@@ -2,11 +2,24 @@
 
 import warnings
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support import accepts_loss, chain, decibels, disturbed, images, same, state
+from support import (
+    accepts_loss,
+    calibrated,
+    chain,
+    compiled,
+    decibels,
+    disturbed,
+    images,
+    labels,
+    same,
+    slow_on_tf_keras,
+    state,
+)
 
 import kqat
 from kqat.core.compat import tfmot
@@ -18,6 +31,10 @@ RANDOM = np.random.default_rng(0)
 DENSE = np.float32(RANDOM.normal(0, 0.2, (3, 3, 8, 6)))
 PRUNED = DENSE * (RANDOM.random(DENSE.shape) < 0.4)
 CLUSTERED = RANDOM.choice(np.float32(RANDOM.normal(0, 0.2, 8)), DENSE.shape)
+X, Y = images(64, (5, 5, 8)) + images(64, (1, 1, 8), seed=1), images(64, (3, 3, 6))
+L = keras.layers
+
+
 KERNELS = {
     "pruned": PRUNED,
     "filters pruned": DENSE * np.float32([1, 0, 1, 1, 0, 1]),
@@ -25,7 +42,6 @@ KERNELS = {
     "clustered by channel": CLUSTERED * np.float32(RANDOM.uniform(1, 2, 6)),
     "both": CLUSTERED * (PRUNED != 0),
 }
-X, Y = images(64, (5, 5, 8)) + images(64, (1, 1, 8), seed=1), images(64, (3, 3, 6))
 
 
 def model_with(K, kernel, **options):
@@ -55,6 +71,7 @@ def assert_keeps(kernel, now):
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@slow_on_tf_keras
 def test_through_rounding_saving_and_training(K, name, tmp_path):
     kernel = KERNELS[name]
     model = model_with(K, kernel, kernel_regularizer="l2")
@@ -69,6 +86,7 @@ def test_through_rounding_saving_and_training(K, name, tmp_path):
     assert ("pruned" if np.any(kernel == 0) else "clusters") in kqat.summary(q)
 
 
+@slow_on_tf_keras
 def test_in_a_loop_without_an_optimizer(K):
     q = kqat.quantize_model(model_with(K, KERNELS["both"]))
     kernel = kqat.core.compat.as_tf_variable(q.get_layer("conv").kernel)
@@ -78,6 +96,7 @@ def test_in_a_loop_without_an_optimizer(K):
     assert_keeps(KERNELS["both"], kernel.numpy())
 
 
+@slow_on_tf_keras
 def test_in_a_layer_that_is_kept_in_float(K, tmp_path):
     q = kqat.quantize_model(model_with(K, PRUNED), rules=[kqat.Rule("conv", skip=True)])
     q.save(tmp_path / "q.keras")
@@ -85,6 +104,7 @@ def test_in_a_layer_that_is_kept_in_float(K, tmp_path):
     assert_keeps(PRUNED, q.get_layer("conv").layer.kernel.numpy())
 
 
+@slow_on_tf_keras
 def test_letting_go_and_the_weights_files_of_either(K, tmp_path):
     model = model_with(K, KERNELS["both"])
     q = trained(K, kqat.quantize_model(model, rules=[kqat.Rule("conv", keep_structure=False)]))
@@ -95,23 +115,8 @@ def test_letting_go_and_the_weights_files_of_either(K, tmp_path):
     assert same(state(q), state(keeping))
 
 
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        DENSE,
-        np.zeros((8, 8)),
-        np.ones((8, 8)),
-        np.eye(16, 20),
-        np.outer([1, 3, 3, 1], [1, 3, 3, 1])[..., None, None] * np.eye(4),
-        np.round(RANDOM.normal(0, 30, (100, 100))) * 0.01,
-    ],
-    ids=["random", "zeros", "ones", "identity", "bilinear", "once int8"],
-)
-def test_what_is_no_structure(kernel):
-    assert find_structure(np.float32(kernel)) is None
-
-
 @accepts_loss
+@slow_on_tf_keras
 def test_zeros_that_are_not_from_pruning(K):
     table = K.layers.Embedding(11, 8)
     dense = K.layers.Dense(8, kernel_constraint="non_neg")
@@ -160,6 +165,7 @@ def test_a_model_in_tfmot_s_wrappers(wrap, strip, tmp_path):
     kqat.export(q, tmp_path / "q.tflite")
 
 
+@slow_on_tf_keras
 def test_the_conversion_says_what_it_keeps(K):
     widened = DENSE * (np.arange(8) < 6)[:, None]
     said = r"'conv' \(25% pruned\).*whole rows of zeros.*keep_structure=False"
@@ -171,6 +177,7 @@ def test_the_conversion_says_what_it_keeps(K):
     assert np.all(trained(K, q).get_layer("conv").kernel.numpy()[:, :, 6:] != 0)
 
 
+@slow_on_tf_keras
 def test_a_recurrent_layer_is_named_as_a_rule_finds_it(K):
     model = chain(K, K.layers.GRU(4, name="memory"), shape=(3, 8))
     kernel, recurrent, bias = model.get_weights()
@@ -180,3 +187,13 @@ def test_a_recurrent_layer_is_named_as_a_rule_finds_it(K):
         kqat.quantize_model(model)
     with warnings.catch_warnings(action="error", category=UserWarning):
         kqat.quantize_model(model, rules=[kqat.Rule("memory", keep_structure=False)])
+
+
+def test_a_small_kernel_keeps_its_clusters_by_channel():
+    model = chain(keras, L.Conv2D(12, 3, name="conv"), L.Flatten(), L.Dense(5), shape=(4, 4, 1))
+    kernel = model.get_layer("conv").kernel
+    kernel.assign(kernel.numpy().reshape(9, 12)[[0, *range(8)]].reshape(kernel.shape))
+    q = compiled(calibrated(model))
+    q.train_on_batch(images(8, (4, 4, 1)), labels(8))
+    trained = q.get_layer("conv").kernel.numpy()
+    assert len(np.unique(trained)) == 96 and not np.array_equal(trained, kernel)
