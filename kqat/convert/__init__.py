@@ -1,1 +1,9 @@
-"""From a float model to a quantized one: capture, simplify, fuse, place grids, rebuild."""
+"""From a float Keras model to a quantized one that computes the same function.
+
+conversion.py: Runs the stages in order. Start reading here.
+original.py: The float model, and the check of the result against it.
+capture/: Traces the model into one flat graph.
+passes/: Rewrite that graph into integer operators, and place the grids.
+build/: Makes Keras layers from the graph.
+own_steps/: Gives the result the model's own `train_step` and the like.
+"""

@@ -1,34 +1,39 @@
-"""The stages of a conversion, in order."""
+"""The stages of a conversion, in order.
+
+1. Capture traces the float model into a graph.
+2. Passes simplify and fuse the graph, mark its loops, and check that it has an integer form.
+3. Each node is given its quantizers, and each tensor its grid.
+4. The graph is built into a Keras model, which is checked against the float one.
+
+`search/converter.py` calls `convert`. The search repeats only stages 3 and 4, by
+`Conversion.rebuild`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from kqat.convert.build.kept_structures import warn_of_structures
-from kqat.convert.build.rebuild import rebuild
+from kqat.convert.build.rebuild import ModelBuilder
 from kqat.convert.capture.flatten import capture
 from kqat.convert.original import Disagreement, Original
+from kqat.convert.passes import fuse, gate_terms, heads, loops, placement, rule_checks, simplify
 from kqat.convert.passes.choices import Annotator
-from kqat.convert.passes.effects import check_effects
-from kqat.convert.passes.fuse import fuse
-from kqat.convert.passes.gate_terms import with_free_gate_terms
-from kqat.convert.passes.heads import unround_heads
-from kqat.convert.passes.loops import mark_loops
+from kqat.convert.passes.grids import PlacedGraph
 from kqat.convert.passes.masks import is_penalty
-from kqat.convert.passes.placement import Placed, place_grids
-from kqat.convert.passes.simplify import simplify
+from kqat.convert.passes.overrides import Overrides
 from kqat.convert.passes.support import check_supported
 from kqat.core import compat
 from kqat.ir.node import Graph, Node
-from kqat.layers.base import name_variables
 from kqat.layers.quantized_model import CLASSES
 
 Variables = dict[int, compat.Variable]  # by the id of a float variable or metric, its copy
-Sites = dict[Node, tuple[compat.Layer, int]]
+Sites = dict[Node, tuple[compat.Layer, int]]  # by node, its layer and which call of that it is
+Rescale = Callable[[Sites], None]  # multiplies the weights of newly built layers in place
 
 
 @dataclass(frozen=True)
@@ -37,66 +42,91 @@ class Conversion:
 
     Attributes:
         original: The float model.
-        annotator: What the user asked for.
+        annotator: What the user asked for, and the search's overrides for the nodes of `graph`.
         graph: The model's fused graph, before any grid is placed.
-        results: The nesting of its outputs.
-        placed: A copy of that graph with its grids.
+        results: A structure with the nesting of the model's outputs.
+        placed: A copy of `graph` with its grids.
         q: The quantized model.
-        variables: Its copies of the float model's.
+        variables: By the id of each variable or metric of the float model, its copy in `q`.
         sites: For each node of `graph` that is a call in `q`, the layer and which call of it.
-        parts: The conversions of the layers that were quantized apart from the rest.
-        adjust: What has rescaled the weights of `q`, if anything has.
+        parts: The conversions of the layers that were quantized on their own.
+        rescale: The function that has multiplied the weights of `q` by factors, if any has.
     """
 
     original: Original
     annotator: Annotator
     graph: Graph
     results: Any
-    placed: Placed
+    placed: PlacedGraph
     q: compat.Model
     variables: Variables
     sites: Sites
-    parts: Sequence["Conversion"] = field(default=())
-    adjust: Callable[[Sites], None] | None = None
+    parts: Sequence["Conversion"] = ()
+    rescale: Rescale | None = None
 
-    def rebuilt(self, graph: Graph, adjust: Callable[[Sites], None]) -> "Conversion":
-        """The same model from a changed copy of its graph, without another capture.
+    def rebuild(self, graph: Graph, overrides: Overrides, rescale: Rescale) -> "Conversion":
+        """Build the model again from a changed copy of its graph, without another capture.
 
-        `adjust` multiplies the new layers' weights, so that they compute the same function again.
+        Args:
+            graph: The copy.
+            overrides: What the search has decided, by the node of `graph`.
+            rescale: Multiplies the new layers' weights, so that the model is the same function.
+
+        Raises:
+            Disagreement: If it is not the same function after all.
         """
-        again = _build(self.original, self.annotator, graph, self.results, adjust)
-        return _with_parts(replace(again, adjust=adjust), self.parts)
+        annotator = self.annotator.with_overrides(overrides)
+        again = _build(self.original, annotator, graph, self.results, rescale)
+        return _with_parts(again, self.parts)
 
     def factors(self) -> dict[int, np.ndarray]:
-        """By the id of each rescaled variable of `q`, what its entries were multiplied by."""
-        if self.adjust is None:
+        """Find what `rescale` multiplied the weights by, by running it on weights of 1.
+
+        Returns:
+            By the id of each rescaled variable of `q`, an array of that variable's shape.
+        """
+        if self.rescale is None:
             return {}
         variables, values = self.q.weights, self.q.get_weights()
         self.q.set_weights([np.ones_like(value) for value in values])
-        self.adjust(self.sites)
+        self.rescale(self.sites)
         found = zip(variables, self.q.get_weights(), strict=True)
         self.q.set_weights(values)
         return {id(variable): factors for variable, factors in found if np.any(factors != 1)}
 
 
 def convert(original: Original, apart: Sequence[compat.Layer], annotator: Annotator) -> Conversion:
-    """Convert each layer of `apart` on its own, and then the model around them."""
+    """Convert a float model to a quantized one without activation ranges.
+
+    Args:
+        original: The float model.
+        apart: The layers to quantize on their own, as parts, before the model around them. One that
+            shares a weight with the rest of the model is not made a part.
+        annotator: What the user asked for.
+
+    Raises:
+        NoIntegerForm: If layers have no integer form, and a rule could keep them in float.
+        KqatError: If the model cannot be converted otherwise, or a rule cannot take effect.
+    """
     annotator.parts = {}
     parts = {layer: _convert(part, annotator) for layer, part in original.parts(apart).items()}
     annotator.parts = {layer: part.q for layer, part in parts.items()}
-    whole = _convert(original, annotator, annotator.check_rules_matched)
+    whole = _convert(original, annotator, is_whole=True)
 
-    uses = Counter(key for each in (whole, *parts.values()) for key in each.variables)
+    conversions = [whole, *parts.values()]
+    uses = Counter(key for each in conversions for key in each.variables)
     untied = [x for x, part in parts.items() if all(uses[key] == 1 for key in part.variables)]
-    if len(untied) < len(parts):  # apart, a tied weight would become two
+    if len(untied) < len(parts):  # in a part, a weight that is tied to the rest would become two
         return convert(original, untied, annotator)
-    check_effects(annotator, [each.placed for each in (whole, *parts.values())])
-    annotator.warn_of_partial_annotation(original.model)
-    warn_of_structures(original.model, [each.placed for each in (whole, *parts.values())])
+    graphs = [each.placed for each in conversions]
+    rule_checks.check_effects(annotator, graphs)
+    rule_checks.warn_of_partial_annotation(annotator, original.model)
+    warn_of_structures(original.model, graphs)
     return _with_parts(whole, list(parts.values()))
 
 
 def _with_parts(whole: Conversion, parts: Sequence[Conversion]) -> Conversion:
+    """Add the parts to a conversion, and map their float variables to the final copies."""
     variables = dict(whole.variables)
     for inner in (part.variables for part in parts):
         # The whole model copied each part's variables once more.
@@ -104,25 +134,22 @@ def _with_parts(whole: Conversion, parts: Sequence[Conversion]) -> Conversion:
     return replace(whole, variables=variables, parts=parts)
 
 
-def _convert(
-    original: Original,
-    annotator: Annotator,
-    check: Callable[[Graph, compat.Model], None] | None = None,
-) -> Conversion:
+def _convert(original: Original, annotator: Annotator, is_whole: bool = False) -> Conversion:
+    """Run all stages on one model: the whole one, or else a part."""
     captured, results = capture(original.model, original.inputs, annotator)
-    if check is not None:
-        check(captured, original.model)
+    if is_whole:
+        rule_checks.check_rules_matched(annotator, captured, original.model)
 
     def attempt(finds_masks: bool) -> Conversion:
         graph, _ = captured.copy()
         pairs = zip(graph.inputs, original.first_batch, strict=False)
         penalties = [node for node, values in pairs if node.is_float and is_penalty(values)]
-        graph = fuse(simplify(graph, penalties if finds_masks else None), annotator.may_fold)
-        graph = mark_loops(graph)
+        graph = simplify.simplify(graph, penalties if finds_masks else None)
+        graph = loops.mark_loops(fuse.fuse(graph, annotator.may_fold))
         check_supported(graph, original.model)
         built = _build(original, annotator, graph, results)
         batch = original.first_batch or original.sample
-        freed = with_free_gate_terms(graph, annotator, built.q, built.sites, batch)
+        freed = gate_terms.with_free_gate_terms(graph, annotator, built.q, built.sites, batch)
         return built if freed is None else _build(original, annotator, freed, results)
 
     try:
@@ -132,28 +159,25 @@ def _convert(
         return attempt(finds_masks=False)
 
 
-def _name_as_in(model: compat.Model, q: compat.Model, copies: Variables) -> None:
-    """Give each copy its original's path, so that an optimizer's rules find it."""
-    originals = (facts.variable for facts in compat.weight_facts(model))
-    paths = {id(copies[id(x)]): compat.path_of(x) for x in originals if id(x) in copies}
-    name_variables(q.layers, paths)
-
-
 def _build(
     original: Original,
     annotator: Annotator,
     graph: Graph,
     results: Any,
-    adjust: Callable[[Sites], None] | None = None,
+    rescale: Rescale | None = None,
 ) -> Conversion:
+    """Place the grids on a copy of a fused graph, build the model, and check its outputs."""
     model, (working, copies) = original.model, graph.copy()
-    placed = unround_heads(place_grids(working, annotator.choices(working)))
-    built = rebuild(placed, model, tf.nest.flatten(original.inputs), original.output_names(results))
-    outputs = tf.nest.pack_sequence_as(results, built.outputs)
+    choices = {copies[node]: choice for node, choice in annotator.choices(graph).items()}
+    placed = heads.unround_heads(placement.place_grids(working, choices))
+    inputs = tf.nest.flatten(original.inputs)
+    builder = ModelBuilder(placed, model, inputs, original.output_names(results))
+    outputs = tf.nest.pack_sequence_as(results, builder.build_outputs())
     q = compat.functional_like(model, original.inputs, outputs, CLASSES[compat.keras_of(model)])
-    _name_as_in(model, q, built.variables)
-    sites = {node: built.sites[copy] for node, copy in copies.items() if copy in built.sites}
-    if adjust is not None:
-        adjust(sites)
+    builder.weights.copy_paths(q)
+    sites = {node: builder.sites[copy] for node, copy in copies.items() if copy in builder.sites}
+    if rescale is not None:
+        rescale(sites)
     original.check_and_prepare(q, annotator.appended)
-    return Conversion(original, annotator, graph, results, placed, q, built.variables, sites)
+    variables = builder.weights.copies
+    return Conversion(original, annotator, graph, results, placed, q, variables, sites, (), rescale)

@@ -1,1 +1,8 @@
-"""The intermediate representation: nodes, saved programs, and one record for each operator."""
+"""The intermediate representation: the graph that a conversion rewrites, and kqat's operators.
+
+node.py: `Node` and `Graph`, the flat graph that every pass reads and writes.
+ops.py: One `Op` record for each operator: how to compute it, and what its integer form is.
+program.py: `Program`, a list of operators that is saved with a layer as data.
+inlining.py: Compiles the graph's arithmetic on weights and shapes into such programs.
+names.py: Hands out unique names for layers and tensors.
+"""

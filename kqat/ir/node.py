@@ -1,4 +1,9 @@
-"""The flat graph that every stage reads and writes."""
+"""The flat graph that every stage of a conversion reads and writes.
+
+`convert/capture/` makes it from a Keras model, `convert/passes/` rewrite it, and `convert/build/`
+turns it into layers. A node describes a computation only. How the node is quantized is in a
+separate record, the `Choice` of `convert/passes/choices.py`.
+"""
 
 import dataclasses
 from collections import defaultdict
@@ -11,33 +16,56 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
-from kqat.core.tensor_format import TensorFormat
 from kqat.ir.ops import Op, op_named
 
 T = TypeVar("T")
-_BLOCKS = "kqat.layers.blocks"  # its layers count as one each, as Keras's own do
+_BLOCKS = "kqat.layers.blocks"  # kqat's float blocks count as one layer each, like Keras's own
 
 
 @dataclass(eq=False)
 class Call:
-    """One call of one of the float model's layers."""
+    """One call of one of the float model's layers. Two calls of a layer are never equal."""
 
     layer: compat.Layer
 
 
-Scope = tuple[Call, ...]  # outermost first, without the model itself
+Scope = tuple[Call, ...]  # nested layer calls, outermost first, without the model itself
 
 
 @dataclass(eq=False)
 class Node:
-    """A tensor, and the operator that makes it.
+    """A tensor, and the operator that computes it. Nodes compare and hash by identity.
 
-    `op` names a record of `ops.py`, an operator of TensorFlow's that has none, or one of these:
+    `op` names a record of `ops.py`, a TensorFlow operator that has no record, or one of these:
 
         Input, Const, Variable  The leaves.
-        BatchNorm               A call of the Keras layer in `payload`, until `fuse` takes it.
-        FloatLayer, Item        A layer that runs as it is, and each of its results.
+        BatchNorm               A call of the Keras layer in `payload`, until `fuse` folds it.
+        FloatLayer, Item        A layer that runs unchanged, and each of its results.
         Refused                 Something without an integer form. `attrs["reason"]` says why.
+
+    Attributes:
+        op: The operator's name.
+        inputs: The operands.
+        shape: The result's shape, with the batch axis. None is a size that is not known.
+        dtype: The result's type. All floating-point types count as "float32".
+        attrs: The operator's attributes. They are saved with the layer, so they are plain data.
+        scope: The calls of the float model's layers within which the tensor was computed.
+        payload: A constant's array, a variable, or a Keras layer or metric. For "Linear", it is the
+            batch normalization (BN) layer that was folded in, if any.
+        inline: Whether the node is arithmetic on weights, constants, shapes or losses. Such a node
+            becomes part of its readers' programs. Every other node becomes a layer's call.
+        follows_training: False if the model always calls the node's layer with `training=False`.
+        absorbed: The scopes of the nodes that were fused into this one.
+        clamp: The limits of a ReLU or a similar activation that was fused into the node.
+        bits: The width that the computation itself needs, as a normalization's statistics and a
+            recurrent state do. None leaves the width to the scheme.
+        limits: The fixed 16-bit range that LiteRT's fused LSTM kernel has for this tensor.
+        reads_8_bits: Whether the node, at 16 bits, takes an 8-bit operand without a conversion.
+        reads_unrounded: Whether a comparison or a cast takes its operand before any rounding.
+        frame_axes: For a comparison whose results an `Any` reduces, the axes of that reduction.
+        loop: The number of the recurrence that computes the node one time step at a time, if any.
+        role: What the node is within a recurrent cell, such as "gates". It ends its layer's name.
+        unrounded: For a model's output, an inline twin without rounding, which losses read.
     """
 
     op: str
@@ -45,73 +73,82 @@ class Node:
     shape: compat.Shape
     dtype: str = "float32"
     attrs: dict[str, Any] = field(default_factory=dict)
-    scope: Scope = ()  # the calls of the float model's layers within which it was computed
-    payload: Any = None  # a constant's array, a variable, or a Keras layer
-    # Weights, constants, shapes and losses become part of their readers' programs, not layers.
+    scope: Scope = ()
+    payload: Any = None
     inline: bool = False
-    follows_training: bool = True  # False if the model calls its layer with training=False
-    absorbed: tuple[Scope, ...] = ()  # the scopes of the nodes that were fused into this one
-    clamp: Clamp = NO_CLAMP  # a ReLU or the like that was fused into it
-    bits: int | None = None  # a width that overrides the scheme's
-    weight_format: TensorFormat | None = None  # likewise its weights' width and granularity
-    limits: tuple[float, float] | None = None  # a 16-bit range that a fused kernel dictates
-    reads_8_bits: bool = False  # for a 16-bit kernel: it takes an 8-bit operand as it is
-    reads_unrounded: bool = False  # for a decision: it takes its operand before any rounding
-    frame_axes: tuple[int, ...] = ()  # for a comparison: those over which any one result counts
-    loop: int | None = None  # the recurrence in which it is computed a step at a time
-    stays_wide: bool = False  # for an output: it has 16 bits, whatever the scheme gives outputs
-    role: str = ""  # for a node that `auto_quantize` added: what its layer's name ends in
-    notes: tuple[str, ...] = ()  # what `auto_quantize` chose for it
-    unrounded: "Node | None" = None  # for an output: the inline twin that losses get in its place
+    follows_training: bool = True
+    absorbed: tuple[Scope, ...] = ()
+    clamp: Clamp = NO_CLAMP
+    bits: int | None = None
+    limits: tuple[float, float] | None = None
+    reads_8_bits: bool = False
+    reads_unrounded: bool = False
+    frame_axes: tuple[int, ...] = ()
+    loop: int | None = None
+    role: str = ""
+    unrounded: "Node | None" = None
 
     @property
     def record(self) -> Op:
-        """What is known of its operator."""
+        """The `Op` that describes the node's operator."""
         return op_named(self.op)
 
     @property
     def data_positions(self) -> range:
-        """Those of its operands that hold real values."""
+        """The positions in `inputs` of the operands that hold real values."""
         return self.record.data.among(self.inputs)
 
     @property
+    def layer_inputs(self) -> list["Node"]:
+        """The operands that other layers compute, as opposed to the inline ones."""
+        return [source for source in self.inputs if not source.inline]
+
+    @property
+    def is_part(self) -> bool:
+        """Whether the node calls a part: a model that was quantized on its own."""
+        return self.op == "FloatLayer" and "is_part" in self.attrs
+
+    @property
     def is_float(self) -> bool:
+        """Whether the result holds real values, as opposed to integers or booleans."""
         return self.dtype == "float32"
 
     @property
     def scopes(self) -> tuple[Scope, ...]:
+        """The node's own scope, and then those of the nodes that were fused into it."""
         return (self.scope, *self.absorbed)
 
     @property
     def scalar(self) -> float | None:
-        """The value of a constant that has one element, and no more axes than a vector."""
+        """The value of a constant of shape () or (1,). None for any other node."""
         is_scalar = self.op == "Const" and self.payload.size == 1 and len(self.shape) <= 1
         return float(self.payload.item()) if is_scalar else None
 
     def but(self, **changes: Any) -> "Node":
-        """A copy with other values in these fields."""
+        """Copy the node, with other values in the given fields."""
         return dataclasses.replace(self, **changes)
 
     def becomes(self, op: str, inputs: list["Node"], **attrs: Any) -> "Node":
-        """The same tensor, as another operator makes it."""
+        """Copy the node, with another operator, operands and attributes for the same tensor."""
         return self.but(op=op, inputs=inputs, attrs=attrs)
 
     @property
     def owner(self) -> Call | None:
-        """The layer that the user knows this node by: not a part of a library's layer."""
+        """The layer call by which the user knows this node, or None outside all layers.
+
+        That is the outermost library layer in its scope, or else the innermost layer. A node within
+        `MultiHeadAttention` thus belongs to that layer, and not to one of its private sublayers.
+        """
         for call in self.scope:
             is_library = compat.is_stock(call.layer) or type(call.layer).__module__ == _BLOCKS
-            if is_library and not compat.is_model(call.layer) and not _is_annotation(call.layer):
+            is_annotation = hasattr(call.layer, "quantize_config")
+            if is_library and not compat.is_model(call.layer) and not is_annotation:
                 return call
         return self.scope[-1] if self.scope else None
 
 
-def _is_annotation(layer: compat.Layer) -> bool:
-    return hasattr(layer, "quantize_config")
-
-
 def constant(value: Any, dtype: str | None = None) -> Node:
-    """A node for an array. Floats of any width become float32."""
+    """Make an inline node for an array. Floats of any width become float32."""
     array = np.asarray(value, dtype)
     if tf.as_dtype(array.dtype).is_floating:
         array = array.astype(np.float32)
@@ -119,18 +156,29 @@ def constant(value: Any, dtype: str | None = None) -> Node:
 
 
 def computed(op: str, inputs: list[Node], shape: compat.Shape, **attrs: Any) -> Node:
-    """A node of arithmetic on weights and constants."""
+    """Make an inline float node: the operator `op` on weights and constants."""
     return Node(op, inputs, shape, attrs=attrs, inline=True)
 
 
 def with_constant(node: Node) -> tuple[Node, Node] | None:
-    """The operands of a commutative operator as (data, weight or constant), if they are such."""
+    """Order the two operands of a commutative operator as (data, weight or constant).
+
+    Returns:
+        None unless exactly one operand is inline.
+    """
     a, b = node.inputs
     return None if a.inline == b.inline else (b, a) if a.inline else (a, b)
 
 
 def post_order(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:
-    """Children before parents, without recursion, so that depth has no limit."""
+    """List all that can be reached from `roots`, each item once and after its children.
+
+    It does not recurse, so a graph may have any depth. Items are told apart by identity.
+
+    Args:
+        roots: Where to start. The result includes them.
+        children: Gives the items that must come before an item.
+    """
     order: list[T] = []
     seen: set[int] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -145,23 +193,29 @@ def post_order(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list
     return order
 
 
-Alone = Callable[[Node], bool]  # whether a node has just one reader
+Alone = Callable[[Node], bool]  # tells a rewrite rule whether a node has exactly one reader
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A model, given by its ends: all other nodes are reached from these."""
+    """A model's computation. It lists only the boundary, from which all nodes can be reached.
+
+    Attributes:
+        inputs: The "Input" nodes, in the order of the model's flattened inputs.
+        outputs: The nodes of the model's flattened outputs.
+        losses: What else Keras is handed: added losses, updates of metrics, and output masks.
+    """
 
     inputs: list[Node]
     outputs: list[Node]
     losses: list[Node]
 
     def nodes(self) -> list[Node]:
-        """Every node, after its operands."""
+        """List every node, each after its operands."""
         return post_order([*self.inputs, *self.outputs, *self.losses], lambda node: node.inputs)
 
     def copy(self) -> tuple["Graph", dict[Node, Node]]:
-        """A graph of new nodes, and the new node for each of these."""
+        """Copy every node. Return the new graph, and a map from each old node to its copy."""
         copies: dict[Node, Node] = {}
         for node in self.nodes():
             copies[node] = node.but(inputs=[copies[source] for source in node.inputs])
@@ -169,7 +223,7 @@ class Graph:
         return Graph(*([copies[node] for node in nodes] for nodes in ends)), copies
 
     def readers(self) -> dict[Node, list[Node | None]]:
-        """Who reads each node. None stands for the model's caller."""
+        """Map each node to the nodes that read it. None stands for the model's caller."""
         readers: dict[Node, list[Node | None]] = defaultdict(list)
         for node in self.nodes():
             for source in dict.fromkeys(node.inputs):
@@ -179,7 +233,16 @@ class Graph:
         return readers
 
     def rewrite(self, rule: Callable[[Node, Alone], Node | None]) -> "Graph":
-        """Replace each layer-to-be by `rule(node, has_one_reader)`, unless that gives None."""
+        """Apply a rule to each node that is not inline, operands first.
+
+        Args:
+            rule: Called as `rule(node, alone)`, where `alone(x)` says whether `x` has exactly one
+                reader. It returns the node's replacement, or None to keep the node.
+
+        Returns:
+            The rewritten graph. Nodes are rewired in place, so the old graph must not be used
+            again.
+        """
         counts = {node: len(readers) for node, readers in self.readers().items()}
         replacements: dict[Node, Node] = {}
         for node in self.nodes():
@@ -189,7 +252,6 @@ class Graph:
                 # A node that takes over its reader's place gains that reader's readers.
                 counts[new] = counts.get(new, 1) - 1 + counts.get(node, 0)
                 replacements[node] = new
-        outputs, losses = (
-            [replacements.get(n, n) for n in ns] for ns in (self.outputs, self.losses)
-        )
+        outputs = [replacements.get(node, node) for node in self.outputs]
+        losses = [replacements.get(node, node) for node in self.losses]
         return Graph(self.inputs, outputs, losses)

@@ -1,7 +1,8 @@
-"""The operators that kqat knows: one record for each, which says all that is true of it anywhere.
+"""The operators that kqat knows, with one `Op` record for each.
 
-What only one file format needs to know stands in that back end's own table. The names are
-TensorFlow's where it has the operator. They are in saved models, so none may change.
+The passes, the layers and the file formats all read these records. What only one file format needs
+to know is in that format's own table. An operator has TensorFlow's name if TensorFlow has the
+operator. The names are in saved models, so none may change.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,19 +19,19 @@ from kqat.core.numerics.recurrence import as_clips, dropout_factors, dropped
 from kqat.core.numerics.resizing import resize_for_training
 from kqat.core.numerics.xla import with_gradient
 
-MASKED_LOGIT = -1e9
-# The factors of a cell's dropout as real values. It lasts only until `simplify`, and has no record.
+MASKED_LOGIT = -1e9  # what a masked score is in float, as in Keras's Softmax layer
+# The dropout factors of a recurrent cell. `simplify` removes this operator, so it has no record.
 DROPOUT_MASK = "DropoutMask"
 
 
 class Placement(Enum):
     """Where the grid of an operator's result comes from."""
 
-    FREE = "free"  # a range of its own
+    FREE = "free"  # it has a range of its own, from the data
     FIXED = "fixed"  # the integer kernel dictates it
-    SHARED = "shared"  # the grid of its operands
-    DERIVED = "derived"  # that of the table it looks up
-    NONE = "none"  # integers, or a float layer's result
+    SHARED = "shared"  # it is the grid of the operands
+    DERIVED = "derived"  # it follows from the embedding table that is looked up
+    NONE = "none"  # there is none: the result is integers, or a float layer's
 
 
 class Data(Enum):
@@ -43,54 +44,68 @@ class Data(Enum):
     ALL_BUT_LAST = None
 
     def among(self, operands: Sequence[Any]) -> range:
-        """Their positions."""
+        """The positions of the real-valued operands, in this list of operands."""
         return range(len(operands) - 1) if self.value is None else self.value
 
 
 @dataclass(frozen=True)
 class Op:
-    """One operator.
+    """All that kqat knows of one operator, whatever the file format.
 
-    Evaluation:
-        name: As nodes and saved models spell it.
-        evaluate: Computes it from its operands and attributes. None for `tf.raw_ops.<name>`.
+    How it is computed:
+        name: The name that nodes and saved models use.
+        evaluate: Computes it, as `evaluate(*operands, **attrs)`. None means `tf.raw_ops.<name>`.
         in_programs: Whether a saved program may hold it. False if only its own layer can run it.
-        in_training: `(evaluate, *operands)`, if training must compute it in another way.
-        is_compound: It is a function of one value in many operators, which training fuses.
-        bounded: `(result, operand, operand's scale, sets_range, **attrs)`, if its integer form
-            cannot give every result.
-        draws: In training, `evaluate` gets `draws=True`, and its result is random.
-        takes_list: Its first argument is a list of operands.
-        several_results: The attribute `output` picks one of them.
-        program_attrs: The attributes that hold a program. `evaluate` gets each ready to call.
+        in_training: Computes it in training, as `in_training(evaluate, *operands)`. None if
+            training simply uses `evaluate`.
+        is_compound: Whether it is a function of one value that takes TensorFlow many operators.
+            Training then fuses them into one kernel.
+        bounded: Limits the float result to what the integer form can give, as `bounded(result,
+            operand, operand_scale, sets_range, **attrs)`. None if the integer form has no such
+            limit.
+        draws: Whether its result is random in training. `evaluate` then gets `draws=True`.
+        takes_list: Whether TensorFlow's operator takes a list of operands as its first argument.
+        several_results: Whether it has several results. The attribute `output` picks one.
+        program_attrs: The attributes that hold a saved program. `evaluate` gets each as a callable
+            `Program`.
 
     What the passes may assume:
-        pointwise: Each result depends on one value of each operand. A run of such operators that
-            has no integer form becomes a table.
-        only_reshapes: It keeps the values and their order.
-        reads_shape_only: It ignores its operand's values.
-        passes_on: When deployed it is its first operand, and the others serve only training.
-        gives_probabilities: Or their logarithms. Losses get those unrounded at a model's end.
-        notes_logits: Keras's cross-entropies look for its operand on its result.
-        has_poles: It may have no value or no slope where rounding puts its operand.
-        inverts_variance: Its operand is positive, and indexes a table of any width.
+        pointwise: Whether it is elementwise. A run of such operators on one tensor becomes a lookup
+            table if it has no other integer form.
+        only_reshapes: Whether it keeps the values and their order, and changes only the shape.
+        reads_shape_only: Whether it ignores its operand's values.
+        passes_on: Whether the deployed operator just returns its first operand. The other operands
+            serve only training.
+        gives_probabilities: Whether it gives probabilities or their logarithms. At a model's
+            output, losses get those before rounding.
+        notes_logits: Whether its result must carry its operand, as the logits that Keras's
+            cross-entropies look for.
+        has_poles: Whether it may have no finite value or slope at a point where rounding puts its
+            operand, as a logarithm at 0.
+        inverts_variance: Whether its operand is a variance. That is positive, and indexes a lookup
+            table, so it may have any width.
 
-    Operands:
-        data: Those with real values.
-        has_computed_parameters: The others may depend on the data, as indices and masks do.
+    Its operands:
+        data: Which operands hold real values. The others are parameters, such as axes and sizes.
+        has_computed_parameters: Whether those parameters may depend on the data, as indices and
+            masks do.
 
-    The integer form:
-        placement: Where its result's grid comes from. None if it has no form on real values.
-        limits: The range of a fixed grid at 8 bits.
-        takes_clamp: Its kernel can apply a ReLU or another clamp.
-        rounds: It has a shared grid, but its results fall between the grid's points.
-        has_16_bits: Its kernel also takes 16-bit values.
-        multiplier: Which of its operands' scales its kernel rescales from: the "first", the
-            "greatest" or their "product". That bounds how fine its own grid may be.
-        on_integers: It also works on integers or booleans, such as token ids and masks.
-        integers_from_reals: Its integer results may come from real values.
-        is_threshold: It may compare real values with constants, its second operand.
-        objection: From its attributes, why this use of it has no integer form, if so.
+    Its integer form:
+        placement: Whether its result's grid is free, fixed or shared. None if it has no integer
+            form for real-valued results.
+        limits: The range of a fixed grid at 8 bits, as (least, greatest).
+        takes_clamp: Whether its kernel can apply a ReLU or another clamp to the result.
+        rounds: Whether results on a shared grid fall between the grid's points, as an average does,
+            and so must be rounded.
+        has_16_bits: Whether its kernel also takes 16-bit values.
+        multiplier: Which of the operands' scales its kernel rescales from: the "first", the
+            "greatest" or their "product". That bounds how fine the result's grid may be. None if
+            there is no such bound.
+        on_integers: Whether it can also give integers or booleans, such as token ids and masks.
+        integers_from_reals: Whether those integers may come from real values, as an argmax's do.
+        is_threshold: Whether it may compare real values with constants, its second operand.
+        objection: Takes the attributes of one use of the operator, and says why that use has no
+            integer form. It gives None if there is one.
     """
 
     name: str
@@ -129,16 +144,17 @@ class Op:
 
     @property
     def is_deployable(self) -> bool:
-        """Whether a quantized model may run it on its data. Each back end must then write it."""
+        """Whether a quantized model may run it on its data. Each file format must then write it."""
         return self.placement is not None or self.on_integers
 
 
 def op_named(name: str) -> Op:
-    """The record of an operator. That of an unknown one says that it can do nothing."""
+    """Look up an operator's record. An unknown operator gets one that allows nothing."""
     return OPS.get(name) or Op(name, in_programs=False)
 
 
 def _each(names: str, **fields: Any) -> list[Op]:
+    """Make like records for the operators in a space-separated list."""
     return [Op(name, **fields) for name in names.split()]
 
 
@@ -147,15 +163,17 @@ def _as_float(x: tf.Tensor, **_: bool) -> tf.Tensor:
 
 
 def _mask(x: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
+    """Replace the scores that are not kept by a very low value that their type can hold."""
     return tf.where(keep, x, max(MASKED_LOGIT, float(x.dtype.min)))
 
 
 def _custom_gradient(
     *operands: tf.Tensor, backward: Any = None, arguments: int = 0, refusal: str | None = None
 ) -> tf.Tensor:
-    """The first operand, whose gradient goes to the `arguments` operands after it instead.
+    """Return the first operand, and send its gradient to the `arguments` operands after it.
 
-    The program `backward` computes their gradients from the result's and from the operands.
+    The program `backward` computes their gradients from the result's gradient and the operands. If
+    `refusal` is given instead, a backward pass raises it as an error.
     """
     result = operands[0]
     # A refusal has no arguments, and a tape skips a step that leads back to nothing.
@@ -182,11 +200,12 @@ def _needs_plain_window(attrs: Mapping[str, Any]) -> str | None:
 
 
 FREE, FIXED, SHARED = Placement.FREE, Placement.FIXED, Placement.SHARED
+# The ranges of int8 grids with the scales 1/256 and 1/128, which TFLite's kernels require.
 _UNIT, _SIGNED_UNIT = (0, 255 / 256), (-1, 127 / 128)
 
 # fmt: off
 _RECORDS = [
-    # With a range of their own
+    # Free grid: the result has a range of its own
     Op("Linear", in_programs=False, placement=FREE, takes_clamp=True),
     *_each("AddV2 Sub", pointwise=True, data=Data.FIRST_TWO, placement=FREE, takes_clamp=True,
            multiplier="greatest", on_integers=True),
@@ -211,7 +230,7 @@ _RECORDS = [
     Op("Table", lambda x, result: result, has_poles=True, placement=FREE,
        on_integers=True, integers_from_reals=True),
 
-    # With the range that the integer kernel dictates
+    # Fixed grid: the integer kernel dictates the range
     Op("Sigmoid", pointwise=True, gives_probabilities=True, notes_logits=True, placement=FIXED,
        limits=_UNIT),
     Op("Softmax", gives_probabilities=True, notes_logits=True, placement=FIXED, limits=_UNIT),
@@ -221,7 +240,7 @@ _RECORDS = [
     Op("L2Normalize", lambda x, epsilon: tf.math.l2_normalize(x, -1, epsilon), placement=FIXED,
        limits=_SIGNED_UNIT, has_16_bits=False),
 
-    # On the grid of their operands
+    # Shared grid: the result is on the grid of the operands
     Op("ConcatV2", takes_list=True, data=Data.ALL_BUT_LAST, placement=SHARED, on_integers=True),
     *_each("Maximum Minimum", pointwise=True, data=Data.FIRST_TWO, placement=SHARED,
            on_integers=True),
@@ -246,7 +265,7 @@ _RECORDS = [
     Op("TrainingOnly", in_programs=False, has_computed_parameters=True, placement=SHARED),
     Op("Passthrough", in_programs=False, passes_on=True, on_integers=True),
 
-    # Those of a recurrent layer, which works on rows: each example's frames in turn
+    # For recurrent layers. These work on rows, which hold each example's frames in turn.
     Op("Previous", in_programs=False),
     *_each("Feedback OnGridOf", evaluate=lambda x, _: x, data=Data.FIRST_TWO, placement=SHARED),
     Op("EveryStep", lambda rows, sizes, *_: as_clips(rows, sizes[1]), has_computed_parameters=True,

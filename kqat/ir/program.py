@@ -1,7 +1,8 @@
-"""Short lists of TensorFlow operators, kept as data.
+"""Programs: short lists of TensorFlow operators, kept as data.
 
-A layer's program computes its operands: a tied kernel's transpose, the shape for a reshape, a
-loss. It is saved with the model, so it may name only the pure operators of `ops.py`.
+A layer's program computes its operands, such as a tied kernel's transpose, the shape for a reshape,
+or a loss. `inlining.py` compiles programs from the graph. They are saved with the model, so they
+may name only the pure operators of `ops.py`. Loading a model therefore runs no code from the file.
 """
 
 import functools
@@ -18,12 +19,21 @@ from kqat.ir.ops import op_named
 
 @functools.cache
 def parameter_names(op: str) -> tuple[str, ...]:
-    """The operands and attributes of one of TensorFlow's operators, in order."""
+    """The names of the operands and attributes of `tf.raw_ops.<op>`, in order."""
     return tuple(p for p in inspect.signature(getattr(tf.raw_ops, op)).parameters if p != "name")
 
 
 def apply(name: str, operands: Sequence[tf.Tensor], attrs: dict[str, Any]) -> tf.Tensor:
-    """Run one operator. The attribute `output` picks among several results."""
+    """Run one operator in TensorFlow.
+
+    Args:
+        name: The operator's name in `ops.py`.
+        operands: Its operands, as one flat list.
+        attrs: Its attributes. If it has several results, the attribute `output` picks one.
+
+    Raises:
+        KqatError: If a program may not hold this operator.
+    """
     op = op_named(name)
     if not op.in_programs:
         raise KqatError(
@@ -47,7 +57,14 @@ def apply(name: str, operands: Sequence[tf.Tensor], attrs: dict[str, Any]) -> tf
 
 @dataclass(frozen=True)
 class Instruction:
-    """An operator on earlier results, or a leaf: "Input", "Weight" or "Const"."""
+    """One step of a program.
+
+    Attributes:
+        op: An operator's name, or one of the leaves "Input", "Weight" and "Const".
+        operands: The positions of the earlier instructions whose values it reads.
+        attrs: The operator's attributes. "Input" and "Weight" have an `index`, and "Const" has the
+            arguments of `tf.constant`.
+    """
 
     op: str
     operands: Sequence[int] = ()
@@ -56,12 +73,18 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Program:
-    """Instructions in the order in which they run, and the positions of those that it returns."""
+    """A straight-line computation on a layer's inputs and weights.
+
+    Attributes:
+        instructions: The steps, in the order in which they run.
+        results: The positions of the instructions whose values it returns.
+    """
 
     instructions: Sequence[Instruction]
     results: Sequence[int]
 
     def __call__(self, inputs: Sequence[tf.Tensor], weights: Sequence[Any]) -> list[tf.Tensor]:
+        """Compute the results. Operators run in float32, whatever the precision of the inputs."""
         values: list[tf.Tensor] = []
         for instruction in self.instructions:
             if instruction.op == "Input":
@@ -71,29 +94,35 @@ class Program:
             elif instruction.op == "Const":
                 values.append(tf.constant(**instruction.attrs))
             else:
-                values.append(
-                    apply(
-                        instruction.op,
-                        [_widened(values[i]) for i in instruction.operands],
-                        instruction.attrs,
-                    )
-                )
+                operands = [_as_float32(values[i]) for i in instruction.operands]
+                values.append(apply(instruction.op, operands, instruction.attrs))
         return [values[i] for i in self.results]
 
     def source(self, result: int, leaf: str = "Input") -> int | None:
-        """The index of the input or weight that a result is, if it is one unchanged."""
+        """Find the input or the weight that a result passes on unchanged.
+
+        Args:
+            result: An index into `results`.
+            leaf: What to look for: "Input" or "Weight".
+
+        Returns:
+            The index of that input or weight, or None if the result is anything else.
+        """
         instruction = self.instructions[self.results[result]]
         return instruction.attrs["index"] if instruction.op == leaf else None
 
     def reshaped_weight(self, result: int) -> int | None:
-        """The index of the weight that a result is, in another shape or broadcast, if it is one."""
+        """The index of the weight that result number `result` is, up to reshapes and broadcasts.
+
+        It is None if the result is anything else.
+        """
         instruction = self.instructions[self.results[result]]
         while op_named(instruction.op).only_reshapes or instruction.op == "BroadcastTo":
             instruction = self.instructions[instruction.operands[0]]
         return instruction.attrs["index"] if instruction.op == "Weight" else None
 
     def only(self, result: int) -> "Program":
-        """The program of one result, without the instructions that it does not need."""
+        """Make a program that returns only result number `result`, with no needless step."""
         needed = sorted(self._needed([self.results[result]]))
         moved = {old: new for new, old in enumerate(needed)}
         steps = (self.instructions[position] for position in needed)
@@ -101,6 +130,7 @@ class Program:
         return Program(instructions, [len(needed) - 1])
 
     def _needed(self, results: Sequence[int]) -> set[int]:
+        """The positions of these instructions, and of all that they depend on."""
         needed = set(results)
         for position in reversed(range(len(self.instructions))):
             if position in needed:
@@ -108,19 +138,20 @@ class Program:
         return needed
 
     def inputs_of(self, results: Sequence[int]) -> list[int]:
-        """The inputs that these instructions' values are computed from."""
-        instructions = (self.instructions[position] for position in sorted(self._needed(results)))
-        return [
-            instruction.attrs["index"] for instruction in instructions if instruction.op == "Input"
-        ]
+        """List the indices of the inputs that some instructions depend on.
+
+        Args:
+            results: Positions in `instructions`, such as the entries of `self.results`.
+        """
+        steps = (self.instructions[position] for position in sorted(self._needed(results)))
+        return [step.attrs["index"] for step in steps if step.op == "Input"]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Program":
-        return cls(
-            [Instruction(**instruction) for instruction in config["instructions"]],
-            config["results"],
-        )
+        """Read a program from the dict that `dataclasses.asdict` made of it."""
+        instructions = [Instruction(**fields) for fields in config["instructions"]]
+        return cls(instructions, config["results"])
 
 
-def _widened(x: tf.Tensor) -> tf.Tensor:
+def _as_float32(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.float32) if x.dtype.is_floating else x

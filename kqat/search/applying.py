@@ -1,10 +1,18 @@
-"""Building the quantized model that a plan describes."""
+"""Building the quantized model that a plan of the search describes.
+
+`planning.py` chooses widths and equalization factors, and `formats.py` the kernels' formats. This
+module states them as overrides on a copy of the fused graph, and converts that graph again.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
 from kqat.convert.conversion import Conversion, Sites
+from kqat.convert.passes.choices import INT16
 from kqat.convert.passes.equalizers import equalizer, split_activation, storable
-from kqat.core.numerics.grid import WIDE
+from kqat.convert.passes.overrides import Override
 from kqat.ir.node import Node
 from kqat.layers.replay import Key
 from kqat.search.equalization import repeated
@@ -15,33 +23,53 @@ from kqat.tuning.kernel_edits import scale_inputs, scale_outputs
 
 
 def apply_plan(conversion: Conversion, flow: Flow, plan: Plan, formats: Formats) -> Conversion:
-    """A new conversion with the plan's widths and factors, these formats, and the same function."""
+    """Build the model again with a plan's widths and factors. In float, it is the same function.
+
+    Equalization divides each channel of a tensor by a factor, and multiplies the weights that read
+    it by the same. See Nagel et al., 2019 (cross-layer equalization, arXiv:1906.04721), and Xiao et
+    al., 2023 (SmoothQuant, arXiv:2211.10438).
+
+    Args:
+        conversion: The conversion that the plan was made for. It is left unchanged.
+        flow: Its calls, and the tensors between them.
+        plan: The calls that get 16 bits, and the factors for each channel.
+        formats: By layer of `conversion.q`, the format of its weights.
+
+    Returns:
+        A new conversion, whose model has no activation ranges yet.
+    """
     graph, copies = conversion.graph.copy()
     nodes = {call: copies[node] for call, node in flow.nodes.items()}
+    overrides: dict[Node, Override] = defaultdict(Override)
+    for node, override in conversion.annotator.overrides.items():
+        overrides[copies[node]] = replace(override)
     for call, node in nodes.items():
         form, own = formats.get(call.layer), flow.choices[flow.nodes[call]].kernel_quantizer
         if form is not None and (form.bits, form.per_channel) != (own.bits, own.per_channel):
-            node.weight_format = form
-            node.notes += (f"{form.bits}-bit weights per {form.granularity.value}",)
+            overrides[node].kernel_format = form
+            overrides[node].notes += (f"{form.bits}-bit weights per {form.granularity.value}",)
     for call in plan.widened:
-        nodes[call].bits = WIDE
-        nodes[call].notes += ("16 bits",)
+        overrides[nodes[call]].result_format = INT16
+        overrides[nodes[call]].notes += ("16 bits",)
     for key, node in zip(flow.replay.outputs, graph.outputs, strict=True):
-        node.stays_wide = key in plan.wide_outputs
+        overrides[node].is_wide_output = key in plan.wide_outputs
 
-    # By node, what its kernel's rows are multiplied by, and what its result is divided by.
+    # By node: what its kernel's input channels are multiplied by, and its result is divided by.
     on_inputs: dict[Node, np.ndarray] = {}
     on_outputs = {nodes[call]: storable(factors) for call, factors in plan.folded.items()}
-    added: dict[Key, Node] = {}
+    equalizers: dict[Key, Node] = {}  # by tensor, so that its readers share one
 
-    def multiply(link: Link, factors: np.ndarray) -> None:
+    def insert_equalizer(link: Link, factors: np.ndarray) -> None:
+        """Multiply the link's tensor by `factors` just before its reader."""
         assert link.reader is not None
         reader, program = nodes[link.reader], link.reader.site.program
         source = link.reader.inputs.index(link.key)
         for position in (i for i in range(len(reader.inputs)) if program.source(i) == source):
-            if link.key not in added:
-                added[link.key] = equalizer(reader.inputs[position], factors, reader)
-            reader.inputs[position] = added[link.key]
+            if link.key not in equalizers:
+                equalizers[link.key] = equalizer(
+                    reader.inputs[position], factors, reader, overrides
+                )
+            reader.inputs[position] = equalizers[link.key]
 
     for link in flow.links:
         if link.reader is None:
@@ -51,19 +79,19 @@ def apply_plan(conversion: Conversion, flow: Flow, plan: Plan, formats: Formats)
             if flow.takes_factors(link.reader):
                 on_inputs[nodes[link.reader]] = factors
             else:
-                multiply(link, factors)
+                insert_equalizer(link, factors)
         elif link.key in plan.scaled and flow.takes_factors(link.reader):
             inverses = storable(1 / plan.scaled[link.key])
-            multiply(link, inverses)
+            insert_equalizer(link, inverses)
             on_inputs[nodes[link.reader]] = 1 / inverses
         elif link.maker in plan.split:
             on_inputs[nodes[link.reader]] = repeated(plan.split[link.maker][1], flow, link)
         elif link.reader in plan.split:
             on_outputs[nodes[link.maker]] = plan.split[link.reader][0]
     for call, (before, after) in plan.split.items():
-        split_activation(nodes[call], before, after)
-    for node in (*on_outputs, *added.values(), *(nodes[call] for call in plan.split)):
-        node.notes += ("equalized",)
+        split_activation(nodes[call], before, after, overrides)
+    for node in (*on_outputs, *(nodes[call] for call in plan.split)):
+        overrides[node].notes += ("equalized",)
 
     def move_factors_into_weights(sites: Sites) -> None:
         for node, factors in on_inputs.items():
@@ -71,4 +99,4 @@ def apply_plan(conversion: Conversion, flow: Flow, plan: Plan, formats: Formats)
         for node, factors in on_outputs.items():
             scale_outputs(sites[node][0], 1 / factors)
 
-    return conversion.rebuilt(graph, move_factors_into_weights)
+    return conversion.rebuild(graph, dict(overrides), move_factors_into_weights)

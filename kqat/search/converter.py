@@ -1,4 +1,8 @@
-"""A float model together with what the user asked for it, to convert as often as a search needs."""
+"""`Converter`: a float model and the user's options, to convert as often as a search needs.
+
+`quantize_model` and `auto_quantize` each start by making one. The search asks it for a new
+conversion whenever it keeps further layers in float.
+"""
 
 import copy
 import glob
@@ -11,8 +15,10 @@ from kqat.convert.conversion import Conversion, convert
 from kqat.convert.original import Original, check_is_float_model
 from kqat.convert.own_steps.model import carry_over
 from kqat.convert.own_steps.reading import OwnSteps
-from kqat.convert.passes.choices import Annotator, check_rules
+from kqat.convert.passes.choices import Annotator
+from kqat.convert.passes.overrides import Override
 from kqat.core import compat
+from kqat.core.errors import KqatError
 from kqat.core.targets import check_target_name
 from kqat.scheme import Scheme
 from kqat.search.export_checks import converted
@@ -21,11 +27,23 @@ from kqat.search.export_checks import converted
 class Converter:
     """Checks the arguments of `quantize_model` and `auto_quantize`, and makes their conversions.
 
+    Args:
+        model: The float model.
+        data: The calibration data, or None.
+        input_shape: The shape of one example, for a model that states none. It may be None.
+        rules: The user's rules.
+        target: The target's name, or None.
+        scheme: The options of `Scheme` that the user gave, by name.
+
     Attributes:
-        original: The float model.
-        target: The device, if the user named one.
+        original: The float model, with its symbolic inputs and a sample batch.
+        target: The target's name, or None.
         has_chosen_bits: Whether the user gave `bits` for the whole model.
-        has_parts: Whether the layers that the model's own steps call are quantized apart.
+        has_parts: Whether the layers that the model's own `train_step` or the like calls are
+            quantized on their own, as parts.
+
+    Raises:
+        KqatError: If an argument is not valid, or the model does not run.
     """
 
     def __init__(
@@ -38,7 +56,8 @@ class Converter:
         scheme: Mapping[str, Any],
     ) -> None:
         self._options = Scheme().updated(scheme)
-        check_rules(rules)
+        if not isinstance(rules, (list, tuple)) or not all(isinstance(r, Rule) for r in rules):
+            raise KqatError(f"rules={rules!r} is not valid. Give a list of kqat.Rule.")
         check_target_name(target)
         check_is_float_model(model)
         self._model, self._rules, self._given = model, rules, scheme
@@ -49,11 +68,21 @@ class Converter:
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
+        """Hold the lock under which one conversion runs at a time, and bypass tfmot's wrappers."""
         with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(self._model):
             yield
 
     def convert(self, floats: Sequence[str] = ()) -> Conversion:
-        """A model with no ranges yet. `floats` are the layers that kqat itself keeps in float."""
+        """Convert the model. The result has no activation ranges yet.
+
+        Args:
+            floats: The names of the layers that the search keeps in float. If there are any, the
+                conversion gets overrides that ask for float ports. Like all overrides, those take
+                effect in the models that `apply_plan` builds from it.
+
+        Raises:
+            KqatError: If a layer has no integer form, or a rule cannot take effect.
+        """
         skips = [Rule(glob.escape(name), skip=True) for name in floats]
 
         def convert_with(first: Sequence[Rule]) -> Conversion:
@@ -65,21 +94,22 @@ class Converter:
 
         with self._tracing():
             conversion = converted(convert_with, self.target)
+        overrides = conversion.annotator.overrides
         for node in conversion.graph.nodes() if floats else ():
             if node.op in ("Input", "Item"):
-                node.attrs = {**node.attrs, "needs_floats": True}
+                overrides[node] = Override(needs_floats=True)
             if node.op == "FloatLayer" and node.payload.name in floats:
-                node.notes += ("kept in float",)
+                overrides[node] = Override(notes=("kept in float",))
         return conversion
 
     def in_one_piece(self) -> "Converter":
-        """A converter that quantizes no layer apart for the model's own steps."""
+        """Copy the converter, so that it makes no parts. The search cannot reach into a part."""
         whole = copy.copy(self)
         whole.has_parts = False
         return whole
 
     def finished(self, conversion: Conversion) -> compat.Model:
-        """The conversion's model, with the float model's own training steps if it has any."""
+        """Return the conversion's model, after giving it the float model's own training steps."""
         if self._own_steps.names:
             carry_over(self._own_steps, conversion)
         return conversion.q

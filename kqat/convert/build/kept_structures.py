@@ -1,4 +1,9 @@
-"""Finding the pruned and the clustered kernels of a graph, and telling the user of them."""
+"""Finding the pruned and the clustered kernels of a graph, and telling the user of them.
+
+A kernel's structure is its pattern of zeros, or of equal weights. Plain training would destroy it,
+so the copy of such a kernel is told to keep it. `core/numerics/structure.py` recognizes the
+patterns.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -7,18 +12,18 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.convert.build.naming import owner_name
-from kqat.convert.passes.placement import Placed
+from kqat.convert.passes.grids import PlacedGraph
 from kqat.core import compat
 from kqat.core.numerics.structure import Structure, find_structure
-from kqat.ir.inlining import reach
+from kqat.ir.inlining import variables
 from kqat.ir.node import Node
 
 _READ_KERNELS = ("Linear", "BatchMatMulV2", "GatherV2")
-_MOST_NAMED = 5
+_MOST_NAMED = 5  # layers that the warning lists
 
 
-def find_structures(placed: Placed) -> dict[int, Structure]:
-    """By the variable's id, the structures that training is to keep."""
+def find_structures(placed: PlacedGraph) -> dict[int, Structure]:
+    """Find the structures that training is to keep, by the id of the float variable."""
     found: dict[int, Structure | None] = {}
     for node, choice in placed.choices.items():
         for variable, is_table in _kernels(node) if choice.scheme.keep_structure else ():
@@ -27,8 +32,11 @@ def find_structures(placed: Placed) -> dict[int, Structure]:
     return {key: structure for key, structure in found.items() if structure is not None}
 
 
-def warn_of_structures(model: compat.Model, graphs: Sequence[Placed]) -> None:
-    """Name the kernels whose pattern training will keep, as only their values speak for that."""
+def warn_of_structures(model: compat.Model, graphs: Sequence[PlacedGraph]) -> None:
+    """Name the kernels whose pattern training will keep, since kqat only guessed it from values.
+
+    `graphs` are the graphs of the float `model` and of its parts.
+    """
     structures = {key: x for placed in graphs for key, x in find_structures(placed).items()}
     # A rule finds the layer that the model calls, which may hold the kernel in a cell.
     names = {
@@ -40,7 +48,7 @@ def warn_of_structures(model: compat.Model, graphs: Sequence[Placed]) -> None:
     found = [(names[key], structure) for key, structure in structures.items()]
     if not found:
         return
-    # Those that are likeliest to be something else come first, so that they are named.
+    # Whole rows of zeros are the likeliest not to be pruning, so they come first and are named.
     found.sort(key=lambda pair: not pair[1].has_zero_rows)
     listed = ", ".join(f"'{name}' ({structure})" for name, structure in found[:_MOST_NAMED])
     more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
@@ -58,20 +66,20 @@ def warn_of_structures(model: compat.Model, graphs: Sequence[Placed]) -> None:
 
 
 def _kernels(node: Node) -> Iterator[tuple[compat.Variable, bool]]:
-    """The variables that may be the node's kernels, each with whether it is a table."""
+    """Yield the variables that may be the node's kernels, each with whether it is an embedding."""
     if node.op in _READ_KERNELS and not node.inline:
         operands = node.inputs[:2]  # a third is a bias, which in a GRU is a matrix too
-        for source in reach([x for x in operands if x.inline]):
-            if source.op == "Variable" and source.is_float:
+        for source in variables(operands):
+            if source.is_float:
                 yield source.payload, node.op == "GatherV2"
-    elif node.op == "FloatLayer" and not node.attrs.get("is_part"):
+    elif node.op == "FloatLayer" and not node.is_part:
         for facts in compat.weight_facts(node.payload):
             if facts.learnable:
                 yield facts.variable, facts.name == "embeddings"
 
 
 def _is_kept_nonnegative(variable: compat.Variable) -> bool:
-    """The zeros of such a kernel are its constraint's, and come and go in float too."""
+    """Whether a constraint sets negative weights to zero. Such zeros come and go in float too."""
     constraint = variable.constraint
     return constraint is not None and not np.any(
         constraint(-tf.ones(variable.shape, variable.dtype))

@@ -1,26 +1,31 @@
-"""Gathering the nodes of each loop, and wiring their layers into one."""
+"""Gathering the nodes of each recurrent loop, and wiring their layers into one `Recurrence`.
+
+`passes/loops.py` has marked the nodes that run one time step at a time. Each gets an ordinary
+layer, but the model does not call those. `rebuild.py` puts them inside a layer that runs the loop.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kqat.convert.build.naming import origins
 from kqat.convert.passes.loops import previous_of
 from kqat.core.errors import KqatError
-from kqat.ir.inlining import compile_program, reach
+from kqat.ir.inlining import compile_program, dependencies
 from kqat.ir.node import Graph, Node, post_order
-from kqat.ir.program import Program
+from kqat.layers.base import Site
 from kqat.layers.loop_wiring import InnerCall, Wiring
 
 
 @dataclass
 class Body:
-    """One loop's nodes.
+    """The nodes of one loop.
 
     Attributes:
-        feedbacks: The next value of each state.
-        nodes: Those that become layers, in an order in which they can run.
-        results: Those of them that are read outside.
+        feedbacks: The node that gives the next value of each state, in the cell's order.
+        nodes: The nodes that become layers, in an order in which they can run.
+        results: The subset of `nodes` that is read outside the loop.
     """
 
     feedbacks: list[Node] = field(default_factory=list)
@@ -29,14 +34,17 @@ class Body:
 
     @property
     def previous(self) -> list[Node]:
+        """The "Previous" node of each state: its value as a time step finds it."""
         return list(map(previous_of, self.feedbacks))
 
 
 def _sources(node: Node) -> list[Node]:
-    return [source for source in reach(node.inputs) if not source.inline]
+    """The layers' results that the node reads, directly or through inline nodes."""
+    return [source for source in dependencies(node.inputs) if not source.inline]
 
 
 def loop_bodies(graph: Graph) -> dict[int, Body]:
+    """Gather the nodes of each loop, by the loop's number."""
     bodies: dict[int, Body] = defaultdict(Body)
     for node in graph.nodes():
         if node.op in ("EveryStep", "LastStep"):  # they list the states in the cell's order
@@ -50,7 +58,7 @@ def loop_bodies(graph: Graph) -> dict[int, Body]:
 
 
 def in_order(graph: Graph, bodies: dict[int, Body]) -> list[Node]:
-    """Every node after its operands, with each loop whole before anything that reads from it."""
+    """List every node after its operands, with each loop whole before anything that reads it."""
 
     def before(node: Node) -> list[Node]:
         operands = _sources(node) if bodies and not node.inline else node.inputs
@@ -61,7 +69,7 @@ def in_order(graph: Graph, bodies: dict[int, Body]) -> list[Node]:
 
 
 class LoopCall(NamedTuple):
-    """The layer that a node has become, which of its calls that is, and what it reads."""
+    """One call inside a loop: its layer and site, the nodes it reads, and any shared grid."""
 
     layer: Any
     site: int
@@ -69,21 +77,26 @@ class LoopCall(NamedTuple):
     shared_grid: Any
 
 
-class Wired(NamedTuple):
-    """What a `Recurrence` is made of, and the nodes that it takes as inputs."""
-
-    program: Program
-    layers: list[Any]
-    wiring: Wiring
-    sources: list[Node]
-
-
 def wire(
     body: Body,
     calls: Sequence[LoopCall],
     weight_index: Callable[[Node], int | None],
-    examples: int | None,
-) -> Wired:
+    batch_size: int | None,
+) -> tuple[Site, list[Any], Wiring, list[Node]]:
+    """Describe how the layers of a loop feed each other.
+
+    Args:
+        body: The loop.
+        calls: The call that each of `body.nodes` has become.
+        weight_index: Numbers the loop's own weights, as for `compile_program`.
+        batch_size: The model's batch size, or None if that is free.
+
+    Returns:
+        The site, the inner layers and the wiring of a `Recurrence`, and the nodes that it reads.
+
+    Raises:
+        KqatError: If the layer is stateful and the batch size is free.
+    """
     previous, inside = body.previous, {*body.previous, *body.nodes}
     given = [node.inputs[1] for node in previous if len(node.inputs) > 1]
     outside = [x for call in calls for x in call.sources if x not in inside]
@@ -94,7 +107,7 @@ def wire(
     slots = {node: slot for slot, node in enumerate([*sources, *previous, *body.nodes])}
     layers = list(dict.fromkeys(x for call in calls for x in (call.layer, call.shared_grid) if x))
     kept = [index for index, node in enumerate(previous) if node.attrs["is_stateful"]]
-    if kept and examples is None:
+    if kept and batch_size is None:
         raise KqatError(
             "A stateful layer needs a fixed batch. Give the model's Input a batch_size."
         )
@@ -113,9 +126,12 @@ def wire(
         initial=[given.index(x.inputs[1]) if len(x.inputs) > 1 else None for x in previous],
         feedbacks=[slots[node] for node in body.feedbacks],
         results=[slots[node] for node in body.results],
-        kept_examples=(examples or 0) if kept else 0,
+        kept_examples=(batch_size or 0) if kept else 0,
         kept=kept,
         first_kept=[first for index in kept if (first := previous[index].attrs["first"])],
         resumes=True,
     )
-    return Wired(program, layers, wiring, sources)
+    state = previous[0]
+    attrs = {"inputs": len(sources), "is_plain_lstm": state.attrs["is_plain_lstm"]}
+    site = Site("Previous", program, state.shape, attrs=attrs, origins=origins(state))
+    return site, layers, wiring, sources

@@ -1,96 +1,109 @@
-"""Choosing how each node is quantized, from annotations, rules and the scheme."""
+"""Choosing each node's quantizers, from annotations, rules, the scheme and the search.
 
-import difflib
-import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+This pass only annotates: it gives each node of the fused graph a `Choice`, and changes no node.
+`placement.py` then turns the choices into grids, and inserts the conversions between them.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import tensorflow as tf
 
-from kqat.annotate import Annotated, QuantizeConfig, Rule, activation_quantizer, weight_quantizer
+from kqat.annotate import Rule, activation_quantizer, weight_quantizer
+from kqat.convert.passes import requests
+from kqat.convert.passes.overrides import Override, Overrides
+from kqat.convert.passes.requests import Request, Settings
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.core.quantizers import ActivationQuantizer, CustomQuantizer, WeightQuantizer
+from kqat.core.numerics.grid import NARROW, WIDE
+from kqat.core.quantizers import WeightQuantizer
 from kqat.core.targets import DEVICES, LITERT, Device
-from kqat.ir.node import Call, Graph, Node, Scope, post_order
+from kqat.core.tensor_format import TensorFormat
+from kqat.ir.inlining import dependencies
+from kqat.ir.node import Call, Graph, Node, Scope
 from kqat.ir.ops import Placement
 from kqat.layers.replay import is_flat_quantized
 from kqat.scheme import Scheme
 
+# TFLite's kernels for more than 8 bits have no zero point.
+INT8, INT16 = TensorFormat(NARROW), TensorFormat(WIDE, symmetric=True)
+
 
 @dataclass(frozen=True)
 class Choice:
-    """How one node is quantized."""
+    """How one node is to be quantized. It holds all that the later stages need to know of that.
+
+    Attributes:
+        scheme: The model's scheme, with the options of the node's annotation or rule.
+        kernel_quantizer: Rounds its weights: a `WeightQuantizer`, or the user's own quantizer.
+        output_quantizer: Rounds its result, if that gets a free grid.
+        required_format: The format that the computation or the search asks for its result, where
+            the scheme gives 8 bits. None if neither asks.
+        is_explicit: Whether the user chose the range or the quantizer of this very result.
+        has_chosen_bits: Whether the user gave `bits`, for the model or for this layer.
+        has_chosen_granularity: Whether the user gave `per_channel`, for the model or this layer.
+        has_own_kernel_quantizer: Whether the user or the kind of kernel dictates the kernel's
+            quantizer, so that the search must leave it alone.
+        target: The target's name as the user gave it, or None. It is saved with the layer.
+        device: The target's record. It is LiteRT's if the user named no target.
+        override: What the search has decided for the node.
+    """
 
     scheme: Scheme
     kernel_quantizer: Any
     output_quantizer: Any
-    is_explicit: bool = False  # the user chose this very output's range or quantizer
-    has_chosen_bits: bool = False  # the user gave `bits`, for all layers or for this one
-    has_chosen_granularity: bool = False  # likewise `per_channel`
-    has_own_kernel_quantizer: bool = False
-    target: str | None = None
-
-    @property
-    def device(self) -> Device:
-        return DEVICES[self.target or LITERT]
+    required_format: TensorFormat | None
+    is_explicit: bool
+    has_chosen_bits: bool
+    has_chosen_granularity: bool
+    has_own_kernel_quantizer: bool
+    target: str | None
+    device: Device
+    override: Override
 
     @property
     def has_chosen_weights(self) -> bool:
-        """Whether the user gave the kernel a format that may lose more than the usual one."""
+        """Whether the kernel's format may lose more than the usual int8 per channel."""
         kernel = self.kernel_quantizer
         is_coarse = self.has_chosen_granularity and not self.scheme.per_channel[0]
         return is_coarse or not isinstance(kernel, WeightQuantizer) or kernel.bits < 8
 
     @property
     def has_chosen_output(self) -> bool:
-        """Whether the user has settled the width or the range of its result."""
+        """Whether the user has settled the width or the range of the node's result."""
         return self.is_explicit or self.has_chosen_bits
 
     @property
     def suits_fused_kernel(self) -> bool:
-        """Whether an LSTM takes the grids of the fused kernel, which has just this format."""
+        """Whether an LSTM takes the fixed grids of LiteRT's fused kernel: int8, per tensor."""
         wants_channels = self.has_chosen_granularity and self.scheme.per_channel[0]
         return self.scheme.bits == (8, 8) and not wants_channels
 
     def allows_16_bits(self, node: Node) -> bool:
-        """Whether the node's operator has such a kernel on the target."""
+        """Whether the node's operator has a 16-bit kernel on the target."""
         return node.record.has_16_bits and node.op not in self.device.only_8_bits
 
 
-@dataclass(frozen=True)
-class Wishes:
-    """What one config asks of one layer."""
-
-    scheme: Scheme
-    skip: bool = False
-    weights: dict[int, Any] = field(default_factory=dict)  # quantizers by the variable's id
-    activation: Any = None
-    output: Any = None
-    given: frozenset[str] = frozenset()  # the scheme's options that it names
-
-
-class Request(NamedTuple):
-    """A rule or an annotation that applies to one call of a layer."""
-
-    call: Call
-    layer: compat.Layer
-    config: Any
-    origin: Hashable  # the rule's position, or the annotation's id
-    title: str
-
-
 class Annotator:
-    """Answers, for each layer and node, what the user asked for.
+    """Tells each stage of a conversion what the user asked for a layer or a node.
 
-    An annotation comes first, then the first rule that matches, then the scheme.
+    An annotation comes first, then the first rule that matches, then the scheme. Capture asks about
+    layers while it traces. The later stages ask for the `choices` of nodes.
+
+    Args:
+        scheme: The options for the whole model.
+        rules: The rules, in their order.
+        given: The names of the scheme's options that the user set.
+        target: A valid target's name, or None.
 
     Attributes:
-        scheme: The options given to `quantize_model`.
-        rules: The rules, in their order.
-        paths: Those of the layers that the trace has met.
-        decided: The requests that came first for one of them.
+        overrides: What the search has decided, by the node of the conversion's graph.
+        appended: By layer, the function that `traced_quantizer` put after it.
+        parts: By layer, the model that was quantized on its own to stand for it.
+        paths: The path of names of each layer call that capture has met.
+        decided: The request that came first for each of those calls, where there was one.
     """
 
     def __init__(
@@ -100,51 +113,51 @@ class Annotator:
         given: Collection[str] = (),
         target: str | None = None,
     ) -> None:
-        check_rules(rules)
-        self.scheme = scheme
-        self._given = frozenset(given)  # the scheme's options that the user named
-        self._target = target
-        # By layer, the functions that `traced_quantizer` made part of the model.
+        self.scheme, self.rules = scheme, rules
+        self._given = frozenset(given)
+        self._target, self._device = target, DEVICES[target or LITERT]
+        self.overrides: Overrides = {}
         self.appended: dict[compat.Layer, Callable[[tf.Tensor], tf.Tensor]] = {}
-        # By layer, the quantized model that stands for it.
         self.parts: dict[compat.Layer, compat.Model] = {}
-        self.rules = list(rules)
         self.paths: set[tuple[str, ...]] = set()
         self.decided: list[Request] = []
-        self._wishes: dict[tuple[int, int], Wishes] = {}  # by the ids of a layer and its config
+        self._settings: dict[tuple[int, int], Settings] = {}  # by the ids of a layer and a config
+
+    def with_overrides(self, overrides: Overrides) -> "Annotator":
+        """Copy the annotator, with these overrides in place of its own."""
+        overridden = copy.copy(self)
+        overridden.overrides = overrides
+        return overridden
 
     def part_for(self, layer: compat.Layer) -> compat.Model | None:
-        """The model that was quantized apart from the rest, if the layer is or has one."""
+        """The quantized model that the layer is, or that stands for it. None if there is none."""
         return layer if is_flat_quantized(layer) else self.parts.get(layer)
 
     def skips(self, scope: Scope) -> bool:
-        """Whether the scope's last layer is to stay in float as a whole."""
-        self._meet(scope)
-        call, wishes = self._decide([scope])
-        return wishes.skip and call is scope[-1]
+        """Whether the scope's last layer stays in float as a whole. This also records the call."""
+        self.record_call(scope)
+        call, settings = self._decide(scope)
+        return settings.skip and call is scope[-1]
 
     def rounds_output(self, scope: Scope) -> bool:
         """Whether the user chose a grid for the output of the scope's last layer."""
-        call, wishes = self._decide([scope])
-        return call is scope[-1] and wishes.output is not None and not lacks_grid(wishes.output)
-
-    def has_request_for(self, name: str) -> bool:
-        """Whether an annotation or a rule decides for a layer of this name."""
-        return any(request.layer.name == name for request in self.decided)
-
-    def _meet(self, scope: Scope) -> None:
-        self.paths.add(_path(scope))
-        request = self.request_for(scope)
-        if request is not None and request.call is scope[-1]:
-            self.decided.append(request)
+        call, settings = self._decide(scope)
+        return call is scope[-1] and settings.has_output_grid
 
     def traced_quantizer(self, scope: Scope) -> Callable[[tf.Tensor], tf.Tensor] | None:
-        """A quantizer that names no grid is just a function, so it joins the model's own."""
-        call, wishes = self._decide([scope])
-        quantizer = wishes.output or wishes.activation
-        if call is not scope[-1] or not lacks_grid(quantizer):
+        """Give the function that capture must apply to the output of the scope's last layer.
+
+        A user's quantizer that has no integer grid is just a function, so it is traced as part of
+        the model. The result is None for a layer without such a quantizer.
+
+        Raises:
+            KqatError: If that quantizer has variables.
+        """
+        call, settings = self._decide(scope)
+        quantizer = settings.output or settings.activation
+        if call is not scope[-1] or quantizer is None or requests.names_grid(quantizer):
             return None
-        if _probed(quantizer).weights:
+        if requests.probe(quantizer).weights:
             raise KqatError(
                 f"The {type(quantizer).__name__} of layer '{call.layer.name}' keeps variables but "
                 "has no integer grid. End it with one of tf.quantization's fake_quant functions."
@@ -152,180 +165,120 @@ class Annotator:
         self.appended[call.layer] = lambda x: quantizer(x, False, {})
         return self.appended[call.layer]
 
+    def record_call(self, scope: Scope) -> None:
+        """Note that the model calls the scope's last layer, for the checks of `rule_checks.py`."""
+        self.paths.add(requests.path_of(scope))
+        request = self.request_for(scope)
+        if request is not None and request.call is scope[-1]:
+            self.decided.append(request)
+
+    def has_request_for(self, name: str) -> bool:
+        """Whether an annotation or a rule decides for a layer of this name."""
+        return any(request.layer.name == name for request in self.decided)
+
+    def request_for(self, *scopes: Scope) -> Request | None:
+        """The annotation or rule that decides for a node with these scopes, or None."""
+        return next(requests.find_requests(scopes, self.rules), None)
+
+    def settings_of(self, request: Request) -> Settings:
+        """What a request asks for. Each config is read only once for each layer."""
+        key = (id(request.layer), id(request.config))
+        if key not in self._settings:
+            self._settings[key] = requests.read_config(request.config, request.layer, self.scheme)
+        return self._settings[key]
+
+    def _decide(self, *scopes: Scope) -> tuple[Call | None, Settings]:
+        """The call that the deciding request applies to, and its settings, or else the defaults."""
+        if request := self.request_for(*scopes):
+            return request.call, self.settings_of(request)
+        return None, Settings(self.scheme)
+
     def may_fold(self, linear: Node, norm: Node) -> bool:
-        """Whether the scheme for these two lets the BN fold into the kernel."""
-        return self._decide([*linear.scopes, norm.scope])[1].scheme.bn_fold
-
-    def check_rules_matched(self, graph: Graph, model: compat.Model) -> None:
-        """Refuse a rule that names no layer, as it is probably mistyped."""
-        for node in graph.inputs:
-            self._meet(node.scope)
-        paths = set(self.paths)
-        layers = compat.parts(model)[1:]
-        done = {id(x) for layer in layers if is_flat_quantized(layer) for x in compat.parts(layer)}
-        paths |= {(layer.name,) for layer in layers if id(layer) not in done}
-        for rule in self.rules:
-            if not any(map(rule.matches, paths)):
-                text = str(getattr(rule.pattern, "pattern", rule.pattern))
-                close = difflib.get_close_matches(text, {path[-1] for path in paths}, n=3)
-                hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
-                floats = " that is still in float" if done else ""
-                raise KqatError(
-                    f"{rule.title} matches no layer of '{model.name}'{floats}.{hint} A "
-                    "pattern is a whole name with * and ? as wildcards, or re.compile(...)."
-                )
-
-    def warn_of_partial_annotation(self, model: compat.Model) -> None:
-        """In tfmot, a layer without an annotation stays in float."""
-        layers = compat.parts(model)[1:]
-        annotations = [x for x in layers if isinstance(x, compat.TfmotAnnotation)]
-        chosen = [*annotations, *(request.layer for request in self.decided)]
-        covered = {id(part) for layer in chosen for part in compat.parts(layer)}
-        others = [
-            x.name
-            for x in layers
-            if annotations and id(x) not in covered and len(compat.parts(x)) == 1 and x.weights
-        ]
-        if others:
-            warnings.warn(
-                f"Only some layers of '{model.name}' have tfmot's annotation, but kqat quantizes "
-                f"the others too: {', '.join(others[:5])}{' and more' * (len(others) > 5)}. To "
-                f'keep one in float, pass rules=[kqat.Rule("{others[0]}", skip=True)].',
-                stacklevel=2,
-            )
+        """Whether the user lets the batch normalization `norm` fold into the kernel of `linear`."""
+        return self._decide(*linear.scopes, norm.scope)[1].scheme.bn_fold
 
     def choices(self, graph: Graph) -> dict[Node, Choice]:
-        """The scheme and the quantizers of each node."""
+        """Choose the quantizers for every node of a fused graph.
+
+        Raises:
+            KqatError: If the user asked for zero points on a target that has none.
+        """
         readers = graph.readers()
         return {node: self._choose(node, readers[node]) for node in graph.nodes()}
 
     def _choose(self, node: Node, readers: list[Node | None]) -> Choice:
-        call, wishes = self._decide(node.scopes)
-        scheme = wishes.scheme
-        kernel = default = weight_quantizer(scheme)
-        if (form := node.weight_format) is not None:
-            kernel = default = replace(kernel, bits=form.bits, per_channel=form.per_channel)
-        given = self._given | wishes.given
-        device = DEVICES[self._target or LITERT]
-        if device.is_symmetric and "symmetric" in given and not all(scheme.symmetric):
+        _, settings = self._decide(*node.scopes)
+        scheme, given = settings.scheme, self._given | settings.given
+        if self._device.is_symmetric and "symmetric" in given and not all(scheme.symmetric):
             raise KqatError(
-                f"symmetric={scheme.symmetric} asks for zero points, which {device.title} lacks. "
-                "Leave out symmetric, or the target."
+                f"symmetric={scheme.symmetric} asks for zero points, which {self._device.title} "
+                "lacks. Leave out symmetric, or the target."
             )
-        if node.op == "Linear":
-            may_differ = device.has_per_channel_dense
-            has_choice = "per_channel" in given or node.weight_format is not None
-            if node.attrs["kind"] == "dense" and not may_differ and "per_channel" not in given:
-                kernel = default = replace(kernel, per_channel=False)
-            if node.limits is not None and kernel.bits == scheme.bits[1] == 8 and not has_choice:
-                kernel = replace(kernel, per_channel=False)  # as the fused kernel has it
-            if node.attrs["kind"] == "scale":
-                # One factor a channel is exact at any width, and takes no room worth saving.
-                kernel = replace(kernel, bits=8, learned=False)
-                kernel = replace(kernel, per_channel=kernel.per_channel or bool(node.role))
-            for source in post_order(node.inputs[1:2], lambda n: n.inputs if n.inline else []):
-                kernel = wishes.weights.get(id(source.payload), kernel)
-
-        def stays_inside(reader: Node | None, owner: Call | None) -> bool:
-            return reader is not None and owner in reader.scope
-
-        output = None
-        if not all(stays_inside(reader, call) for reader in readers):
-            output = wishes.output or (None if _is_fixed(node) else wishes.activation)
-        elif readers and all(reader and _is_fixed(reader) for reader in readers):
-            output = wishes.activation  # tfmot quantizes before a softmax or a sigmoid
-        # Of layers that were fused, the last one with a range has the say on their output.
-        for fused, theirs in (self._decide([scope]) for scope in node.absorbed):
-            if not all(stays_inside(reader, fused) for reader in readers):
-                output = theirs.output or output
-        is_explicit = not (output is None or lacks_grid(output))
+        override = self.overrides.get(node, Override())
+        usual = weight_quantizer(scheme)
+        if (form := override.kernel_format) is not None:
+            usual = replace(usual, bits=form.bits, per_channel=form.per_channel)
+        is_dense = node.op == "Linear" and node.attrs["kind"] == "dense"
+        if is_dense and not self._device.has_per_channel_dense and "per_channel" not in given:
+            usual = replace(usual, per_channel=False)
+        may_coarsen = "per_channel" not in given and form is None
+        kernel = _kernel_quantizer(node, usual, settings, may_coarsen)
+        output = self._output_quantizer(node, readers)
+        is_explicit = requests.names_grid(output)
+        needed = TensorFormat(node.bits, symmetric=node.bits > NARROW) if node.bits else None
         return Choice(
             scheme,
             kernel,
             output if is_explicit else activation_quantizer(scheme),
-            is_explicit,
+            required_format=override.result_format or needed,
+            is_explicit=is_explicit,
             has_chosen_bits="bits" in given,
             has_chosen_granularity="per_channel" in given,
-            has_own_kernel_quantizer=kernel is not default,
+            has_own_kernel_quantizer=kernel is not usual,
             target=self._target,
+            device=self._device,
+            override=override,
         )
 
-    def request_for(self, *scopes: Scope) -> Request | None:
-        """The annotation or rule that decides for a node with these scopes."""
-        return next(self._requests(scopes), None)
+    def _output_quantizer(self, node: Node, readers: list[Node | None]) -> Any:
+        """The quantizer that the user gave for the node's result, or None.
 
-    def wishes_of(self, request: Request) -> Wishes:
-        key = (id(request.layer), id(request.config))
-        if key not in self._wishes:
-            self._wishes[key] = _read_config(request.config, request.layer, self.scheme)
-        return self._wishes[key]
+        A quantizer is given to a layer. It applies to the nodes whose results leave that layer.
+        """
 
-    def _decide(self, scopes: Sequence[Scope]) -> tuple[Call | None, Wishes]:
-        request = self.request_for(*scopes)
-        return (request.call, self.wishes_of(request)) if request else (None, Wishes(self.scheme))
+        def is_output_of(call: Call | None) -> bool:
+            return any(reader is None or call not in reader.scope for reader in readers)
 
-    def _requests(self, scopes: Sequence[Scope]) -> Iterator[Request]:
-        """Annotations from the inside out, then the rules that match in their order."""
-        for scope in scopes:
-            for depth in reversed(range(len(scope) - 1)):
-                wrapper = scope[depth].layer
-                is_annotation = isinstance(wrapper, (Annotated, compat.TfmotAnnotation))
-                if is_annotation and wrapper.quantize_config is not None:
-                    layer, config = wrapper.layer, wrapper.quantize_config
-                    title = f"The {type(config).__name__} of layer '{layer.name}'"
-                    yield Request(scope[depth + 1], layer, config, id(wrapper), title)
-        for index, rule in enumerate(self.rules):
-            for scope in scopes:
-                for depth, call in enumerate(scope):
-                    if rule.matches(_path(scope[: depth + 1])):
-                        yield Request(call, call.layer, rule.config, index, rule.title)
+        call, settings = self._decide(*node.scopes)
+        output = None
+        if is_output_of(call):
+            output = settings.output or (None if _is_fixed(node) else settings.activation)
+        elif readers and all(reader and _is_fixed(reader) for reader in readers):
+            output = settings.activation  # tfmot quantizes before a softmax or a sigmoid
+        # Among layers that were fused, the last one with a quantizer decides their joint output.
+        for fused, theirs in map(self._decide, node.absorbed):
+            if is_output_of(fused):
+                output = theirs.output or output
+        return output
 
 
-def check_rules(rules: Any) -> None:
-    """Refuse anything but a list of rules."""
-    if not isinstance(rules, (list, tuple)) or not all(isinstance(r, Rule) for r in rules):
-        raise KqatError(f"rules={rules!r} is not valid. Give a list of kqat.Rule.")
+def _kernel_quantizer(node: Node, usual: Any, settings: Settings, may_coarsen: bool) -> Any:
+    """The quantizer for a node's kernel. It is `usual` itself unless something dictates another.
 
-
-def _path(scope: Scope) -> tuple[str, ...]:
-    return tuple(call.layer.name for call in scope)
+    `may_coarsen` says that neither the user nor the search has chosen the granularity.
+    """
+    if node.op != "Linear":
+        return usual
+    kernel = usual
+    if node.limits is not None and kernel.bits == settings.scheme.bits[1] == 8 and may_coarsen:
+        kernel = replace(kernel, per_channel=False)  # as LiteRT's fused LSTM kernel has it
+    if node.attrs["kind"] == "scale":
+        # One factor a channel is exact at any width, and takes no room worth saving.
+        kernel = replace(kernel, bits=8, learned=False)
+    for source in dependencies(node.inputs[1:2]):
+        kernel = settings.weights.get(id(source.payload), kernel)
+    return kernel
 
 
 def _is_fixed(node: Node) -> bool:
     return node.record.placement is Placement.FIXED
-
-
-def lacks_grid(quantizer: Any) -> bool:
-    is_custom = quantizer is not None and not isinstance(quantizer, ActivationQuantizer)
-    return is_custom and _probed(quantizer).format is None
-
-
-def _probed(quantizer: Any) -> CustomQuantizer:
-    with tf.init_scope():  # its variables cannot be made inside the model's trace
-        return CustomQuantizer(quantizer, (1,))
-
-
-def _read_config(config: Any, layer: compat.Layer, scheme: Scheme) -> Wishes:
-    view = compat.TfmotView(layer)
-    weights = config.get_weights_and_quantizers(view)
-
-    def overrides(method: str) -> bool:
-        return getattr(type(config), method) is not getattr(QuantizeConfig, method)
-
-    wishes = Wishes(scheme)
-    if isinstance(config, QuantizeConfig):
-        scheme = scheme.updated(config.options)
-        pinned = config.range and activation_quantizer(scheme, config.range)
-        wishes = Wishes(scheme, config.skip, output=pinned, given=frozenset(config.options))
-    if overrides("get_weights_and_quantizers"):
-        wishes = replace(wishes, weights={id(variable): q for variable, q in weights})
-    activations = [quantizer for _, quantizer in config.get_activations_and_quantizers(view)]
-    outputs = config.get_output_quantizers(view) if overrides("get_output_quantizers") else []
-    if not isinstance(config, QuantizeConfig) and not (weights or activations or outputs):
-        # tfmot's way to keep a kernel in float. On other layers it only gets past tfmot's checks.
-        return replace(wishes, skip=any(len(w.shape) > 1 for w in layer.weights))
-    return replace(
-        wishes,
-        activation=activations[-1] if activations else None,
-        output=outputs[-1] if outputs else wishes.output,
-    )

@@ -1,8 +1,11 @@
-"""Comparisons and casts to integers, made on values that nothing has rounded yet.
+"""Making decisions on values that nothing has rounded yet.
 
-Rounding turns the category 3 into 2.996 and a quiet frame into zeros, and no finer grid mends
-that. So a decision on a model's input, or on a float layer's result, reads that tensor itself.
-Where slices, reshapes or concatenations come between, they move the decision's results instead.
+A decision is a comparison, or a cast to integers. Rounding turns the category 3 into 2.996 and a
+quiet frame into zeros, and no finer grid prevents that. So a decision on a model's input, or on a
+float layer's result, reads that tensor itself. If slices, reshapes or concatenations come between,
+they are applied to the decision's results instead.
+
+`simplify.py` calls this pass, and `placement.py` lets the decisions bypass the tensor's grid.
 """
 
 import math
@@ -14,6 +17,7 @@ from kqat.convert.passes.support import holds_ids
 from kqat.core import compat
 from kqat.ir.node import Alone, Graph, Node, constant, with_constant
 
+# These only move values, so a decision can be made before them just as well as after.
 _MOVING = (
     *("Reshape", "Squeeze", "ExpandDims", "Transpose", "StridedSlice", "Slice"),
     *("Tile", "BroadcastTo", "ReverseV2", "ConcatV2", "GatherV2"),
@@ -26,7 +30,7 @@ _WHOLE_LIMIT = {
     **dict.fromkeys(("GreaterEqual", "Less"), math.ceil),
     **dict.fromkeys(_EQUALITIES, lambda limit: int(limit) if limit.is_integer() else None),
 }
-_MOST_LIMITS = 64  # they are saved in a layer's configuration
+_MOST_LIMITS = 64  # a comparison's limits are saved in its layer's configuration
 _PADDING = (
     "looks for a value that no grid is sure to hold: mask the model's input itself, or pad with "
     "zeros and use mask_value=0"
@@ -34,20 +38,25 @@ _PADDING = (
 
 
 def decide_before_rounding(graph: Graph, candidates: Collection[Node]) -> Graph:
-    """Move each decision among `candidates` to an unrounded tensor, if it reads only such values.
+    """Move each decision to an unrounded tensor, if it reads only values of such tensors.
 
-    The moved ones have `reads_unrounded` set.
+    Args:
+        graph: The graph. Its nodes are changed in place.
+        candidates: The nodes that may be moved. Each that is gets `reads_unrounded`.
     """
     decider = _Decider(graph)
-    graph = graph.rewrite(lambda node, _: decider.moved(node) if node in candidates else None)
+    graph = graph.rewrite(lambda node, _: decider.move(node) if node in candidates else None)
     return graph.rewrite(_any_but_zero).rewrite(_zero_by_thresholds)
 
 
 def port_needs(decisions: Collection[Node]) -> dict[str, object]:
-    """What these decisions on an input ask of the file's port, as attributes of its rounding.
+    """Say what the decisions on one input require of the file's port for that input.
 
-    Integer codes can be compared with thresholds, so the data tells whether they will do for
-    those. They are no use for a cast, or a test for any value but zero.
+    Integer codes can be compared with thresholds, and the data later tells whether they are fine
+    enough. They are no use for a cast, or for a test of equality with any value but zero.
+
+    Returns:
+        Attributes for the input's "Quantize" node: "needs_floats", or the thresholds as "tests".
     """
     if any(not node.record.is_threshold for node in decisions):
         return {"needs_floats": True}
@@ -59,33 +68,33 @@ def port_needs(decisions: Collection[Node]) -> dict[str, object]:
 
 
 class _Decider:
-    """Moves decisions. Those on several columns of one input share one operator."""
+    """Moves decisions upstream. Like decisions on several columns of an input share an operator."""
 
     def __init__(self, graph: Graph) -> None:
         readers = graph.readers()
         self._ids = {node for node in graph.inputs if holds_ids(node, readers[node])}
         self._made: dict[Hashable, Node] = {}
 
-    def moved(self, node: Node) -> Node | None:
-        """What stands for the node, if it is a decision that can be made before any rounding."""
+    def move(self, node: Node) -> Node | None:
+        """Return the node's replacement, if it is a decision that can precede all rounding."""
         if node.op in _EQUALITIES and (pair := with_constant(node)):
             node.inputs = list(pair)
         if node.is_float or not node.inputs or node.inputs[0] in self._ids:
             return None
         x = node.inputs[0]
         if node.op == "Cast" and x.is_float and node.dtype == "bool":
-            return self._on(node.becomes("NotEqual", [x, constant(0.0)]), x)
+            return self._decide_on(node.becomes("NotEqual", [x, constant(0.0)]), x)
         if node.op == "Cast" and x.is_float and node.dtype in _IDS:
-            return self._on(node, x)
+            return self._decide_on(node, x)
         if node.op not in _WHOLE_LIMIT or not x.is_float or node.inputs[1].op != "Const":
             return None
         if node.inputs[1].scalar is not None and node.shape == x.shape:
-            return self._on(node, x)
+            return self._decide_on(node, x)
         is_few = node.inputs[1].payload.size <= _MOST_LIMITS
         return node.but(reads_unrounded=True) if is_few and _is_unrounded(x) else None
 
-    def _on(self, decision: Node, x: Node) -> Node | None:
-        """The decision's results for the values of `x`. None if those are rounded."""
+    def _decide_on(self, decision: Node, x: Node) -> Node | None:
+        """Build the decision's results for the values of `x`. None if those values are rounded."""
         limits = decision.inputs[1:]
         if _is_unrounded(x):
             key = (x, decision.op, decision.dtype, *(limit.scalar for limit in limits))
@@ -97,22 +106,23 @@ class _Decider:
             return _on_integers(decision, x.inputs[0])
         if x.op == "Mul" and decision.op in _EQUALITIES and limits[0].scalar == 0:
             pair = with_constant(x)
-            return self._on(decision, pair[0]) if pair and pair[1].scalar else None
+            return self._decide_on(decision, pair[0]) if pair and pair[1].scalar else None
         if x.op == "TrainingOnly" and _is_dropout(x.payload) and decision.op == "NotEqual":
             # Padding is what the data says, whichever of a frame's values training drops.
-            return self._on(decision, x.inputs[0])
+            return self._decide_on(decision, x.inputs[0])
         if x.op not in _MOVING:
             return None
         operands = list(x.inputs)
         for position in x.data_positions:
-            if (results := self._on(decision, operands[position])) is None:
+            if (results := self._decide_on(decision, operands[position])) is None:
                 return None
             operands[position] = results
         return x.but(inputs=operands, dtype=decision.dtype, scope=decision.scope)
 
 
 def _is_unrounded(x: Node) -> bool:
-    return x.op == "Input" or (x.op == "Item" and "is_part" not in x.inputs[0].attrs)
+    """Whether the tensor exists as floats: it is an input, or a float layer's result."""
+    return x.op == "Input" or (x.op == "Item" and not x.inputs[0].is_part)
 
 
 def _is_dropout(layer: compat.Layer) -> bool:
@@ -120,7 +130,7 @@ def _is_dropout(layer: compat.Layer) -> bool:
 
 
 def _on_integers(decision: Node, x: Node) -> Node | None:
-    """The decision on integers that the model has cast to floats first."""
+    """Make the decision directly on the integers `x`, which the model had cast to floats."""
     if decision.op == "Cast":
         return x if x.dtype == decision.dtype else decision.but(inputs=[x], shape=x.shape)
     limit = decision.inputs[1].scalar
@@ -132,7 +142,10 @@ def _on_integers(decision: Node, x: Node) -> Node | None:
 
 
 def _any_but_zero(node: Node, alone: Alone) -> Node | None:
-    """A `Masking` layer's mask, which is true for the frames that have any value but zero."""
+    """Rewrite a `Masking` layer's mask, which is true for frames that have any value but zero.
+
+    A mask value other than zero is refused, unless the test reads unrounded values.
+    """
     test = node.inputs[0] if node.op == "Any" else None
     if test is None or test.op != "NotEqual" or not test.inputs[0].is_float:
         return None
@@ -145,6 +158,7 @@ def _any_but_zero(node: Node, alone: Alone) -> Node | None:
 
 
 def _zero_by_thresholds(node: Node, alone: Alone) -> Node | None:
+    """Rewrite `x == 0` and `x != 0` on unrounded values as thresholds, which need no float port."""
     if not (node.reads_unrounded and node.op in _EQUALITIES and node.inputs[1].scalar == 0):
         return None
     differs = _either_side(node)
@@ -153,6 +167,6 @@ def _zero_by_thresholds(node: Node, alone: Alone) -> Node | None:
 
 
 def _either_side(test: Node) -> Node:
-    """`x != 0` by two thresholds, which also work on codes. Zero is the one value on every grid."""
+    """Write `x != 0` as `x > 0 or x < 0`. That also works on codes, as zero is on every grid."""
     sides = [test.becomes(op, list(test.inputs)) for op in ("Greater", "Less")]
     return test.becomes("LogicalOr", sides).but(reads_unrounded=False)

@@ -1,4 +1,11 @@
-"""A linear map, its bias, BN and clamp as one node, where nothing else reads between."""
+"""Fusing a linear map with its padding, bias, batch normalization (BN) and clamp.
+
+An integer kernel does all of these in one operator, and rounds only its result. Training must round
+in the same place, so they become one "Linear" node. Fusion follows the data flow, not the layers,
+and stops wherever something else reads a tensor in between. It runs after `simplify.py`.
+
+Folding BN into the kernel follows Jacob et al., 2018 (arXiv:1712.05877).
+"""
 
 import dataclasses
 import math
@@ -8,26 +15,31 @@ from typing import Any
 
 from kqat.core.numerics.grid import NO_CLAMP
 from kqat.core.numerics.linear import Linear
-from kqat.ir.node import Alone, Graph, Node, computed, constant, post_order, with_constant
+from kqat.ir.inlining import dependencies, variables
+from kqat.ir.node import Alone, Graph, Node, computed, constant, with_constant
 
-_SCALE = dataclasses.asdict(Linear("scale"))
+_SCALE = dataclasses.asdict(Linear("scale"))  # the attributes of a factor for each channel
 
 
 def fuse(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> Graph:
-    """`may_fold(linear, bn)` is the user's say. A fused node's payload is its BN layer."""
-    graph = _take_paddings(graph.rewrite(_scale_channels).rewrite(_take_bias).rewrite(_take_norm))
-    return _fold_batch_norms(graph, may_fold).rewrite(_take_clamp)
+    """Fuse all that can be fused. A node that has taken a BN holds that layer as its payload.
+
+    Args:
+        graph: A simplified graph. Its nodes are changed in place.
+        may_fold: Called as `may_fold(linear, bn)` on two nodes. Says whether the user allows that
+            BN to fold into that kernel.
+    """
+    graph = _fuse_paddings(
+        graph.rewrite(_scale_channels).rewrite(_fuse_bias).rewrite(_fuse_inline_norm)
+    )
+    return _fold_batch_norms(graph, may_fold).rewrite(_fuse_clamp)
 
 
 def kernel_identity(node: Node) -> Hashable:
-    """Equal for the calls of one layer, which can therefore be one layer again."""
-    variables = [n for n in post_order(node.inputs[1:2], _inline_inputs) if n.op == "Variable"]
-    layer = node.scope[-1].layer if variables and node.scope else node
-    return id(layer), tuple(map(id, variables)), node.inputs[1].shape, repr(node.attrs)
-
-
-def _inline_inputs(node: Node) -> list[Node]:
-    return [x for x in node.inputs if x.inline]
+    """A key that is equal for the "Linear" nodes that are calls of one layer with one kernel."""
+    weights = variables(node.inputs[1:2])
+    layer = node.scope[-1].layer if weights and node.scope else node
+    return id(layer), tuple(map(id, weights)), node.inputs[1].shape, repr(node.attrs)
 
 
 def _covers_channels(value: Node, shape: tuple, channels: int | None) -> bool:
@@ -41,6 +53,7 @@ def _covers_channels(value: Node, shape: tuple, channels: int | None) -> bool:
 
 
 def _as_vector(value: Node, channels: int) -> Node:
+    """Reshape or broadcast a weight to the shape (channels,)."""
     if value.shape == (channels,):
         return value
     flat = computed("Reshape", [value, constant([-1], "int32")], (None,))
@@ -48,7 +61,10 @@ def _as_vector(value: Node, channels: int) -> Node:
 
 
 def _scale_channels(node: Node, alone: Alone) -> Node | None:
-    """A factor for each channel is exact as a kernel, and would be rounded as an operand."""
+    """Make `(x + shift) * factor`, with a factor for each channel, a "Linear" node of kind "scale".
+
+    Such factors are exact as a kernel with a scale a channel. As an operand they would be rounded.
+    """
     pair = with_constant(node) if node.op == "Mul" and node.is_float else None
     channels = node.shape[-1] if node.shape else None
     if pair is None or not channels or channels == 1 or pair[0].shape != node.shape:
@@ -64,7 +80,8 @@ def _scale_channels(node: Node, alone: Alone) -> Node | None:
     return node.becomes("Linear", [x, factor], **_SCALE)
 
 
-def _take_bias(node: Node, alone: Alone) -> Node | None:
+def _fuse_bias(node: Node, alone: Alone) -> Node | None:
+    """Make a constant that is added to a kernel's result its bias, even across a reshape."""
     pair = with_constant(node) if node.op == "AddV2" and not node.bits else None
     if pair is None or pair[0].shape != node.shape:
         return None
@@ -84,17 +101,16 @@ def _take_bias(node: Node, alone: Alone) -> Node | None:
     return reshape.but(inputs=[fused, *reshape.inputs[1:]]) if reshape else fused
 
 
-def _take_norm(node: Node, alone: Alone) -> Node | None:
-    """A BN that comes as arithmetic on its variables, as in a SavedModel, joins the kernel too."""
+def _fuse_inline_norm(node: Node, alone: Alone) -> Node | None:
+    """Fold a BN that comes as plain arithmetic on its variables, as it does in a SavedModel."""
     if node.op != "Linear" or node.attrs["kind"] != "scale" or node.bits:
         return None
     linear, gain, *offset = node.inputs
     if linear.op != "Linear" or not alone(linear) or not _holds_inverse_deviation(gain):
         return None
     x, kernel, *bias = linear.inputs
-    shape = {"depthwise": kernel.shape[-2:], "transposed": (*gain.shape, 1)}.get(
-        linear.attrs["kind"], gain.shape
-    )
+    shapes = {"depthwise": kernel.shape[-2:], "transposed": (*gain.shape, 1)}
+    shape = shapes.get(linear.attrs["kind"], gain.shape)  # to line up with the output channels
     factors = computed("Reshape", [gain, constant(shape, "int32")], shape)
     terms = [*(computed("Mul", [each, gain], gain.shape) for each in bias), *offset]
     terms = [computed("AddV2", terms, gain.shape)] if len(terms) == 2 else terms
@@ -103,19 +119,21 @@ def _take_norm(node: Node, alone: Alone) -> Node | None:
 
 
 def _holds_inverse_deviation(gain: Node) -> bool:
-    roots = [node for node in post_order([gain], _inline_inputs) if node.op == "Rsqrt"]
-    return any(node.op == "Variable" for node in post_order(roots, _inline_inputs))
+    """Whether a gain is computed from the inverse root of a variable, which marks it as a BN's."""
+    roots = [node for node in dependencies([gain]) if node.op == "Rsqrt" and node.inline]
+    return bool(variables(roots))
 
 
-def _take_paddings(graph: Graph) -> Graph:
+def _fuse_paddings(graph: Graph) -> Graph:
+    """Fuse explicit paddings into the convolutions that are called only once."""
     # The calls of one layer must stay alike, to remain one layer.
     calls = Counter(kernel_identity(node) for node in graph.nodes() if node.op == "Linear")
     once = {n for n in graph.nodes() if n.op == "Linear" and calls[kernel_identity(n)] == 1}
-    return graph.rewrite(lambda node, alone: _take_padding(node, alone) if node in once else None)
+    return graph.rewrite(lambda node, alone: _fuse_padding(node, alone) if node in once else None)
 
 
-def _take_padding(node: Node, alone: Alone) -> Node | None:
-    """Zeros that are spelled out before a convolution, where they are what SAME would add."""
+def _fuse_padding(node: Node, alone: Alone) -> Node | None:
+    """Drop a zero padding before a VALID convolution, if it is exactly what SAME would add."""
     pad = node.inputs[0]
     if pad.op != "Pad" or pad.inputs[1].op != "Const" or not alone(pad):
         return None
@@ -123,10 +141,8 @@ def _take_padding(node: Node, alone: Alone) -> Node | None:
     if linear.kind not in ("conv", "depthwise") or linear.padding != "VALID" or None in x.shape[1:]:
         return None
     same = []
-    sizes: Any = zip(
-        x.shape[1:], node.inputs[1].shape, linear.strides, linear.dilations, strict=False
-    )
-    for size, window, stride, dilation in sizes:
+    axes: Any = (x.shape[1:], node.inputs[1].shape, linear.strides, linear.dilations)
+    for size, window, stride, dilation in zip(*axes, strict=False):
         total = max((window - 1) * dilation - (size - 1) % stride, 0)
         same.append([total // 2, total - total // 2])
     if amounts.payload.tolist() != [[0, 0], *same, [0, 0]]:
@@ -136,6 +152,7 @@ def _take_padding(node: Node, alone: Alone) -> Node | None:
 
 
 def _fold_batch_norms(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> Graph:
+    """Fold each BN layer into the kernel before it, or else into a new kernel of ones."""
     readers = graph.readers()
     kernels: dict[int, set[Hashable]] = defaultdict(set)
     for node in graph.nodes():
@@ -149,12 +166,8 @@ def _fold_batch_norms(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> G
             return None
         # A BN that several kernels share keeps its one set of statistics as a layer of its own.
         if len(kernels[id(node.payload)]) == 1 and None not in kernels[id(node.payload)]:
-            linear = node.inputs[0]
-            return linear.but(
-                payload=node.payload,
-                follows_training=node.follows_training,
-                absorbed=(*linear.absorbed, node.scope),
-            )
+            folded = node.inputs[0].but(absorbed=(*node.inputs[0].absorbed, node.scope))
+            return folded.but(payload=node.payload, follows_training=node.follows_training)
         channels = node.shape[-1:]
         ones = computed("Fill", [constant(channels, "int32"), constant(1.0)], channels)
         return node.becomes("Linear", [node.inputs[0], ones], **_SCALE)
@@ -162,11 +175,10 @@ def _fold_batch_norms(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> G
     return graph.rewrite(fold)
 
 
-def _take_clamp(node: Node, alone: Alone) -> Node | None:
+def _fuse_clamp(node: Node, alone: Alone) -> Node | None:
+    """Move a ReLU or another clamp into the operator before it, if that one's kernel can clamp."""
     x = node.inputs[0] if node.op == "Clamp" else None
-    if x is None or not x.record.takes_clamp or not alone(x):
-        return None
-    if x.clamp != NO_CLAMP:
+    if x is None or not x.record.takes_clamp or not alone(x) or x.clamp != NO_CLAMP:
         return None
     clamp = (node.attrs["low"], node.attrs["high"])
     return x.but(clamp=clamp, absorbed=(*x.absorbed, *node.scopes), bits=node.bits or x.bits)

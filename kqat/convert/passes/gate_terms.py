@@ -1,8 +1,10 @@
-"""Taking an LSTM out of the fused kernel's format, where that would change its gates.
+"""Taking an LSTM out of the fused kernel's format, where that format would change its gates.
 
 Each gate is a function of the sum of an input term and a recurrent term. LiteRT's fused kernel
 clips each term to -8..8 before it adds them. In most trained models that only touches gates that
 are saturated anyway. It is wrong where large terms cancel.
+
+This can only be measured on a built model. `conversion.py` builds a second time if need be.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +18,7 @@ from kqat.ir.node import Graph, Node
 from kqat.layers.base import Mode
 from kqat.layers.replay import Replay
 
-_MOST_ERROR = 2.0**-7  # of any one gate: a quantization step of the kernel's 8-bit state
+_MOST_ERROR = 2.0**-7  # allowed in any one gate: a quantization step of the kernel's 8-bit state
 
 
 def with_free_gate_terms(
@@ -26,19 +28,20 @@ def with_free_gate_terms(
     sites: Mapping[Node, tuple[Any, int]],
     batch: Sequence[np.ndarray],
 ) -> Graph | None:
-    """A copy of the graph in which the LSTMs whose terms cancel have ranges from the data.
+    """Give free grids to the gate terms of each LSTM that the fixed range would harm.
 
-    Those also get a scale for each channel and a 16-bit state, as large terms magnify both errors.
+    Such an LSTM also gets a scale for each channel and a 16-bit state, because large terms magnify
+    the errors of both the weights and the state.
 
     Args:
         graph: A fused graph, before any grid is placed.
         annotator: What the user asked for. A layer whose `bits` the user gave stays as it is.
-        q: The model that was built from it.
-        sites: For each of its nodes, the layer of `q` and which call of that it is.
-        batch: The inputs to measure on.
+        q: The model that was built from `graph`.
+        sites: For each node of `graph`, the layer of `q` and which call of it.
+        batch: The model's inputs to measure on, one array for each.
 
     Returns:
-        None if clipping harms no layer.
+        A changed copy of the graph, or None if clipping harms no layer.
     """
     gates = [x for x in graph.nodes() if x.role == "gates" and x.limits and x in sites]
     choices = annotator.choices(graph) if gates else {}
@@ -51,7 +54,7 @@ def with_free_gate_terms(
     for call, signals, _ in Replay(q).walk(batch, Mode.FLOAT) if sums else ():
         if node := sums.get((call.layer, call.site_index)):
             terms = [np.asarray(signal.values) for signal in signals]
-            harmed += [node] if clipping_error(terms, node.limits) > _MOST_ERROR else []
+            harmed += [node] if _clipping_error(terms, node.limits) > _MOST_ERROR else []
     if not harmed:
         return None
     freed, copies = graph.copy()
@@ -64,13 +67,14 @@ def with_free_gate_terms(
     return freed
 
 
-def clipping_error(terms: Sequence[np.ndarray], limits: Any) -> float:
-    """What clipping each term does to the gate that it harms most, as a root mean square.
+def _clipping_error(terms: Sequence[np.ndarray], limits: Any) -> float:
+    """The root-mean-square error that clipping each term causes, in the gate that it harms most.
 
-    Each term has a row for each frame, and the gates in Keras's order as its columns.
+    Each term has the shape (frames, 4 * units), with the gates in Keras's order.
     """
     sums = np.array([sum(terms), sum(np.clip(term, *limits) for term in terms)])
-    admit, keep, news, show = np.split(sums, 4, -1)
-    sigmoids = [np.tanh(x / 2) / 2 for x in (admit, keep, show)]  # but for a constant
-    exact, clipped = np.concatenate([*sigmoids, np.tanh(news)], -1)
+    input_gate, forget_gate, candidate, output_gate = np.split(sums, 4, -1)
+    # This is the sigmoid but for a constant, which cancels in the difference.
+    sigmoids = [np.tanh(x / 2) / 2 for x in (input_gate, forget_gate, output_gate)]
+    exact, clipped = np.concatenate([*sigmoids, np.tanh(candidate)], -1)
     return float(np.sqrt(np.mean((exact - clipped) ** 2, 0).max()))

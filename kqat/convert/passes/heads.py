@@ -1,20 +1,22 @@
 """Giving losses the probabilities of a softmax or sigmoid head as they are before rounding.
 
 The file holds probabilities as multiples of 1/256, so the small ones are 0. A loss takes their
-logarithm, and would have neither its value nor its gradient.
+logarithm, and would have neither its value nor its gradient. So each node from the head onward gets
+a twin: an inline copy that computes in float. Losses and metrics read the twins, while the model
+still returns the rounded values. This pass runs after `placement.py`.
 """
 
 from dataclasses import replace
 
-from kqat.convert.passes.placement import Placed
+from kqat.convert.passes.grids import PlacedGraph
 from kqat.core.numerics.grid import NO_CLAMP
-from kqat.ir.inlining import is_stored, reach
+from kqat.ir.inlining import dependencies, is_stored
 from kqat.ir.node import Node
 from kqat.ir.ops import Placement
 
 
-def unround_heads(placed: Placed) -> Placed:
-    """Point the model's losses at unrounded probabilities, and give such outputs a float twin."""
+def unround_heads(placed: PlacedGraph) -> PlacedGraph:
+    """Point the model's own losses at the twins, and set `unrounded` on outputs that have one."""
     graph, readers = placed.graph, placed.graph.readers()
     twins: dict[Node, Node] = {}
     for node in graph.nodes():
@@ -23,9 +25,10 @@ def unround_heads(placed: Placed) -> Placed:
             twins[node] = twin
 
     def with_twin(node: Node) -> Node:
+        """Attach an output's twin to its own layer if that has all it reads, or to a new one."""
         if node not in twins or twins[node] is node:
             return node
-        sources = {x for x in reach([twins[node]]) if not x.inline}
+        sources = {x for x in dependencies([twins[node]]) if not x.inline}
         group = placed.groups.get(node)
         is_last = readers[node] == [None] and group is not None and group.producers == [node]
         if is_last and sources <= set(node.inputs):
@@ -34,6 +37,7 @@ def unround_heads(placed: Placed) -> Placed:
         return Node("Passthrough", [node], node.shape, unrounded=twins[node])
 
     def for_keras(node: Node) -> Node:
+        """Make a loss, a metric's update or a mask read unrounded values."""
         if node.op == "MetricUpdate":
             return node.but(inputs=[twins.get(source, source) for source in node.inputs])
         return _from_exact_inputs(node) if node.op == "OutputMask" else twins.get(node, node)
@@ -44,9 +48,9 @@ def unround_heads(placed: Placed) -> Placed:
 
 
 def _from_exact_inputs(mask: Node) -> Node:
-    """A mask's arithmetic on the model's inputs as they were given. Rounding would change it."""
+    """Recompute an output's mask from the inputs as they were given. Rounding would change it."""
     copies: dict[Node, Node] = {}
-    for node in reach([mask]):
+    for node in dependencies([mask]):
         if node.inline and node.inputs:
             copies[node] = node.but(inputs=[copies.get(x, x) for x in node.inputs])
         elif node.op == "Quantize" and node.inputs[0].op == "Input" and node.inputs[0].is_float:
@@ -55,7 +59,7 @@ def _from_exact_inputs(mask: Node) -> Node:
 
 
 def _twin(node: Node, twins: dict[Node, Node]) -> Node | None:
-    """The node as float arithmetic on the last tensors that were rounded before the head."""
+    """Make the node's twin from the `twins` of earlier nodes. None if it is not part of a head."""
     if node.loop is not None:
         return None
     if node.op == "Item":
@@ -74,6 +78,7 @@ def _twin(node: Node, twins: dict[Node, Node]) -> Node | None:
 
 
 def _continues_head(node: Node, twins: dict[Node, Node]) -> bool:
+    """Whether the node only moves or combines probabilities, with no weights of its own."""
     is_attention = node.op == "BatchMatMulV2"
     if is_attention or node.record.reads_shape_only or not node.record.in_programs:
         return False
@@ -81,8 +86,8 @@ def _continues_head(node: Node, twins: dict[Node, Node]) -> bool:
         return False
     if node.inline:
         return True
-    if not node.is_float or any(map(is_stored, reach([x for x in node.inputs if x.inline]))):
+    if not node.is_float or any(map(is_stored, dependencies([x for x in node.inputs if x.inline]))):
         return False
-    # Probabilities stay such beside other values, but not as a gate on them.
+    # Probabilities remain so when concatenated with other values, but not as a gate on them.
     only_moves = node.record.placement is Placement.SHARED
-    return only_moves or all(x in twins for x in node.inputs if x.is_float and not x.inline)
+    return only_moves or all(x in twins for x in node.layer_inputs if x.is_float)

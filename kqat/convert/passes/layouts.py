@@ -1,7 +1,8 @@
-"""Layers with channels first run with channels last, as integer kernels do.
+"""Running channels-first layers with channels last, as integer kernels require.
 
-Each gets a transpose before it and the reverse after it. The latter then moves on through whatever
-does not mind the layout, until it meets the next layer's and both vanish.
+Capture puts a transpose before each such layer, and the reverse after it. This pass then moves the
+second transpose on through the operators that do not mind the layout. When it meets the next
+layer's first transpose, both vanish.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,45 +11,52 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.ir.node import Alone, Node, computed, constant
+from kqat.ir.node import Alone, Graph, Node, computed, constant
 
 
 def with_channels_last(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
-    """Apply a function for channels-last tensors to one with channels first."""
+    """Apply a function for channels-last tensors to `x`, of shape (batch, channels, ...).
+
+    The result has its channels first again.
+    """
     return tf.transpose(function(tf.transpose(x, _to_last(x.shape.rank))), _to_first(x.shape.rank))
 
 
 def channels_last_shape(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """Turn the shape (batch, channels, ...) into (batch, ..., channels)."""
     return tuple(shape[axis] for axis in _to_last(len(shape)))
 
 
 def _to_last(rank: int) -> list[int]:
+    """The permutation that moves the channels from axis 1 to the end."""
     return [0, *range(2, rank), 1]
 
 
 def _to_first(rank: int) -> list[int]:
+    """The permutation that moves the channels from the end to axis 1."""
     return [0, rank - 1, *range(1, rank - 1)]
 
 
-def has_channels_first(nodes: Sequence[Node]) -> bool:
-    layers = (call.layer for node in nodes for call in node.scope[-1:])
-    return any(getattr(layer, "data_format", None) == "channels_first" for layer in layers)
+def cancel_transposes(graph: Graph) -> Graph:
+    """Remove the transposes between channels-first layers. Other models stay as they are."""
+    layers = (call.layer for node in graph.nodes() for call in node.scope[-1:])
+    if any(getattr(layer, "data_format", None) == "channels_first" for layer in layers):
+        return graph.rewrite(_delay_transpose)
+    return graph
 
 
-def delay_transposes(node: Node, alone: Alone) -> Node | None:
-    """Let the node work on what its operands were before they got their channels first."""
-    rank, data = len(node.shape), [x for x in node.inputs if not x.inline]
+def _delay_transpose(node: Node, alone: Alone) -> Node | None:
+    """If all of a node's data was just transposed to channels first, transpose after it instead."""
+    rank, data = len(node.shape), node.layer_inputs
     if rank < 3 or not data or not all(len(x.shape) == rank and _puts_first(x) for x in data):
         return None
     if node.op == "Transpose":
         order = node.inputs[1]
         return data[0].inputs[0] if np.array_equal(order.payload, _to_last(rank)) else None
-    operands = []
-    for x in node.inputs:
-        operands.append(_moved_operand(node, x) if x.inline else x.inputs[0])
-        if operands[-1] is None:
-            return None
     if not (node.record.pointwise or node.op in ("ConcatV2", "Pad", "Prelu")):
+        return None
+    operands = [_moved_operand(node, x) if x.inline else x.inputs[0] for x in node.inputs]
+    if None in operands:
         return None
     inner = node.but(inputs=operands, shape=channels_last_shape(node.shape))
     order = constant(_to_first(rank), "int32")
@@ -56,12 +64,13 @@ def delay_transposes(node: Node, alone: Alone) -> Node | None:
 
 
 def _puts_first(node: Node) -> bool:
+    """Whether the node is a transpose from channels last to channels first."""
     is_known = node.op == "Transpose" and node.inputs[1].op == "Const"
     return is_known and np.array_equal(node.inputs[1].payload, _to_first(len(node.shape)))
 
 
 def _moved_operand(node: Node, x: Node) -> Any:
-    """A weight, an axis or the paddings, for channels last. None if that is not known."""
+    """Convert a weight, an axis or paddings to channels last. None if that cannot be done."""
     order = _to_last(len(node.shape))
     if node.op == "ConcatV2":
         is_axis = x is node.inputs[-1] and x.op == "Const"

@@ -1,6 +1,9 @@
-"""Finding what must run a step at a time: the nodes on a way from a state to its next value.
+"""Finding the nodes of a recurrent layer that must run one time step at a time.
 
-All else that a cell computes, such as the product with its input, runs once on all the frames.
+Capture traces a cell once, on rows that hold all frames. Only the nodes on a path from a state to
+its next value really need a loop. All else, such as the product with the input, runs once on all
+frames. This pass follows `fuse.py`, and `build/loop_layers.py` later gathers each loop into a
+layer.
 """
 
 from collections import defaultdict
@@ -11,7 +14,11 @@ from kqat.ir.ops import Placement
 
 
 def mark_loops(graph: Graph) -> Graph:
-    """Give those nodes their `loop`, and 16 bits to all of a cell's that round."""
+    """Set `loop` on the nodes that run step by step, in place.
+
+    Those nodes, and all others of the cell with a free or fixed grid, also get 16 bits unless they
+    have a width already.
+    """
     nodes = graph.nodes()
     feedbacks: dict[int, list[Node]] = defaultdict(list)
     for node in nodes:
@@ -30,7 +37,8 @@ def mark_loops(graph: Graph) -> Graph:
             is_in_cell = bool(scope) and node.scope[: len(scope)] == scope
             if node.is_float and (node in inside or (is_in_cell and rounds)):
                 node.bits = node.bits or WIDE
-    # A slice costs nothing within a step. Outside, its gradient would be padded for all frames.
+    # A slice of the input's product joins the loop that reads it. It costs nothing within a step,
+    # while outside its gradient would be padded for all frames.
     for node, readers in graph.readers().items():
         loops = {reader.loop if reader else None for reader in readers}
         if node.op == "StridedSlice" and node.inputs[0].reads_8_bits and len(loops) == 1:
@@ -39,5 +47,5 @@ def mark_loops(graph: Graph) -> Graph:
 
 
 def previous_of(feedback: Node) -> Node:
-    """The leaf that stands for the state which this node gives the next step."""
+    """Find the "Previous" node of the state to which a "Feedback" node gives its next value."""
     return feedback.inputs[1].inputs[0]

@@ -1,7 +1,8 @@
-"""Layer, group and root-mean-square normalization, however they are spelled.
+"""Recognizing layer, group and root-mean-square normalization, however a model writes them.
 
-Squares span too many magnitudes for any grid, so one operator goes from the values straight to
-the factor that normalizes them. The arithmetic around it runs in 16 bits.
+Squares span too many magnitudes for any grid. So one operator, "InverseDeviation", goes from the
+values straight to the factor that normalizes them. The arithmetic around it runs in 16 bits.
+`simplify.py` calls this pass.
 """
 
 import math
@@ -11,11 +12,14 @@ from kqat.ir.node import Alone, Graph, Node, post_order, with_constant
 
 # A variance that is rounded indexes the table of its inverse root, which 13 bits keep to 8 KiB.
 _VARIANCE_BITS = 13
-_LONGEST_UNIT_VECTOR = 256
+_LONGEST_UNIT_VECTOR = 256  # a typical entry is then 1/16, which is 8 quantization steps
 
 
 def recognize_unit_vector(node: Node, alone: Alone) -> Node | None:
-    """`l2_normalize` of a short last axis, which has an integer operator of its own."""
+    """Rewrite `l2_normalize` over a short last axis as "L2Normalize", which has an integer kernel.
+
+    This is a rule for `Graph.rewrite`.
+    """
     if node.op != "Mul":
         return None
     x, current = node.inputs
@@ -35,21 +39,25 @@ def recognize_unit_vector(node: Node, alone: Alone) -> Node | None:
 
 
 def recognize_normalizations(graph: Graph) -> Graph:
-    """Give each normalization its one operator for the factor, and 16 bits around that."""
+    """Give each normalization one operator for its factor, and 16 bits around that."""
     graph = graph.rewrite(_as_inverse_deviation)
     readers = graph.readers()
     for node in graph.nodes():
-        statistics = [] if node.inline else _statistics(node)
+        if node.inline or not (statistics := _statistics(node)):
+            continue
         for member in statistics:
             member.bits = WIDE
-        if statistics:
-            _widen_what_it_scales(node, readers)
-        if statistics and node.op == "Rsqrt" and (statistics[-1].shape[-1] or 1) < 64:
+        _widen_what_it_scales(node, readers)
+        if node.op == "Rsqrt" and (statistics[-1].shape[-1] or 1) < 64:
             node.inputs[0].bits = _VARIANCE_BITS
     return graph
 
 
 def _as_inverse_deviation(node: Node, alone: Alone) -> Node | None:
+    """Rewrite `rsqrt(max(gain * sum(x**2) + epsilon, least))` as one operator.
+
+    A mean may stand for the sum, and each of the three constants may be missing.
+    """
     if node.op != "Rsqrt":
         return None
     variance, gain, epsilon, least = node.inputs[0], 1.0, 0.0, 0.0
@@ -68,18 +76,14 @@ def _as_inverse_deviation(node: Node, alone: Alone) -> Node | None:
     count = math.prod(x.shape[axis] or 0 for axis in reduced)
     if not count or variance.shape != node.shape:
         return None
-    return node.becomes(
-        "InverseDeviation",
-        [x],
-        axes=reduced,
-        keep_dims=variance.attrs["keep_dims"],
-        gain=gain / count if variance.op == "Mean" else gain,
-        epsilon=epsilon,
-        least=least,
-    )
+    gain = gain / count if variance.op == "Mean" else gain  # the operator takes the sum
+    reduction = {"axes": reduced, "keep_dims": variance.attrs["keep_dims"]}
+    terms = {"gain": gain, "epsilon": epsilon, "least": least}
+    return node.becomes("InverseDeviation", [x], **reduction, **terms)
 
 
 def _with_scalar(node: Node, op: str) -> tuple[Node, float] | None:
+    """If the node is `op` on a tensor and a scalar constant, return those two."""
     pair = with_constant(node) if node.op == op else None
     return None if pair is None or pair[1].scalar is None else (pair[0], pair[1].scalar)
 
@@ -89,7 +93,7 @@ def _is_square(node: Node) -> bool:
 
 
 def _statistics(root: Node) -> list[Node]:
-    """If `root` is a normalization's factor: it, and what leads to it from the layer's input."""
+    """List the nodes that compute a normalization's factor `root`. Empty if `root` is no such."""
     if root.op == "InverseDeviation":
         return [root, *_centring(root.inputs[0])]
     if root.op != "Rsqrt":
@@ -97,8 +101,8 @@ def _statistics(root: Node) -> list[Node]:
 
     # A variance in another form, such as the mean square less the squared mean.
     def same_statistic(node: Node) -> list[Node]:
-        operands = node.inputs if node.record.pointwise else []
-        return [x for x in operands if not x.inline and x.shape == root.shape]
+        operands = node.layer_inputs if node.record.pointwise else []
+        return [x for x in operands if x.shape == root.shape]
 
     statistics = post_order([root], same_statistic)
     sums = [node for node in statistics if node.op in ("Mean", "Sum")]
@@ -107,7 +111,7 @@ def _statistics(root: Node) -> list[Node]:
 
 
 def _centring(node: Node) -> list[Node]:
-    """The nodes of `x - mean(x)`, if that is what `node` is."""
+    """If the node is `x - mean(x)`, list it and the mean. Otherwise the list is empty."""
     if node.op != "Sub":
         return []
     x, mean = node.inputs
@@ -116,13 +120,17 @@ def _centring(node: Node) -> list[Node]:
 
 
 def _widen_what_it_scales(factor: Node, readers: dict[Node, list[Node | None]]) -> None:
-    """The products with the factor and the learned gains, which often tame the largest channels."""
+    """Give 16 bits to the products with the factor, and to those with the learned gains.
+
+    The gains often shrink the largest channels, so 8 bits fit better after them than before.
+    """
 
     def continuations(node: Node) -> list[Node]:
         found = [reader for reader in readers[node] if reader is not None and not reader.inline]
         if node.shape == factor.shape:
             return [reader for reader in found if reader.record.pointwise]
-        scaling = [r for r in found if r.op == "Mul" and (r.shape != node.shape or _has_gain(r))]
+        products = [reader for reader in found if reader.op == "Mul"]
+        scaling = [x for x in products if x.shape != node.shape or with_constant(x)]
         return scaling + [reader for reader in found if reader.record.only_reshapes]
 
     for node in post_order([factor], continuations):
@@ -131,7 +139,3 @@ def _widen_what_it_scales(factor: Node, readers: dict[Node, list[Node | None]]) 
         for operand in node.inputs if node.op == "Mul" else ():
             for member in _centring(operand):
                 member.bits = WIDE
-
-
-def _has_gain(product: Node) -> bool:
-    return with_constant(product) is not None

@@ -1,155 +1,98 @@
-"""A grid for every tensor that the file will hold as integers, and for no other."""
+"""Placing a grid on every tensor that the file will hold as integer codes, and on no other.
+
+A grid is one of four kinds:
+
+    free: It has a range of its own, from the data. Kernels, sums and products have these.
+    fixed: The integer kernel dictates it, as for a softmax or a tanh.
+    shared: It is the grid of the operands, as for a concatenation or a pool.
+    derived: It follows from other grids, as the rows of an embedding follow their table.
+
+This pass runs after `choices.py`. Where a tensor is not on the grid or in the integer type that its
+reader needs, the pass inserts a "Quantize" node. Training thus rounds where the file will.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from kqat.annotate import activation_quantizer
-from kqat.convert.passes.choices import Choice
+from kqat.convert.passes.choices import INT8, INT16, Choice
 from kqat.convert.passes.decisions import port_needs
+from kqat.convert.passes.embeddings import is_embedding, table_bits, with_tied_tables
+from kqat.convert.passes.grids import GridGroup, PlacedGraph
+from kqat.convert.passes.overrides import Override
 from kqat.convert.passes.support import holds_ids
-from kqat.convert.passes.tied_tables import table_width, with_tied_tables
 from kqat.core.numerics.grid import NARROW, WIDE
 from kqat.core.quantizers import ActivationQuantizer, CustomQuantizer
 from kqat.core.tensor_format import TensorFormat
-from kqat.ir.inlining import reach
+from kqat.ir.inlining import dependencies, variables
 from kqat.ir.node import Alone, Graph, Node
 from kqat.ir.ops import Placement
 
 # A masked logit takes the lowest code, which must then vanish in the softmax: exp(-12) does.
 _MASK_MARGIN = 12.0
-_SIGNED = ("Linear", "AddV2", "Sub", "Mul", "Quantize")  # as a rule, unless a ReLU follows
+# The results of these usually have both signs, unless a ReLU is fused into them.
+_SIGNED = ("Linear", "AddV2", "Sub", "Mul", "Quantize")
+# A cast from one of these types gets the type's own range, which loses nothing.
+_CAST_RANGES = {"uint8": (0, 255), "int8": (-128, 127), "bool": (0, 1)}
 
 
-@dataclass(eq=False)
-class GridGroup:
-    """One grid. Each of its `producers` is rounded to it; other tensors only inherit it."""
+def place_grids(graph: Graph, choices: dict[Node, Choice]) -> PlacedGraph:
+    """Give each real-valued tensor a grid that is free, fixed, shared or derived.
 
-    quantizer: Any  # None for a looked-up table's grid, which follows the table
-    format: TensorFormat
-    producers: list[Node] = field(default_factory=list)
-    merged_into: "GridGroup | None" = None
-    loop: int | None = None  # a grid belongs to one layer, and a loop is one
-
-    @property
-    def root(self) -> "GridGroup":
-        """The group that this one has become part of."""
-        group = self
-        while group.merged_into:
-            group = group.merged_into
-        return group
-
-    @property
-    def is_wide(self) -> bool:
-        return self.format.bits > 8
-
-
-@dataclass(frozen=True)
-class Placed:
-    """A graph whose nodes all have their choices, and whose real-valued tensors have grids."""
-
-    graph: Graph
-    choices: dict[Node, Choice]
-    placements: dict[Node, Placement]
-    groups: dict[Node, GridGroup]
-
-
-def place_grids(graph: Graph, choices: dict[Node, Choice]) -> Placed:
-    """Give each real-valued tensor a grid that is free, fixed, shared or derived."""
+    Args:
+        graph: A fused graph. Its nodes are changed in place.
+        choices: The quantizers of each of its nodes.
+    """
     placer = _Placer(graph, with_tied_tables(choices, list(filter(is_embedding, choices))))
-    wide = [node.stays_wide for node in graph.outputs]
+    wide = [choices[node].override.is_wide_output for node in graph.outputs]
     graph = graph.rewrite(placer.place)
     graph = replace(graph, outputs=list(map(placer.as_output, graph.outputs, wide)))
     groups = {node: group.root for node, group in placer.groups.items()}
-    for node in groups:
-        if node.op == "BatchMatMulV2" and node.inputs[1] in groups:
-            _centre(groups[node.inputs[1]], placer.choices)
     for node, group in groups.items():
         if placer.choices[node].device.is_symmetric:
-            _make_symmetric(group)
-    return Placed(graph, placer.choices, placer.placements, groups)
-
-
-def is_embedding(node: Node) -> bool:
-    """Whether the node looks up whole rows of a matrix of weights."""
-    if node.op != "GatherV2" or not node.is_float or not node.inputs[0].inline:
-        return False
-    picks_rows = node.inputs[2].scalar == 0 and not node.attrs.get("batch_dims")
-    return picks_rows and len(node.inputs[0].shape) == 2 and _is_learned(node)
-
-
-def _is_learned(lookup: Node) -> bool:
-    return any(source.op == "Variable" for source in reach(lookup.inputs[:1]))
-
-
-def table_bits(node: Node, choice: Choice) -> int | None:
-    """The width of an embedding with a scale a row: a tied one, or one narrower than its result."""
-    weights = choice.kernel_quantizer
-    if not is_embedding(node) or not weights.per_channel or weights.bits > NARROW:
-        return None
-    bits = table_width(weights.bits)
-    return bits if weights.is_table or bits < choice.scheme.bits[1] else None
-
-
-def _centre(group: GridGroup, choices: dict[Node, Choice]) -> None:
-    """Give a product's right side the zero point 0, for which XNNPACK has a far faster kernel."""
-
-    def is_signed(node: Node) -> bool:
-        is_rectified = node.clamp[0] is not None and node.clamp[0] >= 0
-        return node.op in _SIGNED and not is_rectified and not choices[node].is_explicit
-
-    if _is_free(group) and all(map(is_signed, group.producers)):
-        _make_symmetric(group)
-
-
-def _make_symmetric(group: GridGroup) -> None:
-    """A quantizer of the user's own stays as it is."""
-    if isinstance(group.quantizer, ActivationQuantizer):
-        group.quantizer = replace(group.quantizer, symmetric=True)
-    if isinstance(group.quantizer, ActivationQuantizer | None):
-        group.format = replace(group.format, symmetric=True)
-
-
-def _follow_operand(node: Node, before: Node) -> None:
-    """A table's function must read the operand in the table's width."""
-    for part in reach(node.inputs[1:]) if node.op == "Table" else ():
-        if part.inline:
-            part.inputs = [node.inputs[0] if x is before else x for x in part.inputs]
-
-
-def _needs_width(node: Node) -> bool:
-    """A variance is lost in 8 bits, so a target that has no more refuses it."""
-    return node.record.inverts_variance and node.bits is not None
-
-
-def _is_float_layer(node: Node | None) -> bool:
-    return node is not None and node.op == "FloatLayer" and "is_part" not in node.attrs
+            group.make_symmetric()
+        # XNNPACK has a far faster kernel for a product whose right side has the zero point 0.
+        right = groups.get(node.inputs[1]) if node.op == "BatchMatMulV2" else None
+        if right and right.is_free and all(map(placer.is_signed, right.producers)):
+            right.make_symmetric()
+    return PlacedGraph(graph, placer.choices, placer.placements, groups)
 
 
 def _decides(node: Node | None) -> bool:
+    """Whether the reader is a comparison or a cast that must see unrounded values."""
     return node is not None and node.reads_unrounded and not node.inline
 
 
 def _reads_floats(node: Node | None) -> bool:
-    """Whether it takes an input, or a float layer's result, before that is rounded."""
-    return _is_float_layer(node) or _decides(node)
+    """Whether the reader takes an input, or a float layer's result, before that is rounded."""
+    is_float_layer = node is not None and node.op == "FloatLayer" and not node.is_part
+    return is_float_layer or _decides(node)
 
 
-def _is_free(group: GridGroup) -> bool:
-    return isinstance(group.quantizer, ActivationQuantizer) and group.quantizer.range is None
+def _in_format(quantizer: Any, form: TensorFormat) -> Any:
+    """Copy an activation quantizer, with the width and symmetry of `form`."""
+    return replace(quantizer, bits=form.bits, symmetric=form.symmetric, narrow_range=form.narrow)
 
 
-def _at_width(quantizer: Any, bits: int) -> Any:
-    is_wide = bits > 8
-    return replace(quantizer, bits=bits, symmetric=is_wide, narrow_range=False)
+def _as_required(quantizer: Any, choice: Choice) -> Any:
+    """Give an 8-bit quantizer the format that the computation or the search requires, if any."""
+    if choice.required_format and quantizer.bits == NARROW:
+        return replace(_in_format(quantizer, choice.required_format), learned=False)
+    return quantizer
+
+
+def _default_quantizer(choice: Choice) -> Any:
+    """The scheme's activation quantizer for a node, in the format that the node requires."""
+    return _as_required(activation_quantizer(choice.scheme), choice)
 
 
 class _Placer:
-    """Gives the nodes their grids, operands first, and adds "Quantize" nodes between unlike ones.
+    """Gives the nodes their grids, operands first, and inserts conversions between unlike grids.
 
     Attributes:
-        choices: Those of each node, the new ones included.
-        placements: Where each node's grid comes from.
+        choices: The choice of each node, the inserted ones included.
+        placements: Whether each node's grid is free, fixed, shared or derived.
         groups: The grid of each node with real values. It may since have been merged into another.
     """
 
@@ -164,61 +107,66 @@ class _Placer:
         self._unrounded: dict[Node, Node] = {}
 
     def place(self, node: Node, alone: Alone) -> Node:
+        """Give one node its grid, and return the node that its readers are to read."""
         choice = self.choices[node]
         if node.op in ("Input", "Item") and self._is_left_to_parts(node):
             return node
         if node.op == "Input":
             has_reals = node.is_float and not holds_ids(node, self._readers[node])
-            return self._taken_in(node) if has_reals else node
+            return self._round_float_source(node) if has_reals else node
         if _reads_floats(node):
             node.inputs = [self._unrounded.get(source, source) for source in node.inputs]
         if not node.is_float and not choice.allows_16_bits(node):
-            self._narrow_operand(node)
+            self._convert_operands(node, [0], wide=False)
         if node.op in ("FloatLayer", "Previous") or not node.is_float:
             return node
         if node.op == "Item":
-            return self._taken_in(node)
+            return self._round_float_source(node)
 
-        quantizer = self._quantizer(node, choice)
-        data = node.data_positions
+        quantizer = self._free_quantizer(node, choice)
         if table_bits(node, choice):
-            self._produce(node, quantizer)
-            self.placements[node] = Placement.FREE
+            self._produce(node, quantizer, Placement.FREE)
         elif node.op == "GatherV2" and node.inputs[0].inline:
-            codes = activation_quantizer(choice.scheme).format
-            is_narrower = _is_learned(node) and choice.scheme.bits[0] <= NARROW < codes.bits
-            is_narrower |= codes.bits > NARROW and not choice.allows_16_bits(node)
-            self.placements[node] = Placement.DERIVED
-            self.groups[node] = GridGroup(None, TensorFormat(NARROW) if is_narrower else codes)
+            self._derive(node, choice)
         elif node.record.placement is Placement.SHARED:
-            self._share(node, data, self._widened(node, activation_quantizer(choice.scheme)))
+            self._share(node, _default_quantizer(choice))
         else:
-            fixed = self._fixed(node, choice)
-            self._produce(node, fixed or quantizer)
-            self.placements[node] = Placement.FIXED if fixed else Placement.FREE
-            before = node.inputs[0]
-            is_free_to_differ = node.reads_8_bits and self.groups[node].is_wide
-            for index in () if node.op == "Quantize" or is_free_to_differ else data:
-                node.inputs[index] = self._stored_as(
-                    node.inputs[index], self.groups[node].is_wide, node
-                )
-            _follow_operand(node, before)
+            fixed = self._fixed_quantizer(node, choice)
+            self._produce(node, fixed or quantizer, Placement.FIXED if fixed else Placement.FREE)
+            is_wide = self.groups[node].is_wide
+            if node.op != "Quantize" and not (node.reads_8_bits and is_wide):
+                self._convert_operands(node, node.data_positions, is_wide)
         if choice.is_explicit and self.placements[node] is not Placement.FREE:
-            return self._requantized(node, quantizer, node)
+            return self._requantize(node, quantizer, node)
         return node
 
-    def _taken_in(self, node: Node) -> Node:
-        """An input, or a float layer's result, on a grid. Float layers and decisions skip that."""
+    def is_signed(self, node: Node) -> bool:
+        """Whether a symmetric grid would cost the node's result little, and is allowed."""
+        is_rectified = node.clamp[0] is not None and node.clamp[0] >= 0
+        return node.op in _SIGNED and not is_rectified and not self.choices[node].is_explicit
+
+    def _derive(self, lookup: Node, choice: Choice) -> None:
+        """Give the rows of a table with one scale the grid that follows from that table."""
+        form = activation_quantizer(choice.scheme).format
+        has_narrow_weights = choice.scheme.bits[0] <= NARROW and variables(lookup.inputs[:1])
+        if form.bits > NARROW and (has_narrow_weights or not choice.allows_16_bits(lookup)):
+            form = INT8
+        self.placements[lookup] = Placement.DERIVED
+        self.groups[lookup] = GridGroup(None, form)
+
+    def _round_float_source(self, node: Node) -> Node:
+        """Round an input or a float layer's result. Float layers and decisions bypass that."""
         choice, readers = self.choices[node], self._readers[node]
-        rounded = self._requantized(node, self._quantizer(node, choice), node)
-        rounded.notes = node.notes
+        rounded = self._requantize(node, self._free_quantizer(node, choice), node)
+        self.choices[rounded] = choice  # the search's notes on the tensor go with its rounding
         decisions = [x for x in readers if x and _decides(x)]
         if choice.is_explicit and not decisions:
             return rounded
         others = [x for x in readers if not _reads_floats(x) and not (x and x.inline)]
         is_at_float_layer = node.op == "Item" or any(map(_reads_floats, readers))
         if is_at_float_layer and not any(others):
-            rounded.attrs = {"only_observes": True, "needs_floats": "needs_floats" in node.attrs}
+            # No layer reads the rounded values. The range is only kept for an integer port.
+            rounded.attrs = {"only_observes": True, "needs_floats": choice.override.needs_floats}
         else:
             self._unrounded[rounded] = node
         if node.op == "Input":
@@ -226,116 +174,116 @@ class _Placer:
         return rounded
 
     def _is_left_to_parts(self, node: Node) -> bool:
-        """A model that was quantized apart rounds its own inputs and outputs."""
-
-        def is_part(other: Node | None) -> bool:
-            return other is not None and other.op == "FloatLayer" and "is_part" in other.attrs
-
+        """Whether only parts meet this tensor. A part rounds its own inputs and outputs."""
         readers = self._readers[node]
-        if node.op == "Item" and is_part(node.inputs[0]):
-            readers = [reader for reader in readers if reader is not None]
-        elif not readers:
-            return False
-        return all(map(is_part, readers))
+        if node.op == "Item" and node.inputs[0].is_part:
+            return all(reader is None or reader.is_part for reader in readers)
+        return bool(readers) and all(reader and reader.is_part for reader in readers)
 
     def as_output(self, node: Node, is_wide: bool) -> Node:
-        """The node in the integer type that its scheme gives the model's outputs."""
+        """Convert an output to the scheme's integer type, or to int16 if `is_wide`."""
         if node.inline or node.attrs.get("only_observes"):
             return node
-        return self._stored_as(node, is_wide or self.choices[node].scheme.bits[1] > NARROW, node)
+        return self._at_storage_width(
+            node, is_wide or self.choices[node].scheme.bits[1] > NARROW, node
+        )
 
-    def _quantizer(self, node: Node, choice: Choice) -> Any:
+    def _free_quantizer(self, node: Node, choice: Choice) -> Any:
+        """The quantizer for the node's result, should that get a free grid."""
         quantizer = choice.output_quantizer
         if choice.is_explicit:
             return quantizer
-        if node.op == "Quantize" and node.inputs[0].dtype in ("uint8", "int8", "bool"):
-            limits = {"uint8": (0, 255), "int8": (-128, 127), "bool": (0, 1)}[node.inputs[0].dtype]
-            return replace(quantizer, range=limits, learned=False)
-        if not choice.allows_16_bits(node) and not _needs_width(node):
-            return _at_width(quantizer, 8) if quantizer.bits > 8 else quantizer
-        return self._widened(node, quantizer)
+        if node.op == "Quantize" and node.inputs[0].dtype in _CAST_RANGES:
+            return replace(quantizer, range=_CAST_RANGES[node.inputs[0].dtype], learned=False)
+        # A variance is lost in 8 bits. It keeps its width, so that a target without it refuses it.
+        needs_width = node.record.inverts_variance and choice.required_format is not None
+        if not choice.allows_16_bits(node) and not needs_width:
+            return _in_format(quantizer, INT8) if quantizer.bits > NARROW else quantizer
+        return _as_required(quantizer, choice)
 
-    @staticmethod
-    def _widened(node: Node, quantizer: Any) -> Any:
-        if node.bits and quantizer.bits == NARROW:
-            return replace(_at_width(quantizer, node.bits), learned=False)
-        return quantizer
-
-    def _fixed(self, node: Node, choice: Choice) -> ActivationQuantizer | None:
+    def _fixed_quantizer(self, node: Node, choice: Choice) -> ActivationQuantizer | None:
+        """The quantizer that the node's integer kernel dictates, or None if there is none."""
         op, (_, bits) = node.record, choice.scheme.bits
         delay = choice.scheme.quant_delay[1]
         if node.limits is not None and choice.suits_fused_kernel:
             return ActivationQuantizer(WIDE, range=node.limits, delay=delay)
-        if op.limits is None or bits not in (8, 16):
+        if op.limits is None or bits not in (NARROW, WIDE):
             return None
-        if WIDE in (bits, node.bits) and op.has_16_bits:
-            return ActivationQuantizer(16, range=(-1, 1 - 2**-15), delay=delay)
-        return ActivationQuantizer(8, range=op.limits, delay=delay)
+        if (bits == WIDE or choice.required_format == INT16) and op.has_16_bits:
+            return ActivationQuantizer(WIDE, range=(-1, 1 - 2**-15), delay=delay)
+        return ActivationQuantizer(NARROW, range=op.limits, delay=delay)
 
-    def _produce(self, node: Node, quantizer: Any) -> None:
+    def _produce(self, node: Node, quantizer: Any, placement: Placement) -> None:
+        """Give the node a new grid, of which it is the only producer."""
         is_own = isinstance(quantizer, ActivationQuantizer)
         codes = quantizer.format if is_own else CustomQuantizer(quantizer, node.shape).format
         assert codes is not None  # a quantizer without a grid was traced as a function
         self.groups[node] = GridGroup(quantizer, codes, [node], loop=node.loop)
+        self.placements[node] = placement
 
-    def _requantized(self, source: Node, quantizer: Any, beside: Node) -> Node:
-        """`source` on a grid of its own, in a node that belongs to the layer of `beside`."""
+    def _requantize(self, source: Node, quantizer: Any, beside: Node) -> Node:
+        """Make a node that puts `source` on a new free grid, within the layer of `beside`."""
         node = Node("Quantize", [source], source.shape, scope=beside.scope, loop=beside.loop)
-        self.choices[node] = self.choices[beside]
-        self.placements[node] = Placement.FREE
-        self._produce(node, quantizer)
+        self.choices[node] = replace(self.choices[beside], override=Override())
+        self._produce(node, quantizer, Placement.FREE)
         return node
 
-    def _stored_as(self, source: Node, wide: bool, reader: Node) -> Node:
-        """An integer operator's operands and result are all int8 or all int16."""
+    def _at_storage_width(self, source: Node, wide: bool, reader: Node) -> Node:
+        """Return `source` as int16 if `wide`, or else as int8, converting it if need be."""
         if source not in self.groups or self.groups[source].root.is_wide == wide:
             return source
         # What is the same at every step is converted once, outside the loop.
         loop = reader.loop if reader.loop == source.loop else None
         if (source, wide, loop) not in self._conversions:
             quantizer = activation_quantizer(self.choices[reader].scheme)
-            if (quantizer.bits > 8) != wide:
-                quantizer = _at_width(quantizer, 16 if wide else 8)
-            converted = self._requantized(source, quantizer, reader)
+            if (quantizer.bits > NARROW) != wide:
+                quantizer = _in_format(quantizer, INT16 if wide else INT8)
+            converted = self._requantize(source, quantizer, reader)
             converted.loop = self.groups[converted].loop = loop
             self._conversions[source, wide, loop] = converted
         return self._conversions[source, wide, loop]
 
-    def _narrow_operand(self, node: Node) -> None:
+    def _convert_operands(self, node: Node, positions: Sequence[int], wide: bool) -> None:
+        """Bring these operands to int16 or to int8, as an integer kernel takes only one type."""
         before = node.inputs[0]
-        node.inputs[0] = self._stored_as(before, False, node)
-        _follow_operand(node, before)
+        for index in positions:
+            node.inputs[index] = self._at_storage_width(node.inputs[index], wide, node)
+        # A lookup table's function must read the converted operand too.
+        for part in dependencies(node.inputs[1:]) if node.op == "Table" else ():
+            if part.inline:
+                part.inputs = [node.inputs[0] if x is before else x for x in part.inputs]
 
-    def _make_room(self, mask: Node, quantizer: ActivationQuantizer) -> None:
-        """Give the scores a grid whose lowest code is far below all of them."""
+    def _make_room_for_mask(self, mask: Node, quantizer: ActivationQuantizer) -> None:
+        """Give the scores a grid whose lowest code is far below all of them, for masked ones."""
         scores = mask.inputs[0]
         group = self.groups[scores].root if scores in self.groups else None
-        # It takes its reader's width, as no conversion after it would keep that room.
+        # The mask takes its reader's width, as a conversion after it would not keep that room.
         reader = next((x for x in self._readers[mask] if x and not x.inline), None)
         if reader is not None and reader.record.placement is not Placement.SHARED:
-            quantizer = self._widened(reader, activation_quantizer(self.choices[reader].scheme))
+            quantizer = _default_quantizer(self.choices[reader])
         roomy = replace(quantizer, margin=_MASK_MARGIN)
-        if group and _is_free(group) and group.quantizer == roomy:
-            return  # they have passed another mask
-        is_own = group and group.producers == [self._made_only_for(mask)]
+        if group and group.is_free and group.quantizer == roomy:
+            return  # an earlier mask has made room already
+        is_own = group and group.producers == [self._sole_producer(mask)]
         if group and is_own and group.quantizer == quantizer:
             group.quantizer = roomy
         else:
-            mask.inputs[0] = self._requantized(scores, roomy, mask)
+            mask.inputs[0] = self._requantize(scores, roomy, mask)
 
-    def _made_only_for(self, reader: Node) -> Node | None:
-        """The node that rounds the reader's first operand, if nothing else reads its values."""
+    def _sole_producer(self, reader: Node) -> Node | None:
+        """The node that rounds the reader's first operand, or None if others read its values."""
         source = reader.inputs[0]
         others = (x for x in self._readers.get(source, [None]) if x is not reader)
         if not all(x and x.inline for x in others):
             return None
         only_moves = source.record.only_reshapes or source.op == "Transpose"
-        return self._made_only_for(source) if only_moves else source
+        return self._sole_producer(source) if only_moves else source
 
     def _factors_among(self, groups: Sequence[GridGroup | None]) -> list[GridGroup]:
-        """Those that hold both operands of a product which is in one of them too.
+        """Find the groups that hold the operands of a product which is among `groups` too.
 
-        On the product's grid they would be lost, and its least scale would be its own square.
+        They must not be merged with the product's grid. The factors would be lost on it, and the
+        grid's least scale would be its own square.
         """
         found: list[GridGroup] = []
         for node in (x for group in groups if group for x in group.producers):
@@ -344,14 +292,16 @@ class _Placer:
                 found += factors if all(factor in groups for factor in factors) else []
         return found
 
-    def _share(self, node: Node, data: range, quantizer: ActivationQuantizer) -> None:
+    def _share(self, node: Node, quantizer: ActivationQuantizer) -> None:
+        """Put the node and its real-valued operands on one grid, by merging their free grids."""
         self.placements[node] = Placement.SHARED
         if node.op == "Mask":
-            self._make_room(node, quantizer)
+            self._make_room_for_mask(node, quantizer)
         if not self.choices[node].allows_16_bits(node):
-            self._narrow_operand(node)
+            self._convert_operands(node, [0], wide=False)
+        data = node.data_positions
         members = [self.groups.get(node.inputs[index]) for index in data]
-        if members[0] and all(m and _same_grid(m.root, members[0].root) for m in members):
+        if members[0] and all(m and m.root.equals(members[0].root) for m in members):
             self.groups[node] = members[0]
             return
         shared = GridGroup(quantizer, quantizer.format, loop=node.loop)
@@ -360,14 +310,9 @@ class _Placer:
             # A member whose grid is fixed, pinned or of another scheme keeps it, and is converted.
             root = member and member.root
             if not root or (root.quantizer, root.loop) != (quantizer, node.loop) or root in factors:
-                node.inputs[index] = self._requantized(node.inputs[index], quantizer, node)
+                node.inputs[index] = self._requantize(node.inputs[index], quantizer, node)
             group = self.groups[node.inputs[index]].root
             if group is not shared:
                 group.merged_into = shared
                 shared.producers += group.producers
         self.groups[node] = shared
-
-
-def _same_grid(a: GridGroup, b: GridGroup) -> bool:
-    is_pinned = getattr(a.quantizer, "range", None) is not None
-    return a is b or (is_pinned and a.quantizer == b.quantizer)

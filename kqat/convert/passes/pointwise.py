@@ -1,8 +1,9 @@
-"""Activations, however they are spelled.
+"""Recognizing activations however a model writes them, and making lookup tables of the rest.
 
-A run of elementwise operators on one tensor is a function of one number. Sampling it tells a GELU
-or a hard-swish from any other spelling of itself. A function without an integer operator becomes a
-table, which is exact because its input has so few values.
+A run of elementwise operators on one tensor is a function of one number. Sampling that function
+tells whether it is a GELU or a hard-swish, which have integer kernels. A function without a kernel
+becomes a lookup table. That is exact, because its quantized input has so few values. `simplify.py`
+calls both passes.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,7 +15,8 @@ import tensorflow as tf
 from kqat.ir.node import Graph, Node, post_order
 from kqat.ir.program import apply
 
-_LONGEST_RUN = 24
+_LONGEST_RUN = 24  # operators in a chain, which bounds the search for a run's source
+# Dense points where activations bend, and sparse ones far out, where a clamp would show.
 _FAR = np.logspace(1, 6, 11)
 _SAMPLES = np.array([*np.linspace(-8.03, 8.03, 129), *_FAR, *-_FAR], np.float32)
 _KNOWN: list[tuple[str, dict[str, Any]]] = [
@@ -22,11 +24,12 @@ _KNOWN: list[tuple[str, dict[str, Any]]] = [
     ("Gelu", {"approximate": False}),
     ("Gelu", {"approximate": True}),
 ]
-# `simplify` spells these with operators that have an integer form.
-_RESPELLED = ("Neg", "Square", "Relu", "Relu6")
+# `simplify` later lowers these to operators that have an integer form.
+_LOWERED = ("Neg", "Square", "Relu", "Relu6")
 # Each of their results stands for a whole span of operands, so a table can test it for equality.
 _FEW_VALUES = ("Round", "Rint", "Floor", "Ceil", "FloorDiv", "Sign", "Cast")
 
+# Takes a run's source, its last node and all its nodes. It rewrites the last, or returns False.
 Replace = Callable[[Node, Node, list[Node]], bool]
 
 
@@ -41,11 +44,15 @@ def tabulate(graph: Graph) -> Graph:
 
 
 def _replace_runs(graph: Graph, replace: Replace) -> Graph:
+    """Offer each run to `replace`, the longest first, in place.
+
+    A run counts only if nothing outside it reads any of its nodes but the last.
+    """
     nodes, readers = graph.nodes(), graph.readers()
     parents: dict[Node, Node] = {}  # the nearest tensor of which a node is a function
     for node in nodes:
         if _is_pointwise(node):
-            chains = [list(_ancestry(x, parents)) for x in node.inputs if not x.inline]
+            chains = [list(_ancestry(x, parents)) for x in node.layer_inputs]
             common = [x for x in chains[0] if all(x in chain for chain in chains)]
             if common:
                 parents[node] = common[0]
@@ -65,12 +72,14 @@ def _replace_runs(graph: Graph, replace: Replace) -> Graph:
 
 
 def _is_pointwise(node: Node) -> bool:
+    """Whether the node can join a run: elementwise, with scalar constants and no set width."""
     if node.inline or not node.record.pointwise or node.bits:
         return False
     return all(x.scalar is not None for x in node.inputs if x.inline)
 
 
 def _ancestry(node: Node | None, parents: dict[Node, Node]) -> Iterator[Node]:
+    """Yield the node, and then each earlier tensor that it is a function of, the nearest first."""
     for _ in range(_LONGEST_RUN):
         if node is None:
             return
@@ -79,10 +88,12 @@ def _ancestry(node: Node | None, parents: dict[Node, Node]) -> Iterator[Node]:
 
 
 def _between(source: Node, end: Node) -> list[Node]:
-    return post_order([end], lambda n: [x for x in n.inputs if x is not source and not x.inline])
+    """List the nodes after `source`, up to and including `end`, in the order in which they run."""
+    return post_order([end], lambda n: [x for x in n.layer_inputs if x is not source])
 
 
 def _as_known_function(source: Node, end: Node, run: list[Node]) -> bool:
+    """Make `end` a GELU or a hard-swish of `source`, if the run's sampled values match one."""
     if len(run) < 3 or any(node.op == "StopGradient" for node in run):
         return False
     values = {source: tf.constant(_SAMPLES)}
@@ -102,7 +113,11 @@ def _as_known_function(source: Node, end: Node, run: list[Node]) -> bool:
 
 
 def _as_table(source: Node, end: Node, run: list[Node]) -> bool:
-    if all(node.is_float and (node.record.placement or node.op in _RESPELLED) for node in run):
+    """Make `end` a lookup table on `source`, if any operator of the run has no integer form.
+
+    The run itself becomes inline, so that the table's layer computes the function in its program.
+    """
+    if all(node.is_float and (node.record.placement or node.op in _LOWERED) for node in run):
         return False
     if _needs_exact_values(source, run):
         return False

@@ -1,41 +1,41 @@
-"""One spelling for each thing that a model can write in several ways."""
+"""Canonicalization: one form for each computation that a model can write in several ways.
+
+This is the first pass after capture. It holds the small algebraic rules, and calls the passes that
+recognize larger patterns. Each private function is a rule for `Graph.rewrite`. `fuse.py` comes
+next.
+"""
 
 from collections.abc import Collection
 
+from kqat.convert.passes import integer_results, layouts, masks, normalizations, pointwise
 from kqat.convert.passes.decisions import decide_before_rounding
-from kqat.convert.passes.last_steps import (
-    against_constants,
-    drop_detour,
-    drop_zero_guard,
-    tabulate_casts,
-)
-from kqat.convert.passes.layouts import delay_transposes, has_channels_first
-from kqat.convert.passes.masks import recognize_masks
-from kqat.convert.passes.normalizations import recognize_normalizations, recognize_unit_vector
-from kqat.convert.passes.pointwise import recognize_activations, tabulate
 from kqat.ir.node import Alone, Graph, Node, computed, constant, with_constant
 from kqat.ir.ops import DROPOUT_MASK
 
 
 def simplify(graph: Graph, penalty_inputs: Collection[Node] | None = ()) -> Graph:
-    """Drop what does nothing, and respell the rest in operators that have an integer form.
+    """Drop what does nothing, and rewrite the rest in operators that have an integer form.
 
-    `penalty_inputs` are those that hold a mask to add. With None, nothing is taken for a mask.
+    Args:
+        graph: A captured graph. Its nodes are changed in place.
+        penalty_inputs: The inputs that hold an additive attention mask. None turns the recognition
+            of all masks off.
     """
-    graph = graph.rewrite(drop_zero_guard).rewrite(drop_detour).rewrite(against_constants)
-    if has_channels_first(graph.nodes()):
-        graph = graph.rewrite(delay_transposes)
-    graph = graph.rewrite(_drop_idle).rewrite(_recognize).rewrite(recognize_unit_vector)
-    graph = graph.rewrite(_divide)
+    graph = integer_results.canonicalize(graph)
+    graph = layouts.cancel_transposes(graph)
+    graph = graph.rewrite(_drop_no_ops).rewrite(_canonical_operator)
+    graph = graph.rewrite(normalizations.recognize_unit_vector).rewrite(_division_to_product)
     own = set(graph.nodes())  # the thresholds that recognized masks add are safe on any grid
     if penalty_inputs is not None:
-        graph = recognize_masks(graph, penalty_inputs)
-    graph = recognize_activations(recognize_normalizations(graph.rewrite(_cast_to_grid)))
-    graph = tabulate_casts(tabulate(decide_before_rounding(graph, own)))
-    return graph.rewrite(_respell).rewrite(_merge_clamps).rewrite(_scale_before_product)
+        graph = masks.recognize_masks(graph, penalty_inputs)
+    graph = normalizations.recognize_normalizations(graph.rewrite(_cast_to_grid))
+    graph = decide_before_rounding(pointwise.recognize_activations(graph), own)
+    graph = integer_results.tabulate_casts(pointwise.tabulate(graph))
+    return graph.rewrite(_lower).rewrite(_merge_clamps).rewrite(_scale_before_product)
 
 
-def _drop_idle(node: Node, alone: Alone) -> Node | None:
+def _drop_no_ops(node: Node, alone: Alone) -> Node | None:
+    """Drop `x * 1`, `x + 0`, and the transposes, reshapes and broadcasts that change nothing."""
     if node.record.pointwise and len(node.inputs) == 2:
         for index, (x, other) in enumerate((node.inputs, node.inputs[::-1])):
             if x.op == "BroadcastTo" and x.inline and other.shape == node.shape:
@@ -56,7 +56,8 @@ def _drop_idle(node: Node, alone: Alone) -> Node | None:
     return None
 
 
-def _recognize(node: Node, alone: Alone) -> Node | None:
+def _canonical_operator(node: Node, alone: Alone) -> Node | None:
+    """Use one operator for each of: a selection, a cell's dropout, a square, an inverse root."""
     if node.op == "Select" and node.inputs[0].shape == node.shape:
         return node.becomes("SelectV2", node.inputs)
     for x, mask in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
@@ -73,11 +74,13 @@ def _recognize(node: Node, alone: Alone) -> Node | None:
 
 
 def _cast_to_grid(node: Node, alone: Alone) -> Node | None:
+    """Make a cast from integers to floats a "Quantize" node, as its result needs a grid."""
     is_from_integers = node.op == "Cast" and node.is_float and node.inputs[0].dtype != "bool"
     return node.becomes("Quantize", node.inputs) if is_from_integers else None
 
 
-def _divide(node: Node, alone: Alone) -> Node | None:
+def _division_to_product(node: Node, alone: Alone) -> Node | None:
+    """Rewrite `x / y` as `x * (1 / y)`, since kqat has no integer division."""
     if node.op not in ("RealDiv", "DivNoNan"):
         return None
     x, divisor = node.inputs
@@ -93,7 +96,8 @@ def _divide(node: Node, alone: Alone) -> Node | None:
     return node.becomes("Mul", [x, inverse])
 
 
-def _respell(node: Node, alone: Alone) -> Node | None:
+def _lower(node: Node, alone: Alone) -> Node | None:
+    """Rewrite the simple operators that have no integer kernel as clamps, products and sums."""
     if node.op == "Cast" and node.is_float:
         return node.becomes("Quantize", node.inputs)
     if not node.is_float:
@@ -116,22 +120,21 @@ def _respell(node: Node, alone: Alone) -> Node | None:
 
 
 def _merge_clamps(node: Node, alone: Alone) -> Node | None:
+    """Merge two clamps in a row into one, if their ranges overlap."""
     inner = node.inputs[0] if node.op == "Clamp" else None
     if inner is None or inner.op != "Clamp" or not alone(inner):
         return None
-    lows, highs = (
-        [n.attrs[k] for n in (inner, node) if n.attrs[k] is not None] for k in ("low", "high")
-    )
+    lows = [x.attrs["low"] for x in (inner, node) if x.attrs["low"] is not None]
+    highs = [x.attrs["high"] for x in (inner, node) if x.attrs["high"] is not None]
     if lows and highs and max(lows) > min(highs):
         return None
-    merged = node.becomes(
-        "Clamp", inner.inputs, low=max(lows, default=None), high=min(highs, default=None)
-    )
+    low, high = max(lows, default=None), min(highs, default=None)
+    merged = node.becomes("Clamp", inner.inputs, low=low, high=high)
     return merged.but(absorbed=(*node.absorbed, *inner.scopes))
 
 
 def _scale_before_product(node: Node, alone: Alone) -> Node | None:
-    """Attention's factor goes on the queries, so that the scores are rounded only once."""
+    """Move attention's factor from the scores to the queries, so the scores are rounded once."""
     pair = with_constant(node) if node.op == "Mul" and not node.bits else None
     if pair is None or pair[1].scalar is None or pair[0].op != "BatchMatMulV2":
         return None

@@ -1,16 +1,28 @@
-"""Finding everything in a graph that has no integer form, to report it all at once."""
+"""Finding everything in a graph that has no integer form, to report it all at once.
+
+The check runs on the fused graph, after every pass that could have rewritten an operator.
+"""
 
 from kqat.core import compat
 from kqat.core.errors import KqatError, NoIntegerForm
 from kqat.ir.node import Graph, Node
 from kqat.ir.ops import DROPOUT_MASK
 
+# These need no integer kernel of their own.
 _ALWAYS_FINE = ("Input", "FloatLayer", "Item", "TrainingOnly", "Previous", "DropoutFactors")
+# What may read a float input that carries ids: the cast, and the tests that make a padding mask.
 _READS_IDS = ("Cast", "Equal", "NotEqual", "Greater", "Shape")
 
 
 def holds_ids(node: Node, readers: list[Node | None]) -> bool:
-    """Whether a float input only carries integers, as Keras's default does for an Embedding."""
+    """Whether a float input only carries integer ids, and so must get no grid.
+
+    Keras's inputs are float by default, even those of an Embedding.
+
+    Args:
+        node: Any node. Only an input can qualify.
+        readers: The nodes that read it, as `Graph.readers` lists them.
+    """
     kinds = ["Cast" if _looks_up(reader) else reader and reader.op for reader in readers]
     if any(reader and reader.reads_unrounded and reader.op != "Cast" for reader in readers):
         return False
@@ -18,26 +30,28 @@ def holds_ids(node: Node, readers: list[Node | None]) -> bool:
 
 
 def _looks_up(reader: Node | None) -> bool:
-    """Whether it is an Embedding that is kept in float."""
+    """Whether the reader is an Embedding layer that is kept in float."""
     if reader is None or reader.op != "FloatLayer":
         return False
     return isinstance(reader.payload, compat.keras_of(reader.payload).layers.Embedding)
 
 
 def check_supported(graph: Graph, model: compat.Model) -> None:
-    """Raise one error that names every layer without an integer form."""
+    """Raise one error that names every layer of `model` without an integer form.
+
+    Raises:
+        NoIntegerForm: If rules could keep all of those layers in float.
+        KqatError: If the model's own `call` is at fault, or an output ignores the inputs' values.
+    """
     readers = graph.readers()
-    problems: dict[str, str] = {}
-    names = []
+    problems: dict[str, str] = {}  # the first reason for each layer
+    names = []  # of the layers that a rule could keep in float
     for node in graph.nodes():
-        reason = _objection(node, readers)
-        if reason is None:
-            continue
         layer = node.owner.layer if node.owner else model
-        is_new = f"'{layer.name}' ({type(layer).__name__})" not in problems
-        problems.setdefault(f"'{layer.name}' ({type(layer).__name__})", reason)
-        if is_new and layer is not model:
-            names.append(layer.name)
+        title = f"'{layer.name}' ({type(layer).__name__})"
+        if title not in problems and (reason := _objection(node, readers)):
+            problems[title] = reason
+            names += [] if layer is model else [layer.name]
     if any(node.inline for node in graph.outputs):
         raise KqatError(
             f"An output of model '{model.name}' does not depend on the values of its inputs. "
@@ -56,6 +70,7 @@ def check_supported(graph: Graph, model: compat.Model) -> None:
 
 
 def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None:
+    """Say why a node has no integer form, in words that follow its layer's name. Else None."""
     if node.op == "Refused":
         return node.attrs["reason"]
     if node.loop is not None and node.payload is not None:
@@ -73,8 +88,7 @@ def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None
     if not node.is_float:
         if not op.on_integers:
             return unsupported
-        data = [x for x in node.inputs if not x.inline]
-        reads_reals = any(x.is_float and not holds_ids(x, readers[x]) for x in data)
+        reads_reals = any(x.is_float and not holds_ids(x, readers[x]) for x in node.layer_inputs)
         is_threshold = op.is_threshold and node.inputs[1].inline
         may_read_reals = op.integers_from_reals or is_threshold or node.reads_unrounded
         return f"{unsupported} on real values" if reads_reals and not may_read_reals else None

@@ -19,6 +19,8 @@ from kqat.ir.node import Graph, Node, computed, constant, post_order
 from kqat.ir.ops import Placement
 from kqat.scheme import Scheme
 
+pytestmark = pytest.mark.quick
+
 SHAPE = (None, 6, 6, 4)
 
 

@@ -1,4 +1,8 @@
-"""The steps that turn real values into a model's decisions: indices, flags and whole numbers."""
+"""Rewriting the steps that turn real values into indices, flags and whole numbers.
+
+These are an argmax, a comparison and a cast to integers. `simplify.py` calls `canonicalize` first
+of all, and `tabulate_casts` once the lookup tables have been made.
+"""
 
 from collections.abc import Iterable
 
@@ -7,6 +11,7 @@ import numpy as np
 from kqat.convert.passes.support import holds_ids
 from kqat.ir.node import Alone, Graph, Node, constant, post_order
 
+# For each comparison, the one that gives the same result with the operands swapped.
 _MIRRORED = {
     "Less": "Greater",
     "LessEqual": "GreaterEqual",
@@ -20,8 +25,14 @@ _ROUNDED_IDS = (
 )
 
 
-def drop_zero_guard(node: Node, alone: Alone) -> Node | None:
-    """Keras 3 moves -0.0 below 0.0 before an argmax, by less than any grid can hold."""
+def canonicalize(graph: Graph) -> Graph:
+    """Drop Keras's detours around an argmax, and make each comparison one with a constant."""
+    graph = graph.rewrite(_drop_zero_guard).rewrite(_drop_int64_detour)
+    return graph.rewrite(_compare_with_constant)
+
+
+def _drop_zero_guard(node: Node, alone: Alone) -> Node | None:
+    """Drop Keras 3's guard before an argmax. It moves -0.0 by less than any grid can hold."""
     if node.op != "SelectV2" or node.inputs[0].op != "LogicalAnd":
         return None
     (condition, tiny, x), is_zero = node.inputs, node.inputs[0].inputs[0]
@@ -31,23 +42,22 @@ def drop_zero_guard(node: Node, alone: Alone) -> Node | None:
     return x if tests_zero and condition.shape == x.shape else None
 
 
-def drop_detour(node: Node, alone: Alone) -> Node | None:
-    """Keras 3 casts indices to int64, which microcontrollers lack, only for them to come back."""
-    if node.op != "Cast" or node.inputs[0].op != "Cast" or node.inputs[0].dtype != "int64":
+def _drop_int64_detour(node: Node, alone: Alone) -> Node | None:
+    """Drop Keras 3's cast of indices to int64 and back, since microcontrollers lack that type."""
+    inner = node.inputs[0] if node.op == "Cast" and node.dtype == "int32" else None
+    if inner is None or inner.op != "Cast" or inner.dtype != "int64":
         return None
-    x = node.inputs[0].inputs[0]
-    if node.dtype != "int32":
-        return None
-    return node.but(inputs=[x]) if x.is_float else x if x.dtype == "int32" else None
+    (x,) = inner.inputs
+    if x.is_float:
+        return node.but(inputs=[x])
+    return x if x.dtype == "int32" else None
 
 
-def against_constants(node: Node, alone: Alone) -> Node | None:
-    """A comparison of real values, with constants as its second operand."""
-    if node.op not in _MIRRORED or not node.inputs[0].is_float:
+def _compare_with_constant(node: Node, alone: Alone) -> Node | None:
+    """Give a comparison of real values a constant second operand: `a < b` becomes `a - b < 0`."""
+    if node.op not in _MIRRORED or not node.inputs[0].is_float or node.inputs[1].inline:
         return None
     a, b = node.inputs
-    if b.inline:
-        return None
     if a.inline:
         return node.becomes(_MIRRORED[node.op], [b, a])
     difference = node.becomes("Sub", [a, b]).but(dtype="float32")
@@ -55,12 +65,15 @@ def against_constants(node: Node, alone: Alone) -> Node | None:
 
 
 def tabulate_casts(graph: Graph) -> Graph:
-    """A cast of real values to integers becomes a table, together with a table before it.
+    """Make each cast of rounded real values to integers a lookup table, in place.
 
-    A grid between a `round` and its cast would put whole numbers just below themselves.
+    A table just before the cast is merged into it. A grid between a `round` and its cast would put
+    whole numbers just below themselves. A cast whose results must be exact becomes a "Refused"
+    node.
     """
     nodes, readers = graph.nodes(), graph.readers()
-    # A grid holds too few ids. It will do for categories, if they are rounded and not cut off.
+    # A grid has too few points for ids. It will do for categories, if the model rounds those to
+    # the nearest whole number, and does not just truncate them.
     ids = _integer_sources(node.inputs[1] for node in nodes if node.op == "GatherV2")
     categories = _integer_sources(node for node in nodes if node.op in ("Equal", "NotEqual"))
     for node in nodes:
@@ -79,5 +92,5 @@ def tabulate_casts(graph: Graph) -> Graph:
 
 
 def _integer_sources(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes and all the integers that they are computed from, as far as any real values."""
+    """Collect the nodes and all the integers that they are computed from, up to any real values."""
     return set(post_order(nodes, lambda node: [] if node.is_float else node.inputs))
