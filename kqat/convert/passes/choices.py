@@ -178,20 +178,19 @@ class Annotator:
 
     def request_for(self, *scopes: Scope) -> Request | None:
         """The annotation or rule that decides for a node with these scopes, or None."""
-        return next(requests.find_requests(scopes, self.rules), None)
+        return requests.find_request(scopes, self.rules, self._read_config)
 
-    def settings_of(self, request: Request) -> Settings:
-        """What a request asks for. Each config is read only once for each layer."""
-        key = (id(request.layer), id(request.config))
+    def _read_config(self, config: Any, layer: compat.Layer) -> Settings:
+        """Read a config only once for each layer, as its methods may make new quantizers."""
+        key = (id(layer), id(config))
         if key not in self._settings:
-            self._settings[key] = requests.read_config(request.config, request.layer, self.scheme)
+            self._settings[key] = requests.read_config(config, layer, self.scheme)
         return self._settings[key]
 
     def _decide(self, *scopes: Scope) -> tuple[Call | None, Settings]:
         """The call that the deciding request applies to, and its settings, or else the defaults."""
-        if request := self.request_for(*scopes):
-            return request.call, self.settings_of(request)
-        return None, Settings(self.scheme)
+        request = self.request_for(*scopes)
+        return (request.call, request.settings) if request else (None, Settings(self.scheme))
 
     def may_fold(self, linear: Node, norm: Node) -> bool:
         """Whether the user lets the batch normalization `norm` fold into the kernel of `linear`."""

@@ -184,9 +184,8 @@ class _Placer:
         """Convert an output to the scheme's integer type, or to int16 if `is_wide`."""
         if node.inline or node.attrs.get("only_observes"):
             return node
-        return self._at_storage_width(
-            node, is_wide or self.choices[node].scheme.bits[1] > NARROW, node
-        )
+        is_wide = is_wide or self.choices[node].scheme.bits[1] > NARROW
+        return self._at_storage_width(node, is_wide, node)
 
     def _free_quantizer(self, node: Node, choice: Choice) -> Any:
         """The quantizer for the node's result, should that get a free grid."""
@@ -210,6 +209,7 @@ class _Placer:
         if op.limits is None or bits not in (NARROW, WIDE):
             return None
         if (bits == WIDE or choice.required_format == INT16) and op.has_16_bits:
+            # At 16 bits, these kernels all have the scale 2**-15 and the zero point 0.
             return ActivationQuantizer(WIDE, range=(-1, 1 - 2**-15), delay=delay)
         return ActivationQuantizer(NARROW, range=op.limits, delay=delay)
 

@@ -5,7 +5,7 @@ A request is an annotation or a rule that applies to a call of a layer. Its conf
 turns those into each node's quantizers.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -44,26 +44,31 @@ class Settings:
         return names_grid(self.output)
 
 
+ConfigReader = Callable[[Any, compat.Layer], Settings]  # reads a config for one layer
+
+
 class Request(NamedTuple):
     """A rule or an annotation that applies to one call of a layer.
 
     Attributes:
         call: The call.
         layer: The layer that the config describes.
-        config: The `QuantizeConfig`, kqat's or tfmot's.
+        settings: What the config asks of that layer.
         origin: Identifies the rule by its position, or the annotation by its id.
         title: What an error message calls the rule or the annotation.
     """
 
     call: Call
     layer: compat.Layer
-    config: Any
+    settings: Settings
     origin: Hashable
     title: str
 
 
-def find_requests(scopes: Sequence[Scope], rules: Sequence[Rule]) -> Iterator[Request]:
-    """Yield the requests that apply to a node with these scopes, in order of precedence.
+def find_request(
+    scopes: Sequence[Scope], rules: Sequence[Rule], read: ConfigReader
+) -> Request | None:
+    """Find the request that decides for a node with these scopes. None if none applies.
 
     Annotations come first, from the innermost outward. The matching rules follow in their order.
     """
@@ -74,12 +79,14 @@ def find_requests(scopes: Sequence[Scope], rules: Sequence[Rule]) -> Iterator[Re
             if is_annotation and wrapper.quantize_config is not None:
                 layer, config = wrapper.layer, wrapper.quantize_config
                 title = f"The {type(config).__name__} of layer '{layer.name}'"
-                yield Request(scope[depth + 1], layer, config, id(wrapper), title)
+                return Request(scope[depth + 1], layer, read(config, layer), id(wrapper), title)
     for index, rule in enumerate(rules):
         for scope in scopes:
             for depth, call in enumerate(scope):
                 if rule.matches(path_of(scope[: depth + 1])):
-                    yield Request(call, call.layer, rule.config, index, rule.title)
+                    settings = read(rule.config, call.layer)
+                    return Request(call, call.layer, settings, index, rule.title)
+    return None
 
 
 def path_of(scope: Scope) -> tuple[str, ...]:
@@ -120,8 +127,6 @@ def read_config(config: Any, layer: compat.Layer, scheme: Scheme) -> Settings:
     if not isinstance(config, QuantizeConfig) and not (weights or activations or outputs):
         # tfmot's way to keep a kernel in float. On other layers it only gets past tfmot's checks.
         return replace(settings, skip=any(len(w.shape) > 1 for w in layer.weights))
-    return replace(
-        settings,
-        activation=activations[-1] if activations else None,
-        output=outputs[-1] if outputs else settings.output,
-    )
+    activation = activations[-1] if activations else None
+    output = outputs[-1] if outputs else settings.output
+    return replace(settings, activation=activation, output=output)

@@ -12,7 +12,7 @@ from kqat.annotate import activation_quantizer, weight_quantizer
 from kqat.convert.passes.choices import Annotator
 from kqat.convert.passes.embeddings import is_embedding
 from kqat.convert.passes.grids import PlacedGraph
-from kqat.convert.passes.requests import Request, Settings
+from kqat.convert.passes.requests import Request
 from kqat.core import compat
 from kqat.core.errors import KqatError
 from kqat.ir.inlining import dependencies
@@ -74,13 +74,11 @@ def check_effects(annotator: Annotator, graphs: Iterable[PlacedGraph]) -> None:
     for placed in graphs:
         for node in placed.choices:
             for request in filter(None, map(annotator.request_for, node.scopes)):
-                settings = annotator.settings_of(request)
-                for aspect in _fulfilled(settings, base, node, placed):
-                    met.add(_demand_key(request, settings, aspect))
+                for aspect in _fulfilled(request.settings.scheme, base, node, placed):
+                    met.add(_demand_key(request, aspect))
     for request in annotator.decided:
-        settings = annotator.settings_of(request)
-        for aspect, fault in _demands(request, settings, base):
-            if _demand_key(request, settings, aspect) not in met:
+        for aspect, fault in _demands(request, base):
+            if _demand_key(request, aspect) not in met:
                 raise KqatError(f"{request.title} cannot take effect: {fault}")
     deciding = {request.origin for request in annotator.decided}
     for index, rule in enumerate(annotator.rules):
@@ -98,20 +96,18 @@ def check_effects(annotator: Annotator, graphs: Iterable[PlacedGraph]) -> None:
         )
 
 
-def _demand_key(
-    request: Request, settings: Settings, aspect: Hashable
-) -> tuple[Hashable, Hashable]:
+def _demand_key(request: Request, aspect: Hashable) -> tuple[Hashable, Hashable]:
     """Identify one demand of a request. It is enough that any node meets it.
 
     An aspect is "skip", "output", "options", or the id of a variable that has its own quantizer.
     """
     # The same options are often given to every layer of a block, with weights or without.
-    return settings.scheme if aspect == "options" else request.origin, aspect
+    return request.settings.scheme if aspect == "options" else request.origin, aspect
 
 
-def _demands(request: Request, settings: Settings, base: Scheme) -> Iterator[tuple[Hashable, str]]:
+def _demands(request: Request, base: Scheme) -> Iterator[tuple[Hashable, str]]:
     """Yield each aspect that a request asks for, with the message for when no node meets it."""
-    name = request.layer.name
+    name, settings = request.layer.name, request.settings
     if settings.skip:
         yield (
             "skip",
@@ -139,17 +135,15 @@ def _demands(request: Request, settings: Settings, base: Scheme) -> Iterator[tup
         )
 
 
-def _fulfilled(
-    settings: Settings, base: Scheme, node: Node, placed: PlacedGraph
-) -> Iterator[Hashable]:
-    """Yield the aspects of `settings` that take effect at this node."""
+def _fulfilled(wanted: Scheme, base: Scheme, node: Node, placed: PlacedGraph) -> Iterator[Hashable]:
+    """Yield the aspects that take effect at this node, for a request with the scheme `wanted`."""
     if node.op == "FloatLayer":
         yield "skip"
     if placed.choices[node].is_explicit and node in placed.groups:
         yield "output"
     if node.op == "Linear":
         yield from (id(source.payload) for source in dependencies(node.inputs[1:2]))
-    if node in placed.groups and _has_options(settings.scheme, base, node, placed):
+    if node in placed.groups and _has_options(wanted, base, node, placed):
         yield "options"
 
 
