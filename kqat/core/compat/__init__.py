@@ -1,14 +1,33 @@
-"""The one place that tells Keras 3 from `tf_keras`, imports tfmot, or uses a private name.
+"""The one package that imports Keras or tfmot, or uses a private name of theirs or TensorFlow's.
 
-A private name is read without a default wherever it must exist, so that a release which moves it
-raises an error. `tests/test_private_names.py` checks each against the installed libraries.
+kqat works with both Keras 3 and `tf_keras` (Keras 2), and accepts the annotations of the TensorFlow
+Model Optimization Toolkit (tfmot). Other packages write `compat.name(...)`, and so work with either
+Keras. A few helpers with one user, such as those of `training.py`, are imported from their modules.
+
+    kerases.py        Imports the two Keras and tfmot, and tells which an object belongs to.
+    reading.py        Reads a model: its layers, weights, inputs, outputs and calls.
+    building.py       Makes models and layers like the user's.
+    copying.py        Deep-copies layers by their attributes.
+    variables.py      Makes, copies and renames variables.
+    portable.py       Base classes for a layer that is written once for both Keras.
+    serialization.py  Registers, serializes and rebuilds objects in either Keras.
+    loading.py        Opens `.keras` files, `.h5` files and SavedModels.
+    calling.py        What a layer can learn about the call that it is in.
+    states.py         The states of stateful recurrent layers.
+    subclassing.py    Gives a functional model the user's model class.
+    tracing.py        Traces and freezes TensorFlow graphs.
+    training.py       Optimizers, metrics and batch normalization during training.
+    wrappers.py       Temporarily replaces a layer's methods, and bypasses tfmot's wrappers.
+
+A private name that must exist is read without a default, so that a release which moves it raises an
+error. `tests/core/compat/test_private_names.py` checks each against the installed libraries.
 """
 
+# Each import here is a re-export.
+# ruff: noqa: F401
 from kqat.core.compat.building import (
-    built_copy,
     copy_state,
     fresh_inputs,
-    functional_class,
     functional_like,
     in_float32,
     last_axis_copy,
@@ -48,46 +67,37 @@ from kqat.core.compat.kerases import (
     TfmotQuantizeConfig,
     TfmotQuantizer,
     Variable,
+    functional_class,
     is_keras3,
     is_layer,
     is_model,
     is_stock,
-    is_stock_class,
     is_variable,
     keras_of,
-    load_model,
     reason_of,
     tfmot,
 )
-from kqat.core.compat.old_formats import load_h5, load_saved_model, saved_model_config
-from kqat.core.compat.portable import (
-    DeclaredLayer,
-    PortableLayer,
-    TfmotView,
-    add_variable,
-    as_tf_variable,
-    deserialize,
-    register,
-    serialize,
-)
+from kqat.core.compat.loading import load_h5, load_model, load_saved_model, saved_model_config
+from kqat.core.compat.portable import DeclaredLayer, PortableLayer, TfmotView
 from kqat.core.compat.reading import (
     added_losses,
     children,
     deferred_losses,
     depthwise_kernel,
-    ends,
+    graph_io,
     handles,
     held_metrics,
     layer_calls,
+    layer_tree,
     objectives,
     output_names,
-    parts,
     path_of,
     producer,
     untracked,
     weight_facts,
 )
-from kqat.core.compat.states import from_zero_states, kept_states, run_for_inference
+from kqat.core.compat.serialization import deserialize, register, serialize
+from kqat.core.compat.states import first_states, from_zero_states, kept_states, run_for_inference
 from kqat.core.compat.subclassing import (
     change_class,
     graph_config,
@@ -108,107 +118,13 @@ from kqat.core.compat.tracing import (
     same_operator,
     with_autograph,
 )
-from kqat.core.compat.variables import add_constraint, new_variable, set_path
+from kqat.core.compat.variables import (
+    add_constraint,
+    add_variable,
+    as_tf_variable,
+    new_variable,
+    set_path,
+)
 from kqat.core.compat.wrappers import shadowed, tfmot_wrappers_bypassed
 
-__all__ = [
-    "EXCLUSIVE",
-    "KERASES",
-    "Callback",
-    "Copier",
-    "DeclaredLayer",
-    "Keras",
-    "Layer",
-    "Model",
-    "PortableLayer",
-    "Shape",
-    "TfmotAnnotation",
-    "TfmotQuantizeConfig",
-    "TfmotQuantizer",
-    "TfmotView",
-    "Variable",
-    "add_constraint",
-    "add_variable",
-    "added_losses",
-    "as_tf_variable",
-    "built_copy",
-    "change_class",
-    "children",
-    "copy_state",
-    "custom_gradients",
-    "custom_result_count",
-    "deferred_losses",
-    "depthwise_kernel",
-    "deserialize",
-    "ends",
-    "evaluating",
-    "fresh_inputs",
-    "from_zero_states",
-    "frozen_function",
-    "functional_class",
-    "functional_like",
-    "functions_inlined",
-    "graph_config",
-    "graph_members",
-    "handles",
-    "has_custom_gradient",
-    "held_metrics",
-    "holding",
-    "in_float32",
-    "in_full_precision",
-    "in_quantized_model",
-    "inlined_call",
-    "is_converting",
-    "is_evaluating",
-    "is_in_quantized_model",
-    "is_keras3",
-    "is_layer",
-    "is_metric_result",
-    "is_model",
-    "is_stock",
-    "is_stock_class",
-    "is_taping",
-    "is_variable",
-    "is_variable_handle",
-    "kept_states",
-    "keras_of",
-    "last_axis_copy",
-    "layer_calls",
-    "load_h5",
-    "load_model",
-    "load_saved_model",
-    "logits_of",
-    "mask_of",
-    "new_graph",
-    "new_variable",
-    "objectives",
-    "output_names",
-    "own_attributes",
-    "own_members",
-    "parts",
-    "path_of",
-    "producer",
-    "reason_of",
-    "register",
-    "resource_value",
-    "run_for_inference",
-    "same_operator",
-    "saved_model_config",
-    "serialize",
-    "set_attribute",
-    "set_dtype_policy",
-    "set_mask",
-    "set_path",
-    "shadowed",
-    "tfmot",
-    "tfmot_wrappers_bypassed",
-    "unbuilt_copy",
-    "unconverted",
-    "unless_scored",
-    "untaped",
-    "untracked",
-    "wants_only_shapes",
-    "weight_facts",
-    "with_autograph",
-    "with_logits",
-]
+ends, parts = graph_io, layer_tree

@@ -1,4 +1,8 @@
-"""Making models and layers like those that the user gave."""
+"""Making new models and layers like those that the user gave.
+
+The conversion and `to_float` build their results with these functions. A result shares no variable
+with its source, so that training one leaves the other as it was.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -6,31 +10,23 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
-from keras.src.models.functional import Functional
 
 from kqat.core.compat.copying import Copier
-from kqat.core.compat.kerases import (
-    Keras,
-    Layer,
-    LegacyFunctional,
-    Model,
-    is_keras3,
-    is_layer,
-    is_stock,
-    keras_of,
-)
-from kqat.core.compat.reading import ends, parts, producer, untracked
+from kqat.core.compat.kerases import Layer, Model, is_keras3, is_layer, is_stock, keras_of
+from kqat.core.compat.reading import graph_io, layer_tree, producer, untracked
 from kqat.core.compat.tracing import recursion_room
 from kqat.core.errors import KqatError
 
 
-def functional_class(module: Keras) -> type:
-    """The class of the models that `Model(inputs, outputs)` makes."""
-    return Functional if is_keras3(module) else LegacyFunctional
-
-
 def functional_like(model: Model, inputs: Any, outputs: Any, cls: Any = None) -> Model:
-    """A functional model with the name and dtype policy of `model`, and of `cls` if it is given."""
+    """Build a functional model with the name, dtype policy and frozen state of another.
+
+    Args:
+        model: The model to take those from.
+        inputs: The new model's symbolic inputs, in any nesting.
+        outputs: Its symbolic outputs, in any nesting.
+        cls: Its class. None means the plain `Model` of the same Keras.
+    """
     with recursion_room():
         new = (cls or keras_of(model).Model)(inputs, untracked(outputs), name=model.name)
     # `compile` chooses loss scaling by the model's policy, which its constructor does not take.
@@ -41,7 +37,7 @@ def functional_like(model: Model, inputs: Any, outputs: Any, cls: Any = None) ->
 
 
 def set_dtype_policy(layer: Layer, name: str) -> None:
-    """Change the policy of this layer, and not of those inside it."""
+    """Give a layer the dtype policy of this name, such as "float32". Inner layers keep theirs."""
     if layer.dtype_policy.name == name:
         return
     if is_keras3(keras_of(layer)):
@@ -51,20 +47,33 @@ def set_dtype_policy(layer: Layer, name: str) -> None:
 
 
 def fresh_inputs(model: Model) -> Any:
-    """New symbolic inputs with the names, shapes, types and nesting of a functional model's."""
+    """Make new symbolic inputs like a functional model's, in name, shape, type and nesting."""
     new = keras_of(model).Input
     return tf.nest.map_structure(
         lambda x: new(batch_shape=tuple(x.shape), dtype=x.dtype, name=producer(x).name),
-        ends(model).inputs,  # type: ignore[union-attr]
+        graph_io(model).inputs,  # type: ignore[union-attr]
     )
 
 
 def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
-    """A fresh layer of the same configuration. One without variables needs no `get_config`."""
+    """Make a new layer of the same configuration. Build it, and then call `copy_state`.
+
+    The copy comes from `get_config`, or from `Copier` if the layer has no variables and keeps its
+    name. `Copier` is also used if the config would share inner layers or variables with the
+    original.
+
+    Args:
+        layer: The layer to copy. A bare Keras 3 operation is returned as it is, unless it is
+            renamed.
+        name: The copy's name. None keeps the layer's.
+
+    Raises:
+        KqatError: If the layer cannot be built from its `get_config`.
+    """
     if not (is_layer(layer) and layer.variables) and name in (None, layer.name):
         return Copier(layer)(layer) if is_layer(layer) else layer
     module = keras_of(layer)
-    classes = {type(part).__name__: type(part) for part in parts(layer) if not is_stock(part)}
+    classes = {type(x).__name__: type(x) for x in layer_tree(layer) if not is_stock(x)}
     with module.saving.custom_object_scope(classes):
         try:
             config = {**layer.get_config(), "name": name or layer.name}
@@ -75,9 +84,9 @@ def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
                 "get_config(), so kqat cannot copy it. Let that return the arguments of __init__."
             ) from error
     # The constructor may take its inner layers or variables as they are.
-    inside = [part for part in parts(copy) if is_layer(part)]
-    held = {id(x) for part in inside for x in (part, *vars(part).values())}
-    if held & {id(x) for x in (*parts(layer), *layer.variables)}:
+    inside = [inner for inner in layer_tree(copy) if is_layer(inner)]
+    held = {id(x) for inner in inside for x in (inner, *vars(inner).values())}
+    if held & {id(x) for x in (*layer_tree(layer), *layer.variables)}:
         copy = Copier(layer)(layer)
         _rename(copy, config["name"])
     return copy
@@ -88,7 +97,7 @@ def _rename(layer: Layer, name: str) -> None:
 
 
 def _from_config(cls: Any, config: dict[str, Any], like: Layer) -> Layer:
-    """A constructor without **kwargs takes none of the options that every layer's config has."""
+    """Call `from_config`, even if the constructor lacks the options common to all layers."""
     parameters = inspect.signature(cls.__init__).parameters
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return cls.from_config(config)
@@ -99,17 +108,13 @@ def _from_config(cls: Any, config: dict[str, Any], like: Layer) -> Layer:
     return layer
 
 
-def built_copy(layer: Layer) -> Layer:
-    """A copy with weights of its own."""
-    copy = unbuilt_copy(layer)
-    if not copy.built:
-        copy.build_from_config(layer.get_build_config() or {"input_shape": layer.input_shape})
-    copy_state(layer, copy)
-    return copy
-
-
 def last_axis_copy(norm: Layer, name: str | None = None) -> Layer:
-    """A fresh BN with the same options, for tensors whose channels come last."""
+    """Make an unbuilt, float32 `BatchNormalization` over the last axis, with the options of `norm`.
+
+    Args:
+        norm: The batch normalization layer to copy.
+        name: The copy's name. None keeps that of `norm`.
+    """
     stock = keras_of(norm).layers.BatchNormalization
     config = {**stock.get_config(norm), "axis": -1, "dtype": "float32", "name": name or norm.name}
     config.pop("activity_regularizer", None)  # it is one of the graph's losses by now
@@ -117,10 +122,10 @@ def last_axis_copy(norm: Layer, name: str | None = None) -> Layer:
 
 
 def copy_state(source: Layer, target: Layer) -> None:
-    """Give a built copy the weights of its original, and freeze the same parts."""
+    """Give the built copy `target` the weights of `source`, and freeze the same inner layers."""
     if source is target:
         return
-    layers = [[part for part in parts(layer) if is_layer(part)] for layer in (source, target)]
+    layers = [[x for x in layer_tree(layer) if is_layer(x)] for layer in (source, target)]
     for original, copy in zip(*layers, strict=True):
         copy.trainable = original.trainable
     target.set_weights(source.get_weights())
@@ -131,13 +136,13 @@ def copy_state(source: Layer, target: Layer) -> None:
 
 @contextmanager
 def in_float32(layer: Layer) -> Iterator[None]:
-    """Suspend mixed precision in a layer and all inside it."""
-    layers = [part for part in parts(layer) if is_layer(part)]
-    before = [part.dtype_policy.name for part in layers]
+    """Temporarily turn mixed precision off in a layer and in all the layers inside it."""
+    layers = [inner for inner in layer_tree(layer) if is_layer(inner)]
+    before = [inner.dtype_policy.name for inner in layers]
     try:
-        for part in layers:
-            set_dtype_policy(part, "float32")
+        for inner in layers:
+            set_dtype_policy(inner, "float32")
         yield
     finally:
-        for part, name in zip(layers, before, strict=True):
-            set_dtype_policy(part, name)
+        for inner, name in zip(layers, before, strict=True):
+            set_dtype_policy(inner, name)

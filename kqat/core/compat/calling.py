@@ -1,4 +1,10 @@
-"""What a layer can learn about the call that it is in, and what it can tell Keras's losses."""
+"""What a layer can learn about the call that it is in, and what it can tell Keras about a result.
+
+Keras passes a layer only a `training` flag. kqat's layers also need to know whether they are being
+evaluated, differentiated, exported, or traced only for shapes. The first functions here answer
+that. The later ones read and write the notes that Keras keeps on tensors (logits and masks), and
+find the gradient function of a `tf.custom_gradient` for `convert/capture/`.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -19,12 +25,13 @@ from kqat.core.compat.tracing import is_scratch_graph
 _EVALUATING = ContextVar("evaluating", default=False)
 _MODEL_KERAS: ContextVar[Keras | None] = ContextVar("model_keras", default=None)
 _NO_REPLICA = tf.distribute.get_replica_context()
+# The attribute of a graph that lists the pending (result, replacement) pairs of `unless_scored`.
 _FOR_LOSSES = "kqat_tensors_for_losses"
 
 
 @contextmanager
 def holding(variable: ContextVar, value: Any) -> Iterator[None]:
-    """Set a context variable for a while."""
+    """Set a context variable to `value` for the length of a `with` block."""
     token = variable.set(value)
     try:
         yield
@@ -33,45 +40,46 @@ def holding(variable: ContextVar, value: Any) -> Iterator[None]:
 
 
 def is_taping() -> bool:
-    """Whether a `tf.GradientTape` is recording."""
+    """Tell whether a `tf.GradientTape` is recording."""
     return bool(record.could_possibly_record())
 
 
 def wants_only_shapes() -> bool:
-    """Whether Keras 3 traces a call only to learn its outputs' shapes, as `fit` first does."""
+    """Tell whether Keras 3 is tracing a call only for its output shapes, as `fit` first does."""
     return in_symbolic_scope() and not tf.executing_eagerly()
 
 
 def untaped() -> AbstractContextManager[None]:
-    """For a while, no tape records."""
+    """Return a context in which no `tf.GradientTape` records."""
     return record.stop_recording()
 
 
 def evaluating() -> AbstractContextManager[None]:
-    """The scope of a quantized model's `test_step`."""
+    """Return the context that a quantized model enters for its `test_step`."""
     return holding(_EVALUATING, True)
 
 
 def is_evaluating() -> bool:
-    """Whether a quantized model runs its `test_step`, as it does in `evaluate` and validation."""
+    """Tell whether a quantized model is in its `test_step`, as in `evaluate` and validation."""
     return _EVALUATING.get()
 
 
 def in_quantized_model(module: Keras) -> AbstractContextManager[None]:
-    """The scope of a call of a whole quantized model, which belongs to this Keras."""
+    """Return the context that a quantized model of the Keras `module` enters for its `call`."""
     return holding(_MODEL_KERAS, module)
 
 
 def is_in_quantized_model() -> bool:
-    """Whether a whole quantized model is being called."""
+    """Tell whether a whole quantized model is being called, and not just one of its layers."""
     return _MODEL_KERAS.get() is not None
 
 
 def is_converting() -> bool:
-    """Whether the graph that is being traced may become a SavedModel or a converter's file.
+    """Tell whether the graph that is being traced may become a SavedModel or a converter's file.
 
-    Keras 3 traces such a graph before it starts to save. So there it is any graph of a quantized
-    model that is not for a step of Keras's, a backward pass, shapes, or kqat's own use.
+    Keras 3 traces such a graph before it starts to save, and gives no sign of it. So for a
+    quantized Keras 3 model, every graph counts unless it is known to serve something else: a step
+    of Keras's, a backward pass, shape inference, or kqat's own tracing.
     """
     if save_context.in_save_context():
         return True
@@ -81,10 +89,15 @@ def is_converting() -> bool:
 
 
 def unless_scored(deployed: tf.Tensor, for_losses: tf.Tensor) -> tf.Tensor:
-    """In a graph: `deployed`, or `for_losses` if the same graph goes on to ask for layers' losses.
+    """Return `deployed`, to be swapped for `for_losses` if the same graph later computes a loss.
 
-    Keras calls a layer alike in `evaluate` and in `predict`. When the model is the user's, with a
-    quantized one inside it, only what it does afterwards tells the two apart.
+    Keras calls a layer alike in `evaluate` and in `predict`. When a quantized model is nested in a
+    model of the user's, only what happens afterwards tells the two apart: `evaluate` asks the
+    layers for their losses. `note_scoring` then rewires the graph. This works only while tracing.
+
+    Args:
+        deployed: The output as the exported model gives it.
+        for_losses: The output that a loss should see, of the same shape and type.
     """
     result = with_logits(tf.identity(deployed), logits_of(for_losses))
     pending = getattr(result.graph, _FOR_LOSSES, [])
@@ -93,7 +106,7 @@ def unless_scored(deployed: tf.Tensor, for_losses: tf.Tensor) -> tf.Tensor:
 
 
 def note_scoring() -> None:
-    """The graph that is being traced computes a loss: see `unless_scored`."""
+    """Note that the current graph computes a loss, and make the swaps of `unless_scored`."""
     # tf_keras also reads the list of losses to add one, and in the graphs of a SavedModel.
     if not (tf.executing_eagerly() or is_in_quantized_model() or save_context.in_save_context()):
         graph = tf.compat.v1.get_default_graph()
@@ -103,41 +116,53 @@ def note_scoring() -> None:
 
 
 def unconverted(hook: Callable, like: Callable | None = None) -> Callable:
-    """A `call` that AutoGraph leaves alone. Keras sees the arguments of `like`, or else its own."""
+    """Prepare a function to serve as a layer's `call`, such that AutoGraph does not convert it.
+
+    Args:
+        hook: The function.
+        like: The function whose signature Keras should see, since Keras goes by that to pass
+            `training` and `mask`. None means the hook's own.
+    """
     wrapper = tf.autograph.experimental.do_not_convert(hook)
     wrapper.__signature__ = inspect.signature(like or hook)
     return wrapper
 
 
 def logits_of(probabilities: tf.Tensor) -> tf.Tensor | None:
-    """The input of the softmax or sigmoid that gave this tensor, if it is noted there."""
+    """Return the input of the softmax or sigmoid that gave this tensor, or None if not noted."""
     return getattr(probabilities, "_keras_logits", None)
 
 
 def with_logits(probabilities: tf.Tensor, logits: tf.Tensor | None) -> tf.Tensor:
-    """Note the logits as Keras's activations do. Its cross-entropies then start from them."""
+    """Note `logits` on `probabilities`, as Keras's activations do, and return `probabilities`.
+
+    Keras's cross-entropies then start from the logits, which is more stable. None notes nothing.
+    """
     if logits is not None:
         probabilities._keras_logits = logits
     return probabilities
 
 
 def mask_of(tensor: Any) -> tf.Tensor | None:
-    """The mask that Keras has attached to a layer's result, if any."""
+    """Return the mask that Keras has attached to a layer's result, or None."""
     return getattr(tensor, "_keras_mask", None)
 
 
 def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
-    """Attach the mask that later layers, losses and metrics take for this tensor's."""
+    """Attach a mask to a tensor, for later layers, losses and metrics. None means no mask."""
     tensor._keras_mask = mask
 
 
 def is_metric_result(value: Any) -> bool:
-    """Whether calling one of tf_keras's metrics gave this value."""
+    """Tell whether this value came from calling one of tf_keras's metrics."""
     return hasattr(value, "_metric_obj")
 
 
 def has_custom_gradient(op: tf.Operation) -> bool:
-    """Whether `op` ends a `tf.custom_gradient` function whose gradient is its author's choice."""
+    """Tell whether `op` ends a `tf.custom_gradient` function whose gradient must be kept.
+
+    TensorFlow's own uses, which only compute the true gradient in another way, do not count.
+    """
     if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
         return False
     author = inspect.getclosurevars(_tape_gradient(op)).nonlocals["grad_fn"]
@@ -148,12 +173,20 @@ def has_custom_gradient(op: tf.Operation) -> bool:
 
 
 def custom_result_count(op: tf.Operation) -> int:
-    """How many of the operator's inputs are the function's results. Its arguments follow them."""
+    """Return how many inputs of a custom gradient's `op` are results. Arguments follow."""
     return inspect.getclosurevars(_tape_gradient(op)).nonlocals["flat_result_len"]
 
 
 def custom_gradients(op: tf.Operation, upstream: Sequence[tf.Tensor]) -> list[tf.Tensor | None]:
-    """Run the gradient function of `op`: one gradient for each argument and variable."""
+    """Run the gradient function of the `tf.custom_gradient` that ends in `op`.
+
+    Args:
+        op: An operator for which `has_custom_gradient` holds.
+        upstream: The gradient of each of the function's results.
+
+    Returns:
+        A gradient, or None, for each of the function's arguments and variables.
+    """
     return _tape_gradient(op)(*upstream)[len(upstream) :]
 
 

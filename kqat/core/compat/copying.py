@@ -1,4 +1,9 @@
-"""Copying layers and whatever they hold by their attributes, with no need of `get_config`."""
+"""Deep-copying layers, and whatever they hold, by their attributes.
+
+Keras copies a layer through `get_config`, which many users' layers lack or get wrong. It also knows
+nothing of the optimizers, metrics and closures that a custom model holds. `Copier` handles all of
+those, for the layers that stay in float and for models with their own training steps.
+"""
 
 import copy
 import functools
@@ -10,74 +15,66 @@ from collections.abc import Mapping
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.compat.kerases import (
-    KERASES,
-    AutoCastVariable,
-    Layer,
-    Model,
-    Variable,
-    is_layer,
-    is_model,
-    is_stock,
-    is_variable,
-    keras_of,
-)
-from kqat.core.compat.reading import ends, held_metrics, parts, path_of, untracked
+from kqat.core.compat import kerases
+from kqat.core.compat.kerases import Layer, Model, is_layer
+from kqat.core.compat.reading import graph_io, held_metrics, layer_tree, untracked
 from kqat.core.compat.subclassing import own_attributes, set_attribute
 from kqat.core.compat.tracing import recursion_room
-from kqat.core.compat.variables import set_path
+from kqat.core.compat.variables import copy_variable
 
 _TRACKING = tf.__internal__.tracking
 _PLAIN_STATE = (np.ndarray, np.random.Generator, np.random.RandomState, random.Random, bytearray)
-# A copy is in none of the graphs that its original is in.
+# These record the Keras graphs that a layer was called in. A copy is in none of them.
 _NODES = ("_inbound_nodes", "_outbound_nodes", "_inbound_nodes_value", "_outbound_nodes_value")
 # Keras makes these again when it needs them.
 _CACHES = ("train_function", "test_function", "predict_function", "train_tf_function", "history")
-_OPTIMIZERS = tuple(module.optimizers.Optimizer for module in KERASES)
+_OPTIMIZERS = tuple(module.optimizers.Optimizer for module in kerases.KERASES)
+# tf_keras counts references by the ids of the original objects, and starts anew if this is missing.
 _REFERENCE_COUNTS = "_obj_reference_counts_dict"
 
 
 class Copier:
-    """Copies values so that nothing done to a copy changes its original.
+    """Copies values so that nothing done to a copy changes its original. Call it on a value.
 
-    Each value is copied once, so what was shared among the originals is shared among the copies.
-    Tensors, data sets, files and the like are not copied.
+    Each value is copied once, so what the originals share, their copies share too. Tensors, data
+    sets, files and the like are not copied. An optimizer that has state is replaced by a fresh one.
 
     Args:
         owner: The layer or model that the values belong to. A function is copied only if its
-            closure leads to a piece of that, and keeps sharing the rest of its closure.
-        given: By the id of a value, what to put in its place.
+            closure leads to one of the owner's layers, weights or metrics, or to an object that was
+            already copied. The rest of its closure stays shared.
+        given: Replacements to use in place of copies, by the id of the original value.
     """
 
     def __init__(self, owner: Layer, given: Mapping[int, Any] | None = None) -> None:
         self._copies = dict(given or {})
         self._originals: list[Any] = []  # kept alive, so that no id is used again
-        layers = [part for part in parts(owner) if is_layer(part)]
-        pieces = [*layers, *owner.weights, *(x for layer in layers for x in held_metrics(layer))]
-        self._pieces = set(map(id, pieces))
+        layers = [inner for inner in layer_tree(owner) if is_layer(inner)]
+        owned = [*layers, *owner.weights, *(x for layer in layers for x in held_metrics(layer))]
+        self._owned = set(map(id, owned))
 
     def __call__(self, value: Any) -> Any:
         if id(value) not in self._copies:
             with recursion_room():
-                self._note(value, self._copy(value))
+                self._remember(value, self._copy(value))
         return self._copies[id(value)]
 
     def method(self, member: Any) -> Any:
-        """A member of a class, copied only if it is a function whose closure leads to a piece."""
+        """Copy a class member if it is a function that refers to the owner, or else keep it."""
         return self(member) if _closed_over(member) is not None else member
 
-    def _note(self, value: Any, new: Any) -> Any:
+    def _remember(self, value: Any, new: Any) -> Any:
+        """Store a copy. Doing so before its contents are copied lets cycles end."""
         self._originals.append(value)
         self._copies[id(value)] = new
         return new
 
     def _copy(self, value: Any) -> Any:
-        if is_variable(value):
-            return _variable_copy(value)
+        if kerases.is_variable(value):
+            return copy_variable(value)
         if isinstance(value, _PLAIN_STATE):
             return copy.deepcopy(value)
         if isinstance(value, (list, tuple, dict, set, deque)):
@@ -87,24 +84,23 @@ class Copier:
         if isinstance(value, threading.local):
             return threading.local()
         if _closed_over(value) is not None:
-            return self._function(value) if self._leads_to_piece(value, set()) else value
+            return self._function(value) if self._reaches_owner(value, set()) else value
         if isinstance(value, _OPTIMIZERS) and _has_state_for_weights(value):
             return type(value).from_config(value.get_config())
-        if is_model(value) and ends(value) is not None:
+        if kerases.is_model(value) and graph_io(value) is not None:
             return self._graph(value)
         if not _is_made_of_attributes(value):
             return value
-        new = self._note(value, _blank(type(value)))
+        new = self._remember(value, _blank(type(value)))
         for name, item in list(vars(value).items()):
-            if is_layer(value) and name in (*_NODES, *_CACHES, _REFERENCE_COUNTS):
-                vars(new)[name] = [] if name in _NODES else None
-            else:
+            if not is_layer(value) or name not in (*_NODES, *_CACHES, _REFERENCE_COUNTS):
                 vars(new)[name] = self(item)
-        if is_layer(value):
-            vars(new).pop(_REFERENCE_COUNTS, None)
+            elif name != _REFERENCE_COUNTS:
+                vars(new)[name] = [] if name in _NODES else None
         return new
 
     def _container(self, value: Any) -> Any:
+        """Copy a list, tuple, dict, set or deque, or a subclass of one, and its items."""
         cls = type(value)
         if _package(cls) == "tensorflow" and isinstance(value, _TRACKING.Trackable):
             return _TRACKING.wrap(self(untracked(value)))
@@ -116,7 +112,7 @@ class Copier:
         kinds = (OrderedDict, defaultdict, dict, list, set, deque)
         base: Any = next(kind for kind in kinds if isinstance(value, kind))
         # A subclass's own methods may need attributes that are not there yet.
-        new = self._note(value, copy.copy(value) if cls is base else base.__new__(cls))
+        new = self._remember(value, copy.copy(value) if cls is base else base.__new__(cls))
         base.clear(new)
         if isinstance(value, dict):
             base.update(new, {self(key): self(item) for key, item in value.items()})
@@ -127,11 +123,11 @@ class Copier:
         return new
 
     def _graph(self, model: Model) -> Model:
-        """A graph finds its tensors by their ids, so it must be built again around the copies."""
-        module = keras_of(model)
-        new = self._note(model, module.models.clone_model(model, clone_function=self))
+        """Copy a functional model by building it anew, since it finds its tensors by their ids."""
+        module = kerases.keras_of(model)
+        new = self._remember(model, module.models.clone_model(model, clone_function=self))
         vars(new)["_trainable"] = model.trainable  # the setter would change the layers too
-        if not is_stock(model):
+        if not kerases.is_stock(model):
             object.__setattr__(new, "__class__", type(model))
         for name, value in own_attributes(model).items():
             set_attribute(new, name, self(untracked(value)))
@@ -139,8 +135,9 @@ class Copier:
             new.optimizer = self(model.optimizer)
         return new
 
-    def _leads_to_piece(self, value: Any, seen: set[int]) -> bool:
-        if id(value) in self._pieces:
+    def _reaches_owner(self, value: Any, seen: set[int]) -> bool:
+        """Tell whether a value's items or closure lead to anything that is copied."""
+        if id(value) in self._owned:
             return True
         if id(value) in seen:
             return False
@@ -150,11 +147,13 @@ class Copier:
         else:
             inside = list(value) if isinstance(value, (list, tuple)) else _closed_over(value) or []
         is_copied = hasattr(value, "__dict__") and self._copies.get(id(value), value) is not value
-        return is_copied or any(self._leads_to_piece(item, seen) for item in inside)
+        return is_copied or any(self._reaches_owner(item, seen) for item in inside)
 
     def _function(self, function: Any) -> Any:
+        """Copy a function, with copies in place of the values in it that lead to the owner."""
+
         def rebound(value: Any) -> Any:
-            return self(value) if self._leads_to_piece(value, set()) else value
+            return self(value) if self._reaches_owner(value, set()) else value
 
         if isinstance(function, MethodType):
             return MethodType(rebound(function.__func__), rebound(function.__self__))
@@ -165,9 +164,9 @@ class Copier:
         if isinstance(function, tf.types.experimental.PolymorphicFunction):
             return tf.function(self(function.python_function), function.input_signature)
         old = function.__closure__ or ()
-        cells = tuple(CellType() if self._leads_to_piece(_held([x]), set()) else x for x in old)
+        cells = tuple(CellType() if self._reaches_owner(_contents([x]), set()) else x for x in old)
         new = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
-        self._note(function, new)
+        self._remember(function, new)
         for cell, source in zip(cells, old, strict=True):
             if cell is not source:
                 cell.cell_contents = self(source.cell_contents)
@@ -178,7 +177,7 @@ class Copier:
 
 
 def _closed_over(function: Any) -> list[Any] | None:
-    """The values that a function carries with it. None for anything that is no function."""
+    """Return the values that a function carries with it, or None if it is not a function."""
     if isinstance(function, MethodType):
         return [function.__func__, function.__self__]
     if isinstance(function, functools.partial):
@@ -188,15 +187,18 @@ def _closed_over(function: Any) -> list[Any] | None:
     if not isinstance(function, FunctionType):
         return None
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return [*_held(function.__closure__ or ()), *defaults]
+    return [*_contents(function.__closure__ or ()), *defaults]
 
 
-def _held(cells: Any) -> list[Any]:
+def _contents(cells: Any) -> list[Any]:
     return [cell.cell_contents for cell in cells if cell != CellType()]  # some may be empty
 
 
 def _has_state_for_weights(optimizer: Any) -> bool:
-    """Such state is kept by the weights' ids, so a copy could not use it."""
+    """Tell whether an optimizer has state, which is keyed by weights' ids and useless to a copy.
+
+    An unbuilt optimizer has at most two variables: its step count and its learning rate.
+    """
     return len(optimizer.variables) > 2 or bool(optimizer.iterations.numpy())
 
 
@@ -205,7 +207,7 @@ def _package(cls: type) -> str:
 
 
 def _is_made_of_attributes(value: Any) -> bool:
-    """Whether an object with copies of these attributes is a whole copy of it."""
+    """Tell whether a blank object with copies of the value's attributes is a whole copy of it."""
     cls = type(value)
     if is_layer(value) or isinstance(value, (SimpleNamespace, tf.Module, tf.random.Generator)):
         return True
@@ -218,25 +220,10 @@ def _is_made_of_attributes(value: Any) -> bool:
     except TypeError:  # it has a part that is not written in Python
         return False
     # Slots and enumerations have state that is in no attribute.
-    return not any(vars(base).get("__slots__") for base in cls.__mro__) and not hasattr(
-        cls, "__members__"
-    )
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    return not has_slots and not hasattr(cls, "__members__")
 
 
 def _blank(cls: type) -> Any:
+    """Make an instance without running its constructor."""
     return cls() if cls is SimpleNamespace else object.__new__(cls)
-
-
-def _variable_copy(variable: Variable) -> Variable:
-    if isinstance(variable, AutoCastVariable):
-        return type(variable)(_variable_copy(variable._variable))
-    options = {"trainable": variable.trainable, "aggregation": variable.aggregation}
-    options["synchronization"] = variable.synchronization
-    if isinstance(variable, keras.Variable):
-        options |= {"dtype": variable.dtype, "autocast": variable._autocast, "name": variable.name}
-        new = keras.Variable(variable.numpy(), **options)
-        new.regularizer, new.constraint = variable.regularizer, variable.constraint
-    else:
-        new = tf.Variable(variable.numpy(), constraint=variable.constraint, **options)
-    set_path(new, path_of(variable))
-    return new

@@ -1,10 +1,11 @@
-"""The two Keras and tfmot, imported without changing what `tf.keras` means."""
+"""Importing the two Keras and tfmot, and telling which Keras an object belongs to.
 
-import inspect
-import json
+Throughout kqat, a value of type `Keras` is one of the modules `keras` and `tf_keras`. Code gets it
+from `keras_of(layer)`, and then uses it as it would use `keras`.
+"""
+
 import os
 import re
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -12,14 +13,18 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.models.functional import Functional
 
 from kqat.core.errors import KqatError
-from kqat.core.files import PathLike, expanded
 
 
 @contextmanager
 def _legacy_switch_contained() -> Iterator[None]:
-    """Importing tfmot sets TF_USE_LEGACY_KERAS, which decides what `tf.keras` is on first use."""
+    """Keep the import of tfmot from changing what `tf.keras` means in the user's program.
+
+    That import sets TF_USE_LEGACY_KERAS, which `tf.keras` reads on its first use. So this uses
+    `tf.keras` first, and restores the variable afterwards.
+    """
     _ = tf.keras.layers
     before = os.environ.get("TF_USE_LEGACY_KERAS")
     try:
@@ -33,53 +38,46 @@ def _legacy_switch_contained() -> Iterator[None]:
 with _legacy_switch_contained():
     import tensorflow_model_optimization as tfmot
     import tf_keras
-    from tensorflow_model_optimization.python.core.clustering.keras.cluster_wrapper import (
-        ClusterWeights as TfmotClustering,
-    )
-    from tensorflow_model_optimization.python.core.quantization.keras.quantize_annotate import (
-        QuantizeAnnotate as TfmotAnnotation,
-    )
-    from tensorflow_model_optimization.python.core.sparsity.keras.pruning_wrapper import (
-        PruneLowMagnitude as TfmotPruning,
-    )
+    from tensorflow_model_optimization.python.core.clustering.keras import cluster_wrapper
+    from tensorflow_model_optimization.python.core.quantization.keras import quantize_annotate
+    from tensorflow_model_optimization.python.core.sparsity.keras import pruning_wrapper
     from tf_keras.src.engine.functional import Functional as LegacyFunctional
-    from tf_keras.src.engine.keras_tensor import KerasTensor as LegacyKerasTensor
-    from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
-
-__all__ = [
-    "AutoCastVariable",
-    "LegacyFunctional",
-    "LegacyKerasTensor",
-    "TfmotAnnotation",
-    "TfmotClustering",
-    "TfmotPruning",
-]
 
 KERASES = (keras, tf_keras)
 TfmotQuantizeConfig: Any = tfmot.quantization.keras.QuantizeConfig
 TfmotQuantizer: Any = tfmot.quantization.keras.quantizers.Quantizer
-TFMOT_QUANTIZERS = {
-    name: value
-    for name, value in vars(tfmot.quantization.keras.quantizers).items()
-    if inspect.isclass(value)
-}
+TfmotAnnotation = quantize_annotate.QuantizeAnnotate
+TfmotClustering = cluster_wrapper.ClusterWeights
+TfmotPruning = pruning_wrapper.PruneLowMagnitude
 
+# The two Keras share no base class, so these aliases only tell the reader what is meant.
 Keras = ModuleType
 Layer = Any
 Model = Any
 Variable = Any
 Shape = tuple[int | None, ...]
 
-# Keras 3 asks only for the hook methods; tf_keras also reads private attributes of its own class.
+# This base class serves both Keras. Keras 3 only calls a callback's hook methods, whereas tf_keras
+# also reads private attributes of its own class.
 Callback: Any = tf_keras.callbacks.Callback
 
 
 def is_keras3(module: Keras) -> bool:
+    """Tell whether `module` is Keras 3, and not `tf_keras`."""
     return module is keras
 
 
+def functional_class(module: Keras) -> type:
+    """Return the class of the models that `module.Model(inputs, outputs)` makes."""
+    return Functional if is_keras3(module) else LegacyFunctional
+
+
 def keras_of(layer: Layer) -> Keras:
-    """The Keras that a layer or model belongs to."""
+    """Return the module, `keras` or `tf_keras`, that a layer or a model belongs to.
+
+    Raises:
+        KqatError: If the value is not a layer, a model or a Keras 3 operation.
+    """
     if isinstance(layer, keras.Operation):
         return keras
     if isinstance(layer, tf_keras.layers.Layer):
@@ -88,46 +86,40 @@ def keras_of(layer: Layer) -> Keras:
 
 
 def is_layer(value: object) -> bool:
-    """False for Keras 3's bare operations, such as `x + y`, which have no weights or policy."""
+    """Tell whether a value is a layer or a model of either Keras.
+
+    Keras 3's bare operations, such as `x + y`, are not layers. They have no weights or dtype
+    policy.
+    """
     return isinstance(value, (keras.layers.Layer, tf_keras.layers.Layer))
 
 
 def is_model(value: object) -> bool:
+    """Tell whether a value is a model of either Keras."""
     return isinstance(value, (keras.Model, tf_keras.Model))
 
 
 def is_stock(layer: Layer) -> bool:
-    """Whether the layer is Keras's own, and not of a class of the user's."""
+    """Tell whether the layer's class is one that Keras ships, and not the user's or a subclass."""
     return is_stock_class(type(layer))
 
 
 def is_stock_class(definition: Any) -> bool:
-    """Whether a class or a function is Keras's or TensorFlow's own."""
+    """Tell whether a class or a function is defined by Keras or TensorFlow, or is `object`."""
     package = (getattr(definition, "__module__", None) or "").split(".")[0]
     return package in ("keras", "tf_keras", "tensorflow") or definition is object
 
 
 def is_variable(value: object) -> bool:
+    """Tell whether a value is a Keras 3 variable or a TensorFlow variable."""
     return isinstance(value, (keras.Variable, tf.Variable))
 
 
-def load_model(path: PathLike) -> Model:
-    """Open a `.keras` file with the Keras that wrote it, in safe mode and without compiling."""
-    try:
-        with zipfile.ZipFile(expanded(path)) as archive:
-            version = json.loads(archive.read("metadata.json"))["keras_version"]
-    except OSError as error:
-        raise KqatError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise KqatError(
-            f"'{path}' is not a whole .keras file. Write one with model.save('NAME.keras')."
-        ) from error
-    module = tf_keras if version.startswith("2.") else keras
-    return module.models.load_model(os.fspath(expanded(path)), compile=False, safe_mode=True)
-
-
 def reason_of(error: Exception) -> str:
-    """The line of an error that says why, without the call context that Keras adds."""
+    """Return the one line of an error that says why, for quoting in a message of kqat's.
+
+    Colour codes, AutoGraph's traceback and the call context that Keras adds are removed.
+    """
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     # AutoGraph puts a traceback before the reason.
     text = re.sub(

@@ -1,51 +1,39 @@
-"""Writing a layer once, for both Keras and for tfmot's configs."""
+"""Writing a layer once, for both Keras and for tfmot's configs.
 
-import inspect
+A Keras layer must derive from the `Layer` class of one Keras. kqat's layers derive from
+`PortableLayer`, which makes a concrete subclass for each. `layers/base.py` builds on these classes.
+"""
+
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
-from tf_keras.src.saving.legacy.saved_model.utils import keras_option_scope, should_save_traces
+from tf_keras.src.engine.keras_tensor import KerasTensor as LegacyKerasTensor
 
 from kqat.core.compat.calling import note_scoring
-from kqat.core.compat.kerases import (
-    KERASES,
-    TFMOT_QUANTIZERS,
-    Keras,
-    Layer,
-    LegacyKerasTensor,
-    TfmotQuantizeConfig,
-    TfmotQuantizer,
-    Variable,
-    is_keras3,
-    keras_of,
-    tf_keras,
-)
+from kqat.core.compat.kerases import KERASES, Keras, Layer, Variable, tf_keras
 from kqat.core.compat.reading import depthwise_kernel
+from kqat.core.compat.variables import add_variable
 
-
-def register(cls: Any) -> Any:
-    for module in KERASES:
-        module.saving.register_keras_serializable("kqat")(cls)
-    return cls
-
-
-class _LayerBase:
-    """The surface of a Keras layer, for type checkers. At run time it is an empty class."""
-
-
-LayerBase: Any = _LayerBase
+# A base of type Any lets type checkers accept the members that Keras's layer class adds later.
+LayerBase: Any = object
 
 
 class PortableLayer(LayerBase):
-    """A layer that is written once; `cls.of(keras)` is its registered class in that Keras."""
+    """The base of a layer that is written once for both Keras.
+
+    Defining a subclass also defines and registers two concrete classes of the same name, one in
+    each Keras. Make a layer with `MyLayer.of(keras_module)(...)`. It is an instance of `MyLayer`.
+
+    Attributes:
+        keras: The Keras module that the concrete class belongs to.
+    """
 
     keras: Keras
     _classes: dict[Keras, type]
 
     def __init_subclass__(cls) -> None:
-        if "keras" in vars(cls):
+        if "keras" in vars(cls):  # one of the concrete classes that the loop below makes
             return
         cls._classes = {}
         for module in KERASES:
@@ -55,13 +43,19 @@ class PortableLayer(LayerBase):
 
     @classmethod
     def of(cls, module: Keras) -> Any:
+        """Return this layer's concrete class in the Keras `module`."""
         return cls._classes[module]
 
 
 class DeclaredLayer(PortableLayer):
-    """A layer that states its outputs, which spares Keras a trace of `call` to find them."""
+    """A portable layer that declares its output shapes, so that Keras need not trace `call`.
 
-    # tf_keras would pass a skipped layer's mask on, as a decorated `call` seems to take anything.
+    A subclass implements `output_specs`, and makes all its variables in its constructor. The other
+    methods answer the hooks, some of them private, by which each Keras asks for shapes and losses.
+    """
+
+    # A decorated `call` seems to take any argument, so tf_keras would otherwise pass it the mask of
+    # a layer that is kept in float.
     _expects_mask_arg = False
 
     def __init__(self, **kwargs: Any) -> None:
@@ -70,33 +64,41 @@ class DeclaredLayer(PortableLayer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable":
-            # Keras 3 skips an assignment that changes nothing here, and a part may still differ.
+            # Keras 3 skips an assignment that changes nothing here, but inner layers may differ.
             type(self).trainable.fset(self, value)
         else:
             super().__setattr__(name, value)
 
     def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
+        """Return the shape and type of each output.
+
+        Args:
+            inputs: The symbolic inputs of the call.
+            site: Which of the layer's call sites in the model this is.
+        """
         raise NotImplementedError
 
     def compute_output_spec(self, inputs: list[Any], site: int = 0, **_: Any) -> list[Any]:
+        """Give Keras 3 the symbolic outputs of a call."""
         specs = self.output_specs(inputs, site)
         return [keras.KerasTensor(tuple(spec.shape), spec.dtype.name) for spec in specs]
 
     def _infer_output_signature(self, inputs: Any, args: Any, kwargs: Any, masks: Any) -> Any:
+        """Give tf_keras the symbolic outputs of a call."""
         specs = self.output_specs(inputs, kwargs.get("site", 0))
         return [LegacyKerasTensor(spec) for spec in specs]
 
     def get_config(self) -> dict[str, Any]:
-        dtype = self.dtype_policy.name
-        return {"name": self.name, "trainable": self.trainable, "dtype": dtype}
+        return {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
 
     def _get_own_losses(self) -> list[tf.Tensor]:
+        """Give Keras 3 the losses that a call added, and note that a loss is being computed."""
         note_scoring()
         return super()._get_own_losses()
 
     @property
     def _eager_losses(self) -> list[tf.Tensor]:
-        """Where tf_keras looks for the losses that a call added."""
+        """Give tf_keras the losses that a call added, and note that a loss is being computed."""
         note_scoring()
         return tf_keras.layers.Layer._eager_losses.fget(self) if self.keras is tf_keras else []
 
@@ -105,50 +107,15 @@ class DeclaredLayer(PortableLayer):
         tf_keras.layers.Layer._eager_losses.fset(self, losses)
 
     def get_build_config(self) -> None:
-        """The constructor makes every variable."""
-
-
-def add_variable(layer: Layer, name: str, value: Any, trainable: bool, **options: Any) -> Variable:
-    """A variable that reads as float32 under any dtype policy."""
-    value = np.asarray(value)
-    autocast = "autocast" if is_keras3(keras_of(layer)) else "experimental_autocast"
-    return layer.add_weight(
-        name=name,
-        shape=value.shape,
-        dtype=value.dtype.name if value.dtype.kind in "iub" else "float32",
-        initializer=lambda shape, dtype=None, **_: tf.constant(value, dtype),
-        trainable=trainable,
-        **{autocast: False},
-        **options,
-    )
-
-
-def serialize(module: Keras, value: Any) -> Any:
-    return None if value is None else module.saving.serialize_keras_object(value)
-
-
-def deserialize(module: Keras, config: Any) -> Any:
-    """Rebuild a serialized object. Anything else is returned as it is."""
-    if not isinstance(config, dict):
-        return config
-    # A quantizer is no Keras object, so its owner may have registered it with either Keras.
-    other = tf_keras if is_keras3(module) else keras
-    name = config.get("registered_name") or config.get("class_name", "")
-    known = TFMOT_QUANTIZERS.get(name) or other.saving.get_registered_object(name)
-    is_portable = inspect.isclass(known) and issubclass(
-        known, (TfmotQuantizer, TfmotQuantizeConfig)
-    )
-    extra = {name: known} if is_portable and not module.saving.get_registered_object(name) else {}
-    is_old_form = "module" not in config  # as in a SavedModel, where it is found by its name alone
-    for package in (module.layers, module.regularizers, module.constraints) if is_old_form else ():
-        extra |= {name: getattr(package, name)} if hasattr(package, name) else {}
-    # tf_keras writes an .h5 file's inner objects in its new form, and would read the old.
-    with keras_option_scope(should_save_traces(), is_old_form):
-        return module.saving.deserialize_keras_object(config, custom_objects=extra)
+        """Save nothing about building, as the constructor makes every variable."""
 
 
 class TfmotView:
-    """A layer as tfmot's configs and quantizers expect to find it, in either Keras."""
+    """A proxy that makes a layer of either Keras look as tfmot's configs and quantizers expect.
+
+    tfmot was written for `tf_keras`. The proxy supplies that Keras's `depthwise_kernel` and the
+    argument order of its `add_weight`, and passes `isinstance` checks for the layer's class.
+    """
 
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
@@ -165,12 +132,7 @@ class TfmotView:
     def add_weight(self, name: str, shape: Any = None, **options: Any) -> Variable:
         initializer = options.pop("initializer", None) or "zeros"
         dtype = options.pop("dtype", None) or "float32"
-        make = (
-            tf_keras.initializers.get(initializer) if isinstance(initializer, str) else initializer
-        )
-        value = make(tuple(tf.TensorShape(shape or ())), dtype=tf.as_dtype(dtype).name)
+        if isinstance(initializer, str):
+            initializer = tf_keras.initializers.get(initializer)
+        value = initializer(tuple(tf.TensorShape(shape or ())), dtype=tf.as_dtype(dtype).name)
         return add_variable(self._layer, name, value, options.pop("trainable", True), **options)
-
-
-def as_tf_variable(variable: Variable) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable

@@ -1,4 +1,8 @@
-"""What a model of either Keras holds: its layers, weights, ends and calls."""
+"""Reading a model of either Keras: its layers, weights, inputs, outputs and calls.
+
+Keras keeps most of this under private names, which differ between the two. Nothing here changes the
+model.
+"""
 
 import functools
 import inspect
@@ -11,30 +15,44 @@ import tensorflow as tf
 from kqat.core.compat.kerases import Layer, Model, Variable, is_keras3, is_layer, keras_of
 
 
-def parts(layer: Layer) -> list[Layer]:
-    """The layer and everything callable inside it, Keras 3's bare operations included."""
+def layer_tree(layer: Layer) -> list[Layer]:
+    """Return the layer itself, and then every layer inside it at any depth, each once.
+
+    Keras 3's bare operations, such as `x + y` in a functional model, are included. Filter the
+    result with `is_layer` where weights or a dtype policy are needed.
+    """
     if not is_layer(layer):
         return [layer]
     layers = list(layer._flatten_layers())
     graphs = [graph for graph in layers if isinstance(graph, keras.Function)]
     operations = [operation for graph in graphs for operation in graph.operations]
-    return list({id(part): part for part in layers + operations}.values())
+    return list({id(inner): inner for inner in layers + operations}.values())
 
 
 def children(layer: Layer) -> list[Layer]:
-    """The layers that this very layer holds."""
+    """Return the layers that `layer` holds directly."""
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
 def added_losses(layer: Layer) -> list[tf.Tensor]:
-    """The losses that calls of this very layer have added."""
+    """Return the losses that calls of this layer have added, without those of its inner layers."""
     if not is_layer(layer):
         return []
     return list(layer._get_own_losses() if is_keras3(keras_of(layer)) else layer._eager_losses)
 
 
 class WeightFacts(NamedTuple):
-    """A variable, the layer that holds it, and how it is trained."""
+    """A variable, the layer that holds it, and how it is trained.
+
+    Attributes:
+        variable: The variable.
+        owner: The layer that holds it directly.
+        name: Its short name, such as "kernel".
+        learnable: Whether it is trained whenever its layer is not frozen.
+        frozen: Whether it is missing from the model's trainable weights at present.
+        regularizer: Its regularizer, or None.
+        constraint: Its constraint, or None.
+    """
 
     variable: Variable
     owner: Layer
@@ -46,7 +64,10 @@ class WeightFacts(NamedTuple):
 
 
 def _legacy_regularizer(loss: Callable[[], Any]) -> tuple[Variable, Any] | None:
-    """tf_keras keeps a weight's regularizer only inside the closure that computes its loss."""
+    """Return the (variable, regularizer) behind a tf_keras loss function, or None for other losses.
+
+    tf_keras keeps a weight's regularizer only inside the closure that computes its loss.
+    """
     inner = loss.args[0] if isinstance(loss, functools.partial) and loss.args else None
     if isinstance(inner, functools.partial) and inner.func.__name__ == "_loss_for_variable":
         return inner.args[0], inspect.getclosurevars(inner.func).nonlocals["regularizer"]
@@ -54,7 +75,7 @@ def _legacy_regularizer(loss: Callable[[], Any]) -> tuple[Variable, Any] | None:
 
 
 def weight_facts(model: Model | None) -> Iterator[WeightFacts]:
-    """Those of each variable in a model or layer. Anything else has none."""
+    """Describe each variable in a model or layer, at any depth. Any other value yields nothing."""
     if model is None or not is_layer(model):
         return
     trained = {id(variable) for variable in model.trainable_weights}
@@ -80,58 +101,67 @@ def weight_facts(model: Model | None) -> Iterator[WeightFacts]:
 
 
 def path_of(variable: Variable) -> str:
-    """The variable's name, behind those of the layers in which it was made."""
+    """Return the variable's name behind those of its layers, such as "dense/kernel"."""
     return variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
 
 
 def held_metrics(layer: Layer) -> list[Any]:
-    """The list of the metrics that this very layer reports. Appending to it adds one."""
+    """Return the layer's own list of the metrics that it holds directly. Appending adds one."""
     return layer._metrics if is_layer(layer) else []
 
 
 def handles(variable: Variable) -> list[tf.Tensor]:
-    """The resources by which a traced graph may read the variable, one a replica."""
+    """Return the resource handles by which a graph may read the variable, one for each replica."""
     backing = variable._value if isinstance(variable, keras.Variable) else variable
     return [copy.handle for copy in replica_copies(backing)]
 
 
 def replica_copies(variable: tf.Variable) -> list[tf.Variable]:
-    """A distributed variable's copy on each replica. Any other is its own only copy."""
+    """Return a distributed variable's copy on each replica, or else just the variable itself."""
     is_distributed = isinstance(variable, tf.distribute.DistributedValues)
     return list(variable.values) if is_distributed else [variable]
 
 
 def deferred_losses(layer: Layer) -> list[Callable[[], Any]]:
-    """What tf_keras's `add_loss(lambda: ...)` registered on this very layer."""
+    """Return the functions given to this layer's `add_loss`, which only tf_keras allows.
+
+    Weight regularizers, which tf_keras keeps in the same list, are left out.
+    """
     if is_keras3(keras_of(layer)):
         return []
     return [loss for loss in layer._callable_losses if not _legacy_regularizer(loss)]
 
 
 def depthwise_kernel(layer: Layer) -> Variable:
-    """A convolution's first kernel. Keras 3's depthwise layers call theirs just `kernel`."""
+    """Return a convolution's `depthwise_kernel` if it has one, and otherwise its `kernel`.
+
+    Keras 3's depthwise layers call theirs just `kernel`.
+    """
     return layer.depthwise_kernel if hasattr(layer, "depthwise_kernel") else layer.kernel
 
 
-class Ends(NamedTuple):
+class GraphIO(NamedTuple):
     """A functional model's symbolic inputs and outputs, nested as its caller sees them."""
 
     inputs: Any
     outputs: Any
 
 
-def ends(model: Model) -> Ends | None:
-    """None for a model that has no graph: a subclassed one, or a Sequential with no input."""
+def graph_io(model: Model) -> GraphIO | None:
+    """Return a model's symbolic inputs and outputs, nested as its caller sees them.
+
+    Returns None for a model that has no graph: a subclassed one, or a Sequential with no input.
+    """
     graph = _graph_of(model)
     if graph is None:
         return None
     if is_keras3(keras_of(model)):
-        return Ends(untracked(graph._inputs_struct), untracked(graph._outputs_struct))
-    return Ends(untracked(graph._nested_inputs), untracked(graph._nested_outputs))
+        return GraphIO(untracked(graph._inputs_struct), untracked(graph._outputs_struct))
+    return GraphIO(untracked(graph._nested_inputs), untracked(graph._nested_outputs))
 
 
 def _graph_of(model: Model) -> Model | None:
-    """The functional model that holds the graph: the model itself, or a Sequential's inner one."""
+    """Return the functional model that holds the graph: the model, or a Sequential's inner one."""
     if not is_keras3(keras_of(model)):
         return model if model._is_graph_network or model.inputs else None
     if isinstance(model, keras.Function):
@@ -140,7 +170,7 @@ def _graph_of(model: Model) -> Model | None:
 
 
 def untracked(structure: Any) -> Any:
-    """The same nesting, without Keras's tracking containers."""
+    """Rebuild a nested value with plain lists, tuples and dicts, not Keras's tracked ones."""
     if isinstance(structure, dict):
         return {key: untracked(value) for key, value in structure.items()}
     if isinstance(structure, list):
@@ -151,43 +181,47 @@ def untracked(structure: Any) -> Any:
 
 
 def producer(tensor: Any) -> Layer:
-    """The layer that gave a symbolic tensor."""
+    """Return the layer or operation that gave a symbolic Keras tensor."""
     return tensor._keras_history[0]
 
 
 def output_names(model: Model) -> list[str]:
+    """Return the name of each output of a functional model, in flat order."""
     names = None if is_keras3(keras_of(model)) else model.output_names
     return list(names or [producer(y).name for y in model.outputs])
 
 
 def objectives(model: Model) -> tuple[Any, Any]:
-    """The loss and the metrics that the model was compiled with."""
+    """Return the `loss` and `metrics` arguments that the model was compiled with."""
     holder = model._compile_metrics if is_keras3(keras_of(model)) else model.compiled_metrics
     return untracked(model.loss), None if holder is None else untracked(holder._user_metrics)
 
 
 class KerasCall(NamedTuple):
-    """One call of a layer in a functional model, with its symbolic tensors in the flat order."""
+    """One call of a layer in a functional model. `inputs` and `outputs` are flat and symbolic."""
 
     layer: Layer
     inputs: list[Any]
     outputs: list[Any]
     kwargs: dict[str, Any]
-    argument: Any  # the first, nested as it was given
+    argument: Any  # the call's first argument, nested as it was given
 
 
 def layer_calls(model: Model) -> Iterator[KerasCall]:
-    """A functional model's calls in an order in which they can run."""
-    new = is_keras3(keras_of(model))
+    """Yield a functional model's layer calls, each after those that it reads from.
+
+    Input layers are left out, and a nested model counts as one call.
+    """
+    keras3 = is_keras3(keras_of(model))
     graph: Any = _graph_of(model)
     for depth in sorted(graph._nodes_by_depth, reverse=True):
         for node in graph._nodes_by_depth[depth]:
             if not node.is_input:
-                args = node.arguments.args if new else node.call_args
-                kwargs = node.arguments.kwargs if new else node.call_kwargs
+                args = node.arguments.args if keras3 else node.call_args
+                kwargs = node.arguments.kwargs if keras3 else node.call_kwargs
                 yield KerasCall(
-                    node.operation if new else node.layer,
-                    list(node.input_tensors if new else node.keras_inputs),
+                    node.operation if keras3 else node.layer,
+                    list(node.input_tensors if keras3 else node.keras_inputs),
                     tf.nest.flatten(node.outputs),
                     kwargs,
                     untracked(args[0] if args else kwargs.get("inputs")),

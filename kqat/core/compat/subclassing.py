@@ -1,11 +1,15 @@
-"""Giving a functional model the methods of the user's own model class."""
+"""Giving a functional model the methods and attributes of the user's model class.
+
+`convert/own_steps/` changes the class of a quantized model, so that it keeps a custom `train_step`.
+These functions tell the user's members from Keras's, and make that change.
+"""
 
 import functools
 import inspect
 from typing import Any
 
 from kqat.core.compat.kerases import Keras, Model, is_keras3, is_stock_class, keras_of
-from kqat.core.compat.reading import ends
+from kqat.core.compat.reading import graph_io
 from kqat.core.compat.tracing import recursion_room
 
 # The attributes that Keras gives a model only if it is subclassed, built or trained.
@@ -17,13 +21,17 @@ _SET_IN_USE = (
 
 
 def own_members(cls: type) -> dict[str, Any]:
-    """By name, what a model class and its bases define beyond Keras's own classes."""
+    """Return, by name, what a model class and its bases define beyond Keras's own classes."""
     bases = [base for base in reversed(cls.__mro__) if not is_stock_class(base)]
     return {name: member for base in bases for name, member in vars(base).items()}
 
 
 def graph_members(network: Model) -> dict[str, Any]:
-    """What makes a model run its graph. It must come before the user's `call` and its like."""
+    """Return, by name, the class members by which a functional model runs and saves its graph.
+
+    In a class that also derives from the user's, these must override the user's `call` and the
+    like.
+    """
     functional, module = type(network), keras_of(network)
     bases = {*functional.__mro__, module.Sequential} - set(module.Model.__mro__)
     names = {"__call__", "build", "compute_mask", "compute_output_shape", "compute_output_spec"}
@@ -42,27 +50,30 @@ def change_class(network: Model, cls: type) -> None:
 
 
 def set_attribute(model: Model, name: str, value: Any) -> None:
-    """Set and track an attribute, without the checks that the user's class may add."""
+    """Set an attribute so that Keras tracks it, bypassing any `__setattr__` of the user's class."""
     keras_of(model).Model.__setattr__(model, name, value)
 
 
 def graph_config(model: Model) -> dict[str, Any]:
-    """The configuration of a functional model's graph, whatever its class says."""
+    """Return the config of a functional model's graph, even if its class overrides `get_config`."""
     module = keras_of(model)
     with recursion_room():
-        config = module.Model(*ends(model) or (), name=model.name).get_config()
+        config = module.Model(*graph_io(model) or (), name=model.name).get_config()
     return {**config, "trainable": model.trainable}
 
 
 def own_attributes(model: Model) -> dict[str, Any]:
-    """By name, the attributes of a model that are not Keras's."""
+    """Return, by name, the instance attributes of a model that Keras itself did not set."""
     taken = framework_attributes(keras_of(model))
     return {name: value for name, value in vars(model).items() if name not in taken}
 
 
 @functools.cache
 def framework_attributes(module: Keras) -> frozenset[str]:
-    """The attributes that Keras itself keeps on a model."""
+    """Return the names of the attributes that Keras itself keeps on a model.
+
+    They are read from small compiled models, so that they fit whichever release is installed.
+    """
     x = module.Input((1,), name="input")
     models = [
         module.Model(x, module.layers.Identity(name="output")(x), name="blank"),

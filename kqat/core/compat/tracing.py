@@ -1,11 +1,14 @@
-"""Tracing and freezing graphs, for which TensorFlow has only private means."""
+"""Tracing and freezing TensorFlow graphs, for which TensorFlow has only private means.
 
-import functools
+`convert/capture/` traces models with these functions, and the exporters freeze the layers that stay
+in float. The last three change a setting of the whole process, under a lock, and restore it.
+"""
+
 import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,46 +22,52 @@ EXCLUSIVE = threading.RLock()
 
 
 class _ScratchGraph(tf.__internal__.FuncGraph):
-    """A graph that is only looked at."""
+    """A graph that is only inspected, and never run or saved."""
 
 
 def new_graph(name: str) -> Any:
-    """An empty graph that can capture eager tensors and variables. It never runs."""
+    """Make a graph to trace into. It can capture eager tensors and variables, but never runs."""
     return _ScratchGraph(name)
 
 
 def is_scratch_graph(graph: Any) -> bool:
-    """Whether `new_graph` made this graph."""
+    """Tell whether `new_graph` made this graph."""
     return isinstance(graph, _ScratchGraph)
 
 
 def is_variable_handle(handle: tf.Tensor) -> bool:
+    """Tell whether an eager resource handle is a variable's, and not a lookup table's, say."""
     return bool(getattr(handle._handle_data, "shape_and_type", None))
 
 
 def resource_value(handle: tf.Tensor) -> np.ndarray:
-    """The value of the variable that an eager resource stands for."""
+    """Read the value of the variable that an eager resource handle stands for."""
     dtype = handle._handle_data.shape_and_type[0].dtype
     return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy()
 
 
 def with_autograph(function: Callable) -> Callable:
-    """The function as AutoGraph converts it, even where AutoGraph has been turned off."""
-    return tf.__internal__.autograph.tf_convert(function, _autograph_on())
-
-
-@functools.cache
-def _autograph_on() -> Any:
-    context = tf.__internal__.autograph.control_status_ctx()
-    return type(context)(status=type(context.status).ENABLED)
+    """Return the function as AutoGraph converts it, even where AutoGraph has been turned off."""
+    current = tf.__internal__.autograph.control_status_ctx()
+    enabled = type(current)(status=type(current.status).ENABLED)
+    return tf.__internal__.autograph.tf_convert(function, enabled)
 
 
 def frozen_function(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
-    """The function's trace, with each variable as a constant."""
+    """Trace a function, and replace each variable that it reads by a constant.
+
+    Args:
+        function: A function of tensors.
+        specs: The shape and type of each of its arguments.
+
+    Returns:
+        A concrete function. Its control flow stays in functional form (`If` and `While`).
+    """
     traced = tf.function(function).get_concrete_function(*specs)
 
     def matters(record: logging.LogRecord) -> bool:
-        return "CollectionDef" not in str(record.msg)  # on Keras 3's variables, which it drops
+        # TensorFlow warns that it drops a collection of Keras 3's variables, which is harmless.
+        return "CollectionDef" not in str(record.msg)
 
     tf.get_logger().addFilter(matters)
     try:
@@ -68,7 +77,14 @@ def frozen_function(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]
 
 
 def inlined_call(call: tf.Operation) -> list[tf.Tensor] | None:
-    """Copy a called graph's operators into the caller's. None if it changes a variable."""
+    """Copy the operators of a called function into the graph that is being built.
+
+    Args:
+        call: A `PartitionedCall` or `StatefulPartitionedCall`, such as a loaded SavedModel makes.
+
+    Returns:
+        The tensors that replace the call's results, or None if the function changes a variable.
+    """
     definition = call.graph._get_function(call.get_attr("f").name).cached_definition
     if any(node.op.startswith(("Assign", "ResourceScatter")) for node in definition.node_def):
         return None
@@ -82,43 +98,40 @@ def inlined_call(call: tf.Operation) -> list[tf.Tensor] | None:
 
 
 def same_operator(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """The results of an operator like `op`, on these inputs in the graph that is being built."""
+    """Add an operator like `op`, on `inputs`, to the default graph, and return its results."""
     attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
     dtypes, graph = [y.dtype for y in op.outputs], tf.compat.v1.get_default_graph()
     return list(graph.create_op(op.type, list(inputs), dtypes, attrs=attrs).outputs)
 
 
 @contextmanager
-def functions_inlined() -> Iterator[None]:
-    """Let code that is decorated with `tf.function` show its operators in the graph around it."""
+def _process_setting(read: Callable[[], Any], write: Callable, value: Any) -> Iterator[None]:
+    """Set a process-wide setting to `value` for a `with` block, and hold the lock meanwhile."""
     with EXCLUSIVE:
-        before = tf.config.functions_run_eagerly()
-        tf.config.run_functions_eagerly(True)
+        before = read()
+        write(value)
         try:
             yield
         finally:
-            tf.config.run_functions_eagerly(before)
+            write(before)
 
 
-@contextmanager
-def in_full_precision() -> Iterator[None]:
-    """Recent GPUs multiply in TF32 by default, whose 10 bits are too few for a 16-bit layer."""
-    with EXCLUSIVE:
-        before = tf.config.experimental.tensor_float_32_execution_enabled()
-        tf.config.experimental.enable_tensor_float_32_execution(False)
-        try:
-            yield
-        finally:
-            tf.config.experimental.enable_tensor_float_32_execution(before)
+def functions_inlined() -> AbstractContextManager[None]:
+    """Return a context in which a `tf.function` leaves its operators in the graph around it."""
+    return _process_setting(tf.config.functions_run_eagerly, tf.config.run_functions_eagerly, True)
 
 
-@contextmanager
-def recursion_room() -> Iterator[None]:
-    """Keras walks a graph by recursion, a frame or two for each layer."""
-    with EXCLUSIVE:
-        before = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(before, 100_000))
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(before)
+def in_full_precision() -> AbstractContextManager[None]:
+    """Return a context in which GPUs multiply in full float32.
+
+    Recent GPUs use TF32 by default, whose 10 bits of mantissa are too few for a 16-bit layer.
+    """
+    is_enabled = tf.config.experimental.tensor_float_32_execution_enabled
+    enable = tf.config.experimental.enable_tensor_float_32_execution
+    return _process_setting(is_enabled, enable, False)
+
+
+def recursion_room() -> AbstractContextManager[None]:
+    """Return a context with a high recursion limit, since Keras walks a graph by recursion."""
+    limit = max(sys.getrecursionlimit(), 100_000)
+    return _process_setting(sys.getrecursionlimit, sys.setrecursionlimit, limit)

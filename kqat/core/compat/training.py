@@ -1,4 +1,7 @@
-"""Where the optimizers, metrics and layers of the two Keras differ for training."""
+"""The differences between the two Keras in optimizers, metrics and distributed training.
+
+`callbacks.py` and the training loop in `training/` use these functions.
+"""
 
 from typing import Any
 
@@ -6,14 +9,14 @@ import keras
 import tensorflow as tf
 
 from kqat.core.compat.kerases import KERASES, Layer, Model, Variable, is_keras3, keras_of, tf_keras
-from kqat.core.compat.portable import as_tf_variable
-from kqat.core.compat.reading import parts
+from kqat.core.compat.reading import layer_tree
+from kqat.core.compat.variables import as_tf_variable
 
 _LOSS_SCALING = tuple(module.mixed_precision.LossScaleOptimizer for module in KERASES)
 
 
 def next_learning_rate(optimizer: Any) -> float:
-    """The rate of the coming step. tf_keras's `learning_rate` is that of the last one."""
+    """Return the coming step's learning rate. tf_keras's `learning_rate` is the last step's."""
     optimizer = _without_loss_scaling(optimizer)
     is_behind = isinstance(optimizer, tf_keras.optimizers.Optimizer)
     rate = optimizer._learning_rate if is_behind else optimizer.learning_rate
@@ -23,7 +26,10 @@ def next_learning_rate(optimizer: Any) -> float:
 
 
 def optimizer_variables(optimizer: Any) -> list[Variable]:
-    """All that resuming needs. tf_keras leaves the loss scale out of `variables`."""
+    """Return all the optimizer's variables that resuming needs.
+
+    That includes a dynamic loss scale, which tf_keras leaves out of `variables`.
+    """
     if isinstance(optimizer, tf_keras.mixed_precision.LossScaleOptimizer) and optimizer.dynamic:
         scale = optimizer._loss_scale
         return [*optimizer.variables, scale.current_loss_scale, scale.counter]
@@ -31,14 +37,19 @@ def optimizer_variables(optimizer: Any) -> list[Variable]:
 
 
 def build_optimizer(optimizer: Any, variables: list[Variable]) -> None:
-    """Make the optimizer's own variables."""
+    """Make the optimizer's own variables, such as momentum, for training `variables`."""
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         optimizer = _without_loss_scaling(optimizer)
     optimizer.build(variables)
 
 
 def build_for_training(model: Model, batch: Any) -> None:
-    """Make the variables of the optimizer and the metrics, which a replica's step cannot."""
+    """Make the optimizer's and the metrics' variables, which a replica's step cannot do.
+
+    Args:
+        model: The compiled model.
+        batch: A training batch, distributed if a strategy is in use. Only its shapes matter.
+    """
     if not is_keras3(keras_of(model)):
         return  # tf_keras makes them in the first step, outside the replicas
     if not _without_loss_scaling(model.optimizer).built:
@@ -49,7 +60,10 @@ def build_for_training(model: Model, batch: Any) -> None:
 
 
 def loss_totals(model: Model) -> tuple[float, float] | None:
-    """The sum of the epoch's losses so far and the sum of their weights, if Keras tracks them."""
+    """Return the sum of the epoch's losses so far and the sum of their weights.
+
+    Returns None if the model has no mean metric named "loss".
+    """
     tracker: Any = next((metric for metric in model.metrics if metric.name == "loss"), None)
     if not isinstance(tracker, keras_of(model).metrics.Mean):
         return None
@@ -58,7 +72,7 @@ def loss_totals(model: Model) -> tuple[float, float] | None:
 
 
 def synchronize_batch_norm(model: Model) -> None:
-    """Make each BN layer take its statistics over all replicas."""
+    """Make each batch normalization layer in the model take its statistics over all replicas."""
     for layer in _batch_norms(model):
         layer.synchronized = True
         if not is_keras3(keras_of(model)):
@@ -66,9 +80,9 @@ def synchronize_batch_norm(model: Model) -> None:
 
 
 def unshared_norms(model: Model) -> list[Layer]:
-    """The BN layers whose moving statistics Keras 3 lets go their own way on each replica.
+    """Return the batch normalization layers whose moving statistics differ between replicas.
 
-    tf_keras averages them.
+    Those are Keras 3's unsynchronized ones. tf_keras averages the statistics itself.
     """
     norms = _batch_norms(model) if is_keras3(keras_of(model)) else []
     return [norm for norm in norms if not norm.synchronized]
@@ -80,4 +94,4 @@ def _without_loss_scaling(optimizer: Any) -> Any:
 
 def _batch_norms(model: Model) -> list[Layer]:
     kind = keras_of(model).layers.BatchNormalization
-    return [layer for layer in parts(model) if isinstance(layer, kind)]
+    return [layer for layer in layer_tree(model) if isinstance(layer, kind)]

@@ -1,17 +1,72 @@
-"""Making and changing variables, apart from any layer."""
+"""Making, copying and changing the variables of either Keras.
+
+Keras 3 wraps a `tf.Variable` in a class of its own. `tf_keras` uses the `tf.Variable` directly, or
+wraps it in an `AutoCastVariable` under mixed precision. A variable's *path* is its name behind
+those of its layers, such as "dense/kernel".
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
 
-from kqat.core.compat.kerases import AutoCastVariable, Layer, Variable, is_keras3, keras_of
-from kqat.core.compat.reading import replica_copies
+from kqat.core.compat.kerases import Layer, Variable, is_keras3, keras_of
+from kqat.core.compat.reading import path_of, replica_copies
+
+
+def as_tf_variable(variable: Variable) -> tf.Variable:
+    """Return the `tf.Variable` behind a Keras 3 variable. Any other is returned as it is."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def add_variable(layer: Layer, name: str, value: Any, trainable: bool, **options: Any) -> Variable:
+    """Add a weight to a layer, which mixed precision never casts.
+
+    Args:
+        layer: The layer that will hold it.
+        name: Its name.
+        value: Its initial value, which also gives its shape. Integers and booleans keep their type,
+            and anything else becomes float32.
+        trainable: Whether optimizers train it.
+        **options: Further arguments of `add_weight`.
+
+    Returns:
+        The new variable.
+    """
+    value = np.asarray(value)
+    autocast = "autocast" if is_keras3(keras_of(layer)) else "experimental_autocast"
+    return layer.add_weight(
+        name=name,
+        shape=value.shape,
+        dtype=value.dtype.name if value.dtype.kind in "iub" else "float32",
+        initializer=lambda shape, dtype=None, **_: tf.constant(value, dtype),
+        trainable=trainable,
+        **{autocast: False},
+        **options,
+    )
+
+
+def copy_variable(variable: Variable) -> Variable:
+    """Make an independent variable with the value, the path and the options of `variable`."""
+    if isinstance(variable, AutoCastVariable):
+        return type(variable)(copy_variable(variable._variable))
+    options = {"trainable": variable.trainable, "aggregation": variable.aggregation}
+    options["synchronization"] = variable.synchronization
+    if isinstance(variable, keras.Variable):
+        options |= {"dtype": variable.dtype, "autocast": variable._autocast, "name": variable.name}
+        new = keras.Variable(variable.numpy(), **options)
+        new.regularizer, new.constraint = variable.regularizer, variable.constraint
+    else:
+        new = tf.Variable(variable.numpy(), constraint=variable.constraint, **options)
+    set_path(new, path_of(variable))
+    return new
 
 
 def new_variable(like: Layer, path: str, value: Any, trainable: bool) -> Variable:
-    """A variable for the Keras of this layer, which nothing holds yet."""
+    """Make a variable that no layer holds yet, from a NumPy `value`, for the Keras of `like`."""
     if is_keras3(keras_of(like)):
         name = path.rpartition("/")[2]
         variable = keras.Variable(value, dtype=value.dtype.name, trainable=trainable, name=name)
@@ -22,7 +77,7 @@ def new_variable(like: Layer, path: str, value: Any, trainable: bool) -> Variabl
 
 
 def set_path(variable: Variable, path: str) -> None:
-    """Set the name by which optimizers' rules, state trees and `.h5` files know the variable."""
+    """Set the path by which optimizers' rules, state trees and `.h5` files know the variable."""
     if isinstance(variable, keras.Variable):
         variable._path = path
         return
@@ -34,7 +89,7 @@ def set_path(variable: Variable, path: str) -> None:
 
 
 class _AsConstraint(keras.constraints.Constraint):
-    """Keras 3.12 takes no plain function as a variable's constraint."""
+    """Wraps a function, because Keras 3.12 takes no plain function as a variable's constraint."""
 
     def __init__(self, function: Callable[[Any], tf.Tensor]) -> None:
         self._function = function
@@ -44,7 +99,12 @@ class _AsConstraint(keras.constraints.Constraint):
 
 
 def add_constraint(variable: Variable, constraint: Callable[[Any], tf.Tensor]) -> None:
-    """Have optimizers apply `constraint` after the one that the variable may already have."""
+    """Have optimizers apply `constraint` after each update, following any that is there already.
+
+    Args:
+        variable: The variable to constrain.
+        constraint: A function from the variable's values to the values that it should have.
+    """
     first = variable.constraint or (lambda weights: weights)
 
     def both(weights: Any) -> tf.Tensor:

@@ -1,4 +1,8 @@
-"""Hiding a layer's methods for a while, and with that, tfmot's pruning and clustering wrappers."""
+"""Temporarily changing how the user's layers run, and restoring them afterwards.
+
+Tracing and measuring put hooks on single layers with `shadowed`. The same means lets kqat see
+through tfmot's pruning and clustering wrappers.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -6,13 +10,20 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from kqat.core.compat.kerases import Layer, Model, TfmotClustering, TfmotPruning, Variable
-from kqat.core.compat.reading import parts
+from kqat.core.compat.reading import layer_tree
 from kqat.core.compat.tracing import EXCLUSIVE
 
 
 @contextmanager
 def shadowed(hooks: Iterable[tuple[Layer, str, Callable]]) -> Iterator[None]:
-    """Hide methods of single layers behind hooks, for a while. Their classes are not touched."""
+    """Override attributes of single objects for a `with` block. Their classes are not touched.
+
+    The process-wide lock is held meanwhile, so that two threads do not undo each other's hooks.
+
+    Args:
+        hooks: Triples of (object, attribute name, replacement). A replacement for a method is set
+            on the instance, so it receives no `self`.
+    """
     with EXCLUSIVE, ExitStack() as undo:
         for layer, name, hook in hooks:
             attributes: Any = vars(layer)
@@ -26,11 +37,12 @@ def shadowed(hooks: Iterable[tuple[Layer, str, Callable]]) -> Iterator[None]:
 
 @contextmanager
 def tfmot_wrappers_bypassed(model: Model) -> Iterator[None]:
-    """For a while, the model runs as it would after `strip_pruning` and `strip_clustering`.
+    """Temporarily run the model as it would run after `strip_pruning` and `strip_clustering`.
 
-    Those two take the wrapped layers apart for good, and cannot enter a subclassed model.
+    Those two functions of tfmot's cannot be used here. They take the wrapped layers apart for good,
+    and cannot enter a subclassed model.
     """
-    wrappers = [x for x in parts(model) if isinstance(x, (TfmotPruning, TfmotClustering))]
+    wrappers = [x for x in layer_tree(model) if isinstance(x, (TfmotPruning, TfmotClustering))]
     with EXCLUSIVE, ExitStack() as undo:
 
         def assign(variable: Variable, value: Any) -> None:
@@ -52,6 +64,7 @@ def tfmot_wrappers_bypassed(model: Model) -> Iterator[None]:
 
 
 def _inner_call(layer: Layer) -> Callable[..., Any]:
+    """Make a `call` for a wrapper that only runs the wrapped layer."""
     takes_training = "training" in inspect.signature(layer.call).parameters
 
     def call(inputs: Any, training: Any = None, **kwargs: Any) -> Any:

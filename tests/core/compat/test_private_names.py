@@ -12,6 +12,8 @@ from support import chain
 
 import kqat
 
+pytestmark = pytest.mark.quick
+
 PACKAGE = Path(kqat.__file__).parent
 PRIVATE = re.compile(r"_[a-z]\w*|__internal__")
 PRIVATE_MODULE = re.compile(r"(tensorflow\w*\.python|(tf_)?keras\.src)\b")
