@@ -1,4 +1,10 @@
-"""A `tf.custom_gradient` function as nodes, with its backward pass as a `Program`."""
+"""Keeping the backward pass of a `tf.custom_gradient` function.
+
+The quantized model does not run the user's Python code, but must still train with the gradient that
+its author wrote. `reader.py` therefore traces the gradient function into nodes. This module
+compiles them to a `Program`, which is plain data and can be saved. A "CustomGradient" node passes a
+result on unchanged, and runs that program in the backward pass.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,6 +12,7 @@ from collections.abc import Sequence
 from kqat.ir.inlining import compile_program
 from kqat.ir.node import Node, computed, post_order
 
+# Operators through which the gradients of several results stay separate terms of a sum.
 _SUMS = ("AddN", "AddV2", "Sub", "ConcatV2", "Pack")
 _LINEAR_IN_EACH_OPERAND = (
     *("Mul", "MatMul", "BatchMatMulV2", "Einsum", "Neg", "Sum", "Mean", "Cast"),
@@ -19,25 +26,32 @@ def with_custom_gradient(
     gradients: Sequence[tuple[Node, Node]],
     like: Node,
 ) -> list[Node]:
-    """The function's results, each behind a node that sends its gradient back the author's way.
+    """Put each result of a function behind a node that applies the function's own gradient.
+
+    Each result gets a separate node, which takes the other results' gradients as zero. That is
+    right only if the backward pass adds up their contributions. If it does not, or if a program
+    cannot hold its operators, the nodes refuse to be trained through.
 
     Args:
         results: What the function returns.
         upstreams: The stand-in for each result's gradient.
-        gradients: Each argument that gets a gradient, with that gradient.
+        gradients: Each argument that gets a gradient, paired with that gradient.
         like: A node with the scope that the new ones belong to.
+
+    Returns:
+        A node for each result. Results that are not float are returned as they are.
     """
     arguments = [argument for argument, _ in gradients]
     known = {*results, *arguments, *upstreams}
     order = post_order([g for _, g in gradients], lambda n: [] if n in known else n.inputs)
     reached = _reached_by(upstreams, order)
-    fault = _fault(order, reached)
+    fault = _find_fault(order, reached)
 
-    def attached(result: Node, upstream: Node) -> Node:
+    def attach(result: Node, upstream: Node) -> Node:
         if not result.is_float:
             return result
         if fault is not None:
-            return refusing_gradient(result, fault, like)
+            return refuse_gradient(result, fault, like)
         # The other results' gradients come through nodes of their own, and add up.
         copies = {
             other: computed("ZerosLike", [value], value.shape)
@@ -52,46 +66,48 @@ def with_custom_gradient(
         backward = [copies.get(gradient, gradient) for _, gradient in gradients]
         program, sources = compile_program(backward, lambda _: None, given)
         attrs = {"backward": dataclasses.asdict(program), "arguments": len(arguments)}
-        return _node(sources[1:], attrs, like)
+        return _gradient_node(sources[1:], attrs, like)
 
-    return [attached(*pair) for pair in zip(results, upstreams, strict=True)]
+    return [attach(*pair) for pair in zip(results, upstreams, strict=True)]
 
 
-def refusing_gradient(result: Node, fault: str, like: Node) -> Node:
-    """`result`, which can be deployed, behind a node that raises if it is trained through."""
+def refuse_gradient(result: Node, fault: str, like: Node) -> Node:
+    """Put `result` behind a node that can be deployed, but raises if it is trained through.
+
+    `fault` is the reason that the error gives, and `like` has the scope of the layer that it names.
+    """
     name = like.owner.layer.name if like.owner else None
     where, remedy = "The model's call()", "Move it into a layer, and keep that in float with a Rule"
     if name is not None:
         where = f"Layer '{name}'"
         remedy = f'Keep it in float with rules=[kqat.Rule("{name}", skip=True)]'
     message = f"{where} has a custom gradient that kqat cannot keep: {fault}. {remedy}."
-    return _node([result], {"refusal": message}, like)
+    return _gradient_node([result], {"refusal": message}, like)
 
 
-def _node(inputs: list[Node], attrs: dict[str, object], like: Node) -> Node:
+def _gradient_node(inputs: list[Node], attrs: dict[str, object], like: Node) -> Node:
     inline = all(source.inline for source in inputs)
-    return Node(
-        "CustomGradient", inputs, inputs[0].shape, attrs=attrs, scope=like.scope, inline=inline
-    )
+    shape = inputs[0].shape
+    return Node("CustomGradient", inputs, shape, attrs=attrs, scope=like.scope, inline=inline)
 
 
 def _reached_by(upstreams: Sequence[Node], order: list[Node]) -> dict[Node, set[Node]]:
-    """For each node of the backward pass, the results' gradients that it depends on."""
+    """Map each node of the backward pass to the results' gradients that it depends on."""
     reached = {upstream: {upstream} for upstream in upstreams}
     for node in order:
         reached.setdefault(node, set()).update(*(reached.get(x, ()) for x in node.inputs))
     return reached
 
 
-def _fault(order: list[Node], reached: dict[Node, set[Node]]) -> str | None:
+def _find_fault(order: list[Node], reached: dict[Node, set[Node]]) -> str | None:
+    """Return the reason why the backward pass cannot be kept, or None if it can."""
     for node in order:
         carriers = [x for x in node.inputs if reached.get(x)]
         is_random = node.op.startswith(("Random", "StatelessRandom"))
         if (carriers or is_random) and not node.record.in_programs:
             return f"it uses the operator {node.op}"
-        is_additive = node.op in _SUMS or (
-            node.op in _LINEAR_IN_EACH_OPERAND and len(carriers) == 1
-        )
+        is_linear = node.op in _LINEAR_IN_EACH_OPERAND and len(carriers) == 1
+        is_additive = node.op in _SUMS or is_linear
         if len(reached[node]) > 1 and not is_additive:
             return "it mixes the gradients of several results, other than by adding them"
     return None

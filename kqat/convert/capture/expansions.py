@@ -1,10 +1,14 @@
-"""TensorFlow operators that kqat spells as others, so that later stages meet fewer kinds.
+"""Lowering TensorFlow operators to more basic ones, so that later stages meet fewer kinds.
 
-Each rule adds its replacement to the traced graph, where TensorFlow works out the shapes. It
-returns None to leave the operator as it is.
+`reader.py` looks each operator up in `EXPANSIONS`. A rule builds the replacement in the traced
+graph, where TensorFlow works out the shapes, and returns its results. The reader then reads those
+in turn, so a rule may use operators that have rules themselves. A rule returns None to leave the
+operator as it is.
+
+Products and convolutions with a weight become "Linear" leaves here. That is how a user's own layer
+gets its kernel quantized, with no recorder or annotation.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +17,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from kqat.convert.capture.trace import Leaf, Trace
+from kqat.convert.capture.recording import Recording
 from kqat.convert.passes.layouts import channels_last_shape, with_channels_last
 from kqat.core import compat
 from kqat.core.numerics.linear import Linear
@@ -23,25 +27,24 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")  # of a graph, such as a 
 
 
 class Context(Protocol):
-    """What a rule may ask of the reader of the trace."""
+    """What a rule may ask of the reader of the trace, which it receives as `c`."""
 
-    trace: Trace
+    @property
+    def trace(self) -> Recording:
+        """Where the rule records its leaves."""
 
     def is_fixed(self, tensor: tf.Tensor) -> bool:
-        """Whether the tensor depends on weights, constants and shapes only."""
+        """Tell whether the tensor depends only on weights, constants and shapes."""
 
     def value(self, tensor: tf.Tensor) -> np.ndarray | None:
-        """The tensor's value, if it is a constant."""
+        """Return the tensor's value if it is a constant, and otherwise None."""
 
 
 Result: TypeAlias = tf.Tensor | Sequence[tf.Tensor] | None
 
 
-def _linear(c: Context, linear: Linear, x: tf.Tensor, kernel: tf.Tensor, shape: object) -> Result:
-    return c.trace.record("Linear", [x, kernel], shape, attrs=dataclasses.asdict(linear))
-
-
 def _is_kernel(c: Context, tensor: tf.Tensor) -> bool:
+    """Tell whether a tensor can be stored as a kernel: it is fixed, and its shape is known."""
     return c.is_fixed(tensor) and tensor.shape.is_fully_defined()
 
 
@@ -50,30 +53,32 @@ def _is_channels_last(op: tf.Operation) -> bool:
 
 
 def _matmul(c: Context, op: tf.Operation) -> Result:
+    """Lower a product with a weight matrix to "Linear", and any other to `BatchMatMulV2`."""
     a, b = op.inputs
     names = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     flip_a, flip_b = map(op.get_attr, names)
     if _is_kernel(c, b) and b.shape.rank == 2:
         a = tf.linalg.matrix_transpose(a) if flip_a else a
         b = tf.transpose(b) if flip_b else b
-        return _linear(c, Linear("dense"), a, b, op.outputs[0].shape)
+        return c.trace.linear(Linear("dense"), a, b, op.outputs[0].shape)
     if op.type == "BatchMatMulV2":
         return None
     return tf.raw_ops.BatchMatMulV2(x=a, y=b, adj_x=flip_a, adj_y=flip_b)
 
 
 def _in_layout(op: tf.Operation, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-    """Apply a function for channels last to the first operand."""
+    """Apply a channels-last function to the first operand, between transposes if it needs them."""
     x = op.inputs[0]
     return function(x) if _is_channels_last(op) else with_channels_last(function, x)
 
 
 def _by_axis(op: tf.Operation, values: Any) -> tuple[Any, ...]:
-    """What the operator has for each axis, in the order of channels last."""
+    """Reorder values that the operator has for each axis, such as strides, to channels last."""
     return tuple(values) if _is_channels_last(op) else channels_last_shape(values)
 
 
 def _convolution(c: Context, op: tf.Operation) -> Result:
+    """Lower a convolution with a weight to "Linear". Explicit padding becomes a `Pad` before it."""
     kernel, padding = op.inputs[1], op.get_attr("padding").decode()
     if not _is_kernel(c, kernel):
         return None
@@ -84,12 +89,13 @@ def _convolution(c: Context, op: tf.Operation) -> Result:
     def convolve(x: tf.Tensor) -> tf.Tensor:
         if padding == "EXPLICIT":
             x = tf.pad(x, _by_axis(op, np.reshape(op.get_attr("explicit_paddings"), (4, 2))))
-        return _linear(c, linear, x, kernel, _by_axis(op, op.outputs[0].shape))
+        return c.trace.linear(linear, x, kernel, _by_axis(op, op.outputs[0].shape))
 
     return _in_layout(op, convolve)
 
 
 def _pool(c: Context, op: tf.Operation) -> Result:
+    """Lower channels-first and 3-D pooling to channels-last 2-D pooling."""
     window, strides = (_by_axis(op, op.get_attr(x)) for x in ("ksize", "strides"))
     padding, is_volume = op.get_attr("padding").decode(), op.type.endswith("3D")
     is_plain = window[0] == window[-1] == strides[0] == strides[-1] == 1 and padding != "EXPLICIT"
@@ -101,57 +107,63 @@ def _pool(c: Context, op: tf.Operation) -> Result:
 
 
 def _transposed_convolution(c: Context, op: tf.Operation) -> Result:
+    """Lower a channels-last, undilated transposed convolution of known size to "Linear"."""
     _, kernel, x = op.inputs
     shape, padding = op.outputs[0].shape, op.get_attr("padding").decode()
-    is_plain = (
-        _is_channels_last(op) and padding != "EXPLICIT" and max(op.get_attr("dilations")) == 1
-    )
+    is_undilated = max(op.get_attr("dilations")) == 1
+    is_plain = _is_channels_last(op) and padding != "EXPLICIT" and is_undilated
     if not (is_plain and _is_kernel(c, kernel) and None not in (*shape[1:], *x.shape[1:])):
         return None
     strides = op.get_attr("strides")[1:3]
     overhang = tuple(shape[1 + i] - x.shape[1 + i] * strides[i] for i in range(2))
-    return _linear(c, Linear("transposed", strides, (1, 1), padding, overhang), x, kernel, shape)
+    linear = Linear("transposed", strides, (1, 1), padding, overhang)
+    return c.trace.linear(linear, x, kernel, shape)
 
 
 def _einsum(c: Context, op: tf.Operation) -> Result:
-    """Two operands, as transposes around one matrix product."""
+    """Lower an einsum of two operands to one matrix product, between transposes and reshapes.
+
+    Each axis label belongs to one of four groups, by where it appears. The product is then [batch,
+    rows, summed] x [batch, summed, columns].
+    """
     if len(op.inputs) != 2:
         return None
     terms = op.get_attr("equation").decode().replace("->", ",").split(",")
     tensors = (*op.inputs, op.outputs[0])
-    left, right, out = (_spelled_out(t, x.shape.rank) for t, x in zip(terms, tensors, strict=True))
+    left, right, out = (_axis_labels(t, x.shape.rank) for t, x in zip(terms, tensors, strict=True))
     a, b = op.inputs
-    if c.is_fixed(a):
+    if c.is_fixed(a):  # a kernel must be the right operand
         a, b, left, right = b, a, right, left
     batch = [k for k in out if k in left and k in right]
     rows = [k for k in out if k in left and k not in right]
     columns = [k for k in out if k in right and k not in left]
     summed = [k for k in left if k in right and k not in out]
-    if sorted(left) != sorted(batch + rows + summed) or sorted(right) != sorted(
-        batch + columns + summed
-    ):
-        return None
+    for labels, free in ((left, rows), (right, columns)):
+        if sorted(labels) != sorted(batch + free + summed):
+            return None  # a label is repeated, or is summed within one operand
 
     sizes = {k: _size(x, i) for labels, x in ((left, a), (right, b)) for i, k in enumerate(labels)}
 
-    def arranged(x: tf.Tensor, labels: list[str], groups: list[list[str]]) -> tf.Tensor:
-        x = _permuted(x, labels, [k for group in groups for k in group])
+    def group_axes(x: tf.Tensor, labels: list[str], groups: list[list[str]]) -> tf.Tensor:
+        """Transpose and reshape `x` so that it has one axis for each group of labels."""
+        x = _permute(x, labels, [k for group in groups for k in group])
         if all(len(group) == 1 for group in groups):
             return x
         return tf.reshape(x, [math.prod(sizes[k] for k in group) for group in groups])
 
     leading = [[k] for k in batch]
     row_groups = [rows] if batch or not rows else [[k] for k in rows]
-    a = arranged(a, left, [*leading, *row_groups, summed])
-    b = arranged(b, right, [*leading, summed, columns])
+    a = group_axes(a, left, [*leading, *row_groups, summed])
+    b = group_axes(b, right, [*leading, summed, columns])
     product = tf.raw_ops.BatchMatMulV2(x=a, y=b)
     order = batch + rows + columns
     if len(columns) != 1 or any(len(group) != 1 for group in row_groups):
         product = tf.reshape(product, [sizes[k] for k in order])
-    return _permuted(product, order, out)
+    return _permute(product, order, out)
 
 
-def _spelled_out(term: str, rank: int) -> list[str]:
+def _axis_labels(term: str, rank: int) -> list[str]:
+    """Return a label for each axis of an einsum term. "..." becomes the labels "-2", "-1", etc."""
     head, _, tail = term.partition("...")
     return [*head, *(str(i) for i in range(len(head) + len(tail) - rank, 0)), *tail]
 
@@ -160,26 +172,28 @@ def _size(x: tf.Tensor, axis: int) -> int | tf.Tensor:
     return tf.shape(x)[axis] if x.shape[axis] is None else x.shape[axis]
 
 
-def _permuted(x: tf.Tensor, labels: list[str], wanted: list[str]) -> tf.Tensor:
+def _permute(x: tf.Tensor, labels: list[str], wanted: list[str]) -> tf.Tensor:
     return x if labels == wanted else tf.transpose(x, [labels.index(k) for k in wanted])
 
 
-def _along(x: tf.Tensor, axis: int, index: int | slice) -> tf.Tensor:
+def _slice_axis(x: tf.Tensor, axis: int, index: int | slice) -> tf.Tensor:
+    """Index or slice `x` along one axis."""
     return x[(slice(None),) * (axis % x.shape.rank) + (index,)]
 
 
 def _split(c: Context, op: tf.Operation) -> Result:
+    """Lower a split into pieces of known size to slices."""
     x, axis = (op.inputs[1], op.inputs[0]) if op.type == "Split" else (op.inputs[0], op.inputs[2])
     position = c.value(axis)
     sizes = [None if position is None else part.shape[int(position)] for part in op.outputs]
     if position is None or None in sizes:
         return None
     edges = np.cumsum([0, *sizes]).tolist()
-    return [_along(x, int(position), slice(*edges[i : i + 2])) for i in range(len(sizes))]
+    return [_slice_axis(x, int(position), slice(*edges[i : i + 2])) for i in range(len(sizes))]
 
 
 def _unpack(c: Context, op: tf.Operation) -> Result:
-    return [_along(op.inputs[0], op.get_attr("axis"), i) for i in range(len(op.outputs))]
+    return [_slice_axis(op.inputs[0], op.get_attr("axis"), i) for i in range(len(op.outputs))]
 
 
 def _pack(c: Context, op: tf.Operation) -> Result:
@@ -192,16 +206,18 @@ def _bias_add(c: Context, op: tf.Operation) -> Result:
 
 
 def _top_k(c: Context, op: tf.Operation) -> Result:
+    """Lower top-k to a leaf that gives the indices, and a gather of the values at those."""
     x, k, (_, indices) = op.inputs[0], c.value(op.inputs[1]), op.outputs
     if k is None:
         return None
-    found = c.trace.emit(Leaf("TopK", [x], {"k": int(k)}), indices.shape, tf.int32)
+    found = c.trace.record("TopK", [x], indices.shape, tf.int32, attrs={"k": int(k)})
     last = x.shape.rank - 1
     values = tf.raw_ops.GatherV2(params=x, indices=found, axis=last, batch_dims=last)
     return [values, tf.cast(found, indices.dtype)]
 
 
 def _one_hot(c: Context, op: tf.Operation) -> Result:
+    """Lower a one-hot encoding with the values 0 and 1 to a comparison with each class number."""
     indices, (depth, on, off), result = op.inputs[0], map(c.value, op.inputs[1:]), op.outputs[0]
     if depth is None or on != 1 or off != 0:
         return None
@@ -212,6 +228,7 @@ def _one_hot(c: Context, op: tf.Operation) -> Result:
 
 
 def _patches(c: Context, op: tf.Operation) -> Result:
+    """Lower `tf.image.extract_patches` to a transpose, or to concatenated strided slices."""
     x, (_, height, width, depth) = op.inputs[0], op.outputs[0].shape
     if None in x.shape[1:]:
         return None
@@ -221,6 +238,7 @@ def _patches(c: Context, op: tf.Operation) -> Result:
     padding = [(0, 0), rows.padding(x.shape[1]), columns.padding(x.shape[2]), (0, 0)]
     x = tf.pad(x, padding) if np.any(padding) else x
     if all(window.stride == window.taps == window.reach for window in (rows, columns)):
+        # The patches tile the image, so one transpose gathers them.
         if x.shape[1:3] != [height * rows.taps, width * columns.taps]:
             x = x[:, : height * rows.taps, : width * columns.taps]
         strips = tf.reshape(x, [-1, rows.taps, width, depth // rows.taps])
@@ -228,16 +246,18 @@ def _patches(c: Context, op: tf.Operation) -> Result:
     for axis, window, count in ((2, columns, width), (1, rows, height)):
         span = (count - 1) * window.stride + 1
         firsts = range(0, window.reach, window.dilation)
-        x = tf.concat([_along(x, axis, slice(i, i + span, window.stride)) for i in firsts], -1)
+        x = tf.concat([_slice_axis(x, axis, slice(i, i + span, window.stride)) for i in firsts], -1)
     return x
 
 
 def _frozen_norm(c: Context, op: tf.Operation) -> Result:
+    """Lower an inference-mode fused batch normalization to a multiplication and an addition."""
     if op.get_attr("is_training"):
         return None
     gamma, beta, mean, variance = op.inputs[1:]
     gain = gamma * tf.math.rsqrt(variance + op.get_attr("epsilon"))
     y = _in_layout(op, lambda x: tf.cast(x, gain.dtype) * gain + (beta - mean * gain))
+    # The other results are statistics and scratch space, which inference does not read.
     return [y, *[mean, variance] * 3][: len(op.outputs)]
 
 

@@ -1,22 +1,32 @@
 """Running a model symbolically, to see its operators and which layer each belongs to.
 
-While the trace runs, each layer of the model has its `call` shadowed by a hook. That is what makes
-functional, nested and subclassed models, of either Keras, look alike afterwards.
+`flatten.py` makes a `Trace`, and `reader.py` then reads it. While the trace runs, a hook stands in
+for the `call` of each layer. The hook keeps track of the scope, and treats the layer in the first
+of these ways that applies:
+
+1. A *part*, which is a model that is quantized already, is recorded as a single leaf.
+2. A layer that the user keeps in float is recorded as a single leaf too.
+3. A layer that has a recorder (see `stock_layers.py`) is described by that recorder.
+4. A layer that acts differently in training, such as dropout, is traced as in inference. A
+   "TrainingOnly" leaf follows, by which the quantized model calls the layer itself in training.
+5. Any other layer's own `call` runs, and leaves its operators in the graph.
+
+Further hooks catch `add_loss`, `add_metric` and the updates of metrics. These become side outputs
+of the graph, and no symbolic tensor is left behind in the user's layers.
 """
 
 import bisect
 import functools
 import inspect
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from kqat.convert.capture import stock_layers
+from kqat.convert.capture.recording import Recording, placeholder
 from kqat.core import compat
 from kqat.core.errors import KqatError, NoIntegerForm
 from kqat.ir.node import Call, Scope
@@ -25,68 +35,68 @@ from kqat.layers.kept import TENSOR
 
 
 class Plan(Protocol):
-    """What the user asked for, as far as it changes the trace."""
+    """The user's rules and annotations, as far as they change the trace.
 
-    def part_for(self, layer: compat.Layer) -> compat.Model | None: ...
+    `passes.choices.Annotator` implements this. Each question about a scope concerns its last layer.
+    """
 
-    def skips(self, scope: Scope) -> bool: ...
+    def part_for(self, layer: compat.Layer) -> compat.Model | None:
+        """Return the quantized model that the layer is, or that replaces it. Otherwise None."""
 
-    def rounds_output(self, scope: Scope) -> bool: ...
+    def skips(self, scope: Scope) -> bool:
+        """Tell whether the layer stays in float as a whole."""
 
-    def traced_quantizer(self, scope: Scope) -> Callable[[tf.Tensor], tf.Tensor] | None: ...
+    def rounds_output(self, scope: Scope) -> bool:
+        """Tell whether the user chose a grid for the layer's output."""
 
-
-@dataclass
-class Leaf:
-    """What the trace records whole, with a `Node`'s fields. A placeholder is its result."""
-
-    op: str
-    inputs: Sequence[tf.Tensor]
-    attrs: dict[str, Any] = field(default_factory=dict)
-    payload: Any = None
-    training: bool = False
-    fields: dict[str, Any] = field(default_factory=dict)  # any others
+    def traced_quantizer(self, scope: Scope) -> Callable[[tf.Tensor], tf.Tensor] | None:
+        """Return the user's quantizer for the output, if it is a plain function with no grid."""
 
 
-class Trace:
-    """One symbolic run of a model.
+class Trace(Recording):
+    """One symbolic run of a model. The constructor performs it.
+
+    Args:
+        model: The float model. Its layers are hooked during the run, and restored afterwards.
+        specs: A `tf.TensorSpec` for each input, nested as the model takes them.
+        training: The flag to call the model with.
+        plan: What the user asked for.
 
     Attributes:
-        graph: TensorFlow's graph of it.
-        inputs: The graph's placeholders for the model's inputs, in the flat order.
-        outputs: What the model returned.
+        inputs: The graph's placeholders for the model's inputs, in `tf.nest.flatten` order.
+        outputs: What the model returned, with its nesting.
         losses: The tensors that its layers added as losses.
         updates: A leaf for each update of a metric.
         masks: A leaf for each output that has a Keras mask.
-        leaves: By the name of the placeholder that stands for each.
-        training_only: The calls of dropout and its like.
-        loop_numbers: Gives each recurrence its own.
+        training_only: The calls whose variable updates do not count as the graph's, as the
+            quantized model runs those layers itself. Dropout, which updates a seed, is the usual
+            case.
+
+    Raises:
+        KqatError: If the model's code fails on symbolic tensors. It is a `NoIntegerForm` if the
+            failure is inside a layer.
     """
 
     def __init__(self, model: compat.Model, specs: Any, training: bool, plan: Plan) -> None:
-        self.graph = compat.new_graph("capture")
-        self.leaves: dict[str, Leaf] = {}
+        super().__init__()
         self.losses: list[tf.Tensor] = []
         self.updates: list[tf.Tensor] = []
         self.masks: list[tf.Tensor] = []
         self.training_only: set[Call] = set()
-        self.loop_numbers = itertools.count()
         self._plan = plan
         self._training = training
         self._scope: Scope = ()  # the calls that are under way
-        # From the operator at each of these positions on, the scope was the one in `_scopes`.
+        # `_scopes[i]` is the scope of the graph's operators from position `_starts[i]` on.
         self._starts = [0]
         self._scopes: list[Scope] = [()]
-        self._is_aside = False  # while a layer runs into a graph that is thrown away
-        # The layers that the quantized model runs as they are. They add their own losses there.
+        self._is_paused = False  # True while a layer runs only so that we can look at it
+        # The ids of the layers that the quantized model will call unchanged. They add their own
+        # losses and metrics there, so the trace must not record those.
         self._kept: set[int] = set()
-        self._reporting: set[int] = set()  # those of them that have added a loss or a metric
-        with (
-            self.graph.as_default(),
-            compat.functions_inlined(),
-            compat.shadowed(self._hooks(model)),
-        ):
-            inputs = tf.nest.map_structure(lambda s: _placeholder(s.shape, s.dtype), specs)
+        self._kept_with_losses: set[int] = set()  # kept layers that added a loss or a metric
+        hooks = self._hooks(model)
+        with self.graph.as_default(), compat.functions_inlined(), compat.shadowed(hooks):
+            inputs = tf.nest.map_structure(lambda s: placeholder(s.shape, s.dtype), specs)
             self.inputs = tf.nest.flatten(inputs)
             try:
                 self.outputs = model(inputs, training=training)
@@ -96,41 +106,39 @@ class Trace:
                 raise self._failure(model, error) from error
             for index, output in enumerate(tf.nest.flatten(self.outputs)):
                 if (mask := compat.mask_of(output)) is not None:
-                    self.masks.append(self._report("OutputMask", [mask], {"output": index}))
+                    self.masks.append(self._side_output("OutputMask", [mask], {"output": index}))
         self._positions = {op.name: i for i, op in enumerate(self.graph.get_operations())}
 
     def scope_of(self, op: tf.Operation) -> Scope:
-        """The calls of layers within which the operator was made."""
+        """Return the layer calls that were under way when `op` was made, outermost first."""
         return self._scopes[bisect.bisect_right(self._starts, self._positions[op.name]) - 1]
-
-    def emit(self, leaf: Leaf, shape: Sequence[int | None], dtype: Any) -> tf.Tensor:
-        """A placeholder that stands for the leaf's result."""
-        result = _placeholder(shape, dtype)
-        self.leaves[result.op.name] = leaf
-        return result
-
-    def record(
-        self, op: str, inputs: Sequence[Any], shape: Any, dtype: Any = None, **fields: Any
-    ) -> tf.Tensor:
-        """Emit a leaf. Its result has the type of its first operand, unless `dtype` is given."""
-        tensors = [tf.convert_to_tensor(value) for value in inputs]
-        return self.emit(Leaf(op, tensors, **fields), shape, dtype or tensors[0].dtype)
 
     def backward_pass(
         self, op: tf.Operation, results: int
     ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
-        """Trace a custom gradient: stand-ins for its results' gradients, and its arguments'."""
+        """Trace the gradient function of a `tf.custom_gradient` into the graph.
+
+        Args:
+            op: The operator that ends the function.
+            results: How many results the function has.
+
+        Returns:
+            A placeholder for the gradient of each result, and the gradient that follows from those
+            for each argument. An argument that gets no gradient has None.
+        """
         with self.graph.as_default(), compat.functions_inlined():
-            upstream = [_placeholder(y.shape, y.dtype) for y in op.outputs[:results]]
+            upstream = [placeholder(y.shape, y.dtype) for y in op.outputs[:results]]
             gradients = compat.custom_gradients(op, upstream)
             return upstream, [g if g is None else tf.convert_to_tensor(g) for g in gradients]
 
     def _enter(self, scope: Scope) -> None:
+        """Attribute the operators that are made from now on to `scope`."""
         self._scope = scope
         self._starts.append(self.graph.num_operations())
         self._scopes.append(scope)
 
     def _hooks(self, model: compat.Model) -> Iterator[tuple[compat.Layer, str, Callable]]:
+        """Yield (object, method name, replacement) for each method that the trace intercepts."""
         for part in compat.parts(model):
             yield part, "add_loss", functools.partial(self._add_loss, part)
             yield part, "add_metric", functools.partial(self._add_metric, part)
@@ -140,11 +148,13 @@ class Trace:
             if part is not model:
                 yield part, "call", self._hook(part)
 
-    def _report(self, op: str, inputs: list[Any], attrs: dict, payload: Any = None) -> tf.Tensor:
-        return self.emit(Leaf(op, inputs, attrs, payload, fields={"inline": True}), (), tf.float32)
+    def _side_output(self, op: str, inputs: list, attrs: dict, payload: Any = None) -> tf.Tensor:
+        """Record a leaf that reports something to Keras, and that is never deployed."""
+        return self.record(op, inputs, (), tf.float32, attrs=attrs, payload=payload, inline=True)
 
     def _add_metric(self, layer: compat.Layer, value: Any, name: Any = None, **_: Any) -> None:
-        if not compat.is_metric_result(value):  # or it has been updated already
+        """Stand in for `layer.add_metric`."""
+        if not compat.is_metric_result(value):  # a metric that was called has had its update
             # The model has run before, which made the metric.
             known = (metric for metric in compat.held_metrics(layer) if metric.name == name)
             metric = next(known, None) or compat.keras_of(layer).metrics.Mean(name=name)
@@ -152,50 +162,59 @@ class Trace:
 
     @tf.autograph.experimental.do_not_convert
     def _update(self, layer: compat.Layer, metric: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Stand in for `metric.update_state`, where `layer` holds the metric."""
         if id(layer) in self._kept:
-            self._reporting.add(id(layer))
-        elif not self._is_aside:
+            self._kept_with_losses.add(id(layer))
+        elif not self._is_paused:
             tensors: list[tf.Tensor] = []
-            attrs = {"args": _slotted(args, tensors), "kwargs": _slotted(kwargs, tensors)}
-            self.updates.append(self._report("MetricUpdate", tensors, attrs, metric))
+            attrs = {"args": _with_slots(args, tensors), "kwargs": _with_slots(kwargs, tensors)}
+            self.updates.append(self._side_output("MetricUpdate", tensors, attrs, metric))
 
     @tf.autograph.experimental.do_not_convert
     def _metric_result(self) -> tf.Tensor:
-        if self._is_aside:
+        """Stand in for `metric.result`. The leaf is refused only if the graph goes on to use it."""
+        if self._is_paused:
             return tf.zeros(())
-        leaf = Leaf("Refused", [], {"reason": "computes with a metric's result"})
-        return self.emit(leaf, (), tf.float32)
+        return self.refuse("computes with a metric's result", [], (), tf.float32)
 
     def _add_loss(self, layer: compat.Layer, loss: Any, **_: Any) -> None:
+        """Stand in for `layer.add_loss`, which takes tensors or functions that give them."""
         if id(layer) in self._kept:
-            self._reporting.add(id(layer))
-        elif not self._is_aside:
+            self._kept_with_losses.add(id(layer))
+        elif not self._is_paused:
             losses = [item() if callable(item) else item for item in tf.nest.flatten(loss)]
             self.losses += [tf.convert_to_tensor(item) for item in losses if item is not None]
 
     def _hook(self, layer: compat.Layer) -> Callable[..., Any]:
+        """Make the replacement for `layer.call`, which attributes its operators to the layer.
+
+        Inside another graph, such as a branch of `tf.cond`, the hook only forwards the call.
+        """
         original = layer.call
         signature = inspect.signature(original)
 
         def hook(*args: Any, **kwargs: Any) -> Any:
-            if self._is_aside or tf.compat.v1.get_default_graph() is not self.graph:
+            if self._is_paused or tf.compat.v1.get_default_graph() is not self.graph:
                 return original(*args, **kwargs)
             outer = self._scope
             self._enter((*outer, Call(layer)))
             result = self._run(layer, original, signature.bind(*args, **kwargs))
             mask = compat.mask_of(result)
-            if self._plan.rounds_output(self._scope) and _is_among(result, (args, kwargs)):
-                result = self.record("Quantize", [result], result.shape)  # to carry that grid
+            if self._plan.rounds_output(self._scope) and _is_passed_through(result, (args, kwargs)):
+                # The layer made no operator, so the grid that the user chose needs a node.
+                result = self.record("Quantize", [result], result.shape)
             if (quantizer := self._plan.traced_quantizer(self._scope)) is not None:
                 result = quantizer(result)
             if mask is not None:
                 compat.set_mask(result, mask)
-            self._enter(outer)  # not after an error, whose message names the layer
+            # No `finally`: after an error, `_failure` finds the layer at fault in the scope.
+            self._enter(outer)
             return result
 
         return compat.unconverted(hook, original)
 
     def _run(self, layer: compat.Layer, call: Callable, bound: inspect.BoundArguments) -> Any:
+        """Trace one call of a layer, in one of the five ways that the module's docstring lists."""
         if (part := self._plan.part_for(layer)) is not None:
             return self._keep_quantized(layer, part, bound)
         if self._plan.skips(self._scope):
@@ -204,21 +223,22 @@ class Trace:
         if recorder is not None:
             (_, inputs), *options = bound.arguments.items()
             counts = len(self.losses), len(self.updates)
-            result = recorder(self, layer, stock_layers.as_computed(layer, inputs), **dict(options))
-            is_repeater = isinstance(layer, compat.keras_of(layer).layers.TimeDistributed)
-            if not is_repeater or counts == (len(self.losses), len(self.updates)):
+            result = recorder(self, layer, stock_layers.cast_inputs(layer, inputs), **dict(options))
+            is_time_distributed = isinstance(layer, compat.keras_of(layer).layers.TimeDistributed)
+            if not is_time_distributed or counts == (len(self.losses), len(self.updates)):
                 return result
-            # What the inner layer adds depends on how often, and on what shape, Keras calls it.
+            # The inner layer added a loss or a metric. Its value depends on how often, and on what
+            # shape, Keras calls that layer. So drop it, and trace Keras's own `call` instead.
             del self.losses[counts[0] :], self.updates[counts[1] :]
             return call(*bound.args, **bound.kwargs)
         if (shape := self._training_only_shape(layer, call, bound)) is not None:
             self.training_only.add(self._scope[-1])
             self._kept.add(id(layer))
-            attrs, tensors, training = _template(layer, bound)
-            deployed = _with_training(call, bound, False)
-            attrs["adds_losses"] = bool(id(layer) in self._reporting or layer.activity_regularizer)
-            leaf = Leaf("TrainingOnly", [deployed, *tensors], attrs, layer, training)
-            return self.emit(leaf, shape, deployed.dtype)
+            tensors, fields = _call_template(layer, bound)
+            deployed = _call_with_flag(call, bound, False)
+            adds_losses = id(layer) in self._kept_with_losses or layer.activity_regularizer
+            fields["attrs"]["adds_losses"] = bool(adds_losses)
+            return self.record("TrainingOnly", [deployed, *tensors], shape, **fields)
         return call(*bound.args, **bound.kwargs)
 
     def _keep_quantized(self, layer: compat.Layer, part: compat.Model, bound: Any) -> Any:
@@ -234,44 +254,55 @@ class Trace:
         return self._keep_in_float(part, call, bound, is_part=True)
 
     def _keep_in_float(self, layer: compat.Layer, call: Callable, bound: Any, **marks: bool) -> Any:
-        attrs, tensors, training = _template(layer, bound)
-        attrs.update(marks)
+        """Record a call that the quantized model will make unchanged, and return its results.
+
+        The call becomes a "FloatLayer" leaf, with an "Item" leaf for each result. The layer runs
+        only in a scratch graph, to show its results' shapes. `marks` join the leaf's attributes.
+        """
+        tensors, fields = _call_template(layer, bound)
         self._kept.update(map(id, compat.parts(layer)))
-        with self._aside() as graph:
-            results = _with_training(call, bound, False)
-        has_probabilities = any(
-            op_named(op.type).gives_probabilities for op in graph.get_operations()
-        )
+        with self._scratch_graph() as graph:
+            results = _call_with_flag(call, bound, False)
+        operators = [op_named(op.type) for op in graph.get_operations()]
+        has_probabilities = any(op.gives_probabilities for op in operators)
         flat = tf.nest.flatten(results)
-        attrs["results"] = [_spec(result) for result in flat]
-        island = self.emit(Leaf("FloatLayer", tensors, attrs, layer, training), (), tf.float32)
+        fields["attrs"].update(marks, results=[_spec(result) for result in flat])
+        whole = self.record("FloatLayer", tensors, (), tf.float32, **fields)
         items = []
         for index, result in enumerate(flat):
-            item = Leaf("Item", [island], {"index": index, "has_probabilities": has_probabilities})
-            items.append(self.emit(item, result.shape, result.dtype))
+            attrs = {"index": index, "has_probabilities": has_probabilities}
+            items.append(self.record("Item", [whole], result.shape, result.dtype, attrs=attrs))
         if any(compat.mask_of(result) is not None for result in flat):
             for item, mask in zip(items, self._masks_from(call, bound), strict=True):
                 compat.set_mask(item, mask)
         return tf.nest.pack_sequence_as(results, items)
 
     def _masks_from(self, call: Callable, bound: Any) -> list[tf.Tensor | None]:
-        """The masks that a kept layer's `call` gives its results. No more of that trace is read."""
+        """Return the Keras masks that a kept layer gives its results.
+
+        A mask must be a tensor of the main graph, so the layer is traced there once more. Nothing
+        else of that run is read.
+        """
         self.training_only.add(self._scope[-1])  # its updates of variables are not the graph's
-        self._is_aside = True
-        results = _with_training(call, bound, False)
-        self._is_aside = False
+        self._is_paused = True
+        results = _call_with_flag(call, bound, False)
+        self._is_paused = False
         return [compat.mask_of(result) for result in tf.nest.flatten(results)]
 
     def _training_only_shape(self, layer: compat.Layer, call: Callable, bound: Any) -> Any:
-        """The shape of the result of dropout, noise or augmentation. None for any other layer."""
+        """Return the output shape of a dropout, noise or augmentation layer, and else None.
+
+        Such a layer is recognized by behaviour, so that the user's own count too. It has no weights
+        or inner layers, and makes other operators in training than in inference.
+        """
         if "training" not in bound.signature.parameters or not compat.is_layer(layer):
             return None
         if layer.weights or len(compat.parts(layer)) > 1 or compat.is_model(layer):
             return None
         operators, results = [], []
         for training in (False, True):
-            with self._aside() as graph:
-                results.append(_with_training(call, bound, training))
+            with self._scratch_graph() as graph:
+                results.append(_call_with_flag(call, bound, training))
             operators.append([op.type for op in graph.get_operations() if op.type != "Identity"])
         if not all(map(tf.is_tensor, results)) or operators[0] == operators[1]:
             return None
@@ -282,14 +313,15 @@ class Trace:
         return deployed.most_specific_compatible_shape(trained)
 
     @contextmanager
-    def _aside(self) -> Iterator[Any]:
-        """Trace into a graph that is thrown away."""
-        self._is_aside = True
+    def _scratch_graph(self) -> Iterator[Any]:
+        """Trace into a graph that is thrown away, with the hooks paused."""
+        self._is_paused = True
         with compat.new_graph("aside").as_default() as graph:
             yield graph
-        self._is_aside = False
+        self._is_paused = False
 
     def _failure(self, model: compat.Model, error: Exception) -> KqatError:
+        """Make the error for a failed trace. It names the innermost layer that was running."""
         reason = compat.reason_of(error)
         if not self._scope:
             return KqatError(
@@ -303,8 +335,8 @@ class Trace:
         return NoIntegerForm(f"{cause}{reason} ", [layer.name], remedy)
 
 
-def _is_among(result: Any, arguments: Any) -> bool:
-    """Whether a layer's result is one of its real-valued arguments, unchanged."""
+def _is_passed_through(result: Any, arguments: Any) -> bool:
+    """Tell whether a layer's result is one of its real-valued arguments, unchanged."""
     if not tf.is_symbolic_tensor(result) or not result.dtype.is_floating:
         return False
     while not any(result is argument for argument in tf.nest.flatten(arguments)):
@@ -314,21 +346,18 @@ def _is_among(result: Any, arguments: Any) -> bool:
     return True
 
 
-def _placeholder(shape: Any, dtype: Any) -> tf.Tensor:
-    return tf.raw_ops.Placeholder(dtype=dtype, shape=tf.TensorShape(shape))
-
-
 def _spec(tensor: tf.Tensor) -> list[Any]:
+    """Describe a tensor as [shape, dtype] for a saved config. Every float counts as float32."""
     return [tensor.shape.as_list(), "float32" if tensor.dtype.is_floating else tensor.dtype.name]
 
 
-def _with_training(call: Callable, bound: inspect.BoundArguments, training: bool) -> Any:
+def _call_with_flag(call: Callable, bound: inspect.BoundArguments, training: bool) -> Any:
+    """Run `call` in the default graph, with `training` replaced if it takes that argument."""
     graph = tf.compat.v1.get_default_graph()
 
     def local(value: Any) -> Any:
-        """`tf.custom_gradient` refuses to return tensors of two graphs."""
-        is_foreign = tf.is_symbolic_tensor(value) and value.graph is not graph
-        if not is_foreign:
+        """Capture an outer graph's tensor. `tf.custom_gradient` cannot return those of two."""
+        if not tf.is_symbolic_tensor(value) or value.graph is graph:
             return value
         captured = graph.capture(value)
         compat.set_mask(captured, compat.mask_of(value))
@@ -341,20 +370,25 @@ def _with_training(call: Callable, bound: inspect.BoundArguments, training: bool
     return compat.with_autograph(call)(*changed.args, **changed.kwargs)
 
 
-def _slotted(value: Any, tensors: list[tf.Tensor]) -> Any:
-    """The value with a slot in place of each tensor, which is appended to `tensors`."""
+def _with_slots(value: Any, tensors: list[tf.Tensor]) -> Any:
+    """Replace each tensor in a nested value by a numbered slot, and append it to `tensors`."""
     if tf.is_tensor(value) or isinstance(value, np.ndarray) or compat.is_variable(value):
         tensors.append(tf.convert_to_tensor(value))
         return {TENSOR: len(tensors) - 1}
     if isinstance(value, dict):
-        return {key: _slotted(item, tensors) for key, item in value.items()}
+        return {key: _with_slots(item, tensors) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_slotted(item, tensors) for item in value]
+        return [_with_slots(item, tensors) for item in value]
     return value
 
 
-def _template(layer: compat.Layer, bound: inspect.BoundArguments) -> tuple[dict, list, bool]:
-    """A call's arguments as data with slots, the tensors for the slots, and its training flag."""
+def _call_template(layer: compat.Layer, bound: inspect.BoundArguments) -> tuple[list, dict]:
+    """Describe a call so that the quantized model can repeat it on other tensors.
+
+    Returns:
+        The call's tensor arguments, and the fields of its leaf. These hold the layer, its
+        `training` flag, and all other arguments as plain data with a slot for each tensor.
+    """
     tensors: list[tf.Tensor] = []
     flag = bound.arguments.get("training", bound.kwargs.get("training"))
     others = bound.signature.bind_partial()
@@ -364,7 +398,7 @@ def _template(layer: compat.Layer, bound: inspect.BoundArguments) -> tuple[dict,
         if name != "training" and not is_default:
             others.arguments[name] = value
     kwargs = {k: v for k, v in others.kwargs.items() if k != "training" and v is not None}
-    attrs = {"args": _slotted(others.args, tensors), "kwargs": _slotted(kwargs, tensors)}
+    attrs = {"args": _with_slots(others.args, tensors), "kwargs": _with_slots(kwargs, tensors)}
     attrs["takes_training"] = flag is not None or "training" in bound.signature.parameters
     attrs["specs"] = [_spec(tensor) for tensor in tensors]
-    return attrs, tensors, bool(flag)
+    return tensors, {"attrs": attrs, "payload": layer, "follows_training": bool(flag)}
