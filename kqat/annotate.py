@@ -1,4 +1,12 @@
-"""Saying how single layers are quantized: by a `Rule` on their names, or by an annotation."""
+"""How a user says that single layers are quantized differently from the rest.
+
+A `QuantizeConfig` holds the options for a layer. There are two ways to attach one. A `Rule` picks
+layers by name, and leaves the model as it is. `annotate_layer` wraps a layer while the model is
+built, as in the TensorFlow Model Optimization Toolkit (tfmot).
+
+`convert/passes/choices.py` reads both. An annotation comes before a rule, and a rule before the
+options for the whole model.
+"""
 
 import fnmatch
 import re
@@ -16,7 +24,7 @@ from kqat.scheme import Scheme
 
 
 def weight_quantizer(scheme: Scheme) -> WeightQuantizer:
-    """The quantizer that `scheme` gives a kernel."""
+    """Make the quantizer for a kernel, from the first value of each of the scheme's pairs."""
     return WeightQuantizer(
         bits=scheme.bits[0],
         symmetric=scheme.symmetric[0],
@@ -30,7 +38,12 @@ def weight_quantizer(scheme: Scheme) -> WeightQuantizer:
 def activation_quantizer(
     scheme: Scheme, pinned: tuple[float, float] | None = None
 ) -> ActivationQuantizer:
-    """The quantizer that `scheme` gives an activation. `pinned` is a range that data won't move."""
+    """Make the quantizer for an activation, from the second value of each of the scheme's pairs.
+
+    Args:
+        scheme: The options.
+        pinned: A fixed range as (least, greatest). With None, the range comes from the data.
+    """
     return ActivationQuantizer(
         bits=scheme.bits[1],
         # TFLite's 16-bit kernels have no zero point.
@@ -47,12 +60,17 @@ def activation_quantizer(
 class QuantizeConfig(compat.TfmotQuantizeConfig):
     """How to quantize one layer: `QuantizeConfig(weights=["kernel"], bits=(4, 8))`.
 
+    It implements tfmot's `QuantizeConfig`, whose six methods are all derived from these arguments.
+
     Args:
-        weights: The attributes that hold the layer's kernels. kqat finds kernels by how they are
-            used, so this is a check: a name that the layer lacks is an error.
-        skip: Keep the layer in float.
-        range: Pin the range of the layer's output, as (least, greatest).
-        **scheme: Options that differ from those given to `quantize_model`.
+        weights: The names of the attributes that hold the layer's kernels. kqat finds kernels by
+            how they are used, so this is only a check: a name that the layer lacks is an error.
+        skip: Keep the layer in float. No other option can be given with it.
+        range: Fix the range of the layer's output, as (least, greatest).
+        **scheme: Options of `kqat.scheme.Scheme` that differ from those given to `quantize_model`.
+
+    Raises:
+        KqatError: If an option is unknown or not valid.
     """
 
     def __init__(
@@ -65,7 +83,7 @@ class QuantizeConfig(compat.TfmotQuantizeConfig):
     ) -> None:
         self.weights = (weights,) if isinstance(weights, str) else tuple(weights)
         self.skip = skip
-        self.range = None if range is None else _checked_range(range)
+        self.range = None if range is None else _check_range(range)
         self.options = scheme
         Scheme().updated(scheme)
         if skip and (scheme or range is not None):
@@ -92,7 +110,7 @@ class QuantizeConfig(compat.TfmotQuantizeConfig):
             setattr(layer, name, weight)
 
     def set_quantize_activations(self, layer: Any, quantize_activations: Sequence[Any]) -> None:
-        """The output quantizer already follows the activation."""
+        """Do nothing: the output quantizer already comes after the activation function."""
 
     def get_output_quantizers(self, layer: Any) -> list[Any]:
         return [activation_quantizer(Scheme().updated(self.options), self.range)]
@@ -105,7 +123,7 @@ class QuantizeConfig(compat.TfmotQuantizeConfig):
         return cls(**config)
 
 
-def _checked_range(limits: Any) -> tuple[float, float]:
+def _check_range(limits: Any) -> tuple[float, float]:
     is_pair = isinstance(limits, (tuple, list)) and len(limits) == 2
     if is_pair and all(isinstance(limit, Real) for limit in limits):
         low, high = map(float, limits)
@@ -147,17 +165,22 @@ class Rule:
             raise KqatError(
                 f"Rule('{pattern}') has both a config and options. Give one of the two."
             )
-        config = QuantizeConfig(skip=skip, **scheme) if config is None else _checked(config)
+        config = QuantizeConfig(skip=skip, **scheme) if config is None else _check_config(config)
         object.__setattr__(self, "pattern", pattern)
         object.__setattr__(self, "config", config)
 
     @property
     def title(self) -> str:
-        """How a message names it."""
+        """The rule as messages name it, such as `Rule('conv*')`."""
         return f"Rule({getattr(self.pattern, 'pattern', self.pattern)!r})"
 
     def matches(self, path: Sequence[str]) -> bool:
-        """Whether the pattern names the last layer of `path`."""
+        """Tell whether the pattern names the last layer of `path`.
+
+        Args:
+            path: The names of nested layers, outermost first. The pattern must match the whole of
+                some ending of it, joined by "/".
+        """
         endings = ["/".join(path[start:]) for start in range(len(path))]
         if isinstance(self.pattern, re.Pattern):
             return any(self.pattern.fullmatch(ending) for ending in endings)
@@ -166,7 +189,10 @@ class Rule:
 
 
 class Annotated(compat.PortableLayer):
-    """A float layer with its QuantizeConfig. It computes exactly what the layer does."""
+    """The wrapper that `annotate_layer` makes: a float layer together with its `QuantizeConfig`.
+
+    It computes exactly what the layer does. Its constructor also takes both in serialized form.
+    """
 
     def __init__(self, layer: Any, quantize_config: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -188,16 +214,19 @@ def annotate_layer(layer: compat.Layer, config: Any) -> compat.Layer:
 
     Args:
         layer: A layer of either Keras.
-        config: A `QuantizeConfig`, kqat's or tfmot's. It comes before any `Rule`.
+        config: A `QuantizeConfig`, kqat's or tfmot's. It takes precedence over any `Rule`.
 
     Returns:
         A layer of the same name, which computes what `layer` does. Build the model with it.
+
+    Raises:
+        KqatError: If `layer` is not a Keras layer, or `config` is not a `QuantizeConfig`.
     """
     wrapper = Annotated.of(compat.keras_of(layer))
-    return wrapper(layer, _checked(config), name=layer.name, dtype=layer.dtype_policy)
+    return wrapper(layer, _check_config(config), name=layer.name, dtype=layer.dtype_policy)
 
 
-def _checked(config: Any) -> Any:
+def _check_config(config: Any) -> Any:
     if not isinstance(config, compat.TfmotQuantizeConfig):
         raise KqatError(
             f"Expected an instance of kqat's or tfmot's QuantizeConfig, but got {config!r}."

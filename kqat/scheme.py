@@ -1,4 +1,9 @@
-"""The options of quantization, checked once."""
+"""The options of quantization: widths, granularity, symmetry, and when things freeze.
+
+The public calls take these as keywords, and `Scheme` checks them in one place. `annotate.py` turns
+a scheme into quantizers. This module loads no TensorFlow, so the command can use it to check its
+flags.
+"""
 
 import dataclasses
 import difflib
@@ -78,6 +83,7 @@ class Scheme:
             )
 
     def _pair(self, name: str, is_valid: Callable[[Any], bool], kind: str, cast: type) -> None:
+        """Check a (weights, activations) option, and store it as a tuple of plain Python values."""
         value = getattr(self, name)
         if not (isinstance(value, (tuple, list)) and len(value) == 2 and all(map(is_valid, value))):
             raise KqatError(
@@ -87,7 +93,11 @@ class Scheme:
         object.__setattr__(self, name, tuple(map(cast, value)))
 
     def updated(self, options: Mapping[str, Any]) -> "Scheme":
-        """A copy with these options changed. An unknown one is an error."""
+        """Return a copy in which `options`, given by field name, replace this scheme's values.
+
+        Raises:
+            KqatError: If an option is unknown, its value is not valid, or two options conflict.
+        """
         names = [field.name for field in dataclasses.fields(self)]
         for name in options:
             if name not in names:

@@ -1,4 +1,7 @@
-"""The exception that kqat raises for anything that its user can put right."""
+"""The exceptions and the warning that kqat gives its users.
+
+A message names the layer or file, the cause and the remedy.
+"""
 
 from collections.abc import Sequence
 
@@ -12,12 +15,14 @@ class AccuracyWarning(UserWarning):
 
 
 class NoIntegerForm(KqatError):
-    """Layers that keeping in float might save. Only a trial can tell whether to advise that.
+    """Some layers cannot be quantized, and keeping them in float might help.
+
+    `search/export_checks.py` catches this, and advises a skip only after it has tried one.
 
     Attributes:
-        cause: What is wrong with them.
+        cause: What is wrong with the layers.
         layers: Their names.
-        remedy: What would help in any case.
+        remedy: Advice that holds whether or not a skip works.
     """
 
     def __init__(self, cause: str, layers: Sequence[str], remedy: str) -> None:

@@ -1,4 +1,4 @@
-"""Users' paths, and writing a file so that a failure leaves the earlier one whole."""
+"""Users' paths, and atomic writes: a failed export or save leaves the earlier file whole."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ _PRIVATE, _ORDINARY = 0o600, 0o666  # modes, before the umask
 
 
 def expanded(path: PathLike) -> Path:
-    """The path with a leading `~` as the home folder. A name such as `~draft.h` stays as it is."""
+    """Return the path with a leading `~` as the home folder. A name like `~draft.h` is kept."""
     return Path(os.path.expanduser(path))
 
 
@@ -24,6 +24,12 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path beside `path`, which replaces it if the block succeeds.
 
     A file that is replaced keeps its permissions. Until then, only the writer can read the new one.
+
+    Args:
+        path: The file to write. Missing folders are made, and a symbolic link is followed.
+
+    Raises:
+        KqatError: If `path` is a folder, or its folder cannot be written to.
     """
     target = expanded(path).resolve()
     if target.is_dir():
@@ -64,6 +70,9 @@ def _copy_permissions(old: Path, new: Path) -> None:
 
 
 def is_same_file(first: PathLike, second: PathLike) -> bool:
-    """Also through links, and where the file system ignores case."""
+    """Tell whether two paths name one file, even through links or by ignoring case.
+
+    The files need not exist. In that case their resolved paths are compared.
+    """
     a, b = expanded(first), expanded(second)
     return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()

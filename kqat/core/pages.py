@@ -1,4 +1,8 @@
-"""Self-contained web pages. Every text that goes into one is escaped here."""
+"""Self-contained HTML pages, for the reports of `verify` and `compare`.
+
+Each function but `write` takes plain text, escapes it, and returns a piece of markup. Layer names
+come from files that may not be trusted, so all text must pass through these functions.
+"""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -18,18 +22,23 @@ th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid #dde1
 
 
 def banner(verdict: str, ok: bool) -> str:
+    """Return the page's headline, in green if `ok` and otherwise in red."""
     return f'<h1 class="{"ok" if ok else "failed"}">{escape(verdict)}</h1>'
 
 
 def heading(text: str) -> str:
+    """Return the heading of a section."""
     return f"<h2>{escape(text)}</h2>"
 
 
 def paragraph(text: str) -> str:
+    """Return a paragraph of plain text."""
     return f"<p>{escape(text)}</p>"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a table with the column titles `header`, and a line for each row of cells."""
+
     def line(tag: str, cells: Sequence[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
 
@@ -38,7 +47,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def write(path: PathLike, title: str, parts: Iterable[str]) -> None:
-    """`parts` are pieces of markup, as the functions above make them."""
+    """Write a page atomically.
+
+    Args:
+        path: The file to write.
+        title: The page's title, as plain text.
+        parts: The pieces of markup, in order. They are not escaped again.
+
+    Raises:
+        KqatError: If the file cannot be made.
+    """
     head = (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'

@@ -1,7 +1,10 @@
 """Letting Keras open kqat's saved models after a plain `import kqat`.
 
-That import must stay quick for `kqat --help`, so it cannot load TensorFlow to register the real
-classes. It gives each Keras a stand-in for each of them instead, whenever that Keras is imported.
+Keras finds a saved class by its name in a registry. `import kqat` must stay quick for `kqat
+--help`, so it cannot load TensorFlow to register the real classes. It registers a stand-in for each
+instead, whenever a Keras is imported. The stand-in imports the real class on first use.
+
+A new class that can appear in a saved model needs an entry in `SAVED_CLASSES`.
 """
 
 from importlib import import_module
@@ -39,7 +42,7 @@ def _register_with(keras: Any) -> None:
 
 def _stand_in(keras: Any, module: str, name: str) -> type:
     class StandIn:
-        """Loads the real class, which takes its place in the registry, and lets that one build."""
+        """Imports the real class, which replaces it in the registry, and forwards to that."""
 
         @classmethod
         def from_config(cls, config: dict[str, Any]) -> Any:

@@ -1,4 +1,9 @@
-"""The float model's layers and attributes, as the quantized model's own steps must find them."""
+"""The quantized model's counterparts of the float model's layers and attributes.
+
+A step such as `train_step` was written for the float model, and refers to `self.encoder` or
+`self.loss_tracker`. On the quantized model, those names must lead to the quantized model's
+variables, and never to the float model's. `model.py` sets the attributes that this module makes.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,15 +20,16 @@ from kqat.layers.quantized_model import ModelCall, note
 
 
 class Counterparts:
-    """Copies of all that a float model holds, with the variables of its quantized model `q`.
+    """Copies of all that a float model holds, which use the variables of its quantized model `q`.
 
-    A layer that was quantized apart becomes that quantized model. Any other layer with variables
-    of `q` becomes a *tied* copy: it runs its own code on them, with its kernels rounded.
+    A layer that was quantized apart is replaced by that quantized model. Any other layer whose
+    variables went into `q` is replaced by a *tied* copy. A tied copy runs the float layer's code on
+    the variables of `q`. It rounds its kernels, but not its activations. Everything else is copied.
 
     Attributes:
-        copier: Gives the counterpart of any value.
+        copier: Call it on any value of the float model's to get the counterpart.
         tied: The tied copies.
-        extras: The layers, variables and metrics that have no place in `q`'s graph.
+        extras: Copies of the layers, variables and metrics that have no place in the graph of `q`.
     """
 
     def __init__(self, conversion: Conversion) -> None:
@@ -37,7 +43,7 @@ class Counterparts:
         self.tied = [self.copier(layer) for layer in shared if layer not in apart]
         self.extras = list(map(self.copier, self._outside_graph(model, shared)))
 
-        read, copies = _Reader(q, conversion.factors()), list(self.tied)
+        read, copies = _WeightReader(q, conversion.factors()), list(self.tied)
         for layer, part in apart.items():
             copies.append(compat.Copier(model, given)(layer))
             part.stand_for(copies[-1])
@@ -49,6 +55,7 @@ class Counterparts:
                 vars(copy)["call"] = _tied_call(copy, read)
 
     def _part_for(self, layer: compat.Layer, q: compat.Model) -> compat.Model | None:
+        """Return the model in `q` that `layer` was quantized apart into, or None."""
         copies = {id(self._variables[id(x)]) for x in layer.weights if id(x) in self._variables}
         for part in (x.layer for x in q.layers if isinstance(x, QuantizedPart)):
             if part.name == layer.name and copies & set(map(id, part.weights)):
@@ -56,18 +63,23 @@ class Counterparts:
         return None
 
     def _outside_graph(self, model: compat.Model, shared: list[compat.Layer]) -> Iterator[Any]:
+        """Yield the variables, metrics and layers that the conversion did not copy into `q`."""
         holders = [model, *shared]
-        for facts in compat.weight_facts(model):
-            if id(facts.variable) not in self._variables and facts.owner in holders:
-                yield facts.variable
+        for info in compat.weight_facts(model):
+            if id(info.variable) not in self._variables and info.owner in holders:
+                yield info.variable
         for layer in shared:
             yield from (x for x in compat.held_metrics(layer) if id(x) not in self._variables)
         inner = dict.fromkeys(x for holder in holders for x in compat.children(holder))
         yield from (x for x in inner if x not in shared and (x.weights or not x.built))
 
 
-class _Reader:
-    """Reads `q`'s variables for the float model's code: rounded, and in the scale that it knows."""
+class _WeightReader:
+    """Reads the quantized model's variables as the float model's code expects them.
+
+    Kernels are rounded. Weights that equalization multiplied by `factors` are divided by them
+    again.
+    """
 
     def __init__(self, q: compat.Model, factors: Mapping[int, np.ndarray]) -> None:
         self._factors = factors
@@ -79,7 +91,7 @@ class _Reader:
 
     @contextmanager
     def in_place_of_variables(self, layer: compat.Layer) -> Iterator[None]:
-        """For a while, the attributes of `layer` that hold such variables hold what is read."""
+        """Temporarily replace such variables, in the attributes of `layer`, by the tensors read."""
         holders: list[Any] = [vars(x) for x in compat.parts(layer) if compat.is_layer(x)]
         keys = {*self._rounders, *self._factors}
         found = [(held, name, x) for held in holders for name, x in held.items() if id(x) in keys]
@@ -97,7 +109,8 @@ class _Reader:
         return values if factors is None else tf.math.divide_no_nan(values, factors)
 
 
-def _tied_call(layer: compat.Layer, read: _Reader) -> Callable:
+def _tied_call(layer: compat.Layer, read: _WeightReader) -> Callable:
+    """Make the `call` of a tied copy, which also notes that no activation range saw this call."""
     call = layer.call
     # tf_keras converts a user's `call`, and would now find only the hook.
     is_converted = not compat.is_keras3(compat.keras_of(layer)) and not compat.is_stock(layer)

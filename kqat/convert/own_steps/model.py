@@ -1,4 +1,10 @@
-"""A quantized model that is also an instance of the user's model class."""
+"""A quantized model that is also an instance of the user's model class.
+
+`carry_over` runs last in a conversion. It makes a new class for the quantized model, with three
+bases: `ModelWithOwnSteps`, the user's class, and the functional model. The user's class supplies
+the steps. Everything that runs or saves the graph is still the functional model's, so `self(x)`
+inside a step runs the quantized graph.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +27,8 @@ from kqat.layers.quantized_model import CLASSES, ModelCall, calls_noted, flat_in
 from kqat.layers.range_tracking import calls_with_ranges, follow
 from kqat.layers.replay import Replay
 
-# Two attributes of kqat's: the float model's `layers`, and what trains beside the graph.
+# Two attributes that kqat adds. One stands for the float model's `layers`. The other holds the
+# layers, variables and metrics outside the graph, so that Keras trains and saves them.
 _LAYERS, _EXTRAS = "step_layers", "step_extras"
 _RELOAD = "Quantize the float model again, and call load_weights with the saved file."
 # While a step runs: its model, and the calls that it has made.
@@ -29,21 +36,23 @@ _STEP: ContextVar[tuple[Any, list[ModelCall]]] = ContextVar("step", default=(Non
 
 
 class _NotSaved(KqatError, AttributeError):
-    """A step needs an attribute that a saved model lacks. It can still be set again."""
+    """A step needs an attribute that the saved model could not hold. The user may set it again."""
 
 
 @dataclass
 class _Inheritance:
-    """What a quantized model has from the user's.
+    """What a quantized model has taken over from the user's model.
 
     Attributes:
-        class_name: The name by which a saved model finds the user's class.
-        steps: The names of the own steps.
-        names: Those of the user's attributes. After loading, some may be missing.
-        readers: As `Rehearsal` has them.
-        can_be_saved: False if a file cannot bring the steps back.
-        tied: As `Counterparts` has them.
-        in_graph: The attributes that hold pieces of the graph, which Keras must not find again.
+        class_name: The registered name by which a saved model finds the user's class.
+        steps: The names of the steps that the user's model overrides.
+        names: The names of the user's attributes. After loading, some of those may be missing.
+        readers: See `DryRun.readers`.
+        can_be_saved: False if the steps depend on more than the class, so a file cannot restore
+            them.
+        tied: See `Counterparts.tied`.
+        in_graph: The attributes that hold layers or variables of the graph. They are kept here,
+            where Keras does not track them a second time.
     """
 
     class_name: str
@@ -56,7 +65,10 @@ class _Inheritance:
 
 
 class ModelWithOwnSteps:
-    """The first base of such a model's class. The user's class and the functional model follow."""
+    """The first base class of such a model, which adds attribute lookup, losses and saving.
+
+    Its name and the keys of its config are in saved files.
+    """
 
     keras: compat.Keras
     _inheritance: Untracked
@@ -71,7 +83,7 @@ class ModelWithOwnSteps:
 
     @property
     def losses(self) -> list[tf.Tensor]:
-        """Also those that tied copies of the layers have added in this step."""
+        """The model's losses, with those that tied copies of layers have added in this step."""
         model, calls = _STEP.get()
         called = [call.layer for call in calls if model is self]
         layers = dict.fromkeys(x for layer in called for x in compat.parts(layer))
@@ -85,14 +97,19 @@ class ModelWithOwnSteps:
         config |= {"steps": list(own.steps), "names": list(own.names), "readers": own.readers}
         held = {**own.in_graph, **vars(self)}
         attributes = {name: held[name] for name in own.names if name in held}
-        config["attributes"] = saving.saved(self, attributes, own.tied)
+        config["attributes"] = saving.encode(self, attributes, own.tied)
         return {**config, "has_steps": own.can_be_saved}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> compat.Model:
+        """Rebuild a saved model.
+
+        If its steps cannot be restored, this warns. The model can then be called and exported, but
+        those steps raise.
+        """
         q = CLASSES[cls.keras].from_config(config["network"], custom_objects=custom_objects)
         user_class = cls.keras.saving.get_registered_object(config["class"], custom_objects)
-        attributes = saving.restored(q, config.get("attributes", {}))
+        attributes = saving.decode(q, config.get("attributes", {}))
         # Up to format 5, a file has at most the class and the attributes.
         own = _Inheritance(
             config["class"],
@@ -102,7 +119,7 @@ class ModelWithOwnSteps:
             config.get("has_steps", "attributes" in config),
         )
         if user_class is not None and own.can_be_saved:
-            _adopt(q, user_class, {}, attributes, own)
+            _set_class(q, user_class, {}, attributes, own)
             return q
         cause = "is not registered" if own.can_be_saved else "cannot bring them back"
         fault = (
@@ -110,14 +127,22 @@ class ModelWithOwnSteps:
             f"class '{own.class_name}' {cause}. It can be called and exported. {_RELOAD}"
         )
         warnings.warn(fault, stacklevel=1)
-        _adopt(q, type(q), _refusals(own.steps, fault), attributes, own)
+        _set_class(q, type(q), _refusals(own.steps, fault), attributes, own)
         return q
 
 
 def carry_over(steps: OwnSteps, conversion: Conversion) -> None:
-    """Give the quantized model the class and the attributes of the float one."""
+    """Give a quantized model the class and the attributes of its float model, in place.
+
+    If a step reaches a float layer by a global name, it would silently train that layer. The steps
+    are then replaced by methods that raise an error saying so.
+
+    Args:
+        steps: The float model's own steps.
+        conversion: The conversion of that model. Its model `q` is changed.
+    """
     model, q, counterparts = steps.model, conversion.q, Counterparts(conversion)
-    rehearsal = steps.rehearsal(conversion.original.inputs)
+    dry_run = steps.dry_run(conversion.original.inputs)
     held = {**compat.own_attributes(model), _LAYERS: list(model.layers)}
     attributes = {
         name: counterparts.copier(compat.untracked(value))
@@ -134,36 +159,34 @@ def carry_over(steps: OwnSteps, conversion: Conversion) -> None:
         compat.keras_of(q).saving.get_registered_name(type(model)),
         steps.names,
         list(attributes),
-        rehearsal.readers,
+        dry_run.readers,
         can_be_saved=not set(changed) - set(compat.graph_members(q)) - {"__init__"},
         tied=counterparts.tied,
     )
-    if rehearsal.outsiders:
+    if dry_run.global_layers:
         fault = (
-            f"The steps of model '{q.name}' reach layer '{rehearsal.outsiders[0]}' of the float "
+            f"The steps of model '{q.name}' reach layer '{dry_run.global_layers[0]}' of the float "
             "model by a global name, so they would run and train that in place of its quantized "
             "form. Let them reach it through `self`, and quantize again."
         )
         changed |= _refusals(steps.names, fault)
-    _adopt(q, type(model), changed, attributes, own)
+    _set_class(q, type(model), changed, attributes, own)
 
 
 def _refusals(steps: Sequence[str], message: str) -> dict[str, Callable[..., NoReturn]]:
-    """Methods that raise in place of these steps, and of the loops that would run them."""
+    """Make methods that raise `message`, to replace these steps and the loops that run them."""
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise KqatError(message)
 
-    loops = [
-        loop
-        for step in steps
-        for loop in ([step.removesuffix("_step")] if step.endswith("_step") else ["train", "test"])
-    ]
+    loops = [step.removesuffix("_step") for step in steps if step.endswith("_step")]
+    if len(loops) < len(steps):  # `compute_loss` and `compute_metrics` run in both of these
+        loops += ["train", "test"]
     return dict.fromkeys([*steps, *(f"make_{loop}_function" for loop in loops)], refuse)
 
 
 def _is_in(q: compat.Model, value: Any) -> bool:
-    """Whether a value is `q`, or holds a layer or a variable of its graph."""
+    """Tell whether a value is or holds `q`, or a part, a variable or a metric of its graph."""
     flat = tf.nest.flatten(value)
     held = [*flat, *(w for x in flat if compat.is_layer(x) for w in x.weights)]
     parts = (layer.layer for layer in q.layers if isinstance(layer, QuantizedPart))
@@ -171,13 +194,17 @@ def _is_in(q: compat.Model, value: Any) -> bool:
     return not {id(x) for x in (q, *q.weights, *parts, *metrics)}.isdisjoint(map(id, held))
 
 
-def _adopt(
+def _set_class(
     q: compat.Model,
     user_class: type,
     methods: dict[str, Any],
     attributes: dict[str, Any],
     own: _Inheritance,
 ) -> None:
+    """Make `q` an instance of a new subclass of `user_class`, and set its attributes.
+
+    `methods` override those of the user's class.
+    """
     module, functional = compat.keras_of(q), type(q)
     own.in_graph = {n: x for n, x in attributes.items() if n == _LAYERS or _is_in(q, x)}
     if issubclass(functional, user_class):  # a stock model, with methods that were bound to it
@@ -187,9 +214,9 @@ def _adopt(
     saves = {name: vars(ModelWithOwnSteps)[name] for name in ("get_config", "from_config")}
     body = {**methods, **graph, **saves, "keras": module, "__module__": __name__}
     body["layers"] = property(lambda self: _layers(self, functional))
-    cls = _registered(module, (ModelWithOwnSteps, *bases), body)
+    cls = _register_class(module, (ModelWithOwnSteps, *bases), body)
     for name in ("train_step", "test_step", "predict_step"):
-        setattr(cls, name, _observed(name, getattr(cls, name)))
+        setattr(cls, name, _wrap_step(name, getattr(cls, name)))
     for name, value in attributes.items():
         if name not in own.in_graph:
             compat.set_attribute(q, name, value)
@@ -198,7 +225,7 @@ def _adopt(
 
 
 def _layers(q: compat.Model, functional: Any) -> list[compat.Layer]:
-    """A step was written for the float model's layers, and all other code for the graph's."""
+    """Return `q.layers`: the float model's list inside a step, and the graph's everywhere else."""
     own = vars(q)["_inheritance"].value
     is_for_step = _STEP.get()[0] is q and not compat.is_in_quantized_model()
     if is_for_step and _LAYERS in own.in_graph:
@@ -206,23 +233,27 @@ def _layers(q: compat.Model, functional: Any) -> list[compat.Layer]:
     return functional.layers.fget(q)
 
 
-def _observed(name: str, step: Callable) -> Callable:
-    """A step that tells the layers what it is for, and leaves no range behind the weights."""
+def _wrap_step(name: str, step: Callable) -> Callable:
+    """Wrap a step, so that the layers know when they are evaluated and every range gets updated."""
 
-    def observed(q: compat.Model, data: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(q: compat.Model, data: Any, *args: Any, **kwargs: Any) -> Any:
         purpose = compat.evaluating() if name == "test_step" else nullcontext()
         with purpose, calls_noted() as calls, compat.holding(_STEP, (q, calls)):
             logs = step.__get__(q, type(q))(data, *args, **kwargs)
         if name == "train_step":
-            _catch_up(q, calls, data)
+            _update_missed_ranges(q, calls, data)
         return logs
 
-    return observed
+    return wrapped
 
 
 @tf.autograph.experimental.do_not_convert
-def _catch_up(q: compat.Model, calls: list[ModelCall], data: Any) -> None:
-    """Move the ranges that a training step has passed by, as it called only some layers."""
+def _update_missed_ranges(q: compat.Model, calls: list[ModelCall], data: Any) -> None:
+    """Update the activation ranges of the layers that a training step did not call.
+
+    A step that calls inner layers directly changes the weights without running the whole graph. The
+    other ranges would then fall behind those weights.
+    """
     moved = {id(x) for call in calls if call.moves_ranges for x in compat.parts(call.layer)}
     if not calls or id(q) in moved:
         return
@@ -232,7 +263,7 @@ def _catch_up(q: compat.Model, calls: list[ModelCall], data: Any) -> None:
 
 
 def _model_inputs(q: compat.Model, calls: list[ModelCall], data: Any) -> list[tf.Tensor]:
-    """What the step gave the layers that read the model's inputs, or else its data's inputs."""
+    """Find inputs for the whole model: those that the step gave its layers, or else its data's."""
     readers, graph = vars(q)["_inheritance"].value.readers, tf.compat.v1.get_default_graph()
     found: dict[int, Any] = {}
     for call in calls:
@@ -242,9 +273,8 @@ def _model_inputs(q: compat.Model, calls: list[ModelCall], data: Any) -> list[tf
                 found.setdefault(position, x)
     structure = compat.ends(q).inputs  # type: ignore[union-attr]
     if len(found) == len(q.inputs):
-        return flat_inputs(
-            q, tf.nest.pack_sequence_as(structure, [found[i] for i in sorted(found)])
-        )
+        in_order = [found[position] for position in sorted(found)]
+        return flat_inputs(q, tf.nest.pack_sequence_as(structure, in_order))
     try:
         inputs = flat_inputs(q, data[0] if isinstance(data, tuple) else data)
         for x, wanted in zip(inputs, q.inputs, strict=True):
@@ -258,11 +288,11 @@ def _model_inputs(q: compat.Model, calls: list[ModelCall], data: Any) -> list[tf
     return inputs
 
 
-def _registered(module: compat.Keras, bases: tuple[type, ...], body: dict[str, Any]) -> type:
-    """Each such class is saved under the one name, and any of them can open the file."""
+def _register_class(module: compat.Keras, bases: tuple[type, ...], body: dict[str, Any]) -> type:
+    """Make and register a class. All have one name in saved files, and any can open such a file."""
     cls = type(ModelWithOwnSteps.__name__, bases, body)
     return module.saving.register_keras_serializable("kqat")(cls)
 
 
 for _module in compat.KERASES:
-    _registered(_module, (ModelWithOwnSteps, _module.Model), {"keras": _module})
+    _register_class(_module, (ModelWithOwnSteps, _module.Model), {"keras": _module})

@@ -1,22 +1,26 @@
-"""What a model's own steps are, and which of its layers they need to call."""
+"""Finding the Keras steps that a model overrides, and the layers that those steps call.
+
+`search/converter.py` asks before each conversion which layers to quantize apart. Afterwards it
+passes the same `OwnSteps` to `model.carry_over`.
+"""
 
 from types import MethodType
 from typing import Any
 
-from kqat.convert.own_steps.rehearsal import Rehearsal
+from kqat.convert.own_steps.dry_run import DryRun
 from kqat.core import compat
 
 STEPS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
 
 
 class OwnSteps:
-    """The methods of a model that are not Keras's.
+    """The methods that a float model has beyond Keras's own.
 
     Attributes:
         model: The float model.
-        members: By name, what its class defines, and the methods that were bound to it later.
-        bound: The names of the latter.
-        names: Those of `STEPS` that it has. With none, it trains as any model does.
+        members: By name, what its class defines, and any steps that were set on the instance.
+        bound: The names of the steps that were set on the instance.
+        names: The names in `STEPS` that it overrides. With none, it trains as any model does.
     """
 
     def __init__(self, model: compat.Model) -> None:
@@ -29,21 +33,25 @@ class OwnSteps:
         self.members = {**compat.own_members(type(model)), **bound}
         self.bound = list(bound)
         self.names = [name for name in STEPS if name in self.members]
-        self._rehearsal: Rehearsal | None = None
+        self._dry_run: DryRun | None = None
 
-    def rehearsal(self, inputs: Any) -> Rehearsal:
-        """What the steps do, for a model with these symbolic inputs."""
-        if self._rehearsal is None:
-            self._rehearsal = Rehearsal(self.model, self.members, self.names, inputs)
-        return self._rehearsal
+    def dry_run(self, inputs: Any) -> DryRun:
+        """Return the dry run of the steps on the model's symbolic `inputs`, made only once."""
+        if self._dry_run is None:
+            self._dry_run = DryRun(self.model, self.members, self.names, inputs)
+        return self._dry_run
 
     def called_layers(self, inputs: Any) -> list[compat.Layer]:
-        """The layers to quantize apart for the steps to call, given the model's symbolic inputs."""
-        return self.rehearsal(inputs).separable if self.names else []
+        """Return the layers that the steps call directly, and that can be quantized apart.
+
+        Args:
+            inputs: The model's symbolic inputs, nested as it takes them.
+        """
+        return self.dry_run(inputs).separable if self.names else []
 
 
 def _as_method(step: Any, model: compat.Model) -> Any:
-    """A step that was set on one model, as its class would hold it."""
+    """Turn a step that was set on one instance into a function that a class can hold."""
     if isinstance(step, MethodType) and step.__self__ is model:
         return step.__func__
     return lambda _, *args, **kwargs: step(*args, **kwargs)

@@ -1,4 +1,8 @@
-"""The attributes of a model with its own steps, as JSON and back."""
+"""Writing the attributes of a model with its own steps as JSON, and reading them back.
+
+`ModelWithOwnSteps` keeps the result in its config. Plain values are stored as they are. A quantized
+part, a variable or a Keras object becomes a dict with a marker key.
+"""
 
 import json
 from collections.abc import Mapping
@@ -11,12 +15,16 @@ import tensorflow as tf
 from kqat.core import compat
 from kqat.layers.kept import QuantizedPart
 
+# These keys are in saved files.
 _PART, _OBJECT, _VARIABLE = "__part__", "__object__", "__variable__"
 _KEY, _VALUES = "key", "values"
 
 
-def saved(q: compat.Model, attributes: Mapping[str, Any], tied: list[Any]) -> dict[str, Any]:
-    """The attributes that have a form in JSON. The `tied` layers, and what holds one, have none."""
+def encode(q: compat.Model, attributes: Mapping[str, Any], tied: list[Any]) -> dict[str, Any]:
+    """Return the attributes of `q` in a form for JSON, leaving out those that have none.
+
+    The `tied` copies of layers cannot be saved, and neither can an attribute that holds one.
+    """
     parts = {id(x.layer): x.name for x in q.layers if isinstance(x, QuantizedPart)}
     unsaved, weights = set(map(id, tied)), set(map(id, q.weights))
     keys: dict[int, int] = {}
@@ -35,14 +43,14 @@ def saved(q: compat.Model, attributes: Mapping[str, Any], tied: list[Any]) -> di
         key = keys.setdefault(id(value), len(keys))  # so that two names stay one object
         if compat.is_variable(value):
             array = np.asarray(value.numpy())
-            facts = [compat.path_of(value), list(array.shape), array.dtype.name, value.trainable]
+            spec = [compat.path_of(value), list(array.shape), array.dtype.name, value.trainable]
             # Keras 3 leaves TensorFlow's own variables out of the weights that it saves.
             values = None if id(value) in weights else array.tolist()
-            return {_VARIABLE: facts, _VALUES: values, _KEY: key}
+            return {_VARIABLE: spec, _VALUES: values, _KEY: key}
         if id(value) in unsaved or value is q or not hasattr(value, "get_config"):
             raise TypeError(f"{type(value).__name__} cannot be saved")
         config = compat.serialize(compat.keras_of(q), value)
-        json.dumps(config)
+        json.dumps(config)  # raises if the config is not JSON
         return {_OBJECT: config, _KEY: key}
 
     forms = {}
@@ -52,8 +60,8 @@ def saved(q: compat.Model, attributes: Mapping[str, Any], tied: list[Any]) -> di
     return forms
 
 
-def restored(q: compat.Model, forms: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes that `saved` gave, but those whose classes are not known here."""
+def decode(q: compat.Model, forms: Mapping[str, Any]) -> dict[str, Any]:
+    """Rebuild the attributes that `encode` gave, leaving out those whose classes are unknown."""
     objects: dict[Any, Any] = {}
     in_graph = {compat.path_of(variable): variable for variable in q.weights}
 

@@ -1,4 +1,8 @@
-"""Bringing a stream that does not state its length to an end, without cutting a finite one."""
+"""Ending a stream that does not state its length, without cutting a finite one short.
+
+A generator or a repeated data set may never end, and calibration has to. `feeding.py` passes such
+streams through `bounded`. Its limits are high enough for most finite streams to end first.
+"""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -7,22 +11,30 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-_ALWAYS_READ = 512  # batches, which are passed on whatever they hold
-_FEWEST_BATCHES, MOST_BATCHES, _MOST_VALUES = 2048, 20_000, 2**28
-_MOST_REMEMBERED = 2**18
+_ALWAYS_READ = 512  # so many batches are passed on even if they repeat earlier ones
+MOST_BATCHES = 20_000
+# Large batches stop sooner: once the stream has given both this many batches and this many values.
+_FEWEST_BATCHES, _MOST_VALUES = 2048, 2**28
+_MOST_REMEMBERED = 2**18  # hashes of examples, which bounds the memory
 
 
 def bounded(batches: Iterable[tuple[Any, Any]], what: str, most: int) -> Iterator[tuple[Any, Any]]:
-    """The (inputs, labels) of a stream, up to `most` batches, or fewer if they are large.
+    """Yield the batches of a stream up to a limit, and skip those that only repeat earlier ones.
 
-    Past its start, a batch is left out if all its examples have come before. So data that repeats
-    itself costs little more than one round of it, and gives no warning.
+    After the first `_ALWAYS_READ` batches, one is skipped if all its examples have come before. So
+    data that repeats costs little more than one pass over it. There is a warning only if the stream
+    is cut while it still gives new examples.
+
+    Args:
+        batches: Pairs of (inputs, labels). The inputs are nested NumPy arrays.
+        what: The data's name in the warning.
+        most: The most batches to read. Fewer are read if they are large.
     """
     known: set[int] = set()
     values = last_new = 0
     for index, (x, y) in enumerate(batches):
         if index >= most or (index >= _FEWEST_BATCHES and values >= _MOST_VALUES):
-            if last_new >= index / 2:
+            if last_new >= index / 2:  # it was still giving new examples
                 warnings.warn(
                     f"{what} does not state its length, and has not ended after {index:,} "
                     "batches, so the rest is left out. To use it all, give arrays, a PyDataset, or "
@@ -33,9 +45,9 @@ def bounded(batches: Iterable[tuple[Any, Any]], what: str, most: int) -> Iterato
             return
         arrays: list[np.ndarray] = tf.nest.flatten(x)
         values += sum(array.size for array in arrays)
-        marks = {hash(tuple(r.tobytes() for r in rows)) for rows in zip(*arrays, strict=False)}
-        if not marks <= known:
+        hashes = {hash(tuple(r.tobytes() for r in rows)) for rows in zip(*arrays, strict=False)}
+        if not hashes <= known:
             last_new = index
-            known.update(marks if len(known) < _MOST_REMEMBERED else ())
+            known.update(hashes if len(known) < _MOST_REMEMBERED else ())
         if index < _ALWAYS_READ or last_new == index:
             yield x, y

@@ -1,4 +1,12 @@
-"""Whatever `model.predict` takes, as checked batches of arrays in the order of a model's inputs."""
+"""Turning the user's data into checked batches of arrays, in the order of a model's inputs.
+
+Every public call that takes data reads it through this module. Data is whatever `model.predict`
+takes: nested arrays, a `tf.data.Dataset`, a generator, or a `PyDataset`. A *port* describes one
+input or output of a model. *Flat order* is that of `tf.nest.flatten`, which sorts a dict by key.
+The argument `what` is always the data's name in error messages, such as "The calibration data".
+
+The last few functions check the `input_shape` argument, and make up batches when there is no data.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +26,15 @@ BATCH_SIZE = 32
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output of a model."""
+    """An input or output of a model.
+
+    Attributes:
+        name: Its key if the model takes or gives a flat dict, and otherwise its layer's name.
+        shape: Its shape, including the batch axis, with None for open sizes.
+        dtype: The name of its type.
+        layer_name: The name of the layer that gives it, which a dict of data may also use as its
+            key.
+    """
 
     name: str  # its key if the model takes or gives a dict, else its layer's name
     shape: compat.Shape
@@ -31,7 +47,7 @@ class Port:
 
 
 def ports(structure: Any) -> list[Port]:
-    """The ports of a model's nested symbolic inputs or outputs, in the flat order."""
+    """Return a port for each of a model's nested symbolic inputs or outputs, in flat order."""
     tensors = tf.nest.flatten(structure)
     layers = [compat.producer(tensor).name for tensor in tensors]
     is_flat_dict = isinstance(structure, dict) and len(structure) == len(tensors)
@@ -43,14 +59,27 @@ def ports(structure: Any) -> list[Port]:
 
 
 def model_ports(model: compat.Model) -> tuple[list[Port], list[Port]]:
-    """The inputs and the outputs of a functional model."""
+    """Return the input ports and the output ports of a functional model, each in flat order."""
     ends = compat.ends(model)
     assert ends is not None
     return ports(ends.inputs), ports(ends.outputs)
 
 
 def in_order(value: Any, wanted: Sequence[Port], what: str) -> list[Any]:
-    """One item for each port, from a single item, a list or a dict."""
+    """Match a single item, a list or a dict to a model's ports.
+
+    Args:
+        value: The items. A dict is matched by the ports' names or their layers' names, and may have
+            further keys. Any other nesting is matched in flat order.
+        wanted: The ports.
+        what: The value's name in errors.
+
+    Returns:
+        An item for each port.
+
+    Raises:
+        KqatError: If the keys or the number of items do not match.
+    """
     names = [port.name for port in wanted]
     if isinstance(value, Mapping):
         for keys in (names, [port.layer_name for port in wanted]):
@@ -74,18 +103,31 @@ def raw_batches(
     size: int = BATCH_SIZE,
     most: int | None = MOST_BATCHES,
 ) -> Iterator[tuple[Any, Any]]:
-    """Nested arrays as (inputs, labels or None). It raises if there are none.
+    """Read data as batches, without matching it to any model's inputs.
 
-    Of a stream that does not state its length, it takes at `most` so many batches.
+    Args:
+        data: Nested arrays, or a stream of batches. In a stream, a tuple is (inputs, labels, ...).
+        what: The data's name in errors.
+        labels: Labels to go with arrays, or None. A stream brings its own.
+        size: The batch size for arrays. A stream keeps its own.
+        most: The most batches to read from a stream of unknown length. None is no limit.
+
+    Returns:
+        An iterator of (inputs, labels or None), each as nested NumPy arrays.
+
+    Raises:
+        KqatError: During iteration, if the data is empty or not numeric, or its arrays' lengths
+            differ.
     """
     stream = _stream(data)
     batches = _slices(data, labels, size, what) if stream is None else map(_split, stream)
     is_open = stream is not None and batch_count(data) is None
-    filled = _filled(batches, what)
+    filled = _nonempty(batches, what)
     return bounded(filled, what, most) if most and is_open else filled
 
 
-def _filled(batches: Iterable[tuple[Any, Any]], what: str) -> Iterator[tuple[Any, Any]]:
+def _nonempty(batches: Iterable[tuple[Any, Any]], what: str) -> Iterator[tuple[Any, Any]]:
+    """Convert batches to arrays and drop the empty ones. Raise if none is left."""
     is_empty = True
     for x, y in batches:
         x = as_arrays(x, what)
@@ -97,7 +139,7 @@ def _filled(batches: Iterable[tuple[Any, Any]], what: str) -> Iterator[tuple[Any
 
 
 def batch_count(data: Any) -> int | None:
-    """How many batches the data has, if that is known."""
+    """Return the number of batches, or None if it is unknown. Arrays are cut by `BATCH_SIZE`."""
     if not is_stream(data):
         arrays = tf.nest.flatten(data)
         return -(-len(arrays[0]) // BATCH_SIZE) if arrays and np.ndim(arrays[0]) else None
@@ -114,18 +156,45 @@ def batches(
     size: int = BATCH_SIZE,
     most: int | None = MOST_BATCHES,
 ) -> Iterator[list[np.ndarray]]:
-    """Batches with an array for each input. `what` names the data in errors."""
+    """Read data as batches that are ready for a model. Any labels are dropped.
+
+    Args:
+        data: Nested arrays, or a stream of batches.
+        inputs: The model's input ports.
+        what: The data's name in errors.
+        size: The batch size for arrays. A stream keeps its own.
+        most: The most batches to read from a stream of unknown length. None is no limit.
+
+    Yields:
+        For each batch, an array of shape [batch, ...] for each input.
+
+    Raises:
+        KqatError: If the data is empty or does not fit the inputs.
+    """
     for x, _ in raw_batches(data, what, size=size, most=most):
         yield conformed(x, inputs, what)
 
 
 def conformed(x: Any, inputs: Sequence[Port], what: str) -> list[np.ndarray]:
-    """One batch as an array for each input, checked and in that input's type."""
+    """Match one batch to a model's inputs, check it, and convert it to their types.
+
+    Args:
+        x: The batch's inputs, as nested NumPy arrays.
+        inputs: The model's input ports.
+        what: The data's name in errors.
+
+    Returns:
+        An array for each input. Those for float inputs are float32.
+
+    Raises:
+        KqatError: If a shape does not fit, or a value is not finite or does not fit an integer
+            input.
+    """
     pairs = zip(in_order(x, inputs, what), inputs, strict=True)
-    return [_checked(array, port, what) for array, port in pairs]
+    return [_check_array(array, port, what) for array, port in pairs]
 
 
-def _checked(array: np.ndarray, port: Port, what: str) -> np.ndarray:
+def _check_array(array: np.ndarray, port: Port, what: str) -> np.ndarray:
     if array.ndim == len(port.shape) - 1 and port.shape[-1] == 1:
         array = array[..., None]  # as Keras does
     if not fits(array.shape[1:], port.shape[1:]):
@@ -144,29 +213,28 @@ def _checked(array: np.ndarray, port: Port, what: str) -> np.ndarray:
 
 
 def fits(shape: Sequence[int | None], pattern: Sequence[int | None]) -> bool:
-    """Whether a shape is one of those that a pattern with open sizes allows."""
+    """Tell whether `shape` matches `pattern`, in which None stands for any size."""
     pairs = zip(shape, pattern, strict=False)
-    return len(shape) == len(pattern) and all(
-        size == other or other is None for size, other in pairs
-    )
+    return len(shape) == len(pattern) and all(want in (None, size) for size, want in pairs)
 
 
 def is_stream(data: Any) -> bool:
-    """Whether the data comes in batches, and not as arrays."""
+    """Tell whether the data comes in batches, and not as whole arrays."""
     return _has_epochs(data) or isinstance(data, (tf.data.Dataset, Iterator))
 
 
 def is_read_once(data: Any) -> bool:
-    """Whether reading the data uses it up."""
+    """Tell whether reading the data uses it up, as with a generator."""
     return isinstance(data, Iterator) and not _has_epochs(data)
 
 
 def _has_epochs(data: Any) -> bool:
-    """True of a PyDataset, a Sequence, and the endless iterators of `ImageDataGenerator`."""
+    """Recognize a PyDataset, a Sequence, and the endless iterators of `ImageDataGenerator`."""
     return hasattr(data, "on_epoch_end")
 
 
 def _stream(data: Any) -> Iterable[Any] | None:
+    """Return one pass over the data's batches, or None if the data is arrays."""
     if _has_epochs(data):
         count = batch_count(data)
         return (data[index] for index in (itertools.count() if count is None else range(count)))
@@ -174,11 +242,13 @@ def _stream(data: Any) -> Iterable[Any] | None:
 
 
 def _split(batch: Any) -> tuple[Any, Any]:
+    """Split a stream's batch into inputs and labels or None. Sample weights are dropped."""
     x, y, *_ = (*batch, None) if isinstance(batch, tuple) else (batch, None)
     return x, y
 
 
 def _slices(data: Any, labels: Any, size: int, what: str) -> Iterator[tuple[Any, Any]]:
+    """Cut nested arrays, and their labels if any, into batches of `size` examples."""
     both = (as_arrays(data, what), () if labels is None else as_arrays(labels, "The labels"))
     lengths = {len(array) for array in tf.nest.flatten(both)}
     if len(lengths) > 1:
@@ -189,7 +259,11 @@ def _slices(data: Any, labels: Any, size: int, what: str) -> Iterator[tuple[Any,
 
 
 def as_arrays(value: Any, what: str) -> Any:
-    """The same nesting, with a NumPy array of numbers at each leaf."""
+    """Convert each leaf of a nested value to a NumPy array. A list of numbers is one leaf.
+
+    Raises:
+        KqatError: If a leaf is a scalar or is not numeric. The message calls the value `what`.
+    """
     if isinstance(value, Mapping):
         return {key: as_arrays(item, what) for key, item in value.items()}
     if isinstance(value, (list, tuple)) and not all(map(np.isscalar, tf.nest.flatten(value))):
@@ -206,7 +280,7 @@ def as_arrays(value: Any, what: str) -> Any:
     return array
 
 
-def is_shape(value: Any) -> bool:
+def _is_shape(value: Any) -> bool:
     def is_size(size: Any) -> bool:
         return size is None or (isinstance(size, Integral) and int(size) > 0)
 
@@ -214,7 +288,16 @@ def is_shape(value: Any) -> bool:
 
 
 def shapes_for(input_shape: Any, inputs: Sequence[Port]) -> list[compat.Shape]:
-    """The inputs' shapes without the batch axis, made more definite by `input_shape`."""
+    """Return each input's shape without the batch axis, with the sizes that `input_shape` gives.
+
+    Args:
+        input_shape: A shape without the batch axis, a list or dict of those, or None for the ports'
+            own shapes.
+        inputs: The model's input ports.
+
+    Raises:
+        KqatError: If `input_shape` is malformed, or contradicts a port.
+    """
     if input_shape is None:
         return [port.shape[1:] for port in inputs]
     given = in_order(wrapped_shapes(input_shape), inputs, "input_shape")
@@ -230,8 +313,14 @@ def shapes_for(input_shape: Any, inputs: Sequence[Port]) -> list[compat.Shape]:
 
 
 def wrapped_shapes(input_shape: Any) -> Any:
-    """`input_shape` with each shape as a float TensorSpec that has a free batch axis."""
-    if is_shape(input_shape):
+    """Turn each shape in the user's `input_shape` into a float `TensorSpec` with a batch axis.
+
+    `tf.nest` treats a spec as one leaf, whereas it would take a tuple of sizes apart.
+
+    Raises:
+        KqatError: If `input_shape` is not a shape, or a list or dict of shapes.
+    """
+    if _is_shape(input_shape):
         return tf.TensorSpec([None, *input_shape])
     if isinstance(input_shape, Mapping):
         return {key: wrapped_shapes(shape) for key, shape in input_shape.items()}
@@ -246,7 +335,16 @@ def wrapped_shapes(input_shape: Any) -> Any:
 def made_up_batch(
     inputs: Sequence[Port], shapes: Sequence[Sequence[int]], size: int
 ) -> list[np.ndarray]:
-    """Values from 0 to 1, which suit reals, ids and masks alike."""
+    """Make a repeatable random batch, with values from 0 to 1 that suit reals, ids and masks alike.
+
+    Args:
+        inputs: The model's input ports. An input that is not float gets only 0 and 1.
+        shapes: The full shape of each input, without the batch axis.
+        size: The batch size.
+
+    Returns:
+        An array for each input.
+    """
     random = np.random.default_rng(0)
     arrays = [random.uniform(0, 1, (size, *shape)) for shape in shapes]
     return [
@@ -258,7 +356,16 @@ def made_up_batch(
 def trial_batches(
     inputs: Sequence[Port], input_shape: Any, size: int
 ) -> Iterator[list[np.ndarray]]:
-    """Made-up batches to try in turn: a model with open sizes may need large ones."""
+    """Yield random batches for the caller to try in turn, until the model runs on one.
+
+    Open sizes are filled with 32, 64, 128 and then 256, since strides and pooling may need a large
+    input. With no open size there is just one batch.
+
+    Args:
+        inputs: The model's input ports.
+        input_shape: The user's `input_shape`, or None. See `shapes_for`.
+        size: The batch size.
+    """
     shapes = shapes_for(input_shape, inputs)
     for guess in (32, 64, 128, 256) if any(None in shape for shape in shapes) else (0,):
         yield made_up_batch(inputs, [[n or guess for n in shape] for shape in shapes], size)
