@@ -1,4 +1,4 @@
-"""`python -m kqat`."""
+"""Makes `python -m kqat` run the `kqat` command, which is in `kqat.cli`."""
 
 import sys
 

@@ -1,4 +1,8 @@
-"""Callbacks for `fit`, in either Keras."""
+"""Callbacks that work in the `fit` of Keras 3, of tf_keras and of `kqat.training`.
+
+`TFLiteMetrics` scores the exported file while a quantized model trains. `Monitor` prints the
+progress of any model, and is what `kqat train` shows.
+"""
 
 import tempfile
 import time
@@ -20,13 +24,14 @@ __all__ = ["Monitor", "TFLiteMetrics"]
 class TFLiteMetrics(compat.Callback):
     """Exports the model after each epoch, and logs the file's loss and metrics as `tflite_*`.
 
-    List it before the ModelCheckpoint or EarlyStopping that is to follow one of them.
+    List it before any ModelCheckpoint or EarlyStopping that monitors one of those values.
 
     Args:
-        data: `(x, y)`, or a batched data set of such pairs.
+        data: The data to score on: `(x, y)`, or a batched data set of such pairs. It is read again
+            every epoch, so it cannot be a generator.
         y: The labels, if `data` is just the inputs.
-        kernels: "xnnpack" or "reference".
-        **options: For `kqat.export`, such as `input_shape`.
+        kernels: The LiteRT kernels that run the file: "xnnpack" or "reference".
+        **options: Passed to `kqat.export`, such as `input_shape`.
     """
 
     def __init__(
@@ -39,6 +44,7 @@ class TFLiteMetrics(compat.Callback):
         self._kernels, self._options = kernels, options
 
     def on_train_begin(self, logs: Any = None) -> None:
+        # Under distillation, `fit` runs on a wrapper that holds the quantized model.
         self._q = getattr(self.model, "student", self.model)
         Replay(self._q)  # refuses a float model now, not after the first epoch
 
@@ -125,6 +131,7 @@ class Monitor(compat.Callback):
             )
 
     def _last_loss(self, logs: Any) -> float:
+        """The loss of the latest step alone, from the growth of the epoch's total and count."""
         totals = loss_totals(self.model)
         if totals is None or totals[1] == self._totals[1]:
             # A custom `train_step` that tracks no mean returns the step's own loss.

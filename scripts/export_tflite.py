@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""The same as `kqat export`; see `--help`."""
+"""Runs `kqat export` with this script's arguments. `--help` lists them."""
 
-import os
 import sys
 
+from kqat.cli import main
+
 if __name__ == "__main__":
-    # `import kqat` would load TensorFlow before the command could quieten it.
-    os.execv(sys.executable, [sys.executable, "-m", "kqat", "export", *sys.argv[1:]])
+    sys.exit(main(["export", *sys.argv[1:]]))

@@ -1,4 +1,4 @@
-"""The checks that the networks share for `input_shape`, `classes` and `weights`."""
+"""What the networks share: checking `input_shape`, `classes` and `weights`, and loading weights."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -8,13 +8,20 @@ from kqat.core.errors import KqatError
 from kqat.core.files import PathLike, expanded
 
 ImageShape = Sequence[int | None]
-IMAGENET_CLASSES = 1000
 
 
 def check_arguments(
     network: str, input_shape: ImageShape, classes: int, weights: PathLike | None, smallest: int
 ) -> None:
-    """Raise unless `network`, whose images are at least `smallest` wide, can be built so."""
+    """Raise a KqatError unless a network can be built with these arguments.
+
+    Args:
+        network: The network's name, for the messages.
+        input_shape: Height, width and channels. The height and the width may be None.
+        classes: The number of outputs.
+        weights: None, "imagenet" or the path of a file.
+        smallest: The least height and width that the network takes, in pixels.
+    """
     if not isinstance(input_shape, Sequence) or len(input_shape) != 3 or not input_shape[2]:
         raise KqatError(
             f"{network} takes input_shape=(height, width, channels), not {input_shape!r}."

@@ -1,4 +1,8 @@
-"""LeNet5, with batch normalization after its first convolution."""
+"""Two small networks for digit-sized images, both with batch normalization added.
+
+Source: LeCun, Bottou, Bengio and Haffner, 1998, "Gradient-Based Learning Applied to Document
+Recognition".
+"""
 
 from typing import Any
 
@@ -43,3 +47,42 @@ def LeNet5(
     if weights is not None:
         load_keras_weights(model, weights)
     return model
+
+
+def lenet_prelu(input_shape: tuple[int, int, int], classes: int, weights: str | None) -> Any:
+    """The network of `kqat train --model lenet-prelu`, which returns probabilities.
+
+    Each layer has a different activation, so that one short run exercises ReLU, PReLU, leaky
+    ReLU, sigmoid and softmax.
+
+    Args:
+        input_shape: Height, width and channels.
+        classes: The number of outputs.
+        weights: Must be None. It is here so that every network is built by the same call.
+
+    Returns:
+        A functional model of `tf.keras`.
+    """
+    if weights:
+        raise KqatError("lenet-prelu takes no --weights. Give a saved .keras file as --model.")
+    layers = tf.keras.layers
+    slope = tf.keras.initializers.Constant(0.25)
+    x = images = tf.keras.Input(input_shape, name="images")
+    for layer in (
+        layers.Conv2D(6, 3, padding="same", use_bias=False, name="conv1"),
+        layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name="bn1"),
+        layers.ReLU(name="relu"),
+        layers.MaxPooling2D(2, name="pool1"),
+        layers.Conv2D(16, 5, name="conv2"),
+        layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name="bn2"),
+        layers.PReLU(alpha_initializer=slope, shared_axes=[1, 2, 3], name="prelu"),
+        layers.MaxPooling2D(2, name="pool2"),
+        layers.Flatten(name="flatten"),
+        layers.Dense(120, name="dense1"),
+        layers.LeakyReLU(0.01, name="leaky_relu"),
+        layers.Dense(84, activation="sigmoid", name="dense2"),
+        layers.Dense(classes, name="dense3"),
+        layers.Softmax(name="softmax"),
+    ):
+        x = layer(x)
+    return tf.keras.Model(images, x, name="lenet_prelu")

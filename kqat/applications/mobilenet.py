@@ -1,38 +1,35 @@
-"""MobileNetV2 from `keras.applications`, with a head that returns logits."""
+"""MobileNetV2 from `keras.applications`, with a head that returns logits.
+
+Source: Sandler et al., 2018, "MobileNetV2: Inverted Residuals and Linear Bottlenecks",
+arXiv:1801.04381.
+"""
 
 from typing import Any
 
 import tensorflow as tf
 
-from kqat.applications.arguments import (
-    IMAGENET_CLASSES,
-    ImageShape,
-    check_arguments,
-    load_keras_weights,
-)
+from kqat.applications.arguments import ImageShape, check_arguments, load_keras_weights
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike
 
 
 def MobileNetV2(
-    input_shape: ImageShape = (224, 224, 3),
-    classes: int = IMAGENET_CLASSES,
-    weights: PathLike | None = None,
+    input_shape: ImageShape = (224, 224, 3), classes: int = 1000, weights: PathLike | None = None
 ) -> Any:
     """A float MobileNetV2 that returns logits.
 
     Args:
         input_shape: Height, width and channels.
         classes: The number of outputs.
-        weights: None for random ones, a Keras weights file, or "imagenet". That expects pixels in
-            -1..1, and gets a new head unless `classes` is 1000.
+        weights: None for random ones, a Keras weights file, or "imagenet". The ImageNet weights
+            expect pixels in -1..1, and get a new head unless `classes` is 1000.
 
     Returns:
         A functional model of `tf.keras`.
     """
     check_arguments("MobileNetV2", input_shape, classes, weights, smallest=32)
     pretrained = weights == "imagenet"
-    keep_head = pretrained and classes == IMAGENET_CLASSES
+    keep_head = pretrained and classes == 1000  # the pretrained head has ImageNet's classes
     try:
         stock = tf.keras.applications.MobileNetV2(
             input_shape=tuple(input_shape),

@@ -1,26 +1,25 @@
-"""ResNet50 v1.5: the stride is on the 3x3 convolution, and padding is symmetric."""
+"""ResNet50 v1.5, laid out as in timm and torchvision so that their weights fit.
+
+In v1.5 a block's stride is on its 3x3 convolution. Padding is symmetric, as in PyTorch.
+
+Source: He, Zhang, Ren and Sun, 2015, "Deep Residual Learning for Image Recognition",
+arXiv:1512.03385.
+"""
 
 from typing import Any
 
 import tensorflow as tf
 
-from kqat.applications.arguments import (
-    IMAGENET_CLASSES,
-    ImageShape,
-    check_arguments,
-    load_keras_weights,
-)
+from kqat.applications.arguments import ImageShape, check_arguments, load_keras_weights
 from kqat.applications.timm_weights import download_resnet50, load_timm_weights
 from kqat.core.files import PathLike, expanded
 
-# Width and number of blocks.
+# For each stage, the channels of its 3x3 convolutions and its number of blocks.
 _STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))
 
 
 def ResNet50(
-    input_shape: ImageShape = (224, 224, 3),
-    classes: int = IMAGENET_CLASSES,
-    weights: PathLike | None = None,
+    input_shape: ImageShape = (224, 224, 3), classes: int = 1000, weights: PathLike | None = None
 ) -> Any:
     """A float ResNet50 v1.5 that returns logits. Its layers are named as timm's, with "_" for ".".
 
@@ -28,9 +27,9 @@ def ResNet50(
         input_shape: Height, width and channels.
         classes: The number of outputs.
         weights: None for random ones, a Keras weights file, a timm `.safetensors` file, or
-            "imagenet" for timm/resnet50.a1_in1k. That expects RGB in 0..1, normalized with
-            ImageNet's mean and deviation. With timm's weights, the head is new unless `classes` is
-            the file's number of classes.
+            "imagenet" for timm/resnet50.a1_in1k. The ImageNet weights expect RGB in 0..1,
+            normalized with ImageNet's mean and standard deviation. With timm's weights, the head is
+            new unless `classes` is the file's number of classes.
 
     Returns:
         A functional model of `tf.keras`.
@@ -63,6 +62,7 @@ def ResNet50(
 
 
 def _bottleneck(x: Any, width: int, stride: int, name: str) -> Any:
+    """One residual block: 1x1, 3x3 and 1x1 convolutions, which end in `4 * width` channels."""
     layers = tf.keras.layers
     shortcut = x
     if x.shape[-1] != 4 * width:
@@ -72,6 +72,7 @@ def _bottleneck(x: Any, width: int, stride: int, name: str) -> Any:
     x = _conv_bn(x, width, 3, stride, f"{name}_conv2", f"{name}_bn2")
     x = layers.ReLU(name=f"{name}_relu2")(x)
     # A block that starts as the identity lets the network train from scratch without warm-up.
+    # The zero gamma is from Goyal et al., 2017, arXiv:1706.02677.
     x = _conv_bn(x, 4 * width, 1, 1, f"{name}_conv3", f"{name}_bn3", gamma="zeros")
     x = layers.Add(name=f"{name}_add")([shortcut, x])
     return layers.ReLU(name=f"{name}_relu3")(x)
@@ -80,6 +81,7 @@ def _bottleneck(x: Any, width: int, stride: int, name: str) -> Any:
 def _conv_bn(
     x: Any, filters: int, size: int, stride: int, conv: str, bn: str, gamma: str = "ones"
 ) -> Any:
+    """A convolution named `conv`, and a batch normalization named `bn` that starts at `gamma`."""
     layers = tf.keras.layers
     if stride > 1 and size > 1:
         # With a stride, "same" pads more on the right than on the left.

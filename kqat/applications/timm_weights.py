@@ -1,4 +1,7 @@
-"""Reading timm's ResNet weights, which are in PyTorch's layout, into a Keras model."""
+"""Reading the ResNet weights of timm (PyTorch Image Models) into a Keras model, for `ResNet50`.
+
+The file is in the safetensors format, so neither PyTorch nor pickle is needed.
+"""
 
 from importlib import import_module
 from typing import Any
@@ -24,7 +27,11 @@ def download_resnet50() -> str:
 
 
 def load_timm_weights(model: Any, path: str) -> None:
-    """Set every weight of `model`, except for a head with another number of classes."""
+    """Set every weight of `model` from a safetensors file, matching layers by name.
+
+    The last layer keeps its own weights if the file's head has another number of classes. A
+    mismatch in any other layer is a KqatError.
+    """
     safetensors = _optional("safetensors")
     try:
         stored = _optional("safetensors.numpy").load_file(path)
@@ -47,6 +54,10 @@ def load_timm_weights(model: Any, path: str) -> None:
 
 
 def _values_for(layer: Any, tensors: dict[str, np.ndarray]) -> list[np.ndarray] | None:
+    """A layer's weights in Keras's order and layout, or None if the file lacks any.
+
+    PyTorch stores a convolution's kernel as (out, in, height, width), and a dense one as (out, in).
+    """
     parts = ("weight", "bias", "running_mean", "running_var")[: len(layer.weights)]
     if any(f"{layer.name}_{part}" not in tensors for part in parts):
         return None
@@ -56,6 +67,7 @@ def _values_for(layer: Any, tensors: dict[str, np.ndarray]) -> list[np.ndarray] 
 
 
 def _optional(module: str) -> Any:
+    """Import a module of the `pretrained` extra, or say how to install it."""
     try:
         return import_module(module)
     except ImportError as error:

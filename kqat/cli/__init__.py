@@ -1,4 +1,13 @@
-"""The `kqat` command. It imports TensorFlow only once the arguments have been understood."""
+"""The `kqat` command. It imports TensorFlow only once the arguments have been understood.
+
+- `arguments.py`: the flags. `recipes.py`: named sets of flags for `kqat train`.
+- `commands.py`: a function for each command. The longest is in `quantize.py`.
+- `labelled_data.py`: the images that `evaluate` and `verify` run a model on.
+- `unlabelled_data.py`: the inputs of `quantize` and of `verify --inputs`.
+- `scale_check.py`: refuses data that is not scaled as the model expects.
+- `outputs.py`: what a command prints, and checks of the files that it will write.
+- `process.py`: the libraries' logs, and signals.
+"""
 
 import json
 import os
@@ -13,11 +22,22 @@ from kqat.core.errors import KqatError
 __all__ = ["main"]
 
 FAILED = 1
-INTERRUPTED = 130
+INTERRUPTED = 130  # as a shell reports Ctrl-C: 128 + SIGINT
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit status."""
+    """Run one command, and print its results or a one-line error.
+
+    Args:
+        argv: The words after `kqat`. None takes them from `sys.argv`.
+
+    Returns:
+        The exit status: 0, `FAILED` or `INTERRUPTED`.
+
+    Raises:
+        SystemExit: After `--help` or `--version`, or with status 2 for flags that are not
+            understood.
+    """
     args = make_parser().parse_args(argv)
     try:
         with (
@@ -35,10 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except KeyboardInterrupt:
-        advice = (
-            " Add --resume to go on from the last checkpoint." if args.command == "train" else ""
-        )
-        print(f"kqat: interrupted.{advice}", file=sys.stderr)
+        advice = " Add --resume to go on from the last checkpoint."
+        print("kqat: interrupted." + (advice if args.command == "train" else ""), file=sys.stderr)
         return INTERRUPTED
     except Exception as error:
         if args.traceback:
@@ -49,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _one_line(error: Exception) -> str:
+    """An error as one line for the user. An unexpected one also gives its type."""
     if isinstance(error, KqatError):
         return " ".join(line.strip() for line in str(error).splitlines())
     if isinstance(error, OSError) and error.filename:

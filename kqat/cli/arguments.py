@@ -1,29 +1,38 @@
-"""The commands' flags. Those of a training run come from the table in `Settings`."""
+"""The flags of every command.
+
+The flags of a training run are generated from the fields of `Settings`. The other commands borrow
+those that describe images. Nothing here imports TensorFlow, so `--help` is quick.
+"""
 
 import argparse
 import dataclasses
+import os
 import re
 from collections.abc import Collection
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NoReturn
 
+from kqat.cli.recipes import RECIPES
 from kqat.core.files import expanded
 from kqat.core.targets import DEVICES
-from kqat.training.recipes import RECIPES
-from kqat.training.settings import Settings, flag
+from kqat.training.settings import PAIR, SAMPLE, Settings, flag
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "kib": 2**10, "mib": 2**20}
-_IMAGE_SETTINGS = ("dataset", "data_dir", "split", "image_size", "white", "mean", "std")
+_PIXEL_SETTINGS = ("image_size", "white", "mean", "std")
+_DATA_SETTINGS = ("dataset", "data_dir", "split", *_PIXEL_SETTINGS)
+_RUN_HELP = "the run.json that gives the data and its preprocessing (the one beside the model)"
 
 
 class _Parser(argparse.ArgumentParser):
-    """Reports a bad argument in one line."""
+    """A parser that reports a bad argument in one line, without the usage text."""
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"kqat: error: {message}. See '{self.prog} --help'.\n")
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """The parser of the whole command line. It stores the command's name as `command`."""
     parser = _Parser(prog="kqat", description="Train Keras models for int8, and export them.")
     parser.add_argument("--version", action="version", version=f"kqat {version('kqat')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -44,55 +53,54 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The settings that were given as flags."""
+    """The fields of `Settings` that the user gave as flags, by name.
+
+    Paths are made absolute, so that `run.json` stays valid from any working folder. A value that
+    is no existing path, such as the name of a network, stays as it is.
+    """
     names = (field.name for field in dataclasses.fields(Settings))
-    return {name: getattr(args, name) for name in names if hasattr(args, name)}
+    given = {name: getattr(args, name) for name in names if hasattr(args, name)}
+    for name in given.keys() & {"dataset", "data_dir", "model", "weights"}:
+        given[name] = os.path.expanduser(given[name])
+    if given.get("dataset", SAMPLE) != SAMPLE and Path(given["dataset"]).exists():
+        given["dataset"] = str(Path(given["dataset"]).resolve())
+    for name in ("model", "weights"):
+        if name in given and Path(given[name]).is_file():
+            given[name] = str(Path(given[name]).absolute())
+    if "data_dir" in given and "://" not in given["data_dir"]:
+        given["data_dir"] = str(Path(given["data_dir"]).resolve())
+    return given
+
+
+def recipe_settings(name: str) -> dict[str, Any]:
+    """The fields of `Settings` that a recipe sets, by name."""
+    parser = _Parser()
+    _add_settings(parser)
+    return vars(parser.parse_args(RECIPES[name].split()))
 
 
 def _quantize(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kqat quantize MODEL DATA --out FILE [options]"
     add = parser.add_argument
-    add(
-        "source", type=expanded, metavar="MODEL", help="a .keras or .h5 file, or a Keras SavedModel"
-    )
-    add("data", type=expanded, metavar="DATA", help="an .npy or .npz file, or a folder of images")
-    add(
-        "--out",
-        required=True,
-        type=expanded,
-        metavar="FILE",
-        help="a .tflite, .onnx, .h or .cc file",
-    )
-    add("--target", dest="device", choices=DEVICES, help="choose only what runs there")
+    _add_path(parser, "source", "a .keras or .h5 file, or a Keras SavedModel", metavar="MODEL")
+    _add_path(parser, "data", "an .npy or .npz file, or a folder of images", metavar="DATA")
+    _add_path(parser, "--out", "a .tflite, .onnx, .h or .cc file", required=True)
+    add("--target", choices=DEVICES, help="choose only what runs there")
     add("--max-bytes", type=size, metavar="SIZE", help="the model's limit, such as 65000 or 65kB")
-    add(
-        "--steps",
-        dest="training_steps",
-        type=count,
-        default=0,
-        metavar="N",
-        help="steps of training toward the float model (0)",
-    )
-    add(
-        "--bits",
-        dest="bit_widths",
-        type=int,
-        nargs=2,
-        metavar=("WEIGHTS", "ACTIVATIONS"),
-        help="fix the widths",
-    )
+    # These two have a `dest`, so that `given_settings` does not take them for `kqat train`'s.
+    steps_help = "steps of training toward the float model (0)"
+    add("--steps", dest="training_steps", type=count, default=0, metavar="N", help=steps_help)
+    add("--bits", dest="bit_widths", type=int, help="fix the widths", **PAIR)
     add("--streaming", action="store_true", help="one frame a call, with states")
     add("--trust-data", action="store_true", help="take data that the model's statistics oppose")
-    add("--html", type=expanded, metavar="FILE", help="also write a report page")
-    add("--save", type=expanded, metavar="FILE", help="also save the quantized model as .keras")
-    _add_settings(parser, ("image_size", "white", "mean", "std"))
+    _add_path(parser, "--html", "also write a report page")
+    _add_path(parser, "--save", "also save the quantized model as .keras")
+    _add_settings(parser, _PIXEL_SETTINGS)
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kqat train --out DIR [options]"
-    parser.add_argument(
-        "--out", required=True, type=expanded, metavar="DIR", help="the run's folder"
-    )
+    _add_path(parser, "--out", "the run's folder", required=True, metavar="DIR")
     parser.add_argument("--recipe", choices=RECIPES, help="named settings, which flags override")
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--resume", action="store_true", help="go on from DIR's last checkpoint")
@@ -101,92 +109,79 @@ def _train(parser: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=expanded, help="a .keras, .tflite or .onnx file")
-    _add_kernels(parser)
-    _add_run(parser)
-    _add_settings(parser, (*_IMAGE_SETTINGS, "eval_examples"))
-
-
-def _export(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=expanded, metavar="model", help="a quantized .keras file")
-    parser.add_argument(
-        "file", type=expanded, help="the file to write; its suffix chooses the format"
-    )
-    parser.add_argument(
-        "--input-shape", type=int, nargs="+", metavar="N", help="without the batch axis"
-    )
-    parser.add_argument(
-        "--batch-size", type=batch_size, default=1, metavar="N|free", help="the file's batch (1)"
-    )
-    parser.add_argument(
-        "--io-dtype",
-        choices=("int8", "uint8", "float32"),
-        help="type of the inputs and outputs (int8, unless the model needs floats there)",
-    )
-    parser.add_argument("--target", choices=DEVICES, help="check that it runs there")
-    parser.add_argument("--streaming", action="store_true", help="one frame a call, with states")
-
-
-def _verify(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=expanded, metavar="model", help="a quantized .keras file")
-    parser.add_argument(
-        "file", type=expanded, help="the .tflite or .onnx file that was exported from it"
-    )
-    parser.add_argument(
-        "--inputs",
-        type=expanded,
-        metavar="FILE",
-        help="an .npy or .npz file of ready model inputs, in place of a data set",
-    )
-    parser.add_argument(
-        "--examples", type=positive, default=64, metavar="N", help="how many to run (64)"
-    )
-    parser.add_argument("--html", type=expanded, metavar="FILE", help="also write a report page")
-    _add_run(parser)
-    _add_settings(parser, _IMAGE_SETTINGS)
-
-
-def _inspect(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=expanded, help="a .tflite or .onnx file")
-
-
-def _add_kernels(parser: argparse.ArgumentParser) -> None:
+    _add_path(parser, "file", "a .keras, .tflite or .onnx file")
     parser.add_argument(
         "--kernels",
         choices=("xnnpack", "onnxruntime", "reference"),
         help="the runtime's kernels (xnnpack, or onnxruntime for an .onnx file)",
     )
+    _add_path(parser, "--run", _RUN_HELP)
+    _add_settings(parser, (*_DATA_SETTINGS, "eval_examples"))
 
 
-def _add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--run",
-        type=expanded,
-        metavar="FILE",
-        help="the run.json that gives the data and its preprocessing (the one beside the model)",
+def _export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    _add_path(parser, "source", "a quantized .keras file", metavar="model")
+    _add_path(parser, "file", "the file to write; its suffix chooses the format")
+    add("--input-shape", type=int, nargs="+", metavar="N", help="without the batch axis")
+    add("--batch-size", type=batch_size, default=1, metavar="N|free", help="the file's batch (1)")
+    dtype_help = "type of the inputs and outputs (int8, unless the model needs floats there)"
+    add("--io-dtype", choices=("int8", "uint8", "float32"), help=dtype_help)
+    add("--target", choices=DEVICES, help="check that it runs there")
+    add("--streaming", action="store_true", help="one frame a call, with states")
+
+
+def _verify(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    _add_path(parser, "source", "a quantized .keras file", metavar="model")
+    _add_path(parser, "file", "the .tflite or .onnx file that was exported from it")
+    _add_path(
+        parser, "--inputs", "an .npy or .npz file of ready model inputs, in place of a data set"
     )
+    add("--examples", type=positive, default=64, metavar="N", help="how many to run (64)")
+    _add_path(parser, "--html", "also write a report page")
+    _add_path(parser, "--run", _RUN_HELP)
+    _add_settings(parser, _DATA_SETTINGS)
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    _add_path(parser, "file", "a .tflite or .onnx file")
+
+
+def _add_path(parser: argparse.ArgumentParser, name: str, help: str, **options: Any) -> None:
+    """Add an argument that names a file or a folder, in which `~` is the home folder."""
+    options.setdefault("metavar", "FILE" if name.startswith("--") else None)
+    parser.add_argument(name, type=expanded, help=help, **options)
 
 
 def _add_settings(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
+    """Add a flag for each field of `Settings`, or for those named in `only`.
+
+    The help shows a default only for the full set, as other commands take theirs from a run.
+    """
     groups: dict[str, Any] = {}
     for field in dataclasses.fields(Settings):
         if only is not None and field.name not in only:
             continue
-        facts, options = field.metadata, dict(field.metadata["argparse"])
+        metadata, options = field.metadata, dict(field.metadata["argparse"])
         if isinstance(field.default, bool):
             options["action"] = argparse.BooleanOptionalAction
         elif options.get("type") in (int, float):
             options.setdefault("metavar", "N" if options["type"] is int else "X")
         values = field.default if isinstance(field.default, tuple) else (field.default,)
         shown = " ".join(str(value).lower() for value in values if value is not None)
-        if facts["group"] not in groups:
-            groups[facts["group"]] = parser.add_argument_group(facts["group"])
-        groups[facts["group"]].add_argument(
+        if metadata["group"] not in groups:
+            groups[metadata["group"]] = parser.add_argument_group(metadata["group"])
+        groups[metadata["group"]].add_argument(
             flag(field.name),
             default=argparse.SUPPRESS,  # so that a flag can be told from a default
-            help=facts["help"] + (f" ({shown})" if shown and only is None else ""),
+            help=metadata["help"] + (f" ({shown})" if shown and only is None else ""),
             **options,
         )
+
+
+# The functions below convert a flag's text. argparse quotes their names in its errors, as in
+# "invalid size value".
 
 
 def positive(text: str) -> int:

@@ -1,4 +1,7 @@
-"""What each command does. A command returns its results; `main` prints them."""
+"""A function for each command, named as the command is.
+
+Each takes the parsed arguments and returns an `Outcome`, which `main` prints.
+"""
 
 import re
 from argparse import Namespace
@@ -9,19 +12,16 @@ import tensorflow as tf
 
 import kqat
 from kqat.api.verify import opened
-from kqat.cli.examples import labelled_images, ready_inputs, settings_from_flags
-from kqat.cli.outcome import Outcome
-from kqat.cli.outputs import check_outputs
-from kqat.cli.process import stop_at_once_on_signals
-from kqat.cli.quantizing import quantize
+from kqat.cli import arguments, process, unlabelled_data
+from kqat.cli.labelled_data import labelled_images
+from kqat.cli.outputs import Outcome, check_outputs
+from kqat.cli.quantize import quantize
 from kqat.core.errors import KqatError
 from kqat.core.files import is_same_file
+from kqat.training import evaluation, run_folder
 from kqat.training import run as training_run
-from kqat.training import run_folder
-from kqat.training.evaluation import accuracy, keras_predictor, tflite_predictor
 from kqat.training.model_files import load_model
-from kqat.training.networks import input_shape_of
-from kqat.training.recipes import RECIPES
+from kqat.training.preprocessing import input_shape_of
 from kqat.training.record import FILE_NAME, Record, find_record, read_record
 from kqat.training.settings import Settings
 
@@ -29,19 +29,19 @@ _ROW_TITLES = {"float": "float", "qat": "QAT", "tflite": "interpreter"}
 
 
 def run(args: Namespace) -> Outcome | None:
-    commands = {
-        command.__name__: command
-        for command in (quantize, train, evaluate, export, verify, inspect)
-    }
+    """Run the command that `args` names, and turn TensorFlow's known errors into a KqatError."""
+    commands = (quantize, train, evaluate, export, verify, inspect)
+    command = next(function for function in commands if function.__name__ == args.command)
     try:
-        return commands[args.command](args)
+        return command(args)
     except tf.errors.OpError as error:
-        if message := _explained(error):
+        if message := _user_message(error):
             raise KqatError(message) from error
         raise
 
 
-def _explained(error: tf.errors.OpError) -> str | None:
+def _user_message(error: tf.errors.OpError) -> str | None:
+    """The cause and the remedy of an error of TensorFlow's, or None if kqat knows none."""
     if match := re.search(r"KqatError: (.*)", error.message):  # a reader's, wrapped by tf.data
         return match[1]
     if isinstance(error, tf.errors.ResourceExhaustedError):
@@ -52,19 +52,22 @@ def _explained(error: tf.errors.OpError) -> str | None:
 
 
 def train(args: Namespace) -> Outcome | None:
-    recipe, flags = RECIPES.get(args.recipe, {}), settings_from_flags(args)
+    """Start or resume a training run. Of several workers, only the chief gets an outcome."""
+    recipe = arguments.recipe_settings(args.recipe) if args.recipe else {}
+    flags = arguments.given_settings(args)
     settings = Settings(**recipe).updated(flags)
-    folder = run_folder.to_resume(args.out, settings)
-    if args.resume and run_folder.checkpoints_of(folder, settings).positions():
+    folder = run_folder.latest_run(args.out)
+    if args.resume and run_folder.checkpoints_of(folder).positions():
         changes = {name: getattr(settings, name) for name in (*recipe, *flags)}
         settings = read_record(folder / FILE_NAME).settings.resumed_with(changes)
     if settings.distribute == "multi-worker":
-        stop_at_once_on_signals()
+        process.stop_at_once_on_signals()
     record = training_run.train(settings, args.out, args.resume, args.overwrite)
     return Outcome(_summary(record), record.to_dict()) if record else None
 
 
 def _summary(record: Record) -> str:
+    """The table of accuracies and file sizes that ends a run."""
     lines, results = [""], record.results
     if scores := results.get("accuracy"):
         lines.append(f"{'':<14}{'top-1':>8}{'top-5':>9}")
@@ -81,6 +84,7 @@ def _summary(record: Record) -> str:
 
 
 def evaluate(args: Namespace) -> Outcome:
+    """Measure the top-1 and top-5 accuracy of a Keras model or an exported file."""
     model: Any
     if args.file.suffix in (".tflite", ".onnx"):
         model = opened(args.file, args.kernels)
@@ -88,14 +92,14 @@ def evaluate(args: Namespace) -> Outcome:
             raise KqatError(
                 f"'{args.file}' takes several inputs. Use {type(model).__name__} in Python."
             )
-        predict, shape = tflite_predictor(model), tuple(model.input_shapes[0][1:])
+        predict, shape = model.predict, tuple(model.input_shapes[0][1:])
     elif args.file.suffix == ".keras":
         model = load_model(args.file)
-        predict, shape = keras_predictor(model), input_shape_of(model)
+        predict, shape = evaluation.keras_predictor(model), input_shape_of(model)
     else:
         raise KqatError(f"Cannot evaluate '{args.file}'. Give a .keras, .tflite or .onnx file.")
     examples = labelled_images(args, args.file, model, shape)
-    scores = accuracy(predict, examples.batches, examples.guessed_classes)
+    scores = evaluation.accuracy(predict, examples.batches, examples.guessed_classes)
     return Outcome(
         f"top-1 {scores['top1']:.2%}  top-5 {scores['top5']:.2%}  on {scores['examples']:,} images",
         {"file": str(args.file), "dataset": examples.dataset, "split": examples.split, **scores},
@@ -103,6 +107,7 @@ def evaluate(args: Namespace) -> Outcome:
 
 
 def export(args: Namespace) -> Outcome:
+    """Call `kqat.export` on a saved quantized model."""
     if is_same_file(args.file, args.source):
         raise KqatError(f"'{args.file}' would overwrite the model. Choose a new name.")
     kqat.export(
@@ -121,13 +126,16 @@ def export(args: Namespace) -> Outcome:
 
 
 def verify(args: Namespace) -> Outcome:
-    record = read_record(args.run) if args.run else find_record(args.source) if args.html else None
+    """Call `kqat.verify` on a saved model and its file, with ready inputs or a run's images."""
+    record = read_record(args.run) if args.run else None
+    if args.html and not record:  # the page must not overwrite the run's record or its data
+        record = find_record(args.source)
     datasets = getattr(args, "dataset", None), record and record.settings.dataset
     sources = args.source, args.file, args.inputs, record and record.path, *datasets
     check_outputs({"--html": args.html}, sources)  # type: ignore[arg-type]
     model = load_model(args.source)
     if args.inputs:
-        inputs = ready_inputs(args.inputs, model, args.examples)
+        inputs = unlabelled_data.first_examples(args.inputs, model, args.examples)
     else:
         if len(getattr(model, "inputs", None) or ()) > 1:
             raise KqatError(f"'{args.source}' takes several inputs. Give them with --inputs.")
@@ -143,5 +151,6 @@ def verify(args: Namespace) -> Outcome:
 
 
 def inspect(args: Namespace) -> Outcome:
-    facts = kqat.inspect(args.file)
-    return Outcome(str(facts), facts.to_dict())
+    """Call `kqat.inspect` on an exported file."""
+    inspection = kqat.inspect(args.file)
+    return Outcome(str(inspection), inspection.to_dict())

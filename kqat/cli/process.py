@@ -1,4 +1,4 @@
-"""Manners of the process: no log noise from the libraries, and a clean stop on a signal."""
+"""Process-wide set-up around a command: hiding the libraries' logs, and handling signals."""
 
 import faulthandler
 import logging
@@ -31,7 +31,10 @@ def quiet_libraries() -> Iterator[None]:
 
 @contextmanager
 def _native_stderr_discarded() -> Iterator[None]:
-    """Some C++ code writes to descriptor 2 whatever TF_CPP_MIN_LOG_LEVEL says."""
+    """Discard what native code writes to standard error, while Python's `sys.stderr` still shows.
+
+    Some C++ code writes to descriptor 2 whatever TF_CPP_MIN_LOG_LEVEL says.
+    """
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     sys.stderr.flush()
     # Never closed: libraries keep the `sys.stderr` that they see on import.
@@ -49,7 +52,10 @@ def _native_stderr_discarded() -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Treat SIGTERM as Ctrl-C, so that a half-written file is removed."""
+    """Treat SIGTERM as Ctrl-C, so that a half-written file is removed.
+
+    Python lets only the main thread set a handler, so in any other thread this does nothing.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -61,6 +67,9 @@ def interruptible() -> Iterator[None]:
 
 
 def stop_at_once_on_signals() -> None:
-    """A worker that waits for another sits in native code, where no Python handler can run."""
+    """Let SIGINT and SIGTERM kill the process, with no clean-up.
+
+    A worker that waits for another sits in native code, where no Python handler can run.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)

@@ -1,6 +1,7 @@
-"""Rotating checkpoints: each is one `.keras` file, with the optimizer's state as an extra member.
+"""A run's checkpoints, which `phase.py` writes and `--resume` reads.
 
-One file can be put in place in one atomic step, and any tool that reads `.keras` can read it.
+Each is one `.keras` file, which is a zip archive, with the optimizer's state as extra members. One
+file can be put in place atomically, and any tool that reads `.keras` can read it.
 """
 
 import re
@@ -29,33 +30,36 @@ class Position:
     step: int
 
 
+@dataclass(frozen=True)
 class Checkpoints:
-    """A folder of checkpoints, of which the last `keep` stay."""
+    """A folder of checkpoints, each named for its position, as in `qat-00000120.keras`."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        self.folder = folder
-        self.keep = keep
+    folder: Path
 
     def path(self, position: Position) -> Path:
         return self.folder / f"{PHASES[position.phase]}-{position.step:08d}.keras"
 
     def positions(self) -> list[Position]:
-        """Oldest first."""
+        """The positions of the checkpoints in the folder, oldest first."""
         matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("*.keras"))
         return sorted(Position(PHASES.index(m[1]), int(m[2])) for m in matches if m)
 
     def save(self, position: Position, model: Any, optimizer_state: Sequence[np.ndarray]) -> None:
+        """Write the model and the values of its optimizer's variables, in one atomic step."""
         with atomic_path(self.path(position)) as temporary:
             model.save(str(temporary))
             with zipfile.ZipFile(temporary, "a") as archive:
                 for index, array in enumerate(optimizer_state):
                     with archive.open(f"optimizer/{index}.npy", "w", force_zip64=True) as member:
                         np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
-        for old in self.positions()[: -self.keep]:
+
+    def keep_last(self, count: int) -> None:
+        """Delete all but the newest `count` checkpoints."""
+        for old in self.positions()[:-count]:
             self.path(old).unlink()
 
     def optimizer_state(self, position: Position, like: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The saved state, which must have the shapes of `like`."""
+        """Read the values of the optimizer's variables, which must have the shapes of `like`."""
         arrays = read_arrays(self.path(position))
         state = [arrays[name] for name in arrays if name.startswith("optimizer/")]
         if [array.shape for array in state] != [np.shape(array) for array in like]:

@@ -1,4 +1,8 @@
-"""Choosing a tf.distribute strategy, and keeping its workers in step."""
+"""Choosing a tf.distribute strategy, and keeping its workers in step.
+
+A worker is one process of a multi-worker run. The chief is the worker that writes files. The
+functions that exchange values are collective: every worker must call them, in the same order.
+"""
 
 import functools
 import hashlib
@@ -20,7 +24,10 @@ _BYTES_PER_PACK = 32 * 2**20
 # Two strategies in one process give their collectives the same keys, and TensorFlow aborts them.
 @functools.cache
 def make_strategy(kind: str, devices: int | None = None) -> tf.distribute.Strategy:
-    """Call this before any other work of TensorFlow's, which fixes the devices."""
+    """Make the strategy for `--distribute KIND`, over `devices` devices if it is "mirrored".
+
+    Call this before TensorFlow does any other work, which would fix the set of devices.
+    """
     if kind == "multi-worker":
         _check_cluster()
         print("Waiting for the other workers", flush=True)
@@ -32,6 +39,7 @@ def make_strategy(kind: str, devices: int | None = None) -> tf.distribute.Strate
 
 
 def _check_cluster() -> None:
+    """Raise unless TF_CONFIG lists the workers, and this process among them."""
     try:
         config = json.loads(os.environ["TF_CONFIG"])
         config["cluster"][config["task"]["type"]][config["task"]["index"]]
@@ -47,6 +55,7 @@ def _check_cluster() -> None:
 
 
 def _local_devices(count: int | None) -> list[str]:
+    """The names of `count` GPUs, or of all for None. With no GPU, the CPU is split into `count`."""
     gpus = tf.config.list_physical_devices("GPU")
     if not gpus and count:
         cpu = tf.config.list_physical_devices("CPU")[0]
@@ -65,11 +74,15 @@ def is_chief(strategy: tf.distribute.Strategy) -> bool:
 
 
 def has_workers(strategy: tf.distribute.Strategy) -> bool:
+    """Whether the strategy spans several processes."""
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
 
 def from_chief(strategy: tf.distribute.Strategy, arrays: Sequence[Any]) -> list[np.ndarray]:
-    """The chief's `arrays`, on every worker, so that workers need share no file system."""
+    """Send the chief's `arrays` to every worker, so that workers need share no file system.
+
+    The other workers must pass arrays of the same shapes and types, whose values are ignored.
+    """
     if not has_workers(strategy):
         return [np.asarray(array) for array in arrays]
     # A new distributed variable starts from the chief's value.
@@ -85,12 +98,15 @@ def digests(strategy: tf.distribute.Strategy, arrays: Sequence[np.ndarray]) -> l
     return [bytes(row.tolist()).hex() for row in _by_worker(strategy, list(mine.digest()))]
 
 
-def check_agreement(strategy: tf.distribute.Strategy, facts: Mapping[str, Any]) -> None:
-    """Workers that differ in any of `facts` would hang, or train apart without a word."""
+def check_agreement(strategy: tf.distribute.Strategy, values: Mapping[str, Any]) -> None:
+    """Raise on every worker if they differ in any of `values`, whose keys name them for the user.
+
+    Such workers would otherwise hang, or silently train different models.
+    """
     if not has_workers(strategy):
         return
-    rows = _by_worker(strategy, [zlib.crc32(repr(fact).encode()) for fact in facts.values()])
-    if names := [name for name, hashes in zip(facts, rows.T, strict=True) if np.ptp(hashes)]:
+    rows = _by_worker(strategy, [zlib.crc32(repr(value).encode()) for value in values.values()])
+    if names := [name for name, hashes in zip(values, rows.T, strict=True) if np.ptp(hashes)]:
         raise KqatError(
             f"The workers differ in {', '.join(names)}. Give each the same flags and the same "
             "data, also with --resume."
@@ -98,12 +114,13 @@ def check_agreement(strategy: tf.distribute.Strategy, facts: Mapping[str, Any]) 
 
 
 def _by_worker(strategy: tf.distribute.Strategy, numbers: list[int]) -> np.ndarray:
+    """Gather every worker's `numbers` into an array with one row for each worker."""
     row = tf.constant([numbers], tf.int64)
     rows = strategy.gather(strategy.run(lambda: tf.identity(row)), axis=0).numpy()
     return rows[:: len(strategy.extended.worker_devices)]
 
 
 def wait_for_all(strategy: tf.distribute.Strategy) -> None:
-    """A worker that leaves early looks to the others like one that died."""
+    """Block until every worker gets here. One that left early would seem to have died."""
     if has_workers(strategy):
         strategy.reduce("SUM", strategy.run(lambda: tf.ones(())), axis=None).numpy()

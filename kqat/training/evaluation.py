@@ -1,4 +1,4 @@
-"""Top-1 and top-5 accuracy, counted in one way for Keras models and .tflite files."""
+"""Top-1 and top-5 accuracy, counted in the same way for Keras models and exported files."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,26 +8,43 @@ import tensorflow as tf
 
 from kqat.core.errors import KqatError
 
-Predict = Callable[[tf.Tensor], Any]
+Predict = Callable[[np.ndarray], Any]  # from a batch of inputs to scores of shape (batch, classes)
 
 
 def keras_predictor(model: Any) -> Predict:
+    """Wrap a Keras model for `accuracy`, which takes an exported file's `predict` as it is.
+
+    Args:
+        model: A float or quantized model of either Keras.
+
+    Returns:
+        A function that runs the model in inference mode, and returns float32 scores.
+    """
     return tf.function(
         lambda images: tf.cast(model(images, training=False), tf.float32), reduce_retracing=True
     )
 
 
-def tflite_predictor(file: Any) -> Predict:
-    return lambda images: file.predict(images.numpy())
-
-
 def accuracy(
     predict: Predict, batches: tf.data.Dataset, classes: int | None = None
 ) -> dict[str, float]:
-    """`classes`, if given, is the number of scores that the model must return."""
+    """Measure a classifier's accuracy.
+
+    Args:
+        predict: Takes a batch of inputs, and returns scores of shape (batch, classes).
+        batches: Pairs of inputs and class numbers.
+        classes: The number of scores that the model must return. None accepts any number that
+            covers the labels.
+
+    Returns:
+        "top1" and "top5" as fractions, and the number of "examples".
+
+    Raises:
+        KqatError: The scores do not fit the classes, or are NaN.
+    """
     ranks = []
-    for images, batch_labels in batches:
-        scores, labels = np.asarray(predict(images)), batch_labels.numpy()
+    for images, labels in batches.as_numpy_iterator():
+        scores = np.asarray(predict(images))
         if scores.ndim != 2 or labels.max() >= scores.shape[1]:
             raise KqatError(
                 f"The model's outputs have shape {scores.shape[1:]}, but the data has the label "

@@ -1,6 +1,6 @@
-"""A `fit` that works under every tf.distribute strategy, with either Keras.
+"""`kqat.training.fit`: a training loop for every tf.distribute strategy and either Keras.
 
-Keras 3's own fails across workers while it inspects the first batch and gathers its logs. Its
+Keras 3's own `fit` fails across workers while it inspects the first batch and gathers its logs. Its
 `train_step` is sound, so this loop calls that and leaves the rest to Keras's callbacks.
 """
 
@@ -41,6 +41,9 @@ def fit(
 
     Returns:
         Keras's `History`.
+
+    Raises:
+        KqatError: The model is not compiled, an argument is not valid, or the data runs out.
     """
     keras = compat.keras_of(model)
     if getattr(model, "optimizer", None) is None:
@@ -100,14 +103,21 @@ def fit(
 
 
 def _unshared_statistics(model: Any) -> list[Any]:
-    """The BN statistics that nothing else averages. A quantized layer does so for its own."""
+    """The moving statistics of batch normalization that would drift apart between replicas.
+
+    A quantized layer averages those of the normalization that it has folded in, so they are left
+    out.
+    """
     folded = {id(part.norm) for part in compat.parts(model) if isinstance(part, QuantizedLinear)}
     norms = [norm for norm in unshared_norms(model) if id(norm) not in folded]
     return [variable for norm in norms for variable in (norm.moving_mean, norm.moving_variance)]
 
 
 def _average_changes(variables: list[Any], before: list[tf.Tensor]) -> None:
-    """A mean of the values themselves could move those that are frozen, by rounding."""
+    """Set each variable to its value `before` the step, plus the replicas' mean change.
+
+    Averaging the values themselves could move frozen statistics, through rounding.
+    """
     changes = [variable - old for variable, old in zip(variables, before, strict=True)]
     means = tf.distribute.get_replica_context().all_reduce("MEAN", changes)
     for variable, old, change in zip(variables, before, means, strict=True):
@@ -115,5 +125,6 @@ def _average_changes(variables: list[Any], before: list[tf.Tensor]) -> None:
 
 
 def _until_exhausted(data: Any) -> Iterator[Any]:
+    """Yield the batches, and raise a KqatError if one more is asked for."""
     yield from data
     raise KqatError("The data ran out before the last step. Add .repeat() to the dataset.")

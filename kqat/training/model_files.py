@@ -1,4 +1,10 @@
-"""Opening a model's file that may come from anyone."""
+"""Opening a saved model that may come from anyone, for the commands.
+
+A saved model's configuration names classes and functions, which Keras imports and calls. So the
+configuration is read first, and the file is refused unless it names only the layers and pure
+functions of Keras, TensorFlow, tfmot and kqat. Sizes are checked before any weights are read. This
+is no sandbox: Keras's loader still parses the file.
+"""
 
 import functools
 import json
@@ -22,17 +28,14 @@ _REMEDY = (
     "The command runs no code from a file: load a model with Lambda or custom layers in Python, "
     "and call kqat there."
 )
+# What reading a damaged archive or configuration raises.
 _DAMAGE = (KeyError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _PACKAGES = ("keras", "tf_keras", "kqat", "tensorflow_model_optimization")
-_CODE_CLASSES = (
-    "Lambda",
-    "__lambda__",
-    "__typespec__",
-    "ClassMethod",
-    "TFSMLayer",
-)
+# Keras's own classes that run code, or load graphs, of the file's choosing.
+_CODE_CLASSES = ("Lambda", "__lambda__", "__typespec__", "ClassMethod", "TFSMLayer")
 # Where a class is expected, tf_keras also takes a function, such as one that downloads a file.
 _CLASS_NAME = re.compile(r"(.*>)?(_?[A-Z]\w*|__[a-z_]+__)")
+# The modules whose functions only compute on tensors. A TFOpLambda layer may call these.
 _PURE_MODULES = frozenset(
     f"tensorflow.python.ops.{name}"
     for name in """array_ops array_ops_stack clip_ops gen_array_ops gen_image_ops gen_math_ops
@@ -42,7 +45,17 @@ _PURE_MODULES = frozenset(
 
 
 def load_model(path: str | Path) -> Any:
-    """Open a `.keras` file of either Keras, within the size limit and in safe mode."""
+    """Open a `.keras` file of either Keras, within the size limit and in safe mode.
+
+    Args:
+        path: The file. It may begin with `~`.
+
+    Returns:
+        The model, not compiled.
+
+    Raises:
+        KqatError: The file is damaged, is too large, or names code that kqat does not trust.
+    """
     path = expanded(path)
     if path.suffix != ".keras":
         raise KqatError(f"'{path}' is not a .keras file. Write one with model.save('NAME.keras').")
@@ -50,7 +63,17 @@ def load_model(path: str | Path) -> Any:
 
 
 def load_any_model(path: Path) -> Any:
-    """The same for a `.keras` or `.h5` file, or a Keras SavedModel's folder."""
+    """Open a saved Keras model in any format, with the checks of `load_model`.
+
+    Args:
+        path: A `.keras` or `.h5` file, or a Keras SavedModel's folder or its `saved_model.pb`.
+
+    Returns:
+        The model, not compiled.
+
+    Raises:
+        KqatError: The path holds no such model, or it fails a check.
+    """
     if not path.exists():
         raise KqatError(f"There is no '{path}'. Check the path.")
     if path.name == "saved_model.pb" or (path / "saved_model.pb").is_file():
@@ -67,6 +90,7 @@ def load_any_model(path: Path) -> Any:
 
 
 def _load_saved_model(folder: Path) -> Any:
+    """Rebuild a SavedModel from its layers' configuration and weights. Its graphs never run."""
     config = compat.saved_model_config(folder)
     if config is None:
         raise KqatError(
@@ -97,7 +121,11 @@ def _read_h5(path: Path) -> tuple[Any, str]:
 
 
 def _own_bytes(group: h5py.Group, path: Path, seen: set[Any]) -> int:
-    """The size of a group's arrays. HDF5 lets them lie in any other file, which is refused."""
+    """The bytes in an HDF5 group's arrays, at any depth.
+
+    HDF5 lets an array lie in any other file, which is refused. `seen` holds the groups already
+    counted, as links may form a cycle.
+    """
     size = 0
     for name in group:
         item = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
@@ -112,6 +140,7 @@ def _own_bytes(group: h5py.Group, path: Path, seen: set[Any]) -> int:
 
 
 def _load_if_harmless(path: Path, config: Any, load: Callable[[], Any]) -> Any:
+    """Call `load` unless `config` names untrusted code, and turn its failure into a KqatError."""
     # tf_keras's safe mode refuses only bytecode: it imports and calls whatever a file names.
     for entry in _dictionaries(config):
         if code := _code_named_by(entry):
@@ -133,6 +162,7 @@ def _load_if_harmless(path: Path, config: Any, load: Callable[[], Any]) -> Any:
 
 
 def _read_config(path: Path) -> Any:
+    """The configuration in a `.keras` file, without the part that `compile` would use."""
     with open_archive(path) as archive:
         try:
             # The model is not compiled, so its loss and metrics may be anything.
@@ -144,6 +174,7 @@ def _read_config(path: Path) -> Any:
 
 
 def _dictionaries(config: Any) -> Iterator[dict[str, Any]]:
+    """Every dict in a parsed JSON value, at any depth."""
     pending = [config]
     while pending:
         value = pending.pop()
@@ -155,7 +186,7 @@ def _dictionaries(config: Any) -> Iterator[dict[str, Any]]:
 
 
 def _code_named_by(entry: dict[str, Any]) -> str | None:
-    """What this part of a configuration would run that is neither Keras's nor kqat's, if any."""
+    """The name of the untrusted code that one dict of a configuration would run, or None."""
     if "class_name" not in entry:
         return None
     kind, config, module = str(entry["class_name"]), entry.get("config"), entry.get("module")
@@ -166,7 +197,7 @@ def _code_named_by(entry: dict[str, Any]) -> str | None:
         return None if op in OPS else kind
     if kind == "function":
         is_stock = str(module).partition(".")[0] in ("keras", "tf_keras", "builtins")
-        return None if is_stock and _is_formula(str(config)) else f"{module}.{config}"
+        return None if is_stock and _is_stock_function(str(config)) else f"{module}.{config}"
     if module and (str(module).partition(".")[0] not in _PACKAGES or "applications" in str(module)):
         return f"{module}.{kind}"
     for name in (kind, str(entry.get("registered_name") or kind)):
@@ -179,7 +210,8 @@ def _code_named_by(entry: dict[str, Any]) -> str | None:
     return None
 
 
-def _is_formula(name: str) -> bool:
+def _is_stock_function(name: str) -> bool:
+    """Whether `name` is one of Keras's activations, losses or metrics, and not a look-up helper."""
     homes = [home for k in compat.KERASES for home in (k.activations, k.losses, k.metrics)]
     is_function = any(hasattr(home, name) for home in homes)
     return is_function and name not in ("get", "serialize", "deserialize") and name[:1] != "_"

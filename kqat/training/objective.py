@@ -1,21 +1,29 @@
-"""The loss and the optimizer of a run."""
+"""The loss, the optimizer and the learning-rate schedule that `phase.py` compiles a model with."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.training.networks import policies_of
-from kqat.training.schedules import make_schedule
+from kqat.training.precision import policies_of
 from kqat.training.settings import Settings
 
 
 def make_loss(
     model: Any, from_logits: bool, label_smoothing: float = 0.0, weight_decay: float = 0.0
 ) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    """Cross-entropy of class numbers, whose gradient has `weight_decay` x kernel added."""
+    """Make a cross-entropy loss that takes class numbers and the model's outputs.
+
+    Args:
+        model: The model to train.
+        from_logits: Whether it returns logits, and not probabilities.
+        label_smoothing: The probability that moves from the true class to the others, in equal
+            shares (after Szegedy et al., 2016, arXiv:1512.00567).
+        weight_decay: This factor times each kernel is added to that kernel's gradient.
+    """
     keras = compat.keras_of(model)
     kernels = [weight for weight in model.trainable_weights if "kernel" in weight.name]
 
@@ -38,6 +46,10 @@ def make_loss(
 
 
 def make_optimizer(model: Any, settings: Settings, peak_rate: float, steps: int) -> Any:
+    """Make the optimizer for a phase of `steps` steps, whose learning rate peaks at `peak_rate`.
+
+    A float16 model gets dynamic loss scaling (Micikevicius et al., 2018, arXiv:1710.03740).
+    """
     keras = compat.keras_of(model)
     schedule = make_schedule(
         keras, settings.schedule, peak_rate, steps, settings.warmup_steps, settings.accumulate
@@ -56,3 +68,42 @@ def make_optimizer(model: Any, settings: Settings, peak_rate: float, steps: int)
             optimizer, initial_scale=settings.loss_scale
         )
     return optimizer
+
+
+def make_schedule(
+    keras: ModuleType, name: str, peak: float, steps: int, warmup: int = 0, parts: int = 1
+) -> Any:
+    """Make a learning-rate schedule: a linear warm-up, then one of Keras's decays.
+
+    Args:
+        keras: The Keras that the optimizer belongs to.
+        name: A choice of `--schedule`. "steps" divides the rate by 10 at 30%, 60% and 80% of the
+            steps.
+        peak: The rate at the end of the warm-up.
+        steps: The length of the schedule, including the warm-up.
+        warmup: The steps of warm-up.
+        parts: The batches in an accumulated step. Keras counts each as a step of the schedule.
+    """
+    schedules = keras.optimizers.schedules
+    span = max(1, steps - warmup)
+    if name == "cosine":
+        decay = schedules.CosineDecay(peak, span)
+    elif name == "steps":
+        # Keras keeps the earlier rate at the boundary itself.
+        boundaries = [steps * tenths // 10 - warmup - 1 for tenths in (3, 6, 8)]
+        decay = schedules.PiecewiseConstantDecay(boundaries, [peak * 0.1**n for n in range(4)])
+    else:
+        end = peak if name == "constant" else 0.0
+        decay = schedules.PolynomialDecay(peak, span, end, power=2 if name == "polynomial" else 1)
+    if not warmup and parts == 1:
+        return decay
+
+    class Shifted(schedules.LearningRateSchedule):  # type: ignore[name-defined]
+        """The decay after a linear warm-up, counted in whole accumulated steps."""
+
+        def __call__(self, step: Any) -> tf.Tensor:
+            step = tf.cast(step, tf.int32) // parts
+            rising = peak * tf.cast(step + 1, tf.float32) / max(1, warmup)
+            return tf.where(step < warmup, rising, decay(tf.maximum(step - warmup, 0)))
+
+    return Shifted()

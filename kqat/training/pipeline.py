@@ -1,4 +1,8 @@
-"""From a split to batches of model inputs: shuffling, sharding, augmentation, normalization."""
+"""The tf.data pipelines that turn a `Split` of stored images into batches of model inputs.
+
+`BatchStream` shuffles, shards and augments. `plain_batches` does none of that, and serves
+evaluation and calibration.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,60 +10,28 @@ from typing import Any
 import tensorflow as tf
 
 from kqat.core.errors import KqatError
-from kqat.training.data.splits import Split, resize
+from kqat.training.data.splits import Split
+from kqat.training.preprocessing import Preprocessing
 
 # Float sums depend on the batch size, so a fixed one makes an evaluation repeatable.
 EVALUATION_BATCH = 32
 
 
 @dataclass(frozen=True)
-class Preprocessing:
-    """Resize to `shape`, scale pixels to 0..`white`, subtract `mean`, divide by `std`."""
+class BatchStream:
+    """The endless stream of training batches.
 
-    shape: tuple[int, int, int]
-    white: float = 1.0
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
+    A batch depends only on the seed and the step. So a resumed run, or one with another number of
+    workers, sees the same examples and crops.
 
-    def __post_init__(self) -> None:
-        channels = self.shape[2]
-        for flag, values in (("--mean", self.mean), ("--std", self.std)):
-            if len(values) not in (1, channels):
-                raise KqatError(
-                    f"{flag} has {len(values)} values, but the model takes {channels} channel(s). "
-                    "Give one value, or one for each channel."
-                )
-
-    def __str__(self) -> str:
-        mean, std = (" ".join(f"{value:g}" for value in part) for part in (self.mean, self.std))
-        size = "x".join(map(str, self.shape))
-        return f"images of {size}, pixels in 0..{self.white:g}, mean {mean}, deviation {std}"
-
-    @property
-    def flags(self) -> str:
-        """Those of a command that scale pixels in this way."""
-        text = f"--white {self.white:g}"
-        for flag, values, neutral in (("--mean", self.mean, 0), ("--std", self.std, 1)):
-            if set(values) != {neutral}:
-                text += f" {flag} " + " ".join(f"{value:g}" for value in values)
-        return text
-
-    def __call__(self, pixels: tf.Tensor) -> tf.Tensor:
-        images = resize(pixels, self.shape[:2])
-        if images.shape[-1] != self.shape[2]:
-            convert = tf.image.rgb_to_grayscale if self.shape[2] == 1 else tf.image.grayscale_to_rgb
-            images = convert(images)
-        return self.scaled(images)
-
-    def scaled(self, pixels: Any) -> Any:
-        """Pixels in 0..255, with their channels last, as the model's input has them."""
-        return (pixels * (self.white / 255) - self.mean) / self.std
-
-
-@dataclass(frozen=True)
-class Feed:
-    """The endless stream of training batches. It depends on the seed and the step alone, so a
-    resumed run, or one with another number of workers, sees the same examples and crops."""
+    Attributes:
+        split: The training images.
+        preprocessing: Applied after augmentation.
+        batch_size: The examples in a step, over all workers.
+        seed: Decides the order and the augmentation.
+        crop_padding: Pad each side with this many black pixels, then crop at random.
+        flip: Whether to mirror half of the images, left to right.
+    """
 
     split: Split
     preprocessing: Preprocessing
@@ -80,7 +52,10 @@ class Feed:
         return self.split.count // self.batch_size
 
     def batches(self, first_step: int = 0, shard: int = 0, shards: int = 1) -> tf.data.Dataset:
-        """One of `shards` equal parts of each batch, from step `first_step` on."""
+        """The stream of (inputs, labels) from step `first_step` on, for worker `shard` of `shards`.
+
+        Each worker gets an equal part of every batch, and decodes only that part.
+        """
 
         def epoch_records(epoch: tf.Tensor) -> tf.data.Dataset:
             shuffled = _shuffled(self.split, self.seed, epoch)
@@ -98,9 +73,11 @@ class Feed:
         return loaded.prefetch(1)
 
     def _key(self, index: tf.Tensor) -> tf.Tensor:
+        """The seed of a stateless random operation, which differs for each `index`."""
         return tf.stack([tf.constant(self.seed, tf.int64), index])
 
     def _augment(self, pixels: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+        """Crop and flip. For each image, `draws` has three values in 0..1: top, left and flip."""
         if pad := self.crop_padding:
             _, height, width, _ = pixels.shape
             corners = tf.cast(draws[:, :2] * (2 * pad + 1), tf.int32)
@@ -113,7 +90,11 @@ class Feed:
 
 
 def _shuffled(split: Split, seed: int, epoch: tf.Tensor) -> tf.data.Dataset:
-    """`Dataset.shuffle` takes no tensor for a seed, and mixes in the global one."""
+    """The split's records in an order that only the seed and the epoch decide.
+
+    This calls the raw operation, because `Dataset.shuffle` takes no tensor for a seed, and mixes in
+    the global one.
+    """
     specs = split.records.element_spec
     variant = tf.raw_ops.ShuffleDataset(
         input_dataset=tf.data.experimental.to_variant(split.records),
@@ -130,7 +111,16 @@ def _shuffled(split: Split, seed: int, epoch: tf.Tensor) -> tf.data.Dataset:
 def plain_batches(
     split: Split, preprocessing: Preprocessing, limit: int | None = None
 ) -> tf.data.Dataset:
-    """Every example once, not augmented; or `limit` of them, the same ones each time."""
+    """Batches in a fixed order, with no augmentation.
+
+    Args:
+        split: The images.
+        preprocessing: Turns them into model inputs.
+        limit: Take only this many, chosen at random but the same each time. None takes all.
+
+    Returns:
+        Pairs of float32 inputs, of shape (batch, *preprocessing.shape), and int64 labels.
+    """
     if limit is not None and limit < split.count:
         # Data is often sorted by class, so the first examples would be no fair sample.
         split, _ = split.sample(limit)

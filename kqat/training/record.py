@@ -1,4 +1,8 @@
-"""`run.json`: a run's settings, preprocessing and results, kept beside its models."""
+"""`run.json`: a run's settings, preprocessing and results, kept beside its models.
+
+`kqat train` writes it and resumes from it. The other commands read it to feed a model as its run
+did. Its keys are a saved format: a record that a release wrote must still open.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -12,12 +16,22 @@ from kqat.training.pipeline import Preprocessing
 from kqat.training.settings import Settings
 
 FILE_NAME = "run.json"
-_DATA_FACTS = ("training_examples", "split", "classes", "class_names")
+_DATA_KEYS = ("training_examples", "split", "classes", "class_names")
 
 
 @dataclass
 class Record:
-    """The content of `run.json`, and its path."""
+    """The content of `run.json`, and its path.
+
+    Attributes:
+        path: Where the file is. This is not stored in it.
+        settings: The run's settings.
+        preprocessing: How the run turned images into model inputs.
+        data: The number of "training_examples", the name of the evaluation "split", the number of
+            "classes", and the "class_names" or None.
+        results: What is known so far: "training" by phase, "accuracy" by model, and "bytes" by
+            file.
+    """
 
     path: Path
     settings: Settings
@@ -26,6 +40,7 @@ class Record:
     results: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
+        """The content of the file, ready for `json.dumps`."""
         return {name: value for name, value in asdict(self).items() if name != "path"}
 
     def write(self) -> None:
@@ -34,6 +49,17 @@ class Record:
 
 
 def read_record(path: Path) -> Record:
+    """Read and check a run's record.
+
+    Args:
+        path: The `run.json`, in UTF-8, UTF-16 or UTF-32.
+
+    Returns:
+        The record.
+
+    Raises:
+        KqatError: The file is damaged, holds an invalid value, or is another program's.
+    """
     try:
         stored = json.loads(path.read_bytes())
         preprocessing: dict[str, Any] = {
@@ -41,10 +67,10 @@ def read_record(path: Path) -> Record:
             for name, value in stored["preprocessing"].items()
         }
         settings = Settings(**stored["settings"])
-        # The flags have the checks that these values need.
+        # Building a Settings runs the flags' checks on these values too.
         scaling = {name: preprocessing[name] for name in ("white", "mean", "std")}
         Settings(image_size=preprocessing["shape"][:2], **scaling)
-        data = {name: stored["data"][name] for name in _DATA_FACTS}
+        data = {name: stored["data"][name] for name in _DATA_KEYS}
         return Record(path, settings, Preprocessing(**preprocessing), data, {**stored["results"]})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise KqatError(
@@ -54,7 +80,14 @@ def read_record(path: Path) -> Record:
 
 
 def find_record(model: Path) -> Record | None:
-    """The record of the run whose folder holds this model or checkpoint."""
+    """Read the record of the run whose folder holds a model.
+
+    Args:
+        model: The path of a model, an exported file or a checkpoint.
+
+    Returns:
+        The record, or None if there is no `run.json` beside the file or above its `checkpoints`.
+    """
     folder = model.absolute().parent
     path = (folder.parent if folder.name == "checkpoints" else folder) / FILE_NAME
     return read_record(path) if path.is_file() else None
@@ -63,7 +96,17 @@ def find_record(model: Path) -> Record | None:
 def open_data_like(
     record: Record | None, dataset: str, data_dir: str | None
 ) -> tuple[ImageData, bool]:
-    """The data, with its classes in the order of that run's model; and whether that is a guess."""
+    """Open a data set, and number its classes as a run's model does.
+
+    Args:
+        record: The record of that run, or None if there is none.
+        dataset: The value of `--dataset`.
+        data_dir: The value of `--data-dir`.
+
+    Returns:
+        The data, and whether the numbering is a guess. It is one if the data names its classes, and
+        nothing says which number the model gave each name.
+    """
     known = record.data["class_names"] if record else None
     data = open_data(dataset, data_dir, known)
     if known or not data.class_names:

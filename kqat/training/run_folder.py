@@ -1,4 +1,9 @@
-"""The folder of a run: what it holds, and what may be replaced in it."""
+"""The folder of a run: what it holds, and what may be replaced in it.
+
+No run destroys an earlier one's results before it has its own. With `--overwrite`, the new run
+works in the subfolder `replacement`, and moves up once it has finished. Files that kqat did not
+write are left alone.
+"""
 
 import re
 import shutil
@@ -15,55 +20,63 @@ FLOAT_MODEL = "float.keras"
 FINAL_MODELS = ("model.keras", "model.pb", "model.tflite")
 # A run that replaces another works in this folder, until its own results are whole.
 _REPLACEMENT = "replacement"
-# What `atomic_path` cannot remove when its process is killed outright.
+# The temporary files of `atomic_path`, which stay behind if the process is killed outright.
 _HALF_WRITTEN = re.compile(r"\.[0-9a-f]{8}\..+\.(keras|pb|tflite|json)")
 
 
-def checkpoints_of(out: Path, settings: Settings) -> Checkpoints:
-    return Checkpoints(out / "checkpoints", settings.keep_checkpoints)
+def checkpoints_of(out: Path) -> Checkpoints:
+    """The checkpoints of the run in the folder `out`, which need not exist."""
+    return Checkpoints(out / "checkpoints")
 
 
-def earlier_files(out: Path, settings: Settings) -> list[Path]:
-    """The models and checkpoints that an earlier run left."""
-    checkpoints = checkpoints_of(out, settings)
+def model_files_in(out: Path) -> list[Path]:
+    """The models, exported files and checkpoints that a run has left in `out`."""
+    checkpoints = checkpoints_of(out)
     models = [out / name for name in (FLOAT_MODEL, *FINAL_MODELS) if (out / name).exists()]
     return models + [checkpoints.path(position) for position in checkpoints.positions()]
 
 
-def to_resume(out: Path, settings: Settings) -> Path:
-    """The folder of the latest run in `out`."""
-    return out / _REPLACEMENT if checkpoints_of(out / _REPLACEMENT, settings).positions() else out
+def latest_run(out: Path) -> Path:
+    """The folder of the run that `--resume` continues.
+
+    Args:
+        out: The folder that the user gave as `--out`.
+
+    Returns:
+        Its subfolder `replacement` if an unfinished run has a checkpoint there, else `out`.
+    """
+    return out / _REPLACEMENT if checkpoints_of(out / _REPLACEMENT).positions() else out
 
 
-def to_work_in(out: Path, settings: Settings, resume: bool, overwrite: bool) -> Path:
-    if overwrite and earlier_files(out, settings):
+def working_folder(out: Path, resume: bool, overwrite: bool) -> Path:
+    """The folder that a run writes to: `out`, or its subfolder if it replaces an earlier run."""
+    if overwrite and model_files_in(out):
         return out / _REPLACEMENT
-    return to_resume(out, settings) if resume else out
+    return latest_run(out) if resume else out
 
 
-def replace_earlier_run(folder: Path, out: Path, settings: Settings) -> None:
-    """Move a finished run up from `folder`. Until its last checkpoint goes, it can be resumed."""
-    moves = {out / path.relative_to(folder): path for path in earlier_files(folder, settings)}
-    for path in set(earlier_files(out, settings)) - set(moves):
+def replace_earlier_run(folder: Path, out: Path) -> None:
+    """Move a finished run from `folder` up into `out`, in place of the run that is there.
+
+    The newest checkpoint moves last. Until then, `--resume` still finds the run in `folder`.
+    """
+    moves = {out / path.relative_to(folder): path for path in model_files_in(folder)}
+    for path in set(model_files_in(out)) - set(moves):
         path.unlink()
     with atomic_path(out / FILE_NAME) as temporary:
         shutil.copyfile(folder / FILE_NAME, temporary)
-    checkpoints_of(out, settings).folder.mkdir(exist_ok=True)
+    checkpoints_of(out).folder.mkdir(exist_ok=True)
     for new, old in moves.items():
         old.replace(new)
     (folder / FILE_NAME).unlink()
-    for empty in (checkpoints_of(folder, settings).folder, folder):
+    for empty in (checkpoints_of(folder).folder, folder):
         with suppress(OSError):  # the user may have put something there
             empty.rmdir()
 
 
 def check_replaceable(out: Path, settings: Settings, overwrite: bool) -> None:
     """Raise unless a new run may take the place of what is in `out`."""
-    earlier = {
-        path.resolve()
-        for folder in (out, out / _REPLACEMENT)
-        for path in earlier_files(folder, settings)
-    }
+    earlier = {path.resolve() for path in model_files_in(out) + model_files_in(out / _REPLACEMENT)}
     for source in filter(None, (settings.model, settings.weights)):
         if Path(source).resolve() in earlier:
             raise KqatError(f"This run would replace '{source}', its own start. Give a new --out.")
@@ -77,6 +90,7 @@ def check_replaceable(out: Path, settings: Settings, overwrite: bool) -> None:
 
 
 def remove_half_written(out: Path) -> None:
+    """Delete the temporary files that a killed run left in `out`."""
     for path in (*out.glob(".*"), *out.glob("checkpoints/.*")):
         if _HALF_WRITTEN.fullmatch(path.name):
             path.unlink()

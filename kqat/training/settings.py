@@ -1,4 +1,8 @@
-"""Every setting of a training run, once: its default, its flag and its check. No TensorFlow."""
+"""Every setting of a training run, declared once with its default, its help and its check.
+
+`kqat.cli.arguments` makes a flag of each field, and `run.json` stores each by name. This module
+imports no TensorFlow, so that `kqat --help` is quick.
+"""
 
 import dataclasses
 import math
@@ -9,10 +13,11 @@ from typing import Any
 from kqat.core.errors import KqatError
 from kqat.scheme import Scheme
 
-SAMPLE = "sample"
+SAMPLE = "sample"  # the name of the bundled data set
 NETWORKS = ("lenet5", "resnet50", "mobilenetv2", "lenet-prelu")
 _SCHEME = Scheme()
-_PAIR: dict[str, Any] = {"nargs": 2, "metavar": ("WEIGHTS", "ACTIVATIONS")}
+# The argparse options of a flag that takes one value for weights and one for activations.
+PAIR: dict[str, Any] = {"nargs": 2, "metavar": ("WEIGHTS", "ACTIVATIONS")}
 
 # A test of one value, and the words for the values that pass it.
 Check = tuple[Callable[[Any], bool], str]
@@ -24,6 +29,7 @@ _SEED: Check = (lambda value: 0 <= value < 2**31, "from 0 to 2147483647")
 
 
 def boolean(text: str) -> bool:
+    """Convert a flag's "true" or "false". argparse quotes this function's name in its errors."""
     if text.lower() not in ("true", "false"):
         raise ValueError(text)
     return text.lower() == "true"
@@ -37,15 +43,28 @@ def _setting(
     may_change: bool = False,
     **argparse_options: Any,
 ) -> Any:
-    """`may_change` marks what a resumed run may do differently."""
-    facts = {"group": group, "help": help, "check": check, "may_change": may_change}
-    return dataclasses.field(default=default, metadata={**facts, "argparse": argparse_options})
+    """Declare a field of `Settings`.
+
+    Args:
+        default: The value if no flag gives one.
+        group: The heading that `--help` lists the flag under.
+        help: The flag's help text.
+        check: The test that each of its values must pass, if any.
+        may_change: Whether a resumed run may give it another value.
+        **argparse_options: For `add_argument`, such as `type`, `nargs` and `choices`.
+    """
+    metadata = {"group": group, "help": help, "check": check, "may_change": may_change}
+    return dataclasses.field(default=default, metadata={**metadata, "argparse": argparse_options})
 
 
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
-    """None means that the data or the model decides."""
+    """The settings of a run. Each field's help text says what it means.
+
+    None means that the data or the model decides. Building a Settings checks every value and their
+    combination, and raises a KqatError that names the flag.
+    """
 
     dataset: str = _setting(
         SAMPLE, "data", "'sample', a name of tensorflow-datasets, or the path of IDX files, "
@@ -116,16 +135,16 @@ class Settings:
         0.0, "training", "probability taken from the true class", _FRACTION, type=float)
     seed: int = _setting(0, "training", "seed of weights, order and augmentation", _SEED, type=int)
 
-    bits: tuple[int, int] = _setting(_SCHEME.bits, "quantization", "bit widths", type=int, **_PAIR)
+    bits: tuple[int, int] = _setting(_SCHEME.bits, "quantization", "bit widths", type=int, **PAIR)
     per_channel: tuple[bool, bool] = _setting(
-        _SCHEME.per_channel, "quantization", "a scale for each channel", type=boolean, **_PAIR)
+        _SCHEME.per_channel, "quantization", "a scale for each channel", type=boolean, **PAIR)
     symmetric: tuple[bool, bool] = _setting(
-        _SCHEME.symmetric, "quantization", "zero point of 0", type=boolean, **_PAIR)
+        _SCHEME.symmetric, "quantization", "zero point of 0", type=boolean, **PAIR)
     narrow_range: tuple[bool, bool] = _setting(
-        _SCHEME.narrow_range, "quantization", "leave out the lowest code", type=boolean, **_PAIR)
+        _SCHEME.narrow_range, "quantization", "leave out the lowest code", type=boolean, **PAIR)
     bn_fold: bool = _setting(_SCHEME.bn_fold, "quantization", "quantize the BN-folded kernel")
     quant_delay: tuple[int, int] = _setting(
-        _SCHEME.quant_delay, "quantization", "steps before rounding starts", type=int, **_PAIR)
+        _SCHEME.quant_delay, "quantization", "steps before rounding starts", type=int, **PAIR)
     freeze_bn: int | None = _setting(
         None, "quantization", "step from which BN statistics stand still", type=int, metavar="STEP")
     freeze_ranges: int | None = _setting(
@@ -166,14 +185,14 @@ class Settings:
             value = getattr(self, field.name)
             if isinstance(value, list):  # from JSON or argparse
                 object.__setattr__(self, field.name, value := tuple(value))
+            values = value if isinstance(value, tuple) else [value]
             if value is not None and field.metadata["check"]:
                 passes, words = field.metadata["check"]
-                if not all(map(passes, value if isinstance(value, tuple) else [value])):
+                if not all(map(passes, values)):
                     raise KqatError(f"{flag(field.name)} must be {words}, not {value}.")
             if isinstance(field.default, bool) and not isinstance(value, bool):
                 raise KqatError(f"{flag(field.name)} must be true or false, not {value!r}.")
             choices = field.metadata["argparse"].get("choices")
-            values = value if isinstance(value, tuple) else [value]
             if value is not None and choices and not set(values) <= set(choices):
                 raise KqatError(f"{flag(field.name)} takes {', '.join(choices)}, not {value}.")
         if (self.scheme() != _SCHEME or self.skip) and self.float_only:
@@ -188,6 +207,7 @@ class Settings:
             raise KqatError("--accumulate works on one device. Leave out it or --distribute.")
 
     def scheme(self) -> Scheme:
+        """The quantization options, as `kqat.quantize_model` takes them."""
         given = Scheme(**{name: getattr(self, name) for name in vars(_SCHEME)})
         # A scheme counts forward passes, and an accumulated step has several.
         parts = self.accumulate
@@ -200,10 +220,14 @@ class Settings:
 
     @property
     def scales_pixels(self) -> bool:
-        """Whether any of the flags that say how to scale them was given."""
+        """Whether any of `--white`, `--mean` and `--std` was given."""
         return (self.white, self.mean, self.std) != (None, None, None)
 
     def updated(self, changes: Mapping[str, Any]) -> "Settings":
+        """A copy with `changes`, which maps field names to values.
+
+        A new `epochs` clears the old `steps`, and a new `distribute` clears the old `devices`.
+        """
         if "epochs" in changes and changes.get("steps") is not None:
             raise KqatError("--epochs and --steps both give the length of the run. Give one.")
         outdated = {"epochs": "steps", "distribute": "devices"}
@@ -211,7 +235,8 @@ class Settings:
         return dataclasses.replace(self, **{**cleared, **changes})
 
     def resumed_with(self, changes: Mapping[str, Any]) -> "Settings":
-        """These settings with `changes`, which must leave it the same run."""
+        """A copy with `changes`. Raises a KqatError for a change that a resumed run may not make.
+        """
         resumed = self.updated(changes)
         for field in dataclasses.fields(self):
             before, after = getattr(self, field.name), getattr(resumed, field.name)
@@ -224,4 +249,5 @@ class Settings:
 
 
 def flag(name: str) -> str:
+    """The flag of a setting: "--batch-size" for "batch_size"."""
     return "--" + name.replace("_", "-")

@@ -11,8 +11,8 @@ from support import chain, noise
 from training.launch import command, refusal, sample
 
 import kqat
-from kqat.cli.plausibility import check_plausible
-from kqat.training.pixel_scale import stated_scale
+from kqat.cli.scale_check import check_scale
+from kqat.training.pixel_scale import scale_of_float_model
 
 PIXELS, LABELS = sample(80)
 BYTES = np.float32(PIXELS)
@@ -43,8 +43,8 @@ def with_normalization(K, x):
 
 
 def flags_for(model):
-    stated = stated_scale(model, tf.constant(BYTES[40:]))
-    return stated and stated.preprocessing.flags
+    inferred = scale_of_float_model(model, tf.constant(BYTES[40:]))
+    return inferred and inferred.preprocessing.flags
 
 
 @pytest.mark.parametrize("make", [with_batch_norm, with_normalization])
@@ -52,10 +52,10 @@ def test_statistics_settle_the_scale_and_oppose_any_other(K, make):
     for flags, x in SCALED.items():
         model = make(K, x[:40])
         assert flags_for(model) == flags
-        check_plausible(model, x[40:], True)
+        check_scale(model, x[40:], True)
         for wrong in (SCALED[other] for other in ("--white 1", "--white 255") if other != flags):
             with pytest.raises(kqat.KqatError, match=f"not scaled.* Give {flags}\\. "):
-                check_plausible(model, wrong[40:], True)
+                check_scale(model, wrong[40:], True)
     assert flags_for(make(K, BYTES[:40] / 16)) is None
 
 
@@ -67,12 +67,12 @@ def test_a_model_that_rescales_states_its_scale(K):
     dividing = digits_model(K, L.Lambda(lambda x: x / 255))
     assert flags_for(dividing) == "--white 255"
     with pytest.raises(kqat.KqatError, match=r"rescales pixels in 0\.\.255, and gets 0\.\.1\."):
-        check_plausible(dividing, BYTES / 255, False)
+        check_scale(dividing, BYTES / 255, False)
 
 
 def test_statistics_that_have_barely_left_their_start_raise_no_alarm():
     for x in (BYTES, BYTES / 255, BYTES / 10_000):
-        check_plausible(with_batch_norm(keras, x, 0.99, steps=4), x, True)
+        check_scale(with_batch_norm(keras, x, 0.99, steps=4), x, True)
 
 
 def test_a_table_is_refused_for_other_units_but_not_for_its_tails():
@@ -81,12 +81,12 @@ def test_a_table_is_refused_for_other_units_but_not_for_its_tails():
     x[:, 3] = x[:, 3] > 3
     model = with_normalization(keras, x)
     for usual in (x, x[:30], x[x[:, 0] > 60], x[:1]):
-        check_plausible(model, usual, False)
+        check_scale(model, usual, False)
     for factor in (1e-3, 100):
         with pytest.raises(kqat.KqatError, match=r"layer 'norm' .* column 1"):
-            check_plausible(model, x * np.float32([1, factor, 1, 1]), False)
+            check_scale(model, x * np.float32([1, factor, 1, 1]), False)
     with pytest.raises(kqat.KqatError, match="not scaled"):
-        check_plausible(model, (x - x.mean(0)) / x.std(0), False)
+        check_scale(model, (x - x.mean(0)) / x.std(0), False)
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from kqat.training.pipeline import Preprocessing, plain_batches
+from kqat.training.pipeline import plain_batches
+from kqat.training.preprocessing import Preprocessing
 
 PROPERTY = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from support import slow
 from training.launch import as_json, python_process, read_until, saved_model, train, weights_in
 
 from kqat.core import compat
@@ -56,6 +57,7 @@ def two_workers(folder, *flags, second_also=()):
         ]
 
 
+@slow
 def test_two_workers_resume_after_one_is_killed(tmp_path):
     model = saved_model(keras, tmp_path / "start.keras", channels=3)
     flags = (*RECIPE, *SHORT, "--model", model, "--epochs", 100, "--checkpoint-every", 4 / 1500)
@@ -81,6 +83,7 @@ def test_two_workers_resume_after_one_is_killed(tmp_path):
     assert scores["top1"] == pytest.approx(results["accuracy"]["qat"]["top1"], abs=0)
 
 
+@slow
 def test_workers_with_other_flags_do_not_train(tmp_path):
     with two_workers(tmp_path, second_also=("--seed", 3, "--resume")) as workers:
         errors = [worker.communicate()[1] for worker in workers]

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from kqat.training.objective import make_loss
-from kqat.training.schedules import make_schedule
+from kqat.training.objective import make_loss, make_schedule
 
 STEPS = np.arange(20)
 DECAYS = {

@@ -6,16 +6,17 @@ from training.datasets import pictures
 from kqat.core.errors import KqatError
 from kqat.training.data.splits import from_arrays
 from kqat.training.evaluation import accuracy
-from kqat.training.pipeline import Feed, Preprocessing
+from kqat.training.pipeline import BatchStream
+from kqat.training.preprocessing import Preprocessing
 
 X, Y = pictures(18, classes=18)
 
 
 def batches(count, *, first_step=0, shard=(0, 1), seed=0, **augmentation):
     split = from_arrays("memory", {"train": (X, Y)}).splits["train"]
-    feed = Feed(split, Preprocessing((8, 8, 3), white=255), 4, seed, **augmentation)
-    stream = feed.batches(first_step, *shard).take(count).as_numpy_iterator()
-    return [np.stack(part) for part in zip(*stream, strict=True)]
+    stream = BatchStream(split, Preprocessing((8, 8, 3), white=255), 4, seed, **augmentation)
+    taken = stream.batches(first_step, *shard).take(count).as_numpy_iterator()
+    return [np.stack(part) for part in zip(*taken, strict=True)]
 
 
 def test_each_epoch_is_a_new_order_without_repeats():

@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
+from support import slow, slow_on_tf_keras
 from training.launch import refusal, saved_model, train, weights_in
 
 from kqat.training.model_files import load_model
-from kqat.training.networks import policies_of
+from kqat.training.precision import policies_of
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("policy", [pytest.param("mixed_float16", marks=slow), "mixed_bfloat16"])
+@slow_on_tf_keras
 def test_a_mixed_run_learns_and_exports_integers_only(tmp_path, K, policy):
     out, model = tmp_path / "run", saved_model(K, tmp_path / "start.keras")
     flags = ("--model", model, "--steps", 40, "--learning-rate", 0.01, "--eval-examples", 200)
@@ -25,6 +27,7 @@ def test_a_mixed_run_learns_and_exports_integers_only(tmp_path, K, policy):
     assert "cannot change a quantized" in refusal("train", "--out", tmp_path / "other", *changed)
 
 
+@slow_on_tf_keras
 def test_resuming_keeps_the_loss_scale(tmp_path, K):
     model = saved_model(K, tmp_path / "start.keras")
     flags = ("--model", model, "--float-only", "--steps", 16, "--no-evaluate")

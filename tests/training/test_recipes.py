@@ -4,12 +4,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support import slow
 from training.datasets import cifar_bytes
 from training.launch import as_json, command, sample, train
 
 import kqat
 from kqat.layers import ConvBnAct, DenseBnAct
-from kqat.training.evaluation import accuracy, keras_predictor, tflite_predictor
+from kqat.training.evaluation import accuracy, keras_predictor
 from kqat.training.model_files import load_model
 from kqat.training.record import read_record
 
@@ -20,6 +21,7 @@ def short_resnet(monkeypatch):
     monkeypatch.setattr("kqat.applications.resnet._STAGES", ((8, 1), (16, 1)))
 
 
+@slow
 def test_resnet_from_scratch(tmp_path, short_resnet):
     flags = ("--dataset", "sample", "--image-size", 32, "--max-steps", 20, "--eval-examples", 32)
     status, printed, _ = command(
@@ -35,6 +37,7 @@ def test_resnet_from_scratch(tmp_path, short_resnet):
     assert max(losses[-5:]) < min(losses[:5])
 
 
+@slow
 def test_resnet_on_binary_batches_then_evaluated_from_its_checkpoint(tmp_path, short_resnet):
     images, labels = sample(30)
     images = np.pad(images, [(0, 0), (2, 2), (2, 2), (0, 0)]).repeat(3, axis=-1)
@@ -48,6 +51,7 @@ def test_resnet_on_binary_batches_then_evaluated_from_its_checkpoint(tmp_path, s
     assert as_json("evaluate", checkpoints[-1]).items() >= results["accuracy"]["qat"].items()
 
 
+@slow
 def test_lenet_under_float16_through_fit_and_by_hand(tmp_path):
     results = train(tmp_path, "--recipe", "lenet-mixed", "--dataset", "sample")
     least = results["accuracy"]["float"]["top1"] - 0.01
@@ -82,7 +86,7 @@ def test_lenet_under_float16_through_fit_and_by_hand(tmp_path):
     for trained in (q, fitted):
         kqat.export(trained, tmp_path / "own.tflite", batch_size=None)
         file = kqat.TFLiteModel(tmp_path / "own.tflite")
-        assert accuracy(tflite_predictor(file), test)["top1"] > least
+        assert accuracy(file.predict, test)["top1"] > least
 
 
 class SubclassedLeNet5(tf.keras.Model):
@@ -114,7 +118,7 @@ def short_mobilenet():
         (SubclassedLeNet5, (32, 32, 1), True, 5),
         (kqat.applications.LeNet5, (32, 32, 1), True, 5),
         (short_mobilenet, (224, 224, 3), True, 10),
-        (short_mobilenet, (224, 224, 3), False, 10),
+        pytest.param(short_mobilenet, (224, 224, 3), False, 10, marks=slow),
     ],
 )
 def test_frozen_graph_without_training(tmp_path, network, shape, per_channel, kernels):

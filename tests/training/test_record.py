@@ -5,15 +5,15 @@ import pytest
 from training.datasets import contents, pictures, write_class_folders
 
 from kqat.core.errors import KqatError
-from kqat.training.pipeline import Preprocessing
+from kqat.training.preprocessing import Preprocessing
 from kqat.training.record import Record, open_data_like, read_record
 from kqat.training.settings import Settings
 
 
 @pytest.fixture
 def record(tmp_path):
-    facts = {"training_examples": 12, "split": "test", "classes": 12, "class_names": None}
-    return Record(tmp_path / "run.json", Settings(mean=(0.5,)), Preprocessing((8, 8, 3)), facts)
+    summary = {"training_examples": 12, "split": "test", "classes": 12, "class_names": None}
+    return Record(tmp_path / "run.json", Settings(mean=(0.5,)), Preprocessing((8, 8, 3)), summary)
 
 
 def test_folders_named_by_number_keep_the_numbers_that_a_model_learned(tmp_path, record):

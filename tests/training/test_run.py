@@ -3,15 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from training.launch import (
-    as_json,
-    python_process,
-    refusal,
-    sample,
-    saved_model,
-    train,
-    weights_in,
-)
+from support import slow_on_tf_keras
+from training.launch import as_json, python_process, refusal, sample, saved_model, train, weights_in
 
 from kqat.core.numerics import convolution, xla
 from kqat.training.model_files import load_model
@@ -31,6 +24,7 @@ def in_float(tmp_path, small):
     return *small, "--model", saved_model(keras, tmp_path / "start.keras"), "--float-only"
 
 
+@slow_on_tf_keras
 def test_a_seeded_run_gives_the_same_file_even_if_resumed(tmp_path, small, K):
     model = saved_model(K, tmp_path / "start.keras")
     flags = (*small, "--model", model, "--epochs", 2, "--flip", "--warmup-steps", 2)

@@ -1,4 +1,7 @@
-"""Data sets of tensorflow-datasets, by name."""
+"""Reading a data set of tensorflow-datasets by name, and downloading it if need be.
+
+`open_data` imports this module only for a `--dataset` that is no path.
+"""
 
 import re
 import threading
@@ -21,6 +24,11 @@ _LOCAL_FILES = (
 
 
 def read_tfds(name: str, data_dir: str | None) -> ImageData:
+    """Open a data set of 8-bit grey or RGB images with one class label each.
+
+    The images stay encoded until a batch needs them. Only the train, validation and test splits are
+    read.
+    """
     builder = _prepared_builder(name, data_dir)
     features, keys = builder.info.features, builder.info.supervised_keys
     image_key, label_key = keys if keys and len(keys) == 2 else ("image", "label")
@@ -56,6 +64,10 @@ def read_tfds(name: str, data_dir: str | None) -> ImageData:
 
 
 def _prepared_builder(name: str, data_dir: str | None) -> Any:
+    """The builder of "NAME[/CONFIG][:VERSION]", with its files ready to read.
+
+    A name that tensorflow-datasets does not know must be already prepared in `data_dir`.
+    """
     unknown = KqatError(
         f"'{name}' is neither a file, a folder nor a data set of tensorflow-datasets. Check its "
         "spelling, and --data-dir for a data set that you prepared yourself."

@@ -1,4 +1,7 @@
-"""CIFAR-10's binary batches: each record is a label byte, then red, green and blue planes."""
+"""Reading the binary version of CIFAR-10, for `open_data`.
+
+A batch file is a sequence of records. Each is a label byte, then 32x32 red, green and blue planes.
+"""
 
 import re
 from pathlib import Path
@@ -28,6 +31,7 @@ def cifar_batches(folder: Path) -> list[Path]:
 
 
 def read_cifar_folder(folder: Path) -> ImageData:
+    """Read the `data_batch` files as the training split, and `test_batch.bin` as the test split."""
     paths = cifar_batches(folder)
     check_size(folder, sum(path.stat().st_size for path in paths))
     arrays = {}
@@ -40,7 +44,7 @@ def read_cifar_folder(folder: Path) -> ImageData:
 
 
 def read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The NHWC images and the labels of one batch file."""
+    """Read one batch file: uint8 images of shape (count, 32, 32, 3), and their labels."""
     size = path.stat().st_size
     if not size or size % RECORD_BYTES:
         raise KqatError(

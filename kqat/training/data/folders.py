@@ -1,15 +1,19 @@
-"""A folder of class folders, with or without train, val and test folders above them."""
+"""Reading a data set that has a folder of images for each class, for `open_data`.
+
+The class folders may lie under `train`, `val` and `test` folders. Only names and headers are read
+here. The pixels stream from disk as batches need them.
+"""
 
 import os
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 from kqat.core.errors import KqatError
-from kqat.training.data.image_files import SUFFIXES, full_range_kinds, read_header, read_image
+from kqat.training.data.image_files import SUFFIXES, check_bit_depth, read_header, read_image
 from kqat.training.data.splits import ImageData, Split, decode_each, split_named
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
@@ -25,7 +29,10 @@ def visible_entries(folder: Path) -> list[Path]:
 
 
 def read_class_folders(root: Path, known_names: Sequence[str] | None = None) -> ImageData:
-    """Classes are numbered as in `known_names`, or else in the sorted order of their names."""
+    """Open the images under `root`.
+
+    Classes are numbered as in `known_names`, or else in the sorted order of their folders' names.
+    """
     skipped: list[Path] = []
     folders = _split_folders(root, skipped)
     found = {name: _images_by_class(folder, skipped) for name, folder in folders.items()}
@@ -37,19 +44,20 @@ def read_class_folders(root: Path, known_names: Sequence[str] | None = None) -> 
                 f"'{folders[split] / name}' is not one of the training classes "
                 f"({', '.join(shown)}). Rename or remove it."
             )
-    notes = (
-        (f"Skipped {len(skipped)} other files or folders, such as '{skipped[0]}'.",)
-        if skipped
-        else ()
-    )
-    every = (x for by_class in found.values() for paths in by_class.values() for x in paths)
-    full_range = full_range_kinds(every)
-    splits = {name: _split(by_class, names, full_range) for name, by_class in found.items()}
+    notes: tuple[str, ...] = ()
+    if skipped:
+        notes = (f"Skipped {len(skipped)} other files or folders, such as '{skipped[0]}'.",)
+    check_bit_depth(x for by_class in found.values() for paths in by_class.values() for x in paths)
+    splits = {name: _split(by_class, names) for name, by_class in found.items()}
     return ImageData(str(root), splits, len(names), names, notes)
 
 
 def _are_classes(folders: Sequence[Path]) -> bool:
-    """A class may be called "train" too. It then stands beside others, and holds images."""
+    """Whether these sibling folders are classes, and not splits.
+
+    A class may be called "train" or "test" too. It then stands beside other classes, and holds
+    images.
+    """
 
     def holds_classes(folder: Path) -> bool:
         entries = visible_entries(folder)
@@ -61,6 +69,10 @@ def _are_classes(folders: Sequence[Path]) -> bool:
 
 
 def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
+    """The folder of each split, which is `root` itself for data that is not split.
+
+    Entries that are of no use are appended to `skipped`.
+    """
     entries = visible_entries(root)
     if _are_classes([entry for entry in entries if entry.is_dir()]):
         return {"train": root}
@@ -90,6 +102,7 @@ def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
 
 
 def _images_by_class(folder: Path, skipped: list[Path]) -> dict[str, list[Path]]:
+    """The image files of one split, by class name. Other files are appended to `skipped`."""
     by_class: dict[str, list[Path]] = {}
     for entry in visible_entries(folder):
         if not entry.is_dir():
@@ -112,7 +125,18 @@ def _images_by_class(folder: Path, skipped: list[Path]) -> dict[str, list[Path]]
 
 
 def images_under(folder: Path, skipped: list[Path]) -> list[Path]:
-    """The image files at any depth. Other files are added to `skipped`."""
+    """List the image files in a folder, at any depth, going by their suffixes.
+
+    Args:
+        folder: The folder to search.
+        skipped: Other files are appended to this list. Hidden files are ignored.
+
+    Returns:
+        The paths in sorted order.
+
+    Raises:
+        KqatError: A link leads to a folder above it, so the search would never end.
+    """
     images = []
     for entry in visible_entries(folder):
         if entry.is_dir():
@@ -124,9 +148,8 @@ def images_under(folder: Path, skipped: list[Path]) -> list[Path]:
     return images
 
 
-def _split(
-    by_class: dict[str, list[Path]], names: Sequence[str], full_range: Collection[str]
-) -> Split:
+def _split(by_class: dict[str, list[Path]], names: Sequence[str]) -> Split:
+    """Make a split whose keys are paths. It is RGB if any of its images is."""
     labelled = [
         (path, label) for label, name in enumerate(names) for path in by_class.get(name, ())
     ]
@@ -137,13 +160,9 @@ def _split(
     size = sizes.pop() if len(sizes) == 1 else None
     channels = max(count for _, count in headers)
 
-    def decode_one(path: tf.Tensor) -> tf.Tensor:
-        return tf.numpy_function(
-            lambda raw: read_image(Path(os.fsdecode(raw)), channels, full_range),
-            [path],
-            tf.uint8,
-            False,
-        )
+    @tf.numpy_function(Tout=tf.uint8, stateful=False)
+    def decode_one(path: bytes) -> np.ndarray:
+        return read_image(Path(os.fsdecode(path)), channels)
 
     keys = tf.constant([os.fsencode(path) for path in paths])
     records = tf.data.Dataset.from_tensor_slices((keys, np.array(labels, np.int64)))

@@ -1,4 +1,8 @@
-"""IDX files, the format of MNIST, plain or gzipped."""
+"""Reading IDX files, the format of MNIST and of the bundled sample, plain or gzipped.
+
+A file holds one array: two zero bytes, a byte for the type, a byte for the rank, each size as a
+big-endian 32-bit number, and then the values.
+"""
 
 import gzip
 import math
@@ -14,16 +18,19 @@ from kqat.core.errors import KqatError
 from kqat.training.data.limits import MAX_DEFLATE_RATIO, check_claim
 from kqat.training.data.splits import ImageData, from_arrays, split_named
 
+# As in "emnist-train-images-idx3-ubyte.gz". The groups are the split, the content and the ".gz".
 _NAME = re.compile(r"(?:[^.]*[-_])?([a-z0-9]+)[-_](images|labels)[-._]idx\d[-._]ubyte(\.gz)?", re.I)
 _UNSIGNED_BYTES = b"\0\0\x08"
 _CHUNK = 2**20
 
 
 def is_idx(path: Path) -> bool:
+    """Whether the file is named as an IDX file of images or labels."""
     return _NAME.fullmatch(path.name) is not None
 
 
 def read_idx_folder(folder: Path) -> ImageData:
+    """Read a folder that has a file of images and a file of labels for each split."""
     found: dict[str, dict[str, Path]] = {}
     # A plain file sorts before the gzipped one that it was unpacked from, and is the one read.
     for path in sorted(folder.iterdir()):
@@ -33,7 +40,7 @@ def read_idx_folder(folder: Path) -> ImageData:
             path = next((inner for inner in sorted(path.iterdir()) if is_idx(inner)), path)
         pair = found.setdefault(split_named(match[1]) or "train", {})
         first = pair.setdefault(match[2].lower(), path)
-        if _spelling_free(first) != _spelling_free(path):
+        if _canonical_name(first) != _canonical_name(path):
             raise KqatError(
                 f"'{folder}' holds both '{first.name}' and '{path.name}'. Keep one data set in "
                 "each folder."
@@ -55,12 +62,23 @@ def read_idx_folder(folder: Path) -> ImageData:
     return from_arrays(folder, arrays)
 
 
-def _spelling_free(path: Path) -> str:
+def _canonical_name(path: Path) -> str:
+    """A file's name without its case, its separators and any ".gz"."""
     return re.sub(r"[-._]", "", path.name.lower().removesuffix(".gz"))
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """The array of unsigned bytes in one IDX file."""
+    """Read one IDX file of unsigned bytes.
+
+    Args:
+        path: The file, plain or gzipped whatever its suffix.
+
+    Returns:
+        A uint8 array: (count, height, width) for MNIST's images, and (count,) for its labels.
+
+    Raises:
+        KqatError: The file is damaged, too large, or of another format.
+    """
     with path.open("rb") as file:
         # Browsers unpack a download and keep its ".gz", so the name proves nothing.
         if file.peek(2)[:2] != b"\x1f\x8b":
@@ -75,6 +93,7 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def _read_array(path: Path, file: BufferedIOBase, capacity: int) -> np.ndarray:
+    """Read the header and the values. `capacity` is the most bytes that the file could hold."""
     magic = file.read(4)
     rank = magic[3] if len(magic) == 4 and magic[:3] == _UNSIGNED_BYTES else 0
     sizes = file.read(4 * rank)

@@ -1,138 +1,114 @@
-"""Reading one image file as a viewer would show it."""
+"""Reading one image file as a viewer would show it. Pillow does all the decoding.
 
-import os
+The format comes from a file's content, so a wrong suffix does no harm. `folders.py` and
+`kqat quantize` read their images here.
+"""
+
 import re
-import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from kqat.core.errors import KqatError
-from kqat.core.files import PathLike
 from kqat.training.data.limits import MAX_PIXELS
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-# Pillow goes by content, and would hand a PostScript file named .jpg to an interpreter.
+# Without this list, Pillow would hand a PostScript file named .jpg to an interpreter.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
-_MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16L", "I;16B")
-_EXIF_ORIENTATION = 0x0112
-_QUARTER_TURNS = (5, 6, 7, 8)
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap the height and the width
 
 
-def read_header(path: PathLike) -> tuple[tuple[int, int], int]:
-    """The (height, width) and channels, 1 or 3, of an image. Decodes no pixels."""
-    with warnings.catch_warnings():
-        # Pillow warns of sizes that `_opened` goes on to refuse.
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        with _opened(path) as image:
-            turned = "exif" in image.info and _orientation(image) in _QUARTER_TURNS
-            size = image.size if turned else image.size[::-1]
-            return size, 1 if image.mode in _GREY_MODES else 3
+def read_header(path: Path) -> tuple[tuple[int, int], int]:
+    """An image's upright (height, width) and its channels, 1 or 3. No pixels are decoded."""
+    with _open(path) as image:
+        exif = image.getexif() if "exif" in image.info else Image.Exif()
+        is_turned = exif.get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        return image.size if is_turned else image.size[::-1], 1 if image.mode in _GREY_MODES else 3
 
 
-def full_range_kinds(paths: Iterable[PathLike]) -> set[str]:
-    """The kinds of image with over 8 bits that also use them, somewhere among these.
+def read_image(path: Path, channels: int) -> np.ndarray:
+    """Decode an image, turn it upright by its EXIF tag, and lay any transparency on white.
 
-    One image cannot tell: it may be dark, or hold 8-bit values in a wider type.
+    Args:
+        path: The file. If it has over 8 bits a channel, its white is 65535.
+        channels: 1 for grey or 3 for RGB. The image is converted if need be.
+
+    Returns:
+        uint8 pixels of shape (height, width, channels).
+
+    Raises:
+        KqatError: The file is damaged or too large, or its pixels have no known range.
     """
-    kinds = set()
-    for path in paths:
-        if os.fspath(path).lower().endswith(_MAY_BE_DEEP):
-            with _opened(path) as image:
-                kind = _deep_kind(image)
-                if kind and kind not in kinds and _exceeds_a_byte(image):
-                    kinds.add(kind)
-    return kinds
-
-
-def _deep_kind(image: Image.Image) -> str | None:
-    """The format and the type of an image with over 8 bits, that has not been decoded yet."""
-    if image.mode.startswith("I"):
-        return f"{image.format} {image.mode}"
-    is_wide = re.fullmatch(r"RGBA?;16[BLN]", _raw_mode(image))
-    return f"{image.format} {image.mode};16" if is_wide else None
-
-
-def _raw_mode(image: Any) -> str:
-    options = image.tile[0].args if image.tile else ""
-    return str(options[0] if isinstance(options, tuple) else options)
-
-
-def _exceeds_a_byte(image: Image.Image) -> bool:
-    pixels = np.asarray(image)
-    return bool(pixels.max() > 255 if image.mode.startswith("I") else pixels[..., :3].any())
-
-
-def _use_low_bytes(image: Any) -> None:
-    """Of 16-bit colour, Pillow keeps the high bytes. In the other byte order those are the low."""
-    mode = _raw_mode(image)
-    is_big = mode.endswith("B") or (mode.endswith("N") and sys.byteorder == "big")
-    swapped = mode[:-1] + ("L" if is_big else "B")
-    image.tile = [
-        tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
-        for tile in image.tile
-    ]
-
-
-def read_image(
-    path: PathLike, channels: int, full_range: Collection[str] | None = None
-) -> np.ndarray:
-    """Upright uint8 pixels of shape (height, width, channels), with transparency on white.
-
-    `full_range` is the result of `full_range_kinds` for the data set, or else for this image.
-    """
-    full_range = full_range_kinds([path]) if full_range is None else full_range
-    with _opened(path) as image:
-        kind = _deep_kind(image)
-        if kind and kind not in full_range and image.mode.startswith("RGB"):
-            _use_low_bytes(image)
+    with _open(path) as image:
         if "exif" in image.info:
             image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255, not scale them
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to 255, not scale it
             pixels = np.asarray(image)
             if pixels.min() < 0 or pixels.max() >= 2**16:
-                raise KqatError(
-                    f"'{os.fspath(path)}' has pixels beyond 0..65535. Save it with 8 or 16 bits."
-                )
-            image = Image.fromarray(
-                (pixels >> 8 if kind in full_range else pixels).astype(np.uint8)
-            )
+                raise KqatError(f"'{path}' has pixels beyond 0..65535. Save it with 8 or 16 bits.")
+            image = Image.fromarray((pixels >> 8).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))
 
 
-def _orientation(image: Image.Image) -> int | None:
-    return image.getexif().get(_EXIF_ORIENTATION)
+def check_bit_depth(paths: Iterable[Path]) -> None:
+    """Refuse a data set that holds 8-bit values in 16-bit files, which would all read as black.
+
+    One image cannot tell, as it may just be dark. So the files of each format and mode are judged
+    together, and one pixel above 255 clears them all.
+
+    Args:
+        paths: All the image files of the data set.
+
+    Raises:
+        KqatError: Some kind of file has over 8 bits, and no such file uses them.
+    """
+    first_of_kind: dict[tuple[str | None, str], Path] = {}
+    cleared = set()
+    for path in paths:
+        # This is the first look at each file. Pillow warns of sizes that `_open` goes on to refuse.
+        quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
+        with quiet, _open(path) as image:
+            kind, is_deep_grey = (image.format, image.mode), image.mode.startswith("I")
+            # Pillow opens 16-bit colour as 8-bit RGB. Only its decoder's arguments show the depth.
+            if kind not in cleared and (is_deep_grey or re.search(";16[BLN]", str(image.tile))):
+                first_of_kind.setdefault(kind, path)
+                pixels = np.asarray(image)
+                if (pixels >> 8 if is_deep_grey else pixels[..., :3]).any():
+                    cleared.add(kind)
+    for kind, path in first_of_kind.items():
+        if kind not in cleared:
+            raise KqatError(
+                f"'{path}' and all images like it have over 8 bits but no pixel above 255, so "
+                "they would be black. Save them with 8 bits, or scale them to 0..65535."
+            )
 
 
 @contextmanager
-def _opened(path: PathLike) -> Iterator[Image.Image]:
-    too_large = KqatError(
-        f"'{os.fspath(path)}' is past the limit of {MAX_PIXELS:,} pixels. Shrink or remove it."
-    )
+def _open(path: Path) -> Iterator[Any]:
+    """Open an image within the size limit. Pillow's errors in the block become a KqatError."""
+    too_large = f"'{path}' is past the limit of {MAX_PIXELS:,} pixels. Shrink or remove it."
     try:
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise too_large
+                raise KqatError(too_large)
             if image.mode == "F":
                 raise KqatError(
-                    f"'{os.fspath(path)}' has float pixels of unknown range. Save it with 8 or "
-                    "16 bits."
+                    f"'{path}' has float pixels of unknown range. Save it with 8 or 16 bits."
                 )
             yield image
     except KqatError:
         raise
     except Image.DecompressionBombError as error:
-        raise too_large from error
+        raise KqatError(too_large) from error
     except (OSError, SyntaxError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "it is truncated, damaged or not an image"
-        raise KqatError(
-            f"Cannot read '{os.fspath(path)}': {cause}. Replace or remove it."
-        ) from error
+        raise KqatError(f"Cannot read '{path}': {cause}. Replace or remove it.") from error

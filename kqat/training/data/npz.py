@@ -1,4 +1,8 @@
-"""Labelled images in an .npz file, under the names and in the forms that people use."""
+"""Reading labelled images from an `.npz` file, for `open_data`.
+
+The format has no convention for names, layout or scale. This reader takes the common forms, and
+refuses what is ambiguous.
+"""
 
 import re
 from collections.abc import Sequence
@@ -19,6 +23,11 @@ _SLACK = 1e-3
 
 
 def read_npz(path: Path, known_names: Sequence[str] | None = None) -> ImageData:
+    """Read the images and labels of each split into memory.
+
+    Labels may be numbers, a column of numbers, one-hot rows or class names. Names are numbered as
+    in `known_names`, or else in sorted order.
+    """
     pairs = _pair_up(path, read_arrays(path))
     images = _as_pixels(path, {name: _as_nhwc(path, x) for name, (x, _) in pairs.items()})
     labels = {name: y[:, 0] if y.shape[1:] == (1,) else y for name, (_, y) in pairs.items()}
@@ -38,6 +47,7 @@ def read_npz(path: Path, known_names: Sequence[str] | None = None) -> ImageData:
 
 
 def _as_words(path: Path, labels: np.ndarray) -> list[str]:
+    """Labels of text or of UTF-8 bytes, as strings."""
     try:
         return [x.decode("utf-8") if isinstance(x, bytes) else x for x in labels.tolist()]
     except UnicodeDecodeError as error:
@@ -47,6 +57,7 @@ def _as_words(path: Path, labels: np.ndarray) -> list[str]:
 
 
 def _pair_up(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The (images, labels) of each split, by the words in names such as "x_train" or "trainY"."""
     keys: dict[str, dict[str, str]] = {}
     for key in arrays:
         words = [word.lower() for word in re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])", key)]
@@ -65,6 +76,7 @@ def _pair_up(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, tuple[np.nd
 
 
 def _as_nhwc(path: Path, images: np.ndarray) -> np.ndarray:
+    """Images as (count, height, width, channels), from channels last, first or absent."""
     if images.dtype.kind in "buif" and images.size:
         if images.ndim == 3:
             return images[..., None]
@@ -79,7 +91,7 @@ def _as_nhwc(path: Path, images: np.ndarray) -> np.ndarray:
 
 
 def _as_pixels(path: Path, splits: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Grey or RGB images in 0..255, from any that are in 0..1 or 0..255."""
+    """Each split's images as grey or RGB in 0..255. The largest value tells 0..1 from 0..255."""
     whites = set()
     for name, images in splits.items():
         low, high = float(images.min()), float(images.max())
@@ -102,11 +114,13 @@ def _as_pixels(path: Path, splits: dict[str, np.ndarray]) -> dict[str, np.ndarra
 
 
 def _on_white(rgba: np.ndarray) -> np.ndarray:
+    """Lay RGBA pixels in 0..255 on a white background, which gives RGB."""
     opacity = rgba[..., 3:] / np.float32(255)
     return rgba[..., :3] * opacity + 255 * (1 - opacity)
 
 
 def _as_integers(path: Path, labels: np.ndarray) -> np.ndarray:
+    """Class numbers, from whole numbers of any type or from one-hot rows."""
     if labels.dtype.kind in "buif":
         if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
             return labels.argmax(1)

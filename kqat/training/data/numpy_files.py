@@ -1,4 +1,8 @@
-"""Reading .npy and .npz files without pickle, and without trusting their headers."""
+"""Reading `.npy` and `.npz` files without pickle, and without trusting their headers.
+
+`np.load` allocates whatever a header claims, so each header is checked first. Data sets, the
+commands' inputs and the optimizer's state in a checkpoint are all read here.
+"""
 
 import math
 import tokenize
@@ -26,9 +30,17 @@ _DAMAGE = (
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of an .npz file by name, or that of an .npy file under the name "arr_0".
+    """Read all the arrays in a NumPy file.
 
-    An .npy file is mapped, so its values are read only as they are needed.
+    Args:
+        path: An `.npy` file, or a zip archive of them such as `.npz`. An `.npy` file is
+            memory-mapped, so its values are read only as they are needed.
+
+    Returns:
+        The arrays by name. The one array of an `.npy` file is named "arr_0".
+
+    Raises:
+        KqatError: The file is damaged, too large, or holds pickled objects.
     """
     try:
         if path.suffix.lower() == ".npy":
@@ -54,6 +66,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _check_header(path: Path, file: IO[bytes], size: int) -> None:
+    """Refuse an array of objects, or one that claims more than the `size` bytes that it has."""
     if np.lib.format.read_magic(file) == (1, 0):
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
     else:

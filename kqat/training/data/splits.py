@@ -1,4 +1,8 @@
-"""What every reader returns: labelled images, decoded only once they are shuffled and sharded."""
+"""What every reader of data returns: `ImageData`, which holds a `Split` for each part of the data.
+
+A split lists small keys, such as paths or indices, and decodes them on demand. So `pipeline.py` can
+shuffle and shard before any pixels are read.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +15,10 @@ import tensorflow as tf
 from kqat.core.errors import KqatError
 from kqat.training.data.limits import MAX_CLASSES
 
-Size = tuple[int, int]
+Size = tuple[int, int]  # height and width
 # In order of preference for evaluation: a test set is best kept for last.
 EVALUATION_SPLITS = ("val", "test")
-HOLDOUT_SHARE = 0.1
+HOLDOUT_SHARE = 0.1  # of data with no evaluation split, kept out of training to evaluate on
 _SPLIT_NAMES = {
     "train": "train",
     "training": "train",
@@ -29,9 +33,16 @@ _SPLIT_NAMES = {
 
 @dataclass(frozen=True)
 class Split:
-    """`records` yields (key, label). `decode` turns a batch of keys into pixels in 0..255.
+    """The labelled images of one part of a data set.
 
-    `decode` is told the size that the model takes, and may return that size or the stored one.
+    Attributes:
+        count: The number of images.
+        size: Their height and width, or None if those vary.
+        channels: 1 or 3.
+        records: Yields (key, class number) for each image. Only `decode` knows what a key is.
+        decode: Takes a batch of keys and the model's image size. Returns pixels in 0..255, of shape
+            (batch, height, width, channels), at that size or at the stored one.
+        shuffle_buffer: How many records to hold in memory while shuffling.
     """
 
     count: int
@@ -42,7 +53,7 @@ class Split:
     shuffle_buffer: int
 
     def sample(self, count: int) -> tuple["Split", "Split"]:
-        """`count` examples at random, and the others. No seed changes which they are."""
+        """Divide the split into `count` random examples and the rest, the same way in every run."""
         chosen = np.random.RandomState(0).permutation(self.count) < count
         return self._subset(chosen), self._subset(~chosen)
 
@@ -54,7 +65,15 @@ class Split:
 
 @dataclass(frozen=True)
 class ImageData:
-    """Splits by name ("train", "val", "test"); data that is not split is all "train"."""
+    """A data set of labelled images.
+
+    Attributes:
+        source: Its path or name, for messages.
+        splits: By name: "train", "val" or "test". Data that is not split is all "train".
+        classes: The number of classes.
+        class_names: The name of each class in order, or None if the labels are only numbers.
+        notes: Lines to show the user, such as how many files were skipped.
+    """
 
     source: str
     splits: dict[str, Split]
@@ -63,7 +82,10 @@ class ImageData:
     notes: tuple[str, ...] = ()
 
     def for_training(self, wanted: str | None = None) -> tuple[Split, Split, str]:
-        """The training split, the evaluation split, and the latter's name."""
+        """The training split, the evaluation split, and the evaluation split's name.
+
+        `wanted` is the value of `--split`. Data with only a training split has a tenth held out.
+        """
         if "train" not in self.splits:
             raise KqatError(f"'{self.source}' has no training data, only {', '.join(self.splits)}.")
         if len(self.splits) == 1 and wanted in (None, "holdout"):
@@ -71,6 +93,10 @@ class ImageData:
         return self.splits["train"], *self.for_evaluation(wanted)
 
     def for_evaluation(self, wanted: str | None = None) -> tuple[Split, str]:
+        """The split that `wanted` names, and its name. None takes "val", else "test", else "train".
+
+        "holdout" is the tenth that `for_training` keeps out of data that is not split.
+        """
         if wanted == "holdout" and list(self.splits) == ["train"]:
             return self._hold_out()[1], wanted
         name = wanted or next((n for n in EVALUATION_SPLITS if n in self.splits), "train")
@@ -82,7 +108,7 @@ class ImageData:
         return self.splits[name], name
 
     def renumbered(self, names: Sequence[str]) -> "ImageData":
-        """The same data, with its named classes numbered as in `names`."""
+        """A copy whose classes are numbered as in `names`, which must include them all."""
         number = {name: index for index, name in enumerate(names)}
         for name in sorted(set(self.class_names or ()) - set(names)):
             raise KqatError(
@@ -97,6 +123,7 @@ class ImageData:
         return replace(self, splits=splits, classes=len(names), class_names=tuple(names))
 
     def _hold_out(self) -> tuple[Split, Split]:
+        """Divide the training split into a part to train on and a part to evaluate on."""
         whole = self.splits["train"]
         if whole.count < 2:
             raise KqatError(f"'{self.source}' has one image, too few to train and evaluate on.")
@@ -115,7 +142,15 @@ def from_arrays(
     class_names: tuple[str, ...] | None = None,
     least_classes: int = 0,
 ) -> ImageData:
-    """Data from NHWC images in 0..255 and integer labels, by split."""
+    """Make a data set of arrays in memory.
+
+    Args:
+        source: The path that they came from, for messages.
+        arrays: For each split, images in 0..255 of shape (count, height, width, channels), and
+            integer labels of shape (count,).
+        class_names: The classes' names, if they have any.
+        least_classes: The number of classes, if the format knows of more than the labels show.
+    """
     for name, (images, labels) in arrays.items():
         if len(images) != len(labels) or not images.size:
             raise KqatError(
@@ -143,7 +178,17 @@ def _array_split(images: np.ndarray, labels: np.ndarray) -> Split:
 
 
 def resize(images: tf.Tensor, size: Size) -> tf.Tensor:
-    """Bilinear, to float32. All readers resize here, so a format never changes the pixels."""
+    """Resize bilinearly, with antialiasing.
+
+    All readers resize here, so the format of a data set never changes its pixels.
+
+    Args:
+        images: Pixels of shape (height, width, channels), with or without a batch axis in front.
+        size: The new height and width.
+
+    Returns:
+        float32 pixels on the same scale.
+    """
     if tuple(images.shape[-3:-1]) == size:
         return tf.cast(images, tf.float32)
     return tf.image.resize(images, size, antialias=True)
@@ -152,7 +197,13 @@ def resize(images: tf.Tensor, size: Size) -> tf.Tensor:
 def decode_each(
     decode_one: Callable[[Any], tf.Tensor], stored: Size | None, channels: int
 ) -> Callable[[tf.Tensor, Size], tf.Tensor]:
-    """A `Split.decode` for images that are stored one by one, all of size `stored` or mixed."""
+    """Make a `Split.decode` for images that are decoded one at a time.
+
+    Args:
+        decode_one: Takes one key, and returns pixels of shape (height, width, channels).
+        stored: The size that all the images have, or None if it varies.
+        channels: 1 or 3.
+    """
 
     def decode(keys: tf.Tensor, wanted: Size) -> tf.Tensor:
         # Small images are augmented before they are enlarged; large ones shrink first.

@@ -1,4 +1,6 @@
+import struct
 import unicodedata
+import zlib
 
 import numpy as np
 import pytest
@@ -83,6 +85,55 @@ def test_images_of_every_kind_and_size_load_together(tmp_path):
     expected = np.array([pixel for _, pixel in kinds.values()])[:, None, None]
     # JPEG stores whole numbers in another colour space, which costs one level.
     assert np.abs(images.round() - expected).max() <= 1
+
+
+def test_a_wrong_suffix_does_no_harm(tmp_path):
+    Image.fromarray(X[0]).save(tmp_path / "a.jpg", "PNG")
+    np.testing.assert_array_equal(read_image(tmp_path / "a.jpg", 3), X[0])
+
+
+def write_16_bit_colour(path, value):
+    """Pillow cannot write such a PNG."""
+
+    def chunk(kind, data):
+        checksum = struct.pack(">I", zlib.crc32(kind + data))
+        return struct.pack(">I", len(data)) + kind + data + checksum
+
+    rows = (b"\0" + np.full(12, value, ">u2").tobytes()) * 4
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 4, 4, 16, 2, 0, 0, 0))
+    body = header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + body)
+
+
+def grey_writer(dtype, format):
+    return lambda path, value: Image.fromarray(np.full((4, 4), value, dtype)).save(path, format)
+
+
+DEEP = {
+    "grey PNG": grey_writer("uint16", "PNG"),
+    "grey TIFF": grey_writer("uint16", "TIFF"),
+    "32-bit TIFF": grey_writer("int32", "TIFF"),
+    "colour PNG": write_16_bit_colour,
+}
+
+
+@pytest.mark.parametrize("kind", DEEP)
+def test_images_of_over_8_bits_are_scaled_unless_all_would_be_black(tmp_path, kind):
+    (tmp_path / "class").mkdir()
+    DEEP[kind](tmp_path / "class/a.png", 200)
+    with pytest.raises(KqatError, match=r"a\.png' and all images like it.*Save them with 8 bits"):
+        open_data(str(tmp_path))
+    DEEP[kind](tmp_path / "class/b.png", 200 * 257)
+    images, _ = contents(open_data(str(tmp_path)).splits["train"])
+    assert images.max((1, 2, 3)).tolist() == [0, 200]
+
+
+@pytest.mark.parametrize(
+    "names", [("bus", "car", "train"), ("control", "test"), ("a", "test", "train")]
+)
+def test_a_class_may_have_the_name_of_a_split(tmp_path, names):
+    write_class_folders(tmp_path, *pictures(6, classes=len(names)), names)
+    assert open_data(str(tmp_path)).class_names == names
 
 
 def test_a_photograph_is_turned_upright(tmp_path):

@@ -66,6 +66,12 @@ def test_what_is_ambiguous_is_explained(tmp_path, message):
     assert "data.npz" in str(caught.value)
 
 
+def test_labels_may_be_utf_8_bytes(tmp_path):
+    names = np.char.encode(["bär", "猫"], "utf-8")
+    np.savez(tmp_path / "data.npz", x=np.zeros((2, 4, 4), "uint8"), y=names)
+    assert open_data(str(tmp_path / "data.npz")).class_names == ("bär", "猫")
+
+
 def test_a_false_claim_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "data.npz", "w") as archive, archive.open("x.npy", "w") as file:
         header = {"descr": "|u1", "fortran_order": False, "shape": (10**6, 1000, 1000)}

@@ -1,4 +1,8 @@
-"""Unlabelled inputs for any model, from NumPy files or a folder of images."""
+"""Unlabelled inputs for any model, from a NumPy file or a folder of images.
+
+`kqat quantize` calibrates on them, and `kqat verify --inputs` runs them. Images and `.npy` files
+are read a batch at a time, so the data may be larger than memory.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,16 +15,13 @@ import tensorflow as tf
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
-from kqat.training.data.folders import images_under
-from kqat.training.data.image_files import SUFFIXES, full_range_kinds, read_image
-from kqat.training.data.numpy_files import read_arrays
-from kqat.training.data.splits import resize
-from kqat.training.networks import input_shape_of, with_flags
-from kqat.training.pipeline import Preprocessing
-from kqat.training.pixel_scale import ASK_FOR_WHITE, stated_scale
+from kqat.training import pixel_scale
+from kqat.training.data import folders, image_files, numpy_files, splits
+from kqat.training.preprocessing import Preprocessing, input_shape_of
 from kqat.training.record import Record
 from kqat.training.settings import Settings, flag
 
+# A sample aims at this many values (8 MB of float32), within these bounds on its examples.
 _SAMPLE_VALUES, _FEWEST_SAMPLED, _MOST_SAMPLED = 2**21, 16, 1024
 
 
@@ -29,11 +30,12 @@ class Inputs:
     """Examples that are read when they are needed.
 
     Attributes:
-        count: How many there are.
-        read: From their numbers, the examples as the model takes them.
-        description: What they are, in a few words.
-        arrays: All of them, if the model takes them as they are stored.
-        takes_flags: Whether they are pixels in 0..255, which `--white` and the like can scale.
+        count: The number of examples.
+        read: Takes the indices of some examples, and returns them as one batch for the model.
+        description: What the examples are, in a few words for the user.
+        arrays: All the examples, if the model takes them as they are stored. Otherwise None.
+        takes_flags: Whether they are pixels in 0..255, which `--white`, `--mean` and `--std` can
+            scale.
     """
 
     count: int
@@ -48,7 +50,7 @@ class Inputs:
 
 
 class _Batches:
-    """Keras's protocol for data that is read a batch at a time."""
+    """Shuffled batches, with the methods of `keras.utils.PyDataset`."""
 
     def __init__(self, read: Callable[[Sequence[int]], Any], count: int) -> None:
         self._read, self._random = read, np.random.default_rng(0)
@@ -65,12 +67,12 @@ class _Batches:
 
 
 def random_rows(count: int, most: int) -> list[int]:
-    """The same few of these examples each time."""
+    """Up to `most` random indices below `count`. Every call gives the same ones."""
     return np.random.default_rng(0).choice(count, min(count, most), replace=False).tolist()
 
 
 def sample_of(read: Callable[[Sequence[int]], Any], count: int) -> Any:
-    """Enough examples to show how the data is scaled, and few enough to run as one batch."""
+    """Read enough examples to show how the data is scaled, and few enough to run as one batch."""
     values = sum(np.size(x) for x in tf.nest.flatten(read([0])))
     size = np.clip(_SAMPLE_VALUES // max(values, 1), _FEWEST_SAMPLED, _MOST_SAMPLED)
     return read(random_rows(count, int(size)))
@@ -79,19 +81,19 @@ def sample_of(read: Callable[[Sequence[int]], Any], count: int) -> Any:
 def open_inputs(
     path: Path, model: compat.Model, flags: dict[str, Any], record: Record | None
 ) -> Inputs:
-    """The examples in a NumPy file or a folder of images.
+    """Open the examples in a NumPy file or a folder of images.
 
     Args:
-        path: That file or folder.
-        model: The float model that is to take them.
-        flags: The given ones of those that say how to read images.
-        record: That of the run which trained the model, if there is one.
+        path: The file or the folder.
+        model: The float model that is to take the examples.
+        flags: Those of `image_size`, `white`, `mean` and `std` that the user gave.
+        record: The record of the run that trained the model, if there is one.
     """
     if path.is_dir():
-        return _images(path, model, Settings(**flags), record)
+        return _open_images(path, model, Settings(**flags), record)
     if path.suffix.lower() not in (".npy", ".npz"):
         raise KqatError(f"'{path}' is not an .npy or .npz file, nor a folder of images. Give one.")
-    named = arrays_for(path, model)
+    named = _match_arrays(path, model)
     arrays = list(named.values())
     count, *others = lengths = sorted({len(array) for array in arrays})
     if others:
@@ -99,18 +101,19 @@ def open_inputs(
     if not count:
         raise KqatError(f"'{path}' holds no examples. Give a few hundred.")
     source = f"{path} ({', '.join(named)})" if path.suffix.lower() == ".npz" else path
-    ends = compat.ends(model)
-    ports = None if ends is None else feeding.ports(ends.inputs)
+    ports = _input_ports(model)
 
     def read(rows: Sequence[int]) -> Any:
         batch = [array[list(rows)] for array in arrays]
-        if ports is not None:
-            batch = feeding.conformed(nested_for(model, batch), ports, f"'{path}'")
-        return nested_for(model, batch)
+        if ports:
+            batch = feeding.conformed(_nest_like_inputs(model, batch), ports, f"'{path}'")
+        return _nest_like_inputs(model, batch)
 
     are_pixels = len(arrays) == 1 and arrays[0].dtype == np.uint8
     if not flags:
-        return Inputs(count, read, f"examples from {source}", nested_for(model, arrays), are_pixels)
+        return Inputs(
+            count, read, f"examples from {source}", _nest_like_inputs(model, arrays), are_pixels
+        )
     if not are_pixels or "image_size" in flags:
         raise KqatError(
             f"{flag('image_size' if are_pixels else next(iter(flags)))} is for a folder of images, "
@@ -118,7 +121,7 @@ def open_inputs(
             "model takes them."
         )
     channels = tf.nest.flatten(read([0]))[0].shape[-1]
-    scaling = with_flags(Preprocessing((1, 1, channels)), Settings(**flags))
+    scaling = Preprocessing((1, 1, channels)).with_flags(Settings(**flags))
 
     def read_scaled(rows: Sequence[int]) -> Any:
         return tf.nest.map_structure(lambda x: np.float32(scaling.scaled(x)), read(rows))
@@ -126,16 +129,33 @@ def open_inputs(
     return Inputs(count, read_scaled, f"examples from {source}, scaled by {scaling.flags}")
 
 
-def nested_for(model: compat.Model, arrays: list[np.ndarray]) -> Any:
+def first_examples(path: Path, model: compat.Model, limit: int) -> Any:
+    """The first `limit` examples in a NumPy file, nested as the model's inputs are."""
+    return _nest_like_inputs(
+        model, [array[:limit] for array in _match_arrays(path, model).values()]
+    )
+
+
+def _input_ports(model: compat.Model) -> list[feeding.Port]:
+    """The name, shape and type of each input. A subclassed model declares none."""
+    ends = compat.ends(model)
+    return [] if ends is None else feeding.ports(ends.inputs)
+
+
+def _nest_like_inputs(model: compat.Model, arrays: list[np.ndarray]) -> Any:
+    """Pack one array for each input into the list or dict that the model takes."""
     ends = compat.ends(model)
     return arrays[0] if ends is None else tf.nest.pack_sequence_as(ends.inputs, arrays)
 
 
-def arrays_for(path: Path, model: compat.Model) -> dict[str, np.ndarray]:
-    """An array for each input, in their order: by name, in `np.savez`'s order, or by its shape."""
-    arrays = {name: np.atleast_1d(array) for name, array in read_arrays(path).items()}
-    ends = compat.ends(model)
-    ports = [] if ends is None else feeding.ports(ends.inputs)
+def _match_arrays(path: Path, model: compat.Model) -> dict[str, np.ndarray]:
+    """Choose an array of a NumPy file for each of the model's inputs, in the inputs' order.
+
+    Arrays are matched by name, else in the order that `np.savez` was given them. A model with one
+    input also takes the only array, or the only one of its shape.
+    """
+    arrays = {name: np.atleast_1d(array) for name, array in numpy_files.read_arrays(path).items()}
+    ports = _input_ports(model)
     names = [port.name for port in ports]
     choices = [names, [port.layer_name for port in ports]]
     choices += [[f"arr_{index}" for index in range(len(ports))]]
@@ -155,47 +175,54 @@ def arrays_for(path: Path, model: compat.Model) -> dict[str, np.ndarray]:
 
 
 def _fits(array: np.ndarray, port: feeding.Port) -> bool:
+    """Whether the array has the input's shape, allowing for a missing last axis of size 1."""
     shapes = (array.shape[1:], (*array.shape[1:], 1))
     return any(feeding.fits(shape, port.shape[1:]) for shape in shapes)
 
 
-def _images(folder: Path, model: compat.Model, settings: Settings, record: Record | None) -> Inputs:
+def _open_images(
+    folder: Path, model: compat.Model, settings: Settings, record: Record | None
+) -> Inputs:
+    """Open every image under a folder, at any depth.
+
+    Pixels are scaled as the flags say, else as in the model's run, else as the model itself shows.
+    """
     skipped: list[Path] = []
-    files = images_under(folder, skipped)
+    files = folders.images_under(folder, skipped)
     if not files:
-        raise KqatError(
-            f"'{folder}' has no images ({', '.join(SUFFIXES)}). Give a folder with some."
-        )
+        suffixes = ", ".join(image_files.SUFFIXES)
+        raise KqatError(f"'{folder}' has no images ({suffixes}). Give a folder with some.")
     shape = input_shape_of(model)
     if len(shape) != 3 or shape[2] not in (None, 1, 3):
         raise KqatError(
             f"The model takes inputs of shape {shape}, not grey or RGB images. Give its inputs as "
             "an .npy or .npz file."
         )
-    channels, full_range = shape[2] or 3, full_range_kinds(files)
-    sides = settings.image_size or read_image(files[0], channels).shape[:2]
+    image_files.check_bit_depth(files)
+    channels = shape[2] or 3
+    sides = settings.image_size or image_files.read_image(files[0], channels).shape[:2]
     size = (shape[0] or sides[0], shape[1] or sides[-1])
     if settings.image_size and size != (sides[0], sides[-1]):
         raise KqatError(f"The model takes images of {size[0]}x{size[1]}. Leave out --image-size.")
 
     def pixels(rows: Sequence[int]) -> tf.Tensor:
-        images = (tf.constant(read_image(files[row], channels, full_range)) for row in rows)
-        return tf.stack([resize(image, size) for image in images])
+        images = (tf.constant(image_files.read_image(files[row], channels)) for row in rows)
+        return tf.stack([splits.resize(image, size) for image in images])
 
-    preprocessing, reason = with_flags(Preprocessing((*size, channels)), settings), ""
+    preprocessing, reason = Preprocessing((*size, channels)).with_flags(settings), ""
     if record and record.preprocessing.shape[2] == channels:
         recorded = replace(record.preprocessing, shape=preprocessing.shape)
-        preprocessing, reason = with_flags(recorded, settings), f" (from {record.path})"
+        preprocessing, reason = recorded.with_flags(settings), f" (from {record.path})"
     elif not settings.scales_pixels:
-        if (stated := stated_scale(model, sample_of(pixels, len(files)))) is None:
-            raise KqatError(f"The model does not show how its pixels are scaled. {ASK_FOR_WHITE}")
-        preprocessing, reason = stated.preprocessing, f" ({stated.reason})"
-    ends = compat.ends(model)
-    takes_reals = ends is None or feeding.ports(ends.inputs)[0].is_float
+        inferred = pixel_scale.scale_of_float_model(model, sample_of(pixels, len(files)))
+        if inferred is None:
+            raise KqatError(f"The model {pixel_scale.SCALE_UNKNOWN}")
+        preprocessing, reason = inferred.preprocessing, f" ({inferred.reason})"
+    takes_floats = all(port.is_float for port in _input_ports(model))
 
     def read(rows: Sequence[int]) -> np.ndarray:
         images = preprocessing(pixels(rows)).numpy()
-        return images if takes_reals else images.round()
+        return images if takes_floats else images.round()
 
     others = f"; skipped {len(skipped)} other files" if skipped else ""
     return Inputs(len(files), read, f"{preprocessing}{reason}{others}")
