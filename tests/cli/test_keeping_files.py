@@ -1,6 +1,7 @@
 """No command loses a file that the user still needs."""
 
 import json
+import shutil
 
 import pytest
 from training.datasets import pictures, write_class_folders
@@ -26,13 +27,13 @@ def contents(folder):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    assert train(write_classes(folder / "data", "ab"), folder / "run") == 0
+    data = write_classes(folder / "data", "ab")
+    assert train(data, folder / "run", "--formats", "tflite", "pb") == 0
     return folder
 
 
-def test_an_earlier_run_stays_until_its_replacement_is_whole(tmp_path, monkeypatch):
-    out = tmp_path / "run"
-    assert train(write_classes(tmp_path / "first", "ab"), out, "--formats", "tflite", "pb") == 0
+def test_an_earlier_run_stays_until_its_replacement_is_whole(finished, tmp_path, monkeypatch):
+    out = shutil.copytree(finished / "run", tmp_path / "run")
     earlier, second = contents(out), write_classes(tmp_path / "second", "abc")
 
     def fail(_):

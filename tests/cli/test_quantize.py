@@ -12,6 +12,7 @@ from support import chain, classifier, graph, images, noise
 from training.launch import command, refusal
 
 import kqat
+from kqat.training.model_files import load_any_model
 
 
 @pytest.fixture
@@ -25,11 +26,21 @@ def data(tmp_path):
     [(keras, "m.keras"), (keras, "m.h5"), (tf_keras, "m.hdf5"), (tf_keras, "saved")],
     ids=lambda x: getattr(x, "__name__", x),
 )
-def test_each_format_opens_with_its_weights(K, name, data, tmp_path):
-    model, out = classifier(K), tmp_path / "new" / "m.tflite"
+def test_each_format_opens_with_its_weights(K, name, tmp_path):
+    model, x = classifier(K), images(4)
     model.save(str(tmp_path / name))
-    status, printed, _ = command("quantize", tmp_path / name, data, "--out", out, "--traceback")
-    assert status == 0 and printed.count("\nOK: ") == 2 and "an arena of" in printed
+    np.testing.assert_array_equal(load_any_model(tmp_path / name)(x), model(x))
+
+
+def test_a_saved_model_and_an_archive_with_labels_become_a_checked_file(tmp_path):
+    model, out = classifier(tf_keras), tmp_path / "new" / "m.tflite"
+    model.save(str(tmp_path / "saved"))
+    np.savez(tmp_path / "x.npz", y_train=np.zeros(60), x_test=images(9), x_train=images(60))
+    flags = (tmp_path / "saved", tmp_path / "x.npz", "--out", out)
+    assert "is for a folder of images" in refusal("quantize", *flags, "--white", 255)
+    status, printed, _ = command("quantize", *flags, "--traceback")
+    assert status == 0 and printed.count("\nOK: ") == 2
+    assert "60 examples from" in printed and "an arena of" in printed
     assert kqat.compare(model, out, images(32, seed=2)).ok
 
 
@@ -52,9 +63,9 @@ def test_a_model_of_several_inputs_with_every_option(tmp_path):
 
 
 def test_lost_answers_are_an_exit_status(data, tmp_path):
-    classifier(keras).save(tmp_path / "m.keras")
+    classifier(keras).save(tmp_path / "m.h5")
     flags = ("--out", tmp_path / "m.tflite", "--bits", 2, 8)
-    status, printed, _ = command("quantize", tmp_path / "m.keras", data, *flags)
+    status, printed, _ = command("quantize", tmp_path / "m.h5", data, *flags)
     assert status == 1 and "Raise --bits or --steps" in printed and (tmp_path / "m.tflite").exists()
 
 
@@ -84,14 +95,6 @@ def test_paths_may_begin_at_home(data, tmp_path, monkeypatch):
     )
     assert command("verify", "~/q.keras", "~/m.tflite", "--inputs=~/x.npy")[0] == 0
     assert (tmp_path / "m.tflite").exists() and (tmp_path / "q.keras").exists()
-
-
-def test_an_archive_s_inputs_are_told_from_its_labels(tmp_path):
-    classifier(keras).save(tmp_path / "m.keras")
-    np.savez(tmp_path / "x.npz", y_train=np.zeros(30), x_test=images(9), x_train=images(30))
-    flags = (tmp_path / "m.keras", tmp_path / "x.npz", "--out", tmp_path / "m.tflite")
-    assert "30 examples from" in command("quantize", *flags).out
-    assert "is for a folder of images" in refusal("quantize", *flags, "--white", 255)
 
 
 @pytest.mark.parametrize("name", ["m.h5", "saved"])

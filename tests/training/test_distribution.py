@@ -31,7 +31,7 @@ def test_two_devices_train_as_one_does(tmp_path):
         assert (facts["logged"], facts["apart"]) == (["accuracy", "loss"], [])
         assert facts["moved"] >= 7  # the first bias, which BN cancels, may stay
     for out, flags in runs.items():
-        train(out / "one", *flags)
+        train(out / "one", *flags, "--no-evaluate")
         one, two = (weights_in(out / name / "model.keras") for name in ("one", "two"))
         # Only the order of float sums differs.
         np.testing.assert_allclose(two, one, rtol=1e-5, atol=1e-6)

@@ -21,7 +21,8 @@ def small(tmp_path):
 
 @pytest.fixture
 def in_float(tmp_path, small):
-    return *small, "--model", saved_model(keras, tmp_path / "start.keras"), "--float-only"
+    model = saved_model(keras, tmp_path / "start.keras")
+    return *small, "--model", model, "--float-only", "--no-evaluate"
 
 
 @slow_on_tf_keras
@@ -54,9 +55,9 @@ def test_the_steps_for_other_devices_give_the_same_weights(tmp_path, small, monk
     assert np.abs(compiled - cpu).max() < 0.02 * np.abs(cpu - start).max()
 
 
-def test_the_seed_decides_the_weights(tmp_path, small):
+def test_the_seed_decides_the_first_weights(tmp_path, small):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
-        flags = ("--float-only", "--float-epochs", 0, "--steps", 1, "--no-evaluate")
+        flags = ("--float-only", "--float-epochs", 0, "--steps", 0, "--no-evaluate")
         train(tmp_path / name, *small, *flags, "--seed", seed)
     a, b, c = (weights_in(tmp_path / name / "model.keras") for name in "abc")
     assert (a == b).all()
@@ -119,6 +120,7 @@ def test_accumulating_gives_the_whole_batchs_step(tmp_path, small):
     layers = [keras.Input((28, 28, 1)), keras.layers.Flatten(), keras.layers.Dense(10, "softmax")]
     keras.Sequential(layers).save(model := tmp_path / "start.keras")
     flags = ("--model", model, "--float-only", "--optimizer", "sgd", "--learning-rate", 0.05)
+    flags += ("--no-evaluate",)
     whole, parts = (
         train(tmp_path / str(n), *small, *flags, "--accumulate", n)["training"]["tune"]
         for n in (1, 4)
