@@ -10,12 +10,12 @@ import tensorflow as tf
 from kqat.core import compat
 from kqat.core.numerics.activations import activate
 from kqat.core.numerics.grid import NARROW, Grid, fake_quant, grid_over, no_grid
-from kqat.core.numerics.ranges import HORIZON, PROVISIONAL, RangeState, advance, current_grid
+from kqat.core.numerics.ranges import HORIZON, RangeState, advance, current_grid
 from kqat.core.numerics.weights import Parameters, training_weights
 from kqat.core.numerics.xla import run_fused
 from kqat.core.tensor_format import Granularity, TensorFormat
 
-Weights = dict[str, Any]
+Weights = dict[str, Any]  # a quantizer's variables by name, as its `build` returns them
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,13 @@ class WeightQuantizer(_Quantizer):
 
     @property
     def format(self) -> TensorFormat:
-        return dataclasses.replace(
-            super().format, granularity=Granularity.of(self.per_channel), is_table=self.is_table
-        )
+        granularity = Granularity.of(self.per_channel)
+        return dataclasses.replace(super().format, granularity=granularity, is_table=self.is_table)
 
     def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
-        if self.bits >= 8 and not self.learned:
+        if self.format.bits >= 8 and not self.learned:
             return {}
-        shape = (tensor_shape[-1],) if self.per_channel else ()
+        shape = (tensor_shape[-1],) if self.format.per_channel else ()
         # Weight decay pulls a logarithm to 0, so to the kernel's extremes, never to a zero scale.
         stretch = layer.add_weight(f"{name}_log_stretch", shape=shape, trainable=self.learned)
         return {"log_stretch": stretch}
@@ -66,7 +65,7 @@ class WeightQuantizer(_Quantizer):
     def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:
         matrix = tf.reshape(inputs, [-1, inputs.shape[-1]])
         parameters = Parameters(matrix, log_stretch=read(weights.get("log_stretch")))
-        rounded = training_weights(parameters, no_grid(), self.format, 0.0, False, True)[0]
+        rounded = training_weights(parameters, no_grid(), self.format, False, True)[0]
         return tf.reshape(rounded, inputs.shape)
 
 
@@ -77,7 +76,7 @@ class ActivationQuantizer(_Quantizer):
 
     range: tuple[float, float] | None = None
     freeze_at: int | None = None
-    margin: float = 0.0  # room below the least value seen
+    margin: float = 0.0
 
     def __post_init__(self) -> None:
         if self.range is not None:
@@ -90,12 +89,8 @@ class ActivationQuantizer(_Quantizer):
 
     def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
         start = RangeState() if self.range is None else RangeState(*self.range, batches=HORIZON)
-        state = layer.add_weight(
-            f"{name}_state",
-            shape=(len(start),),
-            initializer=lambda shape, dtype=None: tf.constant(list(start)),
-            trainable=False,
-        )
+        options = {"initializer": lambda *_, **__: tf.constant(list(start)), "trainable": False}
+        state = layer.add_weight(f"{name}_state", shape=(len(start),), **options)
         if not self.learned:
             return {"state": state}
         stretch = layer.add_weight(f"{name}_log_stretch", shape=(2,), trainable=True)
@@ -123,38 +118,8 @@ class ActivationQuantizer(_Quantizer):
         freeze_at = self.freeze_at if self.range is None else 0
         state = read(weights["state"])
         # With fewer bits, clipping the rare values gains more than it loses.
-        options = (calls_per_step, freeze_at, self.learned, self.bits >= NARROW)
+        options = (calls_per_step, freeze_at, self.learned, self.format.bits >= NARROW)
         weights["state"].assign(run_fused(advance, state, extremes, *options))
-
-    def has_seen_data(self, weights: Weights) -> bool:
-        return bool(RangeState(*weights["state"].numpy()).batches > 0)
-
-    def has_trained(self, weights: Weights) -> bool:
-        return bool(RangeState(*weights["state"].numpy()).steps > 0)
-
-    def set_range(
-        self, weights: Weights, limits: np.ndarray, kept: np.ndarray, provisional: bool
-    ) -> None:
-        """Take calibrated limits. `kept` is each one's ratio to a typical batch's extreme."""
-        if self.range is None:
-            steps = RangeState(*weights["state"].numpy()).steps
-            evidence = PROVISIONAL if provisional else HORIZON
-            state = RangeState(limits[0], limits[1], evidence, steps, kept[0], kept[1])
-            weights["state"].assign(np.array(state, np.float32))
-        if self.learned:
-            weights["log_stretch"].assign(tf.zeros(2))
-
-    def span(self, scale: Any) -> Any:
-        """The greatest value of a range from zero whose grid has this scale."""
-        return scale * (self.format.highest - (0 if self.symmetric else self.format.lowest))
-
-    def widen(self, weights: Weights, scale: float) -> bool:
-        """Grow the range until its grid has this scale. True if it changed."""
-        state = RangeState(*weights["state"].numpy())
-        if self.range is not None or float(self.grid(weights, 0.0, False)[0]) >= 0.99 * scale:
-            return False
-        weights["state"].assign(np.array(state._replace(high=self.span(scale)), np.float32))
-        return True
 
     def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:
         grid = self.grid(weights, 0.0, bool(training))
@@ -186,9 +151,8 @@ class CustomQuantizer:
         if not op.type.startswith("FakeQuantWithMinMax"):
             return ()
         granularity = Granularity.of(op.type.endswith("PerChannel"))
-        self.format = TensorFormat(
-            op.get_attr("num_bits"), False, op.get_attr("narrow_range"), granularity
-        )
+        bits, narrow = op.get_attr("num_bits"), op.get_attr("narrow_range")
+        self.format = TensorFormat(bits, narrow=narrow, granularity=granularity)
         if op.type.endswith("Args"):
             return tf.constant(op.get_attr("min")), tf.constant(op.get_attr("max"))
         return op.inputs[1], op.inputs[2]

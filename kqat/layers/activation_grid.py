@@ -1,29 +1,30 @@
 """The layer that holds an activation's range."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.core.numerics.activations import LiveNorm, activate
-from kqat.core.numerics.grid import (
-    MIN_ACTIVATION_SCALE,
-    NO_CLAMP,
-    Clamp,
-    Grid,
-    choose,
-    clamped,
-    fake_quant,
-    fake_quant_by_branch,
-    no_grid,
-)
+from kqat.core.numerics import grid as grids
+from kqat.core.numerics.activations import activate
+from kqat.core.numerics.batch_norm import LiveNorm
+from kqat.core.numerics.grid import Clamp, Grid
+from kqat.core.numerics.ranges import HORIZON, PROVISIONAL, RangeState
 from kqat.core.numerics.xla import run_inline, shaped_like
 from kqat.core.quantizers import ActivationQuantizer, CustomQuantizer
 from kqat.core.tensor_format import TensorFormat
-from kqat.layers.base import Mode, Signal, Untracked, VersionedLayer, mode_of
+from kqat.layers.base import Mode, Signal, mode_of
+from kqat.layers.versioned import Untracked, VersionedLayer
+
+
+class Epilogue(NamedTuple):
+    clamp: Clamp = grids.NO_CLAMP
+    floor: tf.Tensor | float = 0.0
+    bias: tf.Tensor | None = None
+    norm: LiveNorm | None = None
 
 
 class ActivationGrid(VersionedLayer):
@@ -49,11 +50,8 @@ class ActivationGrid(VersionedLayer):
             self.seen = compat.add_variable(self, "seen", float(not self.custom.weights), False)
 
     def arguments(self) -> dict[str, Any]:
-        return {
-            "quantizer": self.saved(self.quantizer),
-            "shape": self._shape.value,
-            "calls_per_step": self.calls_per_step,
-        }
+        quantizer, shape = self.saved(self.quantizer), self._shape.value
+        return {"quantizer": quantizer, "shape": shape, "calls_per_step": self.calls_per_step}
 
     def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
         return [tf.TensorSpec(tensor.shape) for tensor in inputs]
@@ -61,7 +59,8 @@ class ActivationGrid(VersionedLayer):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: list[tf.Tensor], training: Any = None) -> list[tf.Tensor]:
         values, request = inputs
-        return list(self.apply(values, mode_of(training), least=Grid.unpack(request).scale)[0])
+        least = Grid.unpack(request).scale
+        return list(self.apply(values, mode_of(training), Epilogue(), least)[0])
 
     @property
     def format(self) -> TensorFormat:
@@ -70,16 +69,28 @@ class ActivationGrid(VersionedLayer):
     def widen_for(self, request: tf.Tensor) -> bool:
         """Give a shared grid at least the scale that a producer asks for. True if it changed."""
         scale = float(Grid.unpack(request).scale)
-        return not self.custom and self.quantizer.widen(self._state.value, scale)
+        if self.custom or self.is_pinned:
+            return False
+        if float(self.quantizer.grid(self._state.value, 0.0, False)[0]) >= 0.99 * scale:
+            return False
+        self._write_range(self._read_range()._replace(high=self._span(scale)))
+        return True
+
+    def _span(self, scale: Any) -> Any:
+        """The greatest value of a range from zero whose grid has this scale."""
+        return scale * (self.format.highest - (0 if self.format.symmetric else self.format.lowest))
+
+    def _read_range(self) -> RangeState:
+        return RangeState(*self._state.value["state"].numpy())
+
+    def _write_range(self, state: RangeState) -> None:
+        self._state.value["state"].assign(np.array(state, np.float32))
 
     def has_seen_data(self) -> bool:
-        if self.custom:
-            return bool(self.seen.numpy())
-        return self.quantizer.has_seen_data(self._state.value)
+        return bool(self.seen.numpy() if self.custom else self._read_range().batches > 0)
 
     def has_trained(self) -> bool:
-        """Whether it has counted a training step."""
-        return not self.custom and self.quantizer.has_trained(self._state.value)
+        return not self.custom and bool(self._read_range().steps > 0)
 
     def has_started(self) -> tf.Tensor | float:
         """1 once training rounds to it, and 0 during its delay."""
@@ -98,51 +109,49 @@ class ActivationGrid(VersionedLayer):
         return not self.custom and self.quantizer.follows_data
 
     def set_range(self, limits: np.ndarray, kept: np.ndarray, provisional: bool = False) -> None:
-        if not self.custom:
-            provisional = provisional and self.can_restart
-            self.quantizer.set_range(self._state.value, limits, kept, provisional)
+        if self.custom:
+            self._set_custom_range(self.custom, limits)
             return
-        self.custom(tf.constant(limits, tf.float32), True)
+        if not self.is_pinned:
+            evidence = PROVISIONAL if provisional and self.can_restart else HORIZON
+            steps = self._read_range().steps
+            self._write_range(RangeState(limits[0], limits[1], evidence, steps, kept[0], kept[1]))
+        if self.quantizer.learned:
+            self._state.value["log_stretch"].assign(tf.zeros(2))
+
+    def _set_custom_range(self, custom: CustomQuantizer, limits: np.ndarray) -> None:
+        custom(tf.constant(limits, tf.float32), True)
         # tfmot's own moving averages start at -6 and 6, and would take thousands of batches.
         for name, limit in zip(("min_var", "max_var"), limits, strict=True):
-            if name in self.custom.weights:
+            if name in custom.weights:
                 symmetric = getattr(self.quantizer, "symmetric", False)
                 widest = np.abs(limits).max() * (1 if name == "max_var" else -1)
-                self.custom.weights[name].assign(widest if symmetric else limit)
+                custom.weights[name].assign(widest if symmetric else limit)
         self.seen.assign(1.0)
 
     def apply(
-        self,
-        z: tf.Tensor,
-        mode: Mode,
-        floor: tf.Tensor | float = 0.0,
-        clamp: Clamp = NO_CLAMP,
-        bias: tf.Tensor | None = None,
-        norm: LiveNorm | None = None,
-        least: tf.Tensor | None = None,
+        self, z: tf.Tensor, mode: Mode, epilogue: Epilogue, least: tf.Tensor | None = None
     ) -> tuple[Signal, tf.Tensor | None]:
-        """`floor` bounds this call's scale. A shared grid's range grows toward `least` instead."""
         if mode is Mode.DEPLOYED and not tf.executing_eagerly() and compat.is_converting():
             self._warn_if_unseen()
         if self.custom:
-            unrounded, moments = finish(None, z, mode, floor, clamp, bias, norm)
+            unrounded, moments = apply_epilogue(None, z, mode, epilogue)
             return self._apply_custom(self.custom, unrounded.values, mode), moments
+        clamp, floor, bias, norm = epilogue
         quantizer, state = self.quantizer, self._state.value
         grid = quantizer.grid(state, floor, mode is Mode.TRAINING)
         if mode is Mode.DEPLOYED:
-            return Signal(
-                _deployed(biased_and_clamped(z, bias, clamp), grid, quantizer.format), grid
-            ), None
+            values = _fake_quant(biased_and_clamped(z, bias, clamp), grid, self.format)
+            return Signal(values, grid), None
         if mode is Mode.TUNING:
             grid = tf.stop_gradient(grid)
             return Signal(activate(z, grid, clamp, bias).values, grid), None
-        self._refuse_frozen_guess()
-        result = activate(
-            z, grid, clamp, bias, norm, observe=quantizer.follows_data, learn=quantizer.learned
-        )
+        self._check_not_frozen_unseen()
+        observe, learn = quantizer.follows_data, quantizer.learned
+        result = activate(z, grid, clamp, bias, norm, observe=observe, learn=learn)
         extremes = result.extremes
         if least is not None and extremes is not None:
-            extremes = tf.stack([extremes[0], tf.maximum(extremes[1], quantizer.span(least))])
+            extremes = tf.stack([extremes[0], tf.maximum(extremes[1], self._span(least))])
         quantizer.observe(state, extremes, self.calls_per_step)
         return Signal(result.values, tf.stop_gradient(grid)), result.moments
 
@@ -152,7 +161,8 @@ class ActivationGrid(VersionedLayer):
         if training:
             self.seen.assign(1.0)
         seen = tf.convert_to_tensor(self.seen)
-        return Signal(choose(seen > 0, rounded, x), custom.grid()._replace(active=seen).packed())
+        values = grids.choose(seen > 0, rounded, x)
+        return Signal(values, custom.grid()._replace(active=seen).packed())
 
     def _warn_if_unseen(self) -> None:
         with tf.init_scope():
@@ -163,7 +173,7 @@ class ActivationGrid(VersionedLayer):
                     stacklevel=1,
                 )
 
-    def _refuse_frozen_guess(self) -> None:
+    def _check_not_frozen_unseen(self) -> None:
         if self.quantizer.freeze_at != 0:
             return
         with tf.init_scope():
@@ -174,37 +184,31 @@ class ActivationGrid(VersionedLayer):
                 )
 
 
-def finish(
-    grid: ActivationGrid | None,
-    z: tf.Tensor,
-    mode: Mode,
-    floor: tf.Tensor | float = 0.0,
-    clamp: Clamp = NO_CLAMP,
-    bias: tf.Tensor | None = None,
-    norm: LiveNorm | None = None,
+def apply_epilogue(
+    grid: ActivationGrid | None, z: tf.Tensor, mode: Mode, epilogue: Epilogue | None = None
 ) -> tuple[Signal, tf.Tensor | None]:
-    """Apply bias or live BN, the clamp and the grid, if any. Also returns live BN's moments."""
+    clamp, floor, bias, norm = epilogue = epilogue or Epilogue()
     if grid is not None and (mode.learns or mode is Mode.DEPLOYED):
-        return grid.apply(z, mode, floor, clamp, bias, norm)
-    # An idle grid, whose scale tells a shared grid how fine it may be.
-    request = Grid(tf.maximum(floor, MIN_ACTIVATION_SCALE), 0.0, 0.0, 0.0).packed()
+        return grid.apply(z, mode, epilogue)
+    # An inactive grid, whose scale tells a shared grid how fine it may be.
+    request = Grid(tf.maximum(floor, grids.MIN_ACTIVATION_SCALE), 0.0, 0.0, 0.0).packed()
     if norm is None:
         return Signal(biased_and_clamped(z, bias, clamp), request), None
-    result = activate(z, no_grid(), clamp, bias, norm)
+    result = activate(z, grids.no_grid(), clamp, bias, norm)
     return Signal(result.values, request), result.moments
 
 
 def biased_and_clamped(z: tf.Tensor, bias: tf.Tensor | None, clamp: Clamp) -> tf.Tensor:
     """What comes before the grid, in the operators that converters fuse."""
-    return clamped(z if bias is None else tf.nn.bias_add(z, tf.cast(bias, z.dtype)), clamp)
+    return grids.clamped(z if bias is None else tf.nn.bias_add(z, tf.cast(bias, z.dtype)), clamp)
 
 
-def is_only_scored() -> bool:
+def is_evaluation_graph() -> bool:
     """Whether a graph is for `evaluate`. Any other may yet be converted or differentiated."""
     return not tf.executing_eagerly() and not compat.is_taping() and compat.is_evaluating()
 
 
-def _deployed(x: tf.Tensor, grid: tf.Tensor, form: TensorFormat) -> tf.Tensor:
-    if is_only_scored():
-        return shaped_like(run_inline(fake_quant_by_branch, x, grid, form), x)
-    return fake_quant(x, Grid.unpack(grid), form)
+def _fake_quant(x: tf.Tensor, grid: tf.Tensor, form: TensorFormat) -> tf.Tensor:
+    if is_evaluation_graph():
+        return shaped_like(run_inline(grids.fake_quant_by_branch, x, grid, form), x)
+    return grids.fake_quant(x, Grid.unpack(grid), form)

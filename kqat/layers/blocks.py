@@ -1,6 +1,6 @@
 """Float building blocks: a linear layer, optional batch normalization, optional activation."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -23,31 +23,30 @@ def _activation_layer(activation: Any, dtype: Any) -> Any:
         ) from error
 
 
+class _Norm(NamedTuple):
+    """A block's arguments for its batch normalization."""
+
+    batch_norm: bool
+    momentum: float
+    epsilon: float
+
+
 class _LinearBnAct(keras.layers.Layer):  # type: ignore[name-defined]
     """What the two blocks share. `options` are the arguments of the linear layer."""
 
-    def __init__(
-        self,
-        linear_type: type,
-        linear_name: str,
-        options: dict[str, Any],
-        batch_norm: bool,
-        momentum: float,
-        epsilon: float,
-        activation: Any,
-        **kwargs: Any,
+    def _create_layers(
+        self, linear_type: type, name: str, options: dict[str, Any], norm: _Norm, activation: Any
     ) -> None:
-        super().__init__(**kwargs)
         if options["use_bias"] is None:
             # Batch normalization subtracts the mean, and a bias with it.
-            options = {**options, "use_bias": not batch_norm}
+            options = {**options, "use_bias": not norm.batch_norm}
         self._option_names = tuple(options)
-        self._bn_options = {"batch_norm": batch_norm, "momentum": momentum, "epsilon": epsilon}
-        self.linear = linear_type(**options, name=linear_name, dtype=self.dtype_policy)
+        self._bn_options = norm._asdict()
+        self.linear = linear_type(**options, name=name, dtype=self.dtype_policy)
         self.bn = None
-        if batch_norm:
+        if norm.batch_norm:
             self.bn = keras.layers.BatchNormalization(
-                momentum=momentum, epsilon=epsilon, name="bn", dtype=self.dtype_policy
+                momentum=norm.momentum, epsilon=norm.epsilon, name="bn", dtype=self.dtype_policy
             )
         self.activation = _activation_layer(activation, self.dtype_policy)
 
@@ -93,7 +92,7 @@ class ConvBnAct(_LinearBnAct):
     Args:
         filters: The number of output channels.
         kernel_size: The window's side, or its height and width.
-        strides: Likewise, how far it moves.
+        strides: How far the window moves: one number, or one for each axis.
         padding: "same" or "valid".
         dilation_rate: The spacing of the window's taps.
         groups: Into how many groups the channels are split.
@@ -136,16 +135,9 @@ class ConvBnAct(_LinearBnAct):
             "kernel_initializer": kernel_initializer,
             "kernel_regularizer": kernel_regularizer,
         }
-        super().__init__(
-            keras.layers.Conv2D,
-            "conv",
-            options,
-            batch_norm,
-            momentum,
-            epsilon,
-            activation,
-            **kwargs,
-        )
+        super().__init__(**kwargs)
+        norm = _Norm(batch_norm, momentum, epsilon)
+        self._create_layers(keras.layers.Conv2D, "conv", options, norm, activation)
 
 
 @keras.utils.register_keras_serializable("kqat")
@@ -183,13 +175,6 @@ class DenseBnAct(_LinearBnAct):
             "kernel_initializer": kernel_initializer,
             "kernel_regularizer": kernel_regularizer,
         }
-        super().__init__(
-            keras.layers.Dense,
-            "dense",
-            options,
-            batch_norm,
-            momentum,
-            epsilon,
-            activation,
-            **kwargs,
-        )
+        super().__init__(**kwargs)
+        norm = _Norm(batch_norm, momentum, epsilon)
+        self._create_layers(keras.layers.Dense, "dense", options, norm, activation)

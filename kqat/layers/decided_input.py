@@ -9,12 +9,13 @@ import tensorflow as tf
 from kqat.core import compat
 from kqat.core.numerics.grid import Grid, snap
 from kqat.ir.program import apply
-from kqat.layers.activation_grid import ActivationGrid
+from kqat.layers.activation_grid import ActivationGrid, apply_epilogue
 from kqat.layers.base import Mode, Signal
 from kqat.layers.operator import QuantizedOperator
 
 _UNSEEN = 1e30  # finite, as a model with infinite weights counts as diverged
-# Later data may hold frames that are quieter than any so far.
+# Later data may hold frames that lie nearer to a threshold than any so far, so their gaps count
+# at only this share.
 _QUIETER = 0.25
 
 
@@ -47,16 +48,14 @@ class DecidedInput(QuantizedOperator):
 
     def changes_decisions(self, grid: ActivationGrid) -> bool:
         """Whether rounding to `grid` would have taken any value so far across a threshold."""
-        points = Grid.unpack(grid.apply(tf.zeros([1]), Mode.DEPLOYED)[0].grid)
+        points = Grid.unpack(apply_epilogue(grid, tf.zeros([1]), Mode.DEPLOYED)[0].grid)
         for test, gaps in zip(self.sites[0].attrs["tests"], self.gaps.numpy(), strict=True):
             above, below, least = gaps
             offsets = [x for x in (above, -below) if abs(x) < _UNSEEN / 2] + [0.0] * int(least == 0)
             limits = tf.constant(np.ravel(test["limits"])[:, None], tf.float32)
             nearest = limits + np.array(offsets, "f") * (_QUIETER if test["frame_axes"] else 1)
-            exact, rounded = (
-                apply(test["op"], [x, limits], {}) for x in (nearest, snap(nearest, points))
-            )
-            if not np.array_equal(exact, rounded):
+            exact = apply(test["op"], [nearest, limits], {})
+            if not np.array_equal(exact, apply(test["op"], [snap(nearest, points), limits], {})):
                 return True
         return False
 

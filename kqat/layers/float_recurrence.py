@@ -1,6 +1,7 @@
 """The loop of a model from `to_float`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -13,7 +14,7 @@ class FloatRecurrence(LoopLayer):
     """It takes and returns plain tensors, and its layers are `FloatOperator`s."""
 
     def output_specs(self, inputs: list[tf.Tensor], site: int) -> list[tf.TensorSpec]:
-        return self.result_specs()
+        return self.result_specs(site)
 
     def step(self, slots: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """All the slots, from the inputs and the previous states."""
@@ -25,9 +26,7 @@ class FloatRecurrence(LoopLayer):
         return slots
 
     @tf.autograph.experimental.do_not_convert
-    def call(
-        self, inputs: list[tf.Tensor], training: object = None, site: int = 0
-    ) -> list[tf.Tensor]:
+    def call(self, inputs: list[tf.Tensor], training: Any = None, site: int = 0) -> list[tf.Tensor]:
         inputs, wiring = tf.nest.flatten(inputs), self.wiring
         count, starts = self.starts(inputs, self.kept_states(inputs))
 

@@ -9,12 +9,13 @@ from typing import Any
 import tensorflow as tf
 
 from kqat.core import compat
-from kqat.core.numerics.grid import Grid, no_grid
+from kqat.core.numerics.grid import no_grid
 from kqat.core.numerics.structure import Structure
-from kqat.layers.base import Mode, QuantizedLayer, Signal, Untracked
+from kqat.layers.base import Mode, QuantizedLayer, Signal
 from kqat.layers.secants import has_gradient, with_secants
+from kqat.layers.versioned import Untracked
 
-TENSOR = "__tensor__"
+TENSOR = "__tensor__"  # marks a tensor in a saved template of call arguments
 _CALLED_BY_KERAS = ContextVar("called_by_keras", default=False)
 
 
@@ -69,7 +70,7 @@ class KeptLayer(QuantizedLayer):
         for structure, facts in zip(found, compat.weight_facts(self.layer), strict=False):
             if structure is not None:
                 compat.add_constraint(facts.variable, structure)
-        # Most of tf_keras's layers leave theirs out of their configuration.
+        # Most of tf_keras's layers leave the activity regularizer out of their configuration.
         for regularizer, part in zip(activity_regularizers, compat.parts(self.layer), strict=False):
             if regularizer is not None and part.activity_regularizer is None:
                 part.activity_regularizer = self.restored(regularizer)
@@ -125,10 +126,8 @@ class FloatLayer(KeptLayer):
         super().__init__(*args, **kwargs)
         self._has_gradient = Untracked({})  # by site, once a backward pass has asked
 
-    def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
-        grid = tf.TensorSpec([len(Grid._fields)])
-        results = self.sites[site].attrs["results"]
-        return [spec for result in results for spec in (tf.TensorSpec(*result), grid)]
+    def result_specs(self, site: int) -> list[tf.TensorSpec]:
+        return [tf.TensorSpec(*result) for result in self.sites[site].attrs["results"]]
 
     def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
         operands = self._arguments(signals, site)

@@ -11,7 +11,9 @@ import tensorflow as tf
 from kqat.core import compat
 from kqat.core.errors import KqatError
 from kqat.core.numerics.recurrence import as_clips
-from kqat.layers.base import QuantizedLayer, Untracked
+from kqat.core.numerics.xla import Tensors
+from kqat.layers.base import QuantizedLayer
+from kqat.layers.versioned import Untracked
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class InnerCall:
 
     layer: int
     site: int
-    inputs: Sequence[int]  # slots
+    inputs: Sequence[int]
     shared_grid: int | None = None
 
 
@@ -73,25 +75,16 @@ class LoopLayer(QuantizedLayer):
         self, sites: Sequence[Any], inner: Sequence[Any], wiring: Any, **kwargs: Any
     ) -> None:
         super().__init__(sites, **kwargs)
-        self._wiring = Untracked(Wiring.from_config(wiring) if isinstance(wiring, dict) else wiring)
+        self.wiring: Wiring = Wiring.from_config(wiring) if isinstance(wiring, dict) else wiring
         self._inner = Untracked([self.restored(layer) for layer in inner])
         for index, layer in enumerate(self.inner):
             setattr(self, f"inner_{index}", layer)
         self.stateful = self.wiring.is_stateful
         examples, shapes = self.wiring.kept_examples, self.wiring.state_shapes
-        first = self.wiring.first_kept or [
-            np.zeros((examples, *shapes[i])) for i in self.wiring.kept
-        ]
-        self._kept = Untracked(
-            {
-                i: compat.add_variable(self, f"state_{i}", np.float32(values), False)
-                for i, values in zip(self.wiring.kept, first, strict=True)
-            }
-        )
-
-    @property
-    def wiring(self) -> Wiring:
-        return self._wiring.value
+        zeros = [np.zeros((examples, *shapes[index])) for index in self.wiring.kept]
+        self._kept = Untracked({})
+        for i, values in zip(self.wiring.kept, self.wiring.first_kept or zeros, strict=True):
+            self._kept.value[i] = compat.add_variable(self, f"state_{i}", np.float32(values), False)
 
     @property
     def inner(self) -> list[Any]:
@@ -110,35 +103,29 @@ class LoopLayer(QuantizedLayer):
         inner = [self.saved(layer) for layer in self.inner]
         return {**super().arguments(), "inner": inner, "wiring": dataclasses.asdict(self.wiring)}
 
-    def result_specs(self) -> list[tf.TensorSpec]:
+    def result_specs(self, site: int) -> list[tf.TensorSpec]:
         first = self.first_result_slot
         calls = (self.wiring.calls[slot - first] for slot in self.wiring.results)
-        sites = (self.inner[call.layer].sites[call.site] for call in calls)
-        return [tf.TensorSpec(site.shape, site.dtype) for site in sites]
+        return [self.inner[call.layer].result_specs(call.site)[0] for call in calls]
 
     @property
     def first_result_slot(self) -> int:
         return self.sites[0].attrs["inputs"] + len(self.wiring.state_shapes)
 
-    def sizes_and_initial(self, inputs: Sequence[tf.Tensor]) -> tuple[tf.Tensor, list[Any]]:
+    def sizes_and_initial(self, inputs: Tensors) -> tuple[tf.Tensor, list[Any]]:
         """The numbers of examples and frames, and each state's start if that is an input."""
-        sizes, *given = self.sites[0].program(inputs, self.own.tensors() if self.own else [])
+        sizes, *given = self.run_program(inputs, 0)
         return sizes, [None if index is None else given[index] for index in self.wiring.initial]
 
-    def starts(
-        self, inputs: Sequence[tf.Tensor], kept: dict[int, Any]
-    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    def starts(self, inputs: Tensors, kept: dict[int, Any]) -> tuple[tf.Tensor, Tensors]:
         """The number of frames, and where each state starts. `kept` has some of them by index."""
         sizes, initial = self.sizes_and_initial(inputs)
         if kept and self.wiring.resumes and any(given is not None for given in initial):
             has_run = tf.reduce_any([tf.reduce_any(tf.not_equal(x, 0)) for x in kept.values()])
             has_run |= bool(self.wiring.first_kept)
-            initial = [
-                tf.where(has_run, kept[index], tf.cast(given, tf.float32))
-                if index in kept and given is not None
-                else given
-                for index, given in enumerate(initial)
-            ]
+            for index, state in kept.items():
+                if initial[index] is not None:
+                    initial[index] = tf.where(has_run, state, tf.cast(initial[index], tf.float32))
         starts = []
         for index, (shape, given) in enumerate(zip(self.wiring.state_shapes, initial, strict=True)):
             start = kept.get(index, 0.0) if given is None else given
@@ -146,7 +133,7 @@ class LoopLayer(QuantizedLayer):
             starts.append(tf.broadcast_to(start, [sizes[0], *shape]))
         return sizes[1], starts
 
-    def kept_states(self, inputs: Sequence[tf.Tensor]) -> dict[int, Any]:
+    def kept_states(self, inputs: Tensors) -> dict[int, Any]:
         examples = self.sizes_and_initial(inputs)[0][0]
         known = tf.get_static_value(examples)
         if self.stateful and known is not None and known != self.wiring.kept_examples:
@@ -156,11 +143,11 @@ class LoopLayer(QuantizedLayer):
             )
         return self._kept.value
 
-    def final_states(self, slots: Sequence[tf.Tensor], count: tf.Tensor) -> dict[int, tf.Tensor]:
+    def final_states(self, slots: Tensors, count: tf.Tensor) -> dict[int, tf.Tensor]:
         """Those to keep, from the rows in each slot."""
         rows = {index: slots[self.wiring.feedbacks[index]] for index in self.wiring.kept}
         return {index: tf.cast(as_clips(x, count)[:, -1], tf.float32) for index, x in rows.items()}
 
-    def keep(self, slots: Sequence[tf.Tensor], count: tf.Tensor) -> None:
+    def keep(self, slots: Tensors, count: tf.Tensor) -> None:
         for index, state in self.final_states(slots, count).items():
             self._kept.value[index].assign(state)

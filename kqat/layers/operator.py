@@ -6,25 +6,17 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from kqat.core import compat
+from kqat.core.numerics import grid as grids
 from kqat.core.numerics.activations import activate
-from kqat.core.numerics.grid import (
-    MAX_MULTIPLIER,
-    MIN_ACTIVATION_SCALE,
-    Grid,
-    choose,
-    fake_quant,
-    grid_over,
-    no_grid,
-    snap,
-    straight_through,
-)
+from kqat.core.numerics.grid import Flag, Grid, choose, fake_quant, no_grid, straight_through
 from kqat.core.numerics.row_scales import RowScaled, round_rows
 from kqat.core.numerics.xla import run_pointwise
 from kqat.core.tensor_format import TensorFormat
 from kqat.ir.ops import Placement
 from kqat.ir.program import apply
-from kqat.layers.activation_grid import finish
-from kqat.layers.base import Mode, QuantizedLayer, Signal, Site
+from kqat.layers.activation_grid import Epilogue, apply_epilogue
+from kqat.layers.base import Mode, QuantizedLayer, Signal
+from kqat.layers.site import Site
 
 
 class QuantizedOperator(QuantizedLayer):
@@ -34,8 +26,7 @@ class QuantizedOperator(QuantizedLayer):
         spec, op = self.sites[site], self.sites[site].record
         if spec.placement is Placement.NONE:
             signals = [_exactly_on_grid(x) for x in signals] if mode is Mode.DEPLOYED else signals
-            draws = op.draws and mode is Mode.TRAINING and spec.follows_training
-            attrs = {**spec.attrs, "draws": True} if draws else spec.attrs
+            attrs = spec.attrs_for(mode is Mode.TRAINING)
             return Signal(apply(spec.op, self.operands(signals, site), attrs), no_grid())
         may_hit_poles = op.has_poles and mode.learns
         if may_hit_poles:
@@ -45,14 +36,15 @@ class QuantizedOperator(QuantizedLayer):
         z = _within_finite_values(z) if may_hit_poles else z
         data = [operands[position] for position in op.data.among(operands)]
         if op.bounded and mode is not Mode.FLOAT:
-            grid = Grid.unpack(data[0].grid)
-            step, sets_range = grid.scale * grid.active, mode in (Mode.TRAINING, Mode.CALIBRATING)
+            step = Grid.unpack(data[0].grid).active_scale
+            sets_range = mode in (Mode.TRAINING, Mode.CALIBRATING)
             z = op.bounded(z, tf.cast(data[0].values, z.dtype), step, sets_range, **spec.attrs)
         if spec.only_observes and mode is not Mode.FLOAT:
-            observed = Grid.unpack(finish(self.grid_at(site), z, mode)[0].grid)
+            observed = Grid.unpack(apply_epilogue(self.grid_at(site), z, mode)[0].grid)
             return Signal(z, observed._replace(active=0.0).packed())
         if spec.placement in (Placement.FREE, Placement.FIXED):
-            result = finish(self.grid_at(site), z, mode, _floor(spec, data), spec.clamp)[0]
+            epilogue = Epilogue(spec.clamp, _least_scale(spec, data))
+            result = apply_epilogue(self.grid_at(site), z, mode, epilogue)[0]
             if op.notes_logits:
                 compat.with_logits(result.values, tf.cast(data[0].values, tf.float32))
             return result
@@ -60,7 +52,7 @@ class QuantizedOperator(QuantizedLayer):
         if op.rounds and mode.learns:
             z = activate(z, grid).values
         elif op.rounds and mode is Mode.DEPLOYED:
-            z = fake_quant(z, Grid.unpack(grid), _format(spec))
+            z = fake_quant(z, Grid.unpack(grid), _result_format(spec))
         return Signal(z, grid)
 
     def rounded_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
@@ -74,7 +66,7 @@ class QuantizedOperator(QuantizedLayer):
         result = []
         for index, values in enumerate(operands):
             if index == 0 and spec.table_bits:
-                result.append(_round_table(values, spec.table_bits, rounding, mode))
+                result.append(_round_table(values, constant_format(spec), rounding, mode))
             elif index in spec.constants and index in data:
                 result.append(_round_constant(values, constant_format(spec), rounding, mode))
             else:
@@ -92,8 +84,8 @@ class QuantizedOperator(QuantizedLayer):
         values = [x.values for x in operands]
         if spec.record.inverts_variance:
             # Rounding loses the epsilon that kept a variance from zero.
-            grid = Grid.unpack(operands[0].grid)
-            values = [tf.maximum(tf.cast(values[0], tf.float32), grid.scale * grid.active / 2)]
+            step = Grid.unpack(operands[0].grid).active_scale
+            values = [tf.maximum(tf.cast(values[0], tf.float32), step / 2)]
         values = [tf.cast(x, dtype) if x.dtype.is_floating else x for x in values]
         if mode.learns and spec.record.is_compound and spec.record.evaluate:
             return run_pointwise(spec.record.evaluate, *values, **spec.attrs)
@@ -101,8 +93,8 @@ class QuantizedOperator(QuantizedLayer):
         def evaluate(*tensors: tf.Tensor) -> tf.Tensor:
             return apply(spec.op, tensors, spec.attrs)
 
-        respelled = spec.record.in_training if mode.learns else None
-        return tf.cast(respelled(evaluate, *values) if respelled else evaluate(*values), dtype)
+        rewrite = spec.record.in_training if mode.learns else None
+        return tf.cast(rewrite(evaluate, *values) if rewrite else evaluate(*values), dtype)
 
 
 def _exactly_on_grid(signal: Signal) -> Signal:
@@ -110,7 +102,9 @@ def _exactly_on_grid(signal: Signal) -> Signal:
     if signal.values.dtype != tf.float32:
         return signal
     grid = Grid.unpack(signal.grid)
-    return signal._replace(values=choose(grid.active > 0, snap(signal.values, grid), signal.values))
+    return signal._replace(
+        values=choose(grid.active > 0, grids.snap(signal.values, grid), signal.values)
+    )
 
 
 # Rounding puts values on exactly 0, where a root has no slope and a logarithm no value.
@@ -128,7 +122,7 @@ def _finite_part(x: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_finite(x), x, tf.zeros_like(x))
 
 
-def _format(spec: Site) -> TensorFormat:
+def _result_format(spec: Site) -> TensorFormat:
     assert spec.format is not None
     return spec.format
 
@@ -138,40 +132,37 @@ def constant_format(spec: Site) -> TensorFormat:
     if spec.table_bits:
         return TensorFormat(spec.table_bits, symmetric=True, narrow=True)
     if spec.placement is Placement.DERIVED:
-        return _format(spec)
-    return TensorFormat(16, symmetric=True) if _format(spec).bits > 8 else TensorFormat(8)
+        return _result_format(spec)
+    return TensorFormat(16, symmetric=True) if _result_format(spec).bits > 8 else TensorFormat(8)
 
 
-def _round_constant(
-    x: tf.Tensor, form: TensorFormat, rounding: tf.Tensor | bool, mode: Mode
-) -> Signal:
+def _round_constant(x: tf.Tensor, form: TensorFormat, rounding: Flag, mode: Mode) -> Signal:
     fixed = tf.stop_gradient(x)
-    floor = MIN_ACTIVATION_SCALE / 2 ** max(form.bits - 8, 0)
-    grid = grid_over(tf.reduce_min(fixed), tf.reduce_max(fixed), form, floor)
+    floor = grids.MIN_ACTIVATION_SCALE / 2 ** max(form.bits - 8, 0)
+    grid = grids.grid_over(tf.reduce_min(fixed), tf.reduce_max(fixed), form, floor)
     if mode is Mode.DEPLOYED:
         return Signal(fake_quant(x, grid, form), grid.packed())
-    values = choose(rounding, straight_through(snap(fixed, grid), x), x)
+    values = choose(rounding, straight_through(grids.snap(fixed, grid), x), x)
     is_active = tf.cast(rounding, tf.float32) if mode.learns else 0.0
     return Signal(values, grid._replace(active=is_active).packed())
 
 
-def _round_table(table: tf.Tensor, bits: int, rounding: tf.Tensor | bool, mode: Mode) -> Signal:
+def _round_table(table: tf.Tensor, form: TensorFormat, rounding: Flag, mode: Mode) -> Signal:
     """Its grid is that of the products of a code and a row's scale."""
     if mode is Mode.FLOAT:
         return Signal(table, no_grid())
-    rows = round_rows(table, bits)
+    rows = round_rows(table, form.bits)
     values = choose(rounding, straight_through(rows.values, table), table)
     return Signal(values, Grid(rows.unit, 0.0, 0.0).packed())
 
 
-def _floor(spec: Site, data: Sequence[Signal]) -> tf.Tensor | float:
+def _least_scale(spec: Site, data: Sequence[Signal]) -> tf.Tensor | float:
     """The least scale to which the integer kernel can rescale these operands."""
     multiplier = "first" if spec.table_bits else spec.record.multiplier
     if multiplier is None:
         return 0.0
-    grids = [Grid.unpack(operand.grid) for operand in data]
-    scales = [grid.scale * grid.active for grid in grids]
+    scales = [Grid.unpack(operand.grid).active_scale for operand in data]
     if multiplier == "first":
-        return scales[0] / MAX_MULTIPLIER
+        return scales[0] / grids.MAX_MULTIPLIER
     combine = tf.multiply if multiplier == "product" else tf.maximum
-    return functools.reduce(combine, scales) / MAX_MULTIPLIER
+    return functools.reduce(combine, scales) / grids.MAX_MULTIPLIER

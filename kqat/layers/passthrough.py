@@ -6,8 +6,9 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics.grid import no_grid
-from kqat.layers import reports
+from kqat.core.numerics.xla import Tensors
 from kqat.layers.base import Mode, QuantizedLayer, Signal
+from kqat.layers.kept import fill
 
 
 class Passthrough(QuantizedLayer):
@@ -24,5 +25,20 @@ class Passthrough(QuantizedLayer):
         return Signal(compat.with_logits(tf.identity(values), compat.logits_of(values)), grid)
 
     def report(self, result: tf.Tensor, signals: Sequence[Signal], site: int, mode: Mode) -> None:
-        operands = self.operands(signals, site)
-        reports.report(self, self.sites[site].attrs, result, operands, mode is Mode.TRAINING)
+        report_to_keras(self, site, result, self.operands(signals, site), mode is Mode.TRAINING)
+
+
+def report_to_keras(
+    layer: QuantizedLayer, site: int, output: tf.Tensor, operands: Tensors, training: bool
+) -> None:
+    """Add the losses to `layer`, update its metrics, and attach the mask to `output`."""
+    attrs = layer.sites[site].attrs
+    # Up to format 5, there were only losses.
+    for position in attrs.get("losses", range(1, len(operands))):
+        layer.add_loss(operands[position])
+    for update in attrs.get("updates", ()):
+        if update.get("training", training) == training:
+            metric = compat.held_metrics(layer)[update["metric"]]
+            metric.update_state(*fill(update["args"], operands), **fill(update["kwargs"], operands))
+    if "mask" in attrs:
+        compat.set_mask(output, operands[attrs["mask"]])

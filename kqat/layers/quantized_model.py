@@ -10,9 +10,9 @@ import tensorflow as tf
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
-from kqat.layers.base import Untracked
-from kqat.layers.range_tracking import Follower
+from kqat.layers.range_tracking import RangeFollower
 from kqat.layers.recurrence import Recurrence
+from kqat.layers.versioned import Untracked
 
 
 class ModelCall(NamedTuple):
@@ -55,7 +55,7 @@ class QuantizedModel:
             if is_taped:
                 # Learning would stall once the values outgrew their ranges.
                 if "_follower" not in vars(self):
-                    vars(self)["_follower"] = Untracked(Follower(self))
+                    vars(self)["_follower"] = Untracked(RangeFollower(self))
                 vars(self)["_follower"].value(flat_inputs(self, inputs))
         with compat.in_quantized_model(self.keras):
             return super().call(inputs, training=training, mask=mask)  # type: ignore[misc]

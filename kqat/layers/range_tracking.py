@@ -23,7 +23,7 @@ def follow(replay: Replay, inputs: Sequence[tf.Tensor], calls: Collection[LayerC
                 call.grid.call(list(results[0]), training=True)
 
 
-class Follower:
+class RangeFollower:
     """Moves a model's ranges whenever its weights have changed since the last time it was asked.
 
     A backward pass alone, as for a saliency map, therefore leaves the model as it is.

@@ -1,10 +1,8 @@
 """Running a quantized model a layer at a time, to see what passes between the layers."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,91 +12,15 @@ from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import no_grid
-from kqat.ir.names import Names
 from kqat.ir.node import post_order
-from kqat.ir.ops import Op
-from kqat.layers.activation_grid import ActivationGrid, finish
-from kqat.layers.base import Mode, QuantizedLayer, Signal, Site, values_of
-from kqat.layers.decided_input import DecidedInput
-from kqat.layers.float_operator import FloatOperator
-from kqat.layers.float_recurrence import FloatRecurrence
-from kqat.layers.kept import FloatLayer, QuantizedPart, fill
-from kqat.layers.recurrence import Recurrence
+from kqat.layers import ActivationGrid, DecidedInput, FloatLayer, Recurrence
+from kqat.layers.base import Mode, Signal
+from kqat.layers.layer_calls import CallGraph, Key, LayerCall, is_quantized
+from kqat.layers.layer_calls import is_flat_quantized as is_flat_quantized
+from kqat.layers.versioned import Untracked
 
-Key = int  # stands for one of the model's symbolic tensors
-
-
-@dataclass(frozen=True, eq=False)
-class LayerCall:
-    """One call of a layer, together with the shared grid that follows it, if one does."""
-
-    layer: Any
-    site_index: int
-    inputs: Sequence[Key]
-    outputs: Sequence[Key]
-    shared_grid: Any = None
-    prefix: str = ""  # the path of the part that holds the layer, in a model of several
-    loop: Any = None  # the `Recurrence` that runs it a step at a time
-
-    @property
-    def site(self) -> Site:
-        return self.layer.sites[self.site_index]
-
-    @property
-    def op(self) -> Op:
-        return self.site.record
-
-    @property
-    def name(self) -> str:
-        return (
-            self.prefix + self.layer.name + (f"#{self.site_index + 1}" if self.site_index else "")
-        )
-
-    @property
-    def origin(self) -> str:
-        """The name of the float model's layer, as a `Rule` gives it."""
-        return next(iter(self.site.origins), self.layer.name)
-
-    @property
-    def grid(self) -> Any:
-        """The `ActivationGrid` that rounds its result, if it does not just inherit a grid."""
-        return self.shared_grid or self.layer.grid_at(self.site_index)
-
-    @property
-    def reads(self) -> Sequence[Key]:
-        """The inputs that the result depends on."""
-        program = self.site.program
-        results = program.results[:1] if self.op.passes_on else program.results
-        return [self.inputs[index] for index in program.inputs_of(results)]
-
-    def run(self, signals: Sequence[Signal], mode: Mode) -> list[Signal]:
-        results = self.layer.forward_all(signals, self.site_index, mode)
-        if self.shared_grid is None:
-            return results
-        return [finish(self.shared_grid, results[0].values, mode)[0]]
-
-
-def is_quantized(model: Any) -> bool:
-    """Whether a model came from `quantize_model`, or holds a model that did.
-
-    Args:
-        model: Any object.
-
-    Returns:
-        False for a float model, and for anything that is no Keras model.
-    """
-    return compat.is_model(model) and any(map(_is_quantized_layer, compat.parts(model)))
-
-
-def is_flat_quantized(model: Any) -> bool:
-    """Whether `model` is made of quantized layers, and does not just hold a model that is."""
-    return compat.is_model(model) and any(map(_is_quantized_layer, model.layers))
-
-
-def _is_quantized_layer(layer: compat.Layer) -> bool:
-    return isinstance(layer, QuantizedLayer) and not isinstance(
-        layer, FloatOperator | FloatRecurrence
-    )
+Hook = Callable[[LayerCall, list[Signal]], None]  # sees a call and its inputs before it runs
+Visit = tuple[LayerCall, list[Signal], list[Signal]]  # a call, its inputs and its results
 
 
 def check_finite(model: compat.Model) -> None:
@@ -132,22 +54,22 @@ class Replay:
                 f"Model '{model.name}' is not quantized. Pass what kqat.quantize_model returns."
             )
         self.model = model
-        flattener = _Flattener(model)
-        self.inputs, self.outputs = flattener.inputs, flattener.outputs
+        graph = CallGraph(model)
+        self.inputs, self.outputs = graph.inputs, graph.outputs
         # The calls that round the inputs go first, as they give a file's inputs their types.
-        self.calls = sorted(flattener.calls, key=lambda call: not self._rounds_input(call))
+        self.calls = sorted(graph.calls, key=lambda call: not self._rounds_input(call))
 
     def _rounds_input(self, call: LayerCall) -> bool:
         return call.site.op == "Quantize" and set(call.inputs) <= set(self.inputs)
 
     def deployed_calls(self) -> list[LayerCall]:
         """The calls that the outputs depend on. Others serve only a loss."""
-        makers = {key: call for call in self.calls for key in call.outputs}
+        producers = {key: call for call in self.calls for key in call.outputs}
 
-        def made(keys: Sequence[Key]) -> list[LayerCall]:
-            return [makers[key] for key in keys if key in makers]
+        def producers_of(keys: Sequence[Key]) -> list[LayerCall]:
+            return [producers[key] for key in keys if key in producers]
 
-        needed = set(post_order(made(self.outputs), lambda call: made(call.reads)))
+        needed = set(post_order(producers_of(self.outputs), lambda call: producers_of(call.reads)))
         return [call for call in self.calls if call in needed]
 
     def inner_calls(self, loop: LayerCall) -> list[LayerCall]:
@@ -172,20 +94,14 @@ class Replay:
             )
 
     def walk(
-        self,
-        inputs: Sequence[Any],
-        mode: Mode,
-        before: Callable[[LayerCall, list[Signal]], None] | None = None,
-        exact_kernels: bool = False,
-    ) -> Iterator[tuple[LayerCall, list[Signal], list[Signal]]]:
+        self, inputs: Sequence, mode: Mode, before: Hook | None = None, exact_kernels: bool = False
+    ) -> Iterator[Visit]:
         """Each call with what it read and what it gave. A value is dropped after its last use.
 
         With `exact_kernels`, the layers that have one round nothing, whatever the mode.
         """
-        values = {
-            key: Signal(tf.convert_to_tensor(x), no_grid())
-            for key, x in zip(self.inputs, inputs, strict=True)
-        }
+        pairs = zip(self.inputs, inputs, strict=True)
+        values = {key: Signal(tf.convert_to_tensor(x), no_grid()) for key, x in pairs}
         uses = Counter(key for call in self.calls for key in call.inputs)
         for call in self.calls:
             signals = [values[key] for key in call.inputs]
@@ -200,12 +116,7 @@ class Replay:
                 if not uses[key]:
                     values.pop(key, None)
 
-    def run(
-        self,
-        inputs: Sequence[Any],
-        mode: Mode,
-        before: Callable[[LayerCall, list[Signal]], None] | None = None,
-    ) -> list[tf.Tensor]:
+    def run(self, inputs: Sequence[Any], mode: Mode, before: Hook | None = None) -> list[tf.Tensor]:
         """The model's outputs, in the flat order."""
         found = dict(zip(self.inputs, inputs, strict=True))
         for call, _, results in self.walk(inputs, mode, before):
@@ -213,8 +124,8 @@ class Replay:
             found.update({key: result.values for key, result in pairs if key in self.outputs})
         return [found[key] for key in self.outputs]
 
-    def sample_walk(self, mode: Mode) -> list[tuple[LayerCall, list[Signal], list[Signal]]]:
-        """A walk on made-up inputs, for its weights and grids."""
+    def sample_walk(self, mode: Mode) -> list[Visit]:
+        """A walk on producers_of-up inputs, for its weights and grids."""
         ports = feeding.model_ports(self.model)[0]
         for batch in feeding.trial_batches(ports, None, ports[0].shape[0] or 1):
             try:
@@ -227,28 +138,12 @@ class Replay:
     def stateful_layers(self) -> list[Recurrence]:
         return [c.layer for c in self.calls if c.layer is c.loop and c.layer.stateful]
 
-    @contextmanager
-    def carrying_states(self) -> Iterator[None]:
-        """Let each walk go on from the last one's states. The model's own stay as they are."""
-        try:
-            for layer in self.stateful_layers:
-                layer.carried.value = {}
-            yield
-        finally:
-            for layer in self.stateful_layers:
-                layer.carried.value = None
+    def carrying_states(self) -> AbstractContextManager[None]:
+        return _with_caches({layer.carried: {} for layer in self.stateful_layers})
 
-    @contextmanager
-    def keeping_weights(self, kept: dict[Any, Any]) -> Iterator[None]:
-        """Fold each kernel once for all the walks that share `kept`. No weight may change."""
+    def keeping_weights(self, kept: dict[Any, Any]) -> AbstractContextManager[None]:
         layers = [call.layer for call in self.calls if call.site.op == "Linear" and not call.loop]
-        try:
-            for layer in layers:
-                layer.kept_weights.value = kept.setdefault(layer, {})
-            yield
-        finally:
-            for layer in layers:
-                layer.kept_weights.value = None
+        return _with_caches({layer.kept_weights: kept.setdefault(layer, {}) for layer in layers})
 
     @property
     def float_inputs(self) -> list[str]:
@@ -285,95 +180,13 @@ class Replay:
         return [call.name for call in self.deployed_calls() if isinstance(call.layer, FloatLayer)]
 
 
-class _Flattener:
-    """The calls of a quantized model, or of several that were joined, as one list."""
-
-    def __init__(self, model: compat.Model) -> None:
-        self.calls: list[LayerCall] = []
-        self._keys = itertools.count()
-        self._prefixes = Names()
-        self._check_has_graph(model)
-        self.inputs = [next(self._keys) for _ in model.inputs]
-        self.outputs = self._add_model(model, self.inputs, "")
-
-    def _add_model(self, model: compat.Model, inputs: Sequence[Key], prefix: str) -> list[Key]:
-        keys = dict(zip(map(id, model.inputs), inputs, strict=True))
-        nodes = list(compat.layer_calls(model))
-        shared = {id(c.inputs[0]): c for c in nodes if isinstance(c.layer, ActivationGrid)}
-        outputs: Sequence[Any]
-        for node in nodes:
-            if isinstance(node.layer, ActivationGrid):
-                continue  # it is part of the call before it
-            if compat.is_model(node.layer):
-                argument = tf.nest.map_structure(lambda x: keys[id(x)], node.argument)
-                outputs, results = node.outputs, self._add_part(node.layer, argument, prefix)
-            elif isinstance(node.layer, Recurrence):
-                outputs = values_of(node.outputs)
-                results = self._add_loop(
-                    node.layer, [keys[id(x)] for x in values_of(node.inputs)], prefix
-                )
-            elif _is_quantized_layer(node.layer):
-                grid_node = shared.get(id(node.outputs[0]))
-                outputs = values_of((grid_node or node).outputs)
-                call = LayerCall(
-                    node.layer,
-                    node.kwargs.get("site", 0),
-                    [keys[id(x)] for x in values_of(node.inputs)],
-                    [next(self._keys) for _ in outputs],
-                    grid_node and grid_node.layer,
-                    prefix,
-                )
-                results = self._add_call(call)
-            else:
-                raise self._refusal(model, f"holds the float layer '{node.layer.name}'")
-            keys.update(zip(map(id, outputs), results, strict=True))
-        return [keys[id(y)] for y in model.outputs]
-
-    def _add_loop(self, loop: Recurrence, inputs: list[Key], prefix: str) -> list[Key]:
-        """One call gives the previous states, and the loop's layers then run on all the frames."""
-        previous = [next(self._keys) for _ in loop.wiring.state_shapes]
-        self.calls.append(LayerCall(loop, 0, inputs, previous, prefix=prefix, loop=loop))
-        slots = [*inputs, *previous]
-        for inner in loop.wiring.calls:
-            grid = None if inner.shared_grid is None else loop.inner[inner.shared_grid]
-            sources, result = [slots[slot] for slot in inner.inputs], next(self._keys)
-            layer = loop.inner[inner.layer]
-            self.calls.append(LayerCall(layer, inner.site, sources, [result], grid, prefix, loop))
-            slots.append(result)
-        return [slots[slot] for slot in loop.wiring.results]
-
-    def _add_call(self, call: LayerCall) -> list[Key]:
-        if not isinstance(call.layer, QuantizedPart):
-            self.calls.append(call)
-            return list(call.outputs)
-        program = call.site.program
-        sources = [program.source(index) for index in range(len(program.results))]
-        if None in sources:
-            raise KqatError(
-                f"The quantized part '{call.layer.name}' is called on a constant. Quantize the "
-                "model whole, from its float parts."
-            )
-        (argument,) = fill(
-            call.site.attrs["args"], [call.inputs[i] for i in sources if i is not None]
-        )
-        return self._add_part(call.layer.layer, argument, call.prefix)
-
-    def _add_part(self, part: compat.Model, argument: Any, prefix: str) -> list[Key]:
-        self._check_has_graph(part)
-        inputs = feeding.in_order(
-            argument, feeding.model_ports(part)[0], f"The call of '{part.name}'"
-        )
-        return self._add_model(part, inputs, self._prefixes.claim(prefix + part.name) + "/")
-
-    def _check_has_graph(self, model: compat.Model) -> None:
-        if compat.ends(model) is None:
-            raise self._refusal(model, "runs Python code around what is quantized")
-
-    def _refusal(self, model: compat.Model, fault: str) -> KqatError:
-        remedy = (
-            "Quantize the rest with kqat.quantize_model(model, calibration_data=...), which keeps "
-            "the quantized parts as they are. Or pass one of the parts alone."
-        )
-        if is_flat_quantized(model):
-            remedy = "Call the quantized model as a whole, or add the layer to kqat.to_float(q)."
-        return KqatError(f"Model '{model.name}' {fault}. {remedy}")
+@contextmanager
+def _with_caches(caches: dict[Untracked, dict]) -> Iterator[None]:
+    """Put a dict into each of these attributes of layers, and take it out again afterwards."""
+    try:
+        for holder, cache in caches.items():
+            holder.value = cache
+        yield
+    finally:
+        for holder in caches:
+            holder.value = None

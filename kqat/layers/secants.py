@@ -1,32 +1,32 @@
 """Slopes for a function that has no gradient, from its values on either side of a point."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from kqat.core.numerics.xla import with_gradient
+from kqat.core.numerics.xla import Tensors, reals, with_gradient
 
-Function = Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
+Function = Callable[[Tensors], list[tf.Tensor]]
 
-_MOST_DIRECTIONS = 16
+_MOST_DIRECTIONS = 16  # each one costs two calls of the function
 _STEP = 1 / 64  # of an operand's root mean square, so about one quantization step
 
 
-def has_gradient(function: Function, operands: Sequence[tf.Tensor]) -> bool:
+def has_gradient(function: Function, operands: Tensors) -> bool:
     """Whether TensorFlow can differentiate the function by each of its real operands."""
     operands = [tf.stop_gradient(x) for x in operands]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(_reals(operands))
-        results = _reals(function(operands))
-    if not results or not _reals(operands):
+        tape.watch(reals(operands))
+        results = reals(function(operands))
+    if not results or not reals(operands):
         return True
     try:
-        return all(x is not None for x in tape.gradient(results, _reals(operands)))
+        return all(x is not None for x in tape.gradient(results, reals(operands)))
     except (LookupError, NotImplementedError):
         return False
 
 
-def with_secants(function: Function, operands: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def with_secants(function: Function, operands: Tensors) -> list[tf.Tensor]:
     """The function's results, whose gradient is estimated by central differences.
 
     The estimate is exact for a linear function of at most 16 values an example. Larger operands
@@ -36,17 +36,15 @@ def with_secants(function: Function, operands: Sequence[tf.Tensor]) -> list[tf.T
     results = function([tf.stop_gradient(x) for x in operands])
     moved = [i for i, x in enumerate(operands) if x.dtype.is_floating]
 
-    def backward(_: object, upstream: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def backward(_: object, upstream: Tensors) -> list[tf.Tensor]:
         return [_slopes(function, operands, index, upstream) for index in moved]
 
     sources = [operands[index] for index in moved]
-    reals = iter(with_gradient(lambda: _reals(results), backward, sources))
-    return [next(reals) if y.dtype.is_floating else y for y in results]
+    estimated = iter(with_gradient(lambda: reals(results), backward, sources))
+    return [next(estimated) if y.dtype.is_floating else y for y in results]
 
 
-def _slopes(
-    function: Function, operands: Sequence[tf.Tensor], index: int, upstream: Sequence[tf.Tensor]
-) -> tf.Tensor:
+def _slopes(function: Function, operands: Tensors, index: int, upstream: Tensors) -> tf.Tensor:
     x = operands[index]
     # Examples are moved together, and told apart in the results. A weight is one example.
     has_examples = x.shape.rank > 0 and all(
@@ -65,7 +63,7 @@ def _slopes(
     def loss(moved: tf.Tensor) -> tf.Tensor:
         changed = tf.reshape(moved, tf.shape(x))
         changed.set_shape(x.shape)
-        results = _reals(function([*operands[:index], changed, *operands[index + 1 :]]))
+        results = reals(function([*operands[:index], changed, *operands[index + 1 :]]))
         terms = (tf.reshape(y * g, [examples, -1]) for y, g in zip(results, upstream, strict=True))
         return tf.concat(list(terms), 1)
 
@@ -76,7 +74,3 @@ def _slopes(
         run = tf.reduce_sum(tf.square(up - down), 1, keepdims=True)
         slopes += tf.math.divide_no_nan((up - down) * rise, run) * tf.sqrt(tf.reduce_sum(group))
     return tf.reshape(slopes, tf.shape(x))
-
-
-def _reals(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    return [x for x in tensors if x.dtype.is_floating]

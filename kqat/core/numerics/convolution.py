@@ -21,20 +21,20 @@ def convolve(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """The same values and gradients as `linear(x, kernel)`, which is what other devices get."""
     if not on_cpu():
         return linear(x, kernel)
-    is_whole = _is_whole(linear, x, kernel.shape)
+    is_ungrouped = _is_ungrouped(linear, x, kernel.shape)
     if _is_pointwise(linear, x, kernel.shape):
         return _per_position(linear, x, linear.as_matrix(kernel))
-    if is_whole and _has_few_positions(x, kernel):
+    if is_ungrouped and _has_few_positions(x, kernel):
         return _by_patches(linear, x, kernel)
     is_channelwise = linear.kind == "depthwise" and kernel.shape[-1] == 1
     is_plain = (linear.dilations, linear.padding) == ((1, 1), "SAME")
     if not (is_plain and kernel.shape[0] % 2 and kernel.shape[1] % 2):
         return linear(x, kernel)
-    if linear.strides == (1, 1) and (is_whole or is_channelwise):
-        return _with_input_gradient(_turned_around, linear, x, kernel)
+    if linear.strides == (1, 1) and (is_ungrouped or is_channelwise):
+        return _with_input_gradient(_gradient_by_reversal, linear, x, kernel)
     halves = linear.strides == (2, 2) and all(size and size % 2 == 0 for size in x.shape[1:3])
     if halves and is_channelwise and min(kernel.shape[:2]) > 1 and xla_available():
-        return _with_input_gradient(_by_phases, linear, x, kernel)
+        return _with_input_gradient(_gradient_by_blocks, linear, x, kernel)
     return linear(x, kernel)
 
 
@@ -49,11 +49,8 @@ def convolve_matrix(
 
 def convolve_fixed(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """The same, if the kernel needs no gradient. A tape would compute a convolution's anyway."""
-    if (
-        not _is_whole(linear, x, kernel.shape)
-        or len(linear.strides) != 2
-        or max(linear.dilations) > 1
-    ):
+    is_ungrouped_2d = _is_ungrouped(linear, x, kernel.shape) and len(linear.strides) == 2
+    if not is_ungrouped_2d or max(linear.dilations) > 1:
         return linear(x, kernel)
     if _is_pointwise(linear, x, kernel.shape):
         return convolve(linear, x, kernel)
@@ -67,17 +64,17 @@ def convolve_fixed(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor
 
 def convolve_forward(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """The same, if nothing needs a gradient. A stock convolution then fuses with bias and clamp."""
-    is_mostly_kernel = _is_whole(linear, x, kernel.shape) and _has_few_positions(x, kernel)
+    is_mostly_kernel = _is_ungrouped(linear, x, kernel.shape) and _has_few_positions(x, kernel)
     return convolve(linear, x, kernel) if is_mostly_kernel else linear(x, kernel)
 
 
-def _is_whole(linear: Linear, x: tf.Tensor, shape: tf.TensorShape) -> bool:
+def _is_ungrouped(linear: Linear, x: tf.Tensor, shape: tf.TensorShape) -> bool:
     """Whether it is a convolution without groups."""
     return linear.kind == "conv" and shape[-2] == x.shape[-1]
 
 
 def _is_pointwise(linear: Linear, x: tf.Tensor, shape: tf.TensorShape) -> bool:
-    return _is_whole(linear, x, shape) and shape[:-2].num_elements() == 1
+    return _is_ungrouped(linear, x, shape) and shape[:-2].num_elements() == 1
 
 
 def _has_few_positions(x: tf.Tensor, kernel: tf.Tensor) -> bool:
@@ -108,10 +105,7 @@ def _per_position(linear: Linear, x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
 
 
 def _with_input_gradient(
-    spread: Callable[[Linear, tf.Tensor, tf.Tensor], tf.Tensor],
-    linear: Linear,
-    x: tf.Tensor,
-    kernel: tf.Tensor,
+    input_gradient: Callable[..., tf.Tensor], linear: Linear, x: tf.Tensor, kernel: tf.Tensor
 ) -> tf.Tensor:
     def forward() -> list[tf.Tensor]:
         return [linear(tf.stop_gradient(x), tf.stop_gradient(kernel))]
@@ -119,22 +113,22 @@ def _with_input_gradient(
     def backward(_: object, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         stock = _KERNEL_GRADIENTS[linear.kind]
         d_kernel = stock(x, kernel.shape, gradients[0], [1, *linear.strides, 1], "SAME")
-        return [spread(linear, gradients[0], kernel), d_kernel]
+        return [input_gradient(linear, gradients[0], kernel), d_kernel]
 
     return with_gradient(forward, backward, [x, kernel])[0]
 
 
-def _turned_around(linear: Linear, upstream: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+def _gradient_by_reversal(linear: Linear, upstream: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """At stride 1, the input's gradient is the same convolution with the kernel reversed."""
     turned = tf.reverse(kernel, [0, 1])
     return linear(upstream, tf.linalg.matrix_transpose(turned) if linear.kind == "conv" else turned)
 
 
-def _by_phases(linear: Linear, upstream: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    return run_in_passes(_spread, upstream, kernel, kernel.shape[0], kernel.shape[1])
+def _gradient_by_blocks(linear: Linear, upstream: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    return run_in_passes(_spread_over_blocks, upstream, kernel, kernel.shape[0], kernel.shape[1])
 
 
-def _spread(run: Run, upstream: tf.Tensor, kernel: tf.Tensor, *sizes: int) -> tf.Tensor:
+def _spread_over_blocks(run: Run, upstream: tf.Tensor, kernel: tf.Tensor, *sizes: int) -> tf.Tensor:
     """At stride 2, each 2x2 block of the input gets its gradient from 2x2 blocks of the kernel."""
     blocks = [(size + 1) // 2 for size in sizes]
     leads = [(size - 2) // 2 for size in sizes]  # the padding before the input

@@ -10,10 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
-_BLOCK = 128
-_SWEEPS = 4
+_BLOCK = 128  # rows that take up the earlier errors in one matrix product, as in the paper
+_SWEEPS = 4  # of coordinate descent over all the rows
 # Inputs that the examples hardly excite must not be trusted to carry a correction.
 _DAMPING = 0.01
+
+# Takes one row of each group, as values [groups, outputs] and indices [groups], and rounds it.
+RoundRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def damp(gram: np.ndarray, examples: int) -> None:
@@ -55,8 +58,8 @@ def solve(factors: Factors, products: np.ndarray) -> np.ndarray:
     """The kernel whose outputs have these mean products with the inputs."""
     result = np.empty_like(products)
     for group, (order, carry, energy) in enumerate(zip(*factors, strict=True)):
-        halfway = _divided(products[group, order], carry, "T")
-        result[group, order] = _divided(halfway / energy[:, None], carry)
+        halfway = _solve_carry(products[group, order], carry, "T")
+        result[group, order] = _solve_carry(halfway / energy[:, None], carry)
     return result
 
 
@@ -64,17 +67,15 @@ def error_after_feedback(own_errors: np.ndarray, factors: Factors) -> np.ndarray
     """The kernel's error that `round_with_feedback` leaves, from that of each single rounding."""
     result = np.empty_like(own_errors)
     for group, (order, carry, _) in enumerate(zip(*factors, strict=True)):
-        result[group, order] = _divided(own_errors[group, order], carry)
+        result[group, order] = _solve_carry(own_errors[group, order], carry)
     return result
 
 
-def _divided(x: np.ndarray, carry: np.ndarray, turn: str = "N") -> np.ndarray:
-    return solve_triangular(carry, x, turn, lower=True, check_finite=False)
+def _solve_carry(x: np.ndarray, carry: np.ndarray, transpose: str = "N") -> np.ndarray:
+    return solve_triangular(carry, x, transpose, lower=True, check_finite=False)
 
 
-def round_with_feedback(
-    kernel: np.ndarray, factors: Factors, round_row: Callable[[np.ndarray, np.ndarray], np.ndarray]
-) -> np.ndarray:
+def round_with_feedback(kernel: np.ndarray, factors: Factors, round_row: RoundRow) -> np.ndarray:
     """`round_row(values, rows)` rounds one row of each group."""
     groups, size = np.arange(len(kernel))[:, None], kernel.shape[1]
     order, carry, _ = factors
@@ -92,10 +93,7 @@ def round_with_feedback(
 
 
 def improve_by_descent(
-    start: np.ndarray,
-    kernel: np.ndarray,
-    gram: np.ndarray,
-    round_row: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    start: np.ndarray, kernel: np.ndarray, gram: np.ndarray, round_row: RoundRow
 ) -> np.ndarray:
     """From rounded values, move one row at a time to its best codes given all the others.
 

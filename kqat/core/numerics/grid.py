@@ -1,20 +1,22 @@
 """Grids: the evenly spaced real values that a tensor's integer codes stand for."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from kqat.core.tensor_format import TensorFormat
 
-# The converter widens any narrower range without a word.
+# TensorFlow's converter silently widens any range whose scale is smaller.
 MIN_ACTIVATION_SCALE = 2.0**-26
+# The greatest ratio of an operator's input scale to its output scale.
 # XNNPACK refuses an operator that rescales by 256 or more, and hard-swish one by 128.
 MAX_MULTIPLIER = 100.0
 NARROW, WIDE = 8, 16  # the two widths that integer kernels have for activations
 
-Clamp = tuple[float | None, float | None]
+Clamp = tuple[float | None, float | None]  # a fused activation's limits: ReLU is (0, None)
 NO_CLAMP: Clamp = (None, None)
+Flag: TypeAlias = tf.Tensor | bool  # a tensor if it switches at some training step
 
 
 class Grid(NamedTuple):
@@ -24,6 +26,10 @@ class Grid(NamedTuple):
     low: tf.Tensor
     high: tf.Tensor
     active: tf.Tensor | float = 1.0
+
+    @property
+    def active_scale(self) -> tf.Tensor:
+        return self.scale * self.active
 
     def packed(self) -> tf.Tensor:
         """A per-tensor grid as the one tensor that travels between layers."""
@@ -76,9 +82,8 @@ def zero_point(grid: Grid, form: TensorFormat) -> tf.Tensor:
 
 def to_codes(x: np.ndarray, scale: np.ndarray, zero: np.ndarray | int) -> np.ndarray:
     """The integers of values that already lie on a grid."""
-    return (
-        np.rint(np.asarray(x, np.float64) / np.asarray(scale, np.float64)).astype(np.int64) + zero
-    )
+    units = np.asarray(x, np.float64) / np.asarray(scale, np.float64)
+    return np.rint(units).astype(np.int64) + zero
 
 
 def snap(x: tf.Tensor, grid: Grid) -> tf.Tensor:
@@ -115,12 +120,11 @@ def fake_quant(x: tf.Tensor, grid: Grid, form: TensorFormat) -> tf.Tensor:
 def fake_quant_by_branch(x: tf.Tensor, packed: tf.Tensor, form: TensorFormat) -> tf.Tensor:
     """The same values in a graph, in half the time, but in a form that converters do not know."""
     grid = Grid.unpack(packed)
-    return tf.cond(
-        grid.active > 0, lambda: fake_quant(x, grid._replace(active=1.0), form), lambda: x
-    )
+    active = grid._replace(active=1.0)
+    return tf.cond(grid.active > 0, lambda: fake_quant(x, active, form), lambda: x)
 
 
-def choose(flag: tf.Tensor | float, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
+def choose(flag: Flag, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
     """`tf.where`, which costs nothing when the flag is known before the graph runs."""
     if tf.is_tensor(flag):
         return tf.where(flag, if_true, if_false)

@@ -15,8 +15,8 @@ _COARSER = 5  # slopes are noisy, so their bins are 2^5 times as wide
 # Clipping errs to one side, so its errors add up where those of rounding cancel.
 _ONE_SIDED = 4.0
 _VALUES_AT_ONCE = 2**17  # so few that they stay in the cache
-_SAMPLED_FROM, _LEAST_STRIDE = 2**21, 11
-_SHARES = np.geomspace(1.0, 0.02, 120)
+_SAMPLED_FROM, _LEAST_STRIDE = 2**21, 11  # of so many values, at most one in 11 is counted
+_SHARES = np.geomspace(1.0, 0.02, 120)  # the candidate limits, as shares of the extremes
 
 
 class Histogram:
@@ -79,10 +79,10 @@ class Histogram:
 
         # Running sums give each range's error without a pass over the bins.
         moments = counts * heights ** np.arange(3)[:, None]
-        below, above = _running(moments), _running(moments[:, ::-1])[:, ::-1]
+        below, above = _running_sums(moments), _running_sums(moments[:, ::-1])[:, ::-1]
         by_size = np.argsort(np.abs(centres))
         squares, weights = centres[by_size] ** 2, (counts * slopes**2)[by_size]
-        small, large = _running(weights * squares), _running(weights[::-1])[::-1]
+        small, large = _running_sums(weights * squares), _running_sums(weights[::-1])[::-1]
 
         def clipping(sums: np.ndarray, limit: np.ndarray) -> np.ndarray:
             count, first, second = sums[:, np.searchsorted(centres, limit)]
@@ -133,9 +133,8 @@ class Steepness:
             return np.zeros_like(values)
         centres = _CENTRES[(used << _COARSER) + 2 ** (_COARSER - 1)]
         order = np.argsort(centres)
-        squares = np.interp(
-            values, centres[order], (self._squares[used] / self._counts[used])[order]
-        )
+        mean_squares = self._squares[used] / self._counts[used]
+        squares = np.interp(values, centres[order], mean_squares[order])
         average = self._squares[used].sum() / self._counts[used].sum()
         is_believed = np.where(values < 0, *self._may_be_flat)
         return np.sqrt(np.where(is_believed, squares, np.maximum(squares, average)))
@@ -170,7 +169,7 @@ def _counts(values: np.ndarray) -> np.ndarray:
     return np.where(np.arange(_BINS) % (_BINS // 2) >= first, _totals(rare), sampled)
 
 
-def _running(x: np.ndarray) -> np.ndarray:
+def _running_sums(x: np.ndarray) -> np.ndarray:
     """The sums of the first none, one, two and so on, along the last axis."""
     return np.cumsum(np.insert(x, 0, 0, -1), -1)
 

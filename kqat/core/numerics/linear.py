@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.lib.stride_tricks import sliding_window_view
 
-from kqat.core.numerics.volumes import Window, as_volumes, plane_kernel, stacked_planes
+from kqat.core.numerics.volumes import Window, as_volumes, plane_kernel, sizes_of, stacked_planes
 
 Kind = Literal["conv", "depthwise", "transposed", "dense", "scale"]
 
@@ -24,7 +24,7 @@ class Linear:
     strides: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()
     padding: str = "VALID"
-    overhang: tuple[int, ...] = ()  # a transposed convolution's output size, less size x stride
+    overhang: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("strides", "dilations", "overhang"):
@@ -74,8 +74,8 @@ class Linear:
         if self.kind == "dense":
             return tf.matmul(x, kernel) if x.shape.rank == 2 else tf.tensordot(x, kernel, 1)
         if len(self.strides) == 3:
-            planes = self.over_planes()(self._stacked(x, kernel.shape), plane_kernel(kernel))
-            return as_volumes(planes, x)
+            planes = stacked_planes(x, self.depth_window(kernel.shape[0]), kernel.shape[-2])
+            return as_volumes(self.over_planes()(planes, plane_kernel(kernel)), x)
         if len(self.strides) == 1:
             rows = self.in_two_dimensions()(tf.expand_dims(x, 1), tf.expand_dims(kernel, 0))
             return tf.squeeze(rows, 1)
@@ -100,8 +100,8 @@ class Linear:
         x = np.pad(x, [(0, 0), *padding, (0, 0)]) if np.any(padding) else x
         depth = 1 if self.kind == "depthwise" else shape[-2]
         grouped = np.moveaxis(x.reshape(*x.shape[:-1], -1, depth), -2, 0)
-        reaches = [window.reach for window in windows]
-        found = sliding_window_view(grouped, reaches, tuple(range(2, 2 + rank)))
+        spans = [window.reach for window in windows]
+        found = sliding_window_view(grouped, spans, tuple(range(2, 2 + rank)))
         steps = (slice(None, None, step) for step in (1, 1, *self.strides, 1, *self.dilations))
         by_tap = np.moveaxis(found[tuple(steps)], 2 + rank, -1)
         return by_tap.reshape(len(grouped), -1, shape[:-2].num_elements() * depth)
@@ -119,14 +119,11 @@ class Linear:
     def depth_window(self, taps: int) -> Window:
         return Window(taps, self.strides[0], self.dilations[0], self.padding == "SAME")
 
-    def _stacked(self, x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
-        return stacked_planes(x, self.depth_window(shape[0]), shape[-2])
-
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return tf.nn.convolution(x, kernel, self.strides, self.padding, dilations=self.dilations)
 
     def _transposed(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        sizes = [tf.shape(x)[i] if size is None else size for i, size in enumerate(x.shape)]
+        sizes = sizes_of(x)
         spatial = [sizes[1 + i] * self.strides[i] + self.overhang[i] for i in range(2)]
         shape = tf.stack([sizes[0], *spatial, kernel.shape[-2]])
         return tf.nn.conv2d_transpose(x, kernel, shape, self.strides, self.padding)

@@ -122,9 +122,8 @@ def _after_batch(state: RangeState, calls_per_step: int, keeps_events: bool) -> 
     calls, memory = tf.floor(state.calls), state.calls % 1
     doubts = tf.nn.relu(calls / calls_per_step - _OUTLIERS)
     evidence = tf.where(is_surprising, state.batches / _DOUBT**doubts, state.batches)
-    held_outliers = (
-        (evidence <= _OUTLIERS) & (needed_width > 0) & (needed_width * _FAR_WIDER < width)
-    )
+    is_far_wider = (needed_width > 0) & (needed_width * _FAR_WIDER < width)
+    held_outliers = (evidence <= _OUTLIERS) & is_far_wider
     restarts = (evidence < 1) | held_outliers | (is_surprising & tf.equal(width, 0))
 
     # However far out a batch lies, it counts as if it lay one width beyond the range.

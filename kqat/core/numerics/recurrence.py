@@ -6,12 +6,14 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core.numerics.grid import Grid, round_half_up
+from kqat.core.numerics.xla import Tensors, reals
 
-GATE_SCALE = 2.0**-12  # of what goes into the gates of a fused integer LSTM
+GATE_SCALE = 2.0**-12  # LiteRT's fused integer LSTM holds its gates' inputs at this scale
 
-Tensors = Sequence[tf.Tensor]
 # From the states, one frame of each sequence, and what is the same at all times: the next states.
 Step = Callable[[Tensors, Tensors, Tensors], Tensors]
+# A whole loop: from the number of steps, the initial states and the sequences, the states.
+Scan = Callable[[tf.Tensor, Tensors, Tensors], Tensors]
 
 
 def all_states(
@@ -38,24 +40,17 @@ def gradients_through_time(
     """
     count = tf.shape(history[0])[0] - 1
 
-    def retreat(time: tf.Tensor, later: Tensors, by_time: list, sums: Tensors) -> tuple:
+    def step_back(time: tf.Tensor, later: Tensors, by_time: list, sums: Tensors) -> tuple:
         states, frames = ([tf.gather(x, time) for x in each] for each in (history, sequences))
         local = [tf.identity(x) for x in fixed]
-        found = tf.gradients(
-            step(states, frames, local),
-            [*states, *reals(frames), *reals(local)],
-            list(later),
-            unconnected_gradients="zero",
-        )
+        sources = [*states, *reals(frames), *reals(local)]
+        following = step(states, frames, local)
+        found = tf.gradients(following, sources, list(later), unconnected_gradients="zero")
         each = map(tf.convert_to_tensor, found)
         own = [next(each) + tf.gather(gradient, time) for gradient in gradients]
         by_time = [array.write(time, next(each)) for array in by_time]
-        return (
-            time - 1,
-            _shaped_as(own, later),
-            by_time,
-            _shaped_as([s + next(each) for s in sums], sums),
-        )
+        totals = [total + next(each) for total in sums]
+        return time - 1, _shaped_as(own, later), by_time, _shaped_as(totals, sums)
 
     start = (
         count - 1,
@@ -63,7 +58,7 @@ def gradients_through_time(
         [_array(x[0], count) for x in reals(sequences)],
         [tf.zeros_like(x) for x in reals(fixed)],
     )
-    _, initial, by_time, sums = tf.while_loop(lambda time, *_: time >= 0, retreat, start)
+    _, initial, by_time, sums = tf.while_loop(lambda time, *_: time >= 0, step_back, start)
     return [*initial, *(array.stack() for array in by_time), *sums]
 
 
@@ -89,11 +84,7 @@ def snap_in_loop(z: tf.Tensor, grid: Grid) -> tf.Tensor:
 
 
 def in_streams(
-    scan: Callable[[tf.Tensor, Tensors, Tensors], Tensors],
-    count: tf.Tensor,
-    starts: Tensors,
-    rows: Tensors,
-    streams: int,
+    scan: Scan, count: tf.Tensor, starts: Tensors, rows: Tensors, streams: int
 ) -> list[tf.Tensor]:
     """A scan of rows in which each example goes on from the one that is `streams` before it."""
     examples = starts[0].shape[0]
@@ -106,10 +97,6 @@ def in_streams(
     joined = [picked(x, np.minimum(order, examples - 1)) for x in rows]
     results = scan(count * pieces, [start[:streams] for start in starts], joined)
     return [picked(y, np.argsort(order)[:examples]) for y in results]
-
-
-def reals(tensors: Tensors) -> list[tf.Tensor]:
-    return [x for x in tensors if x.dtype.is_floating]
 
 
 def _array(frame: tf.Tensor, count: tf.Tensor) -> tf.TensorArray:
@@ -150,11 +137,10 @@ def dropout_factors(
 ) -> tf.Tensor:
     """Rows of factors that are the same for all of an example's frames. `sizes` counts both."""
     each = [sizes[0], *shape]
-    factors = (
-        tf.cast(tf.random.uniform(each) >= rate, tf.float32) / (1 - rate)
-        if draws
-        else tf.ones(each)
-    )
+    if draws:
+        factors = tf.cast(tf.random.uniform(each) >= rate, tf.float32) / (1 - rate)
+    else:
+        factors = tf.ones(each)
     return tf.repeat(tf.cast(factors / _FACTOR_UNIT, tf.int32), sizes[1], 0)
 
 

@@ -12,8 +12,8 @@ import tensorflow as tf
 # Training leaves no weight at exactly zero, so a few percent of zeros were put there.
 _LEAST_SPARSITY = 0.05
 _LEAST_ZEROS = 4
-_MOST_CLUSTERS = 256
-_LEAST_CHANNELS = 4
+_MOST_CLUSTERS = 256  # in a whole kernel: as many as one byte can index
+_LEAST_CHANNELS = 4  # from this many, equal counts of values in all channels are no accident
 _MOST_CLUSTERS_A_CHANNEL = 32
 
 
@@ -61,18 +61,12 @@ class Structure:
     def __str__(self) -> str:
         zeros = np.mean(self.groups == 0)
         pruned = [f"{zeros:.0%} pruned"] if zeros else []
-        return ", ".join(
-            [*pruned, f"{self.groups.max()} clusters"] if self.is_clustered else pruned
-        )
+        clustered = [f"{self.groups.max()} clusters"] if self.is_clustered else []
+        return ", ".join(pruned + clustered)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            "groups": base64.b64encode(
-                zlib.compress(self.groups.astype("<u4").tobytes(), 1)
-            ).decode(),
-            "shape": list(self.groups.shape),
-            "is_clustered": self.is_clustered,
-        }
+        text = base64.b64encode(zlib.compress(self.groups.astype("<u4").tobytes(), 1)).decode()
+        return {"groups": text, "shape": list(self.groups.shape), "is_clustered": self.is_clustered}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Structure":
@@ -95,13 +89,13 @@ def find_structure(kernel: np.ndarray, is_table: bool = False) -> Structure | No
         zeros &= ~zeros.all(1, keepdims=True)
     is_pruned = zeros.sum() >= max(_LEAST_ZEROS, _LEAST_SPARSITY * zeros.size)
     clusters = _clusters(matrix)
-    if (not is_pruned and clusters is None) or _is_a_start(matrix):
+    if (not is_pruned and clusters is None) or _is_from_initializer(matrix):
         return None
     groups = ~zeros if clusters is None else clusters
     return Structure(_compact(groups.reshape(kernel.shape)), clusters is not None)
 
 
-def _is_a_start(matrix: np.ndarray) -> bool:
+def _is_from_initializer(matrix: np.ndarray) -> bool:
     """Whether an initializer made it: zeros, a constant, an identity or a bilinear filter.
 
     Those give each channel the same values, or none at all.
@@ -117,18 +111,21 @@ def _clusters(matrix: np.ndarray) -> np.ndarray | None:
     # The first column is a cheap way to turn most kernels down.
     if len(np.unique(matrix[:, 0])) > _MOST_CLUSTERS + 1:
         return None
-    whole = _numbered(matrix, _MOST_CLUSTERS)
+    whole = _number_values(matrix, _MOST_CLUSTERS)
     if whole is not None:
         return whole
     first = matrix[:, 0]
-    if first.any() and _numbered(first, _MOST_CLUSTERS_A_CHANNEL, needs_only_a_pair=True) is None:
+    if (
+        first.any()
+        and _number_values(first, _MOST_CLUSTERS_A_CHANNEL, needs_only_a_pair=True) is None
+    ):
         return None
     # A small kernel may have nearly as many clusters as weights. Chance gives no channel a pair.
     counts = {len(np.unique(column[column != 0])) for column in matrix.T}
     is_regular = len(counts) == 1 and matrix.shape[1] >= _LEAST_CHANNELS
     groups, taken = np.zeros(matrix.shape, np.int64), 0
     for channel, column in enumerate(matrix.T):
-        numbers = _numbered(column, _MOST_CLUSTERS_A_CHANNEL, needs_only_a_pair=is_regular)
+        numbers = _number_values(column, _MOST_CLUSTERS_A_CHANNEL, needs_only_a_pair=is_regular)
         if numbers is None:
             return None
         groups[:, channel] = np.where(numbers > 0, numbers + taken, 0)
@@ -136,13 +133,14 @@ def _clusters(matrix: np.ndarray) -> np.ndarray | None:
     return groups
 
 
-def _numbered(weights: np.ndarray, most: int, needs_only_a_pair: bool = False) -> np.ndarray | None:
+def _number_values(
+    weights: np.ndarray, most: int, needs_only_a_pair: bool = False
+) -> np.ndarray | None:
     """The number of each weight's value, from 1, with 0 for zero. None unless values repeat."""
     values = np.unique(weights[weights != 0])
     count = np.count_nonzero(weights)
-    if len(values) > min(most, count - 1 if needs_only_a_pair else count / 2) or _is_fine_grid(
-        values
-    ):
+    limit = min(most, count - 1 if needs_only_a_pair else count / 2)
+    if len(values) > limit or _is_fine_grid(values):
         return None
     return np.where(weights == 0, 0, np.searchsorted(values, weights) + 1)
 

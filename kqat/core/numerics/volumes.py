@@ -27,7 +27,7 @@ class Window(NamedTuple):
         return total // 2, total - total // 2
 
 
-def _sizes(x: tf.Tensor) -> list:
+def sizes_of(x: tf.Tensor) -> list:
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
@@ -36,7 +36,7 @@ def stacked_planes(x: tf.Tensor, window: Window, group_size: int) -> tf.Tensor:
 
     They are in the order of groups, then taps, then a group's channels.
     """
-    batch, depth, height, width, channels = _sizes(x)
+    batch, depth, height, width, channels = sizes_of(x)
     grouped = tf.reshape(x, [batch, depth, -1, group_size])
     padded = tf.pad(grouped, [(0, 0), window.padding(depth), (0, 0), (0, 0)])
     starts = range(0, window.reach, window.dilation)
@@ -52,23 +52,19 @@ def plane_kernel(kernel: Any) -> tf.Tensor:
 
 def as_volumes(planes: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """Images that hold each example's depths in turn, as the examples of `like`."""
-    return tf.reshape(planes, [_sizes(like)[0], -1, *_sizes(planes)[1:]])
+    return tf.reshape(planes, [sizes_of(like)[0], -1, *sizes_of(planes)[1:]])
 
 
 def pooled(
-    pool: Callable[..., tf.Tensor],
-    x: tf.Tensor,
-    window: Sequence[int],
-    strides: Sequence[int],
-    padding: str,
+    pool: Callable, x: tf.Tensor, window: Sequence[int], strides: Sequence[int], padding: str
 ) -> tf.Tensor:
     """A 3-D pool by a 2-D one: within each plane, and then across the planes."""
-    _, depth, height, width, channels = _sizes(x)
+    _, depth, height, width, channels = sizes_of(x)
     planes = tf.reshape(x, [-1, height, width, channels])
     if max(*window[1:], *strides[1:]) > 1:
         planes = pool(planes, window[1:], strides[1:], padding)
-    _, height, width, _ = _sizes(planes)
+    _, height, width, _ = sizes_of(planes)
     columns = tf.reshape(planes, [-1, depth, height * width, channels])
     if max(window[0], strides[0]) > 1:
         columns = pool(columns, (window[0], 1), (strides[0], 1), padding)
-    return tf.reshape(columns, [-1, _sizes(columns)[1], height, width, channels])
+    return tf.reshape(columns, [-1, sizes_of(columns)[1], height, width, channels])

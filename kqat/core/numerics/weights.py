@@ -3,38 +3,23 @@
 A kernel here is a matrix with one column for each output channel.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.numerics.grid import (
-    MAX_MULTIPLIER,
-    Grid,
-    choose,
-    column_extremes,
-    grid_over,
-    round_half_up,
-    snap,
-    snap_learning_range,
-    straight_through,
-)
+from kqat.core.numerics import grid as grids
+from kqat.core.numerics import xla
+from kqat.core.numerics.grid import Flag, Grid, choose, round_half_up
 from kqat.core.numerics.row_scales import row_scales
-from kqat.core.numerics.xla import (
-    Run,
-    run_fused,
-    run_in_passes,
-    run_plain,
-    shaped_like,
-    with_gradient,
-)
+from kqat.core.numerics.xla import Run, Tensors
 from kqat.core.tensor_format import TensorFormat
 
-MIN_WEIGHT_SCALE = 1e-7
+MIN_WEIGHT_SCALE = 1e-7  # so that a channel of zeros has a grid too
 # Leaves the int32 accumulator room for the products, and is exact in float32.
 MAX_BIAS_CODE = 2.0**23
-# Of the sizes of a channel's codes: the rest of that accumulator, at the greatest 8-bit input.
+# The greatest sum of the magnitudes of one channel's codes. Times the greatest 8-bit input, it
+# fills what the bias leaves of the accumulator.
 _MOST_CODE_SUM = (2**31 - 2 * MAX_BIAS_CODE) / 255
 
 
@@ -45,21 +30,29 @@ class Parameters(NamedTuple):
     bias: tf.Tensor | None = None
     gamma: tf.Tensor | None = None
     beta: tf.Tensor | None = None
-    log_stretch: tf.Tensor | None = None  # of the range, relative to the kernel's extremes
+    log_stretch: tf.Tensor | None = None
     mean: tf.Tensor | None = None
     variance: tf.Tensor | None = None
+    epsilon: float = 0.0
 
 
-_FIELDS, _LEARNED = len(Parameters._fields), Parameters._fields.index("mean")
+_LEARNED = Parameters._fields.index("mean")  # the fields before this one get gradients
 
 
-def fold(p: Parameters, epsilon: float) -> tuple[tf.Tensor, tf.Tensor]:
+class _Step(NamedTuple):
+    input_grid: tf.Tensor
+    form: TensorFormat
+    live: Flag
+    rounding: Flag
+
+
+def fold(p: Parameters) -> tuple[tf.Tensor, tf.Tensor]:
     """The gain on each column and the bias that stand in for BN on its moving statistics."""
     ones = tf.ones(tf.shape(p.matrix)[1:])
     bias = ones * 0 if p.bias is None else p.bias
     if p.variance is None:
         return ones, bias
-    gain = p.gamma * tf.math.rsqrt(p.variance + epsilon)
+    gain = p.gamma * tf.math.rsqrt(p.variance + p.epsilon)
     return gain, p.beta + gain * (bias - p.mean)
 
 
@@ -69,10 +62,10 @@ def weight_grid(
     bias: tf.Tensor,
     input_grid: Grid,
     form: TensorFormat,
-    run: Run = run_plain,
+    run: Run = xla.run_plain,
 ) -> Grid:
     """The grid of `p.matrix * gain`, coarse enough that no sum can overflow its accumulator."""
-    least, greatest = run(column_extremes, p.matrix)
+    least, greatest = run(grids.column_extremes, p.matrix)
     if form.symmetric:
         high = tf.maximum(greatest, -least) * tf.abs(gain)
         low = -high
@@ -92,24 +85,23 @@ def weight_grid(
         low, high, floor = tf.reduce_min(low), tf.reduce_max(high), tf.reduce_max(floor)
     low, high, floor = map(tf.stop_gradient, (low, high, floor))
     if form.is_table:
-        multiples, unit = row_scales(high, form.bits)
-        return grid_over(0 * low, 0 * high, form, tf.maximum(multiples * unit, floor))
+        multiples, unit = row_scales(high, form)
+        return grids.grid_over(0 * low, 0 * high, form, tf.maximum(multiples * unit, floor))
     if p.log_stretch is not None:
         low, high = low * tf.exp(p.log_stretch), high * tf.exp(p.log_stretch)
-    return grid_over(low, high, form, floor)
+    return grids.grid_over(low, high, form, floor)
 
 
 def round_bias(bias: tf.Tensor, input_grid: Grid, weight_scale: tf.Tensor) -> tf.Tensor:
     """The bias on the accumulator's grid, whose scale is the input's times the kernel's."""
     scale = tf.stop_gradient(input_grid.scale * weight_scale)
-    rounded = straight_through(round_half_up(bias / scale) * scale, bias)
+    rounded = grids.straight_through(round_half_up(bias / scale) * scale, bias)
     return tf.where(input_grid.active > 0, rounded, bias)
 
 
 def least_output_scale(input_grid: tf.Tensor, weight_scales: tf.Tensor) -> tf.Tensor:
     """The finest grid to which an integer kernel can rescale its sums."""
-    grid = Grid.unpack(input_grid)
-    unit = grid.scale * grid.active / MAX_MULTIPLIER
+    unit = Grid.unpack(input_grid).active_scale / grids.MAX_MULTIPLIER
     return tf.stop_gradient(tf.reduce_max(weight_scales) * unit)
 
 
@@ -134,45 +126,36 @@ def unfold(rounded: tf.Tensor, matrix: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
 
 
 def training_weights(
-    p: Parameters,
-    input_grid: tf.Tensor,
-    form: TensorFormat,
-    epsilon: float,
-    live: tf.Tensor | bool,
-    rounding: tf.Tensor | bool,
-) -> list[tf.Tensor]:
-    """The matrix and bias that a training step uses, and the `least_output_scale`.
-
-    With `live` BN the matrix is not folded, and the bias is of no use.
-    """
-    arguments = (*p, input_grid, form, epsilon, live, rounding)
-    matrix, bias, least = run_in_passes(_forward, *arguments)
+    p: Parameters, input_grid: tf.Tensor, form: TensorFormat, live: Flag, rounding: Flag
+) -> Tensors:
+    step = _Step(input_grid, form, live, rounding)
+    matrix, bias, least = xla.run_in_passes(_forward, p, step)
     bias.set_shape(p.matrix.shape[1:])
-    results = [shaped_like(matrix, p.matrix), bias]
+    results = [xla.shaped_like(matrix, p.matrix), bias]
 
-    def backward(_: object, gradients: Sequence[tf.Tensor]) -> Sequence[tf.Tensor | None]:
-        return run_in_passes(_backward, *arguments, *gradients)
+    def backward(_: object, upstream: Tensors) -> Tensors:
+        return xla.run_in_passes(_backward, p, step, tuple(upstream))
 
     if p.log_stretch is None and (live is True or p.mean is None):
         # Rounding passes the gradient straight through, and nothing is folded.
         count = 1 if p.bias is None else 2
-        results[:count] = with_gradient(lambda: results[:count], lambda _, g: g, p[:count])
+        results[:count] = xla.with_gradient(lambda: results[:count], lambda _, g: g, p[:count])
     else:
-        results = with_gradient(lambda: results, backward, p[:_LEARNED])
+        results = xla.with_gradient(lambda: results, backward, p[:_LEARNED])
     return [*results, tf.stop_gradient(least)]
 
 
-def _forward(run: Run, *arguments: tf.Tensor) -> list[tf.Tensor]:
-    *fields, packed, form, epsilon, live, rounding = arguments
-    p, input_grid = Parameters(*fields), Grid.unpack(packed)
-    deployed_gain, bias = fold(p, epsilon)
+def _forward(run: Run, p: Parameters, step: _Step) -> Tensors:
+    packed, form, live, rounding = step
+    input_grid = Grid.unpack(packed)
+    deployed_gain, bias = fold(p)
     live_gain = tf.ones_like(bias) if form.ignores_gain else tf.stop_gradient(deployed_gain)
     gain = choose(live, live_gain, deployed_gain)
     grid = weight_grid(p, gain, choose(live, 0 * bias, bias), input_grid, form, run)
     if p.log_stretch is None:
-        matrix = run(_snapped, p.matrix, gain, rounding, *grid[:3], 1 / grid.scale)
+        matrix = run(_round, p.matrix, gain, rounding, grid, 1 / grid.scale)
     else:
-        matrix = run(_snapped_learning_range, p.matrix, gain, rounding, *grid[:3])
+        matrix = run(_round_learning_range, p.matrix, gain, rounding, grid)
     if live is not False and not form.ignores_gain:
         matrix = choose(live, run(unfold, matrix, p.matrix, live_gain), matrix)
     bias = choose(rounding, round_bias(bias, input_grid, grid.scale), bias)
@@ -180,72 +163,58 @@ def _forward(run: Run, *arguments: tf.Tensor) -> list[tf.Tensor]:
     return [matrix, bias, least_output_scale(packed, choose(live, scale, grid.scale))]
 
 
-def _snapped(
-    matrix: tf.Tensor,
-    gain: tf.Tensor,
-    rounding: tf.Tensor | bool,
-    scale: tf.Tensor,
-    low: tf.Tensor,
-    high: tf.Tensor,
-    inverse_scale: tf.Tensor,
+def _round(
+    matrix: tf.Tensor, gain: tf.Tensor, rounding: Flag, grid: Grid, inverse_scale: tf.Tensor
 ) -> tf.Tensor:
     folded = matrix * gain
-    rounded = round_half_up(tf.minimum(tf.maximum(folded, low), high) * inverse_scale) * scale
-    return choose(rounding, rounded, folded)
+    clipped = tf.minimum(tf.maximum(folded, grid.low), grid.high)
+    return choose(rounding, round_half_up(clipped * inverse_scale) * grid.scale, folded)
 
 
-def _snapped_learning_range(
-    matrix: tf.Tensor, gain: tf.Tensor, rounding: tf.Tensor | bool, *grid: tf.Tensor
+def _round_learning_range(
+    matrix: tf.Tensor, gain: tf.Tensor, rounding: Flag, grid: Grid
 ) -> tf.Tensor:
     folded = matrix * gain
-    return choose(rounding, snap_learning_range(folded, Grid(*grid)), folded)
+    return choose(rounding, grids.snap_learning_range(folded, grid), folded)
 
 
-def _backward(run: Run, *arguments: tf.Tensor) -> list[tf.Tensor | None]:
-    p, (*_, epsilon, live, _, d_matrix, d_bias) = Parameters(*arguments[:_FIELDS]), arguments
+def _backward(run: Run, p: Parameters, step: _Step, upstream: Tensors) -> Tensors:
     if p.log_stretch is not None:
-        return run(_by_differentiating, *arguments)
+        return run(_by_differentiating, p, step, upstream)
     # Rounding passes the gradient straight through, which leaves that of folding.
-    gain, bias = fold(p, epsilon)
-    d_gain = choose(live, tf.zeros_like(gain), run(_column_products, d_matrix, p.matrix))
+    (d_matrix, d_bias), (gain, bias) = upstream, fold(p)
+    d_gain = choose(step.live, tf.zeros_like(gain), run(_column_products, d_matrix, p.matrix))
     d_vectors = _gradients([gain, bias], p[1:_LEARNED], [d_gain, d_bias])
-    return [d_matrix * choose(live, tf.ones_like(gain), gain), *d_vectors]
+    return [d_matrix * choose(step.live, tf.ones_like(gain), gain), *d_vectors]
 
 
 def _column_products(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(a * b, 0)
 
 
-def _by_differentiating(*arguments: tf.Tensor) -> list[tf.Tensor | None]:
+def _by_differentiating(p: Parameters, step: _Step, upstream: Tensors) -> Tensors:
     """Differentiate the forward pass anew. XLA drops what the gradients do not depend on."""
-    *forward, d_matrix, d_bias = arguments
-    return _gradients(_forward(run_plain, *forward)[:2], forward[:_LEARNED], [d_matrix, d_bias])
+    return _gradients(_forward(xla.run_plain, p, step)[:2], p[:_LEARNED], list(upstream))
 
 
-def _gradients(
-    results: list[tf.Tensor], sources: Sequence[tf.Tensor | None], upstream: list[tf.Tensor]
-) -> list[tf.Tensor | None]:
+def _gradients(results: Tensors, sources: Tensors, upstream: Tensors) -> Tensors:
     present = [source for source in sources if source is not None]
     found = iter(tf.gradients(results, present, upstream, unconnected_gradients="zero"))
     return [None if source is None else next(found) for source in sources]
 
 
-def least_error_stretch(p: Parameters, form: TensorFormat, epsilon: float) -> np.ndarray:
-    """The `log_stretch` at which the folded kernel's squared rounding error is least."""
-    gain, bias = fold(p, epsilon)
+def least_error_stretch(p: Parameters, form: TensorFormat) -> np.ndarray:
+    gain, bias = fold(p)
     gain = tf.ones_like(gain) if form.ignores_gain else gain
     candidates = np.log(np.linspace(1.0, 0.2, 33, dtype=np.float32))
-    errors = [
-        run_fused(_rounding_error, p.matrix, gain, 0 * bias, tf.constant(candidate), form)
-        for candidate in candidates
-    ]
+    stretched = (Parameters(p.matrix, log_stretch=tf.constant(x)) for x in candidates)
+    errors = [xla.run_fused(_rounding_error, each, gain, 0 * bias, form) for each in stretched]
     return candidates[np.argmin(errors, axis=0)]
 
 
 def _rounding_error(
-    matrix: tf.Tensor, gain: tf.Tensor, bias: tf.Tensor, log_stretch: tf.Tensor, form: TensorFormat
+    p: Parameters, gain: tf.Tensor, bias: tf.Tensor, form: TensorFormat
 ) -> tf.Tensor:
-    p = Parameters(matrix, log_stretch=log_stretch)
     grid = weight_grid(p, gain, bias, Grid(1.0, 0.0, 0.0), form)
-    error = tf.square(snap(matrix * gain, grid) - matrix * gain)
+    error = tf.square(grids.snap(p.matrix * gain, grid) - p.matrix * gain)
     return tf.reduce_sum(error, 0 if form.per_channel else None)

@@ -15,6 +15,7 @@ _USUAL_SIZE = 32  # stands for a dimension that is left open, such as the batch
 _ONE_COPY = {"_noinline": True}
 
 Run = Callable[..., Any]  # `run_fused` or `run_plain`
+Tensors = Sequence[tf.Tensor]
 
 
 @functools.cache
@@ -36,26 +37,20 @@ def on_cpu() -> bool:
 
 @functools.cache
 def _compiled(function: Callable[..., Any], slots: tuple[Any, ...], jit: bool, inline: bool) -> Any:
-    is_tensor = [isinstance(slot, tf.TensorSpec) for slot in slots]
+    leaves = tf.nest.flatten(slots)
 
     def with_constants(*tensors: tf.Tensor) -> Any:
         remaining = iter(tensors)
-        return function(
-            *(next(remaining) if t else s for s, t in zip(slots, is_tensor, strict=True))
-        )
+        filled = [next(remaining) if isinstance(x, tf.TensorSpec) else x for x in leaves]
+        return function(*tf.nest.pack_sequence_as(slots, filled))
 
     with_constants.__name__ = function.__name__.strip("_")
-    signature = [slot for slot in slots if isinstance(slot, tf.TensorSpec)]
+    signature = [leaf for leaf in leaves if isinstance(leaf, tf.TensorSpec)]
+    attributes = None if jit or inline else _ONE_COPY
+    trace = tf.function(jit_compile=jit, autograph=False, experimental_attributes=attributes)
     # Concrete, or TensorFlow would take the many variants for one function that keeps retracing.
     with tf.init_scope():
-        traced = tf.function(
-            with_constants,
-            signature,
-            jit_compile=jit,
-            autograph=False,
-            experimental_attributes=None if jit or inline else _ONE_COPY,
-        )
-        return traced.get_concrete_function()
+        return trace(with_constants).get_concrete_function(*signature)
 
 
 def run_fused(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -70,12 +65,15 @@ def run_traced(
     function: Callable[..., Any], arguments: Sequence[Any], jit: bool, inline: bool = False
 ) -> Any:
     """The same, as a plain graph unless `jit`. With `inline`, that becomes part of the caller's."""
-    slots = tuple(
-        tf.TensorSpec([None] * a.shape.rank, a.dtype) if tf.is_tensor(a) else a for a in arguments
-    )
+    slots = tf.nest.map_structure(_open_spec, tuple(arguments))
+    tensors = filter(tf.is_tensor, tf.nest.flatten(arguments))
     # Unlike a call of the function itself, this one is hidden from tapes, which would make the
     # kernel return all its intermediate values.
-    return _compiled(function, slots, jit, inline).inference_fn(*filter(tf.is_tensor, arguments))
+    return _compiled(function, slots, jit, inline).inference_fn(*tensors)
+
+
+def _open_spec(leaf: Any) -> Any:
+    return tf.TensorSpec([None] * leaf.shape.rank, leaf.dtype) if tf.is_tensor(leaf) else leaf
 
 
 def run_small(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -88,21 +86,22 @@ def run_inline(function: Callable[..., Any], *arguments: Any) -> Any:
     return run_traced(function, arguments, xla_available() and not on_cpu(), inline=True)
 
 
-def run_in_passes(function: Callable[..., Any], large: tf.Tensor, *arguments: Any) -> Any:
-    """Call `function(run, large, *arguments)`, which makes each pass over `large` through `run`.
+def run_in_passes(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function(run, *arguments)`, which makes each pass over `large` through `run`.
 
     On a CPU, XLA takes some 60 ms to compile each loop, however short, for each shape. So only
     those passes are kernels there, and only if the tensor is large. Elsewhere all is one kernel.
     """
     if not on_cpu():
-        return run_whole(function, large, *arguments)
-    is_large = xla_available() and _usual_size(large) >= FUSED_SIZE
-    return run_traced(function, (run_fused if is_large else run_plain, large, *arguments), False)
+        return run_whole(function, *arguments)
+    is_large = xla_available() and _usual_size(tf.nest.flatten(arguments)[0]) >= FUSED_SIZE
+    return run_traced(function, (run_fused if is_large else run_plain, *arguments), False)
 
 
-def run_whole(function: Callable[..., Any], large: tf.Tensor, *arguments: Any) -> Any:
+def run_whole(function: Callable[..., Any], *arguments: Any) -> Any:
     """The same for a function that is little else than its passes: as one kernel, or none."""
-    return run_traced(function, (run_plain, large, *arguments), _repays_one_kernel(large))
+    is_fused = _repays_one_kernel(tf.nest.flatten(arguments)[0])
+    return run_traced(function, (run_plain, *arguments), is_fused)
 
 
 def has_costly_calls(x: tf.Tensor) -> bool:
@@ -128,33 +127,25 @@ def run_plain(function: Callable[..., Any], *arguments: Any) -> Any:
 def run_pointwise(function: Callable[..., tf.Tensor], x: tf.Tensor, **options: Any) -> tf.Tensor:
     """`function(x, **options)` and its gradient, each in one pass over the values."""
     constants = function, tuple(options.items())
+    result = shaped_like(run_whole(_pointwise, x, *constants), x)
 
-    def forward() -> list[tf.Tensor]:
-        return [shaped_like(run_whole(_one_pass, x, _applied, *constants), x)]
+    def backward(_: object, upstream: Tensors) -> Tensors:
+        return [run_whole(_pointwise_gradient, x, upstream[0], *constants)]
 
-    def backward(_: object, upstream: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [run_whole(_one_pass, x, _pulled_back, upstream[0], *constants)]
-
-    return with_gradient(forward, backward, [x])[0]
+    return with_gradient(lambda: [result], backward, [x])[0]
 
 
-def _one_pass(run: Run, x: tf.Tensor, loop: Callable[..., tf.Tensor], *others: Any) -> tf.Tensor:
-    return run(loop, x, *others)
-
-
-def _applied(x: tf.Tensor, function: Callable[..., tf.Tensor], options: tuple) -> tf.Tensor:
+def _pointwise(_: Run, x: tf.Tensor, function: Callable, options: tuple) -> tf.Tensor:
     return function(x, **dict(options))
 
 
-def _pulled_back(x: tf.Tensor, upstream: tf.Tensor, *constants: Any) -> tf.Tensor:
+def _pointwise_gradient(run: Run, x: tf.Tensor, upstream: tf.Tensor, *constants: Any) -> tf.Tensor:
     # No tape records while a kernel is traced.
-    return tf.gradients(_applied(x, *constants), x, upstream)[0]
+    return tf.gradients(_pointwise(run, x, *constants), x, upstream)[0]
 
 
 def with_gradient(
-    forward: Callable[[], Sequence[tf.Tensor]],
-    backward: Callable[[Sequence[tf.Tensor], Sequence[tf.Tensor]], Sequence[tf.Tensor | None]],
-    sources: Sequence[tf.Tensor | None],
+    forward: Callable[[], Tensors], backward: Callable[..., Tensors], sources: Tensors
 ) -> list[tf.Tensor]:
     """The results of `forward()`. `backward(results, their gradients)` gives those of `sources`."""
     present = [i for i, source in enumerate(sources) if source is not None]
@@ -177,3 +168,7 @@ def shaped_like(result: tf.Tensor | None, model: tf.Tensor) -> tf.Tensor:
     if result is not None:
         result.set_shape(model.shape)
     return result
+
+
+def reals(tensors: Tensors) -> list[tf.Tensor]:
+    return [x for x in tensors if x.dtype.is_floating]

@@ -4,7 +4,7 @@ Weights are rounded and grids are worked out before the loop, so a step only com
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,12 +13,11 @@ import tensorflow as tf
 from kqat.core.numerics import recurrence
 from kqat.core.numerics.grid import Grid, clamped
 from kqat.core.numerics.linear import Linear
-from kqat.core.numerics.recurrence import Tensors, as_rows, by_time, reals, snap_in_loop
-from kqat.core.numerics.xla import run_traced, with_gradient, xla_available
+from kqat.core.numerics.recurrence import as_rows, by_time, snap_in_loop
+from kqat.core.numerics.xla import Tensors, reals, run_traced, with_gradient, xla_available
 from kqat.ir.program import apply
-from kqat.layers.base import Site
-
-KERNEL, BIAS = 1, 2  # among a linear layer's operands
+from kqat.layers.linear_weights import BIAS
+from kqat.layers.site import Site
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class LoopKernel:
+class CompiledLoop:
     """All that a step is compiled from. Equal ones share one trace.
 
     Attributes:
@@ -57,7 +56,7 @@ class LoopKernel:
     sequences: Sequence[int]
     first_state: int
     feedbacks: Sequence[int]
-    shapes: Sequence[Sequence[int | None]] = field(default=())
+    shapes: Sequence[Sequence[int | None]] = ()
 
     @cached_property
     def key(self) -> str:
@@ -67,24 +66,24 @@ class LoopKernel:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, LoopKernel) and self.key == other.key
+        return isinstance(other, CompiledLoop) and self.key == other.key
 
     def states(
         self, count: tf.Tensor, starts: Tensors, sequences: Tensors, fixed: Tensors, jit: bool
     ) -> list[tf.Tensor]:
         """Each state as [time, example, ...], from its start to its end, with its gradient."""
         rows = [(None, *x.shape[1:]) for x in (*starts, *sequences)]
-        kernel = replace(self, shapes=[*rows, *(tuple(x.shape) for x in fixed)])
+        loop = replace(self, shapes=[*rows, *(tuple(x.shape) for x in fixed)])
         jit = jit and xla_available()
         # XLA needs the number of steps as a size, and not as a value.
         operands = [tf.zeros([count, 0]), *starts, *sequences, *fixed]
 
         def forward() -> list[tf.Tensor]:
-            results = run_traced(_forward, [kernel, *operands], jit)
+            results = run_traced(_forward, [loop, *operands], jit)
             return [tf.ensure_shape(y, (None, *row)) for y, row in zip(results, rows, strict=False)]
 
         def backward(results: Tensors, gradients: Tensors) -> Tensors:
-            return run_traced(_backward, [kernel, *operands, *results, *gradients], jit)
+            return run_traced(_backward, [loop, *operands, *results, *gradients], jit)
 
         return with_gradient(forward, backward, reals(operands[1:]))
 
@@ -99,12 +98,14 @@ class LoopKernel:
         slots.update(enumerate(states, self.first_state))
         for slot, stage in enumerate(self.stages, self.first_state + len(states)):
             if slot not in slots:
-                slots.update(self._gates(stage, slots))
+                slots.update(self._split_gates(stage, slots))
             if slot not in slots:
-                slots[slot] = _run(stage, [slots.get(source) for source in stage.inputs], fixed)
+                slots[slot] = _run_stage(
+                    stage, [slots.get(source) for source in stage.inputs], fixed
+                )
         return [slots[slot] for slot in self.feedbacks]
 
-    def _gates(self, first: Stage, slots: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
+    def _split_gates(self, first: Stage, slots: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
         """The results of all the stages that slice `first`'s input, if together they split it.
 
         The gradient of a split is one concatenation. That of each slice is a padded copy.
@@ -115,7 +116,7 @@ class LoopKernel:
         spans = {
             slot: span
             for slot, stage in enumerate(self.stages, self.first_state + len(self.feedbacks))
-            if stage.inputs == first.inputs and (span := _columns(stage, whole.shape))
+            if stage.inputs == first.inputs and (span := _sliced_columns(stage, whole.shape))
         }
         order = sorted(spans, key=spans.__getitem__)
         if [column for slot in order for column in spans[slot]] != list(range(whole.shape[-1])):
@@ -124,25 +125,25 @@ class LoopKernel:
         return dict(zip(order, parts, strict=True))
 
 
-def _forward(kernel: LoopKernel, clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
-    count, (starts, rows, fixed) = tf.shape(clock)[0], kernel.split(tensors)
+def _forward(loop: CompiledLoop, clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    count, (starts, rows, fixed) = tf.shape(clock)[0], loop.split(tensors)
     sequences = [by_time(x, count) for x in rows]
-    return recurrence.all_states(kernel.step, count, starts, sequences, fixed)
+    return recurrence.all_states(loop.step, count, starts, sequences, fixed)
 
 
-def _backward(kernel: LoopKernel, clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
-    count, (starts, rows, fixed) = tf.shape(clock)[0], kernel.split(tensors)
-    pairs = zip(tensors[len(kernel.shapes) :], [*starts, *starts], strict=True)
+def _backward(loop: CompiledLoop, clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    count, (starts, rows, fixed) = tf.shape(clock)[0], loop.split(tensors)
+    pairs = zip(tensors[len(loop.shapes) :], [*starts, *starts], strict=True)
     later = [tf.ensure_shape(x, (None, *start.shape)) for x, start in pairs]
     history, gradients = later[: len(starts)], later[len(starts) :]
     sequences = [by_time(x, count) for x in rows]
-    found = recurrence.gradients_through_time(kernel.step, history, gradients, sequences, fixed)
+    found = recurrence.gradients_through_time(loop.step, history, gradients, sequences, fixed)
     in_time = slice(len(starts), len(starts) + len(reals(rows)))
     found[in_time] = map(as_rows, found[in_time])
     return found
 
 
-def _run(stage: Stage, inputs: Sequence[tf.Tensor | None], fixed: Tensors) -> tf.Tensor:
+def _run_stage(stage: Stage, inputs: Sequence[tf.Tensor | None], fixed: Tensors) -> tf.Tensor:
     site, op = stage.site, stage.site.record
     operands = [
         fixed[stage.prepared[index]]
@@ -150,7 +151,9 @@ def _run(stage: Stage, inputs: Sequence[tf.Tensor | None], fixed: Tensors) -> tf
         else site.program.only(index)(inputs, [])[0]
         for index in range(len(site.program.results))
     ]
-    step = 0.0 if stage.input_grid is None else _step_of(fixed[stage.input_grid])
+    step = 0.0
+    if stage.input_grid is not None:
+        step = Grid.unpack(tf.stop_gradient(fixed[stage.input_grid])).active_scale
     if op.inverts_variance:
         operands[0] = tf.maximum(operands[0], step / 2)
     if site.op == "Linear":
@@ -165,7 +168,7 @@ def _run(stage: Stage, inputs: Sequence[tf.Tensor | None], fixed: Tensors) -> tf
     return snap_in_loop(z, Grid.unpack(tf.stop_gradient(fixed[stage.grid])))
 
 
-def _columns(stage: Stage, shape: tf.TensorShape) -> list[int]:
+def _sliced_columns(stage: Stage, shape: tf.TensorShape) -> list[int]:
     """The positions on the last axis that a stage picks, if that is all it does."""
     site = stage.site
     has_weights = any(step.op == "Weight" for step in site.program.instructions)
@@ -178,8 +181,3 @@ def _columns(stage: Stage, shape: tf.TensorShape) -> list[int]:
         return []
     columns = np.int64(picked).reshape(-1, picked.shape[-1])[0] % shape[-1]
     return columns.tolist() if np.array_equal(picked, probe[..., columns]) else []
-
-
-def _step_of(packed: tf.Tensor) -> tf.Tensor:
-    grid = Grid.unpack(tf.stop_gradient(packed))
-    return grid.scale * grid.active

@@ -1,0 +1,151 @@
+"""x"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.core import compat
+from kqat.core.numerics import grid as grids
+from kqat.core.numerics import weights
+from kqat.core.numerics.grid import Flag, Grid, straight_through
+from kqat.core.numerics.weights import Parameters, fold
+from kqat.core.numerics.xla import Tensors
+from kqat.core.quantizers import CustomQuantizer, WeightQuantizer
+from kqat.core.tensor_format import TensorFormat
+
+_HIGHEST_CODE = TensorFormat(grids.NARROW).highest
+
+
+class DeployedWeights(NamedTuple):
+    kernel: tf.Tensor
+    grid: Grid
+    format: TensorFormat
+    bias: tf.Tensor
+
+
+class IntegerWeights(NamedTuple):
+    """A layer's weights as a file holds them. The real ones are `(kernel - zero_point) * scale`.
+
+    Attributes:
+        kernel: The codes, in Keras's layout.
+        scale: One for each output channel, a column with one for each row of a table, or just one.
+        zero_point: Likewise.
+        bits: The width that the codes fit in.
+        bias: Its codes. Their zero point is 0.
+        bias_scale: The input's scale times `scale`.
+    """
+
+    kernel: np.ndarray
+    scale: np.ndarray
+    zero_point: np.ndarray
+    bits: int
+    bias: np.ndarray
+    bias_scale: np.ndarray
+
+
+class KernelQuantizer:
+    def __init__(self, layer: Any) -> None:
+        self._linear, self._shape = layer.linear, layer.kernel_shape
+        self._shows_matrix = layer.shows_matrix
+        channels, view = layer.sites[0].shape[-1], compat.TfmotView(layer)
+        self.custom = None
+        if not isinstance(layer.quantizer, WeightQuantizer):
+            matrix = (self._shape.num_elements() // (channels or 1), channels)
+            shape = matrix if self._shows_matrix else tuple(self._shape)
+            self.custom = CustomQuantizer(layer.quantizer, shape, view)
+        self.builtin = WeightQuantizer() if self.custom else layer.quantizer
+        self.variables = self.builtin.build((channels,), "kernel", view)
+        self.format: TensorFormat = (self.custom and self.custom.format) or self.builtin.format
+
+    def fit_range(self, p: Parameters, widest: float, may_clip: bool) -> None:
+        if self.custom:
+            self.custom(self._as_shown(p.matrix * fold(p)[0]), True)
+        elif self.format.bits < 8:
+            stretch = weights.least_error_stretch(p, self.format) * may_clip
+            self.variables["log_stretch"].assign(np.minimum(stretch, np.float32(np.log(widest))))
+
+    def for_training(
+        self, p: Parameters, input_grid: tf.Tensor, live: Flag = False, rounding: Flag = True
+    ) -> Tensors:
+        if not self.custom:
+            return weights.training_weights(p, input_grid, self.format, live, rounding)
+        gain, bias = fold(p)
+        gain = grids.choose(live, tf.stop_gradient(gain), gain)
+        kernel, grid = self._round_custom(self.custom, p.matrix * gain, True)
+        matrix = self._linear.as_matrix(kernel)
+        matrix = grids.choose(live, weights.unfold(matrix, p.matrix, gain), matrix)
+        bias = weights.round_bias(bias, Grid.unpack(input_grid), grid.scale)
+        return matrix, bias, weights.least_output_scale(input_grid, grid.scale)
+
+    def deployed(self, p: Parameters, packed: tf.Tensor) -> DeployedWeights:
+        input_grid = Grid.unpack(packed)
+        gain, bias = fold(p)
+        if self.custom:
+            kernel, grid = self._round_custom(self.custom, p.matrix * gain, False)
+        else:
+            grid = weights.weight_grid(p, gain, bias, input_grid, self.format)
+            kernel = self._round(p.matrix if p.variance is None else p.matrix * gain, grid)
+        bias = weights.round_bias(bias, input_grid, grid.scale)
+        return DeployedWeights(kernel, grid, self.format, bias)
+
+    def integers(self, p: Parameters, packed: tf.Tensor, has_wide_input: bool) -> IntegerWeights:
+        kernel, grid, form, bias = self.deployed(p, packed)
+        scale, zero = (np.atleast_1d(x) for x in (grid.scale, grids.zero_point(grid, form)))
+        matrix = grids.to_codes(self._linear.as_matrix(kernel), scale, zero)
+        codes = self.as_kernel(matrix).numpy().astype(np.int8 if form.bits <= 8 else np.int16)
+        bias_scale = scale * Grid.unpack(packed).scale.numpy()
+        stored = np.iinfo(np.int64 if has_wide_input else np.int32)
+        bias = np.clip(grids.to_codes(bias, bias_scale, 0), stored.min, stored.max)
+        return IntegerWeights(codes, scale, zero, form.bits, bias.astype(stored.dtype), bias_scale)
+
+    def as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
+        return self._linear.as_kernel(matrix, self._shape)
+
+    def _as_shown(self, matrix: tf.Tensor) -> tf.Tensor:
+        return matrix if self._shows_matrix else self.as_kernel(matrix)
+
+    def _round(self, matrix: tf.Tensor, grid: Grid) -> tf.Tensor:
+        if self.format.is_table:  # by a division, so that ties fall as in its embedding
+            matrix = straight_through(grids.round_half_up(matrix / grid.scale) * grid.scale, matrix)
+        if self._has_marker:
+            return self.marked(self.as_kernel(matrix), grid)
+        return self.as_kernel(straight_through(grids.snap(matrix, grid), matrix))
+
+    @property
+    def _has_marker(self) -> bool:
+        # The converter refuses a per-channel FakeQuant elsewhere, and finds the grid without one.
+        return not self.format.per_channel or self._linear.kind in ("conv", "depthwise")
+
+    def marked(self, kernel: tf.Tensor, grid: Grid) -> tf.Tensor:
+        options = {"num_bits": self.format.bits, "narrow_range": self.format.narrow}
+        if not self._has_marker:
+            return kernel
+        if not self.format.per_channel:
+            return grids.fake_quant(kernel, grid, self.format)
+        fake_quant = tf.quantization.fake_quant_with_min_max_vars_per_channel
+        if self._linear.kind == "conv":
+            return fake_quant(kernel, grid.low, grid.high, **options)
+        spread = tf.reshape(kernel, [*self._shape[:-2], 1, -1])
+        return tf.reshape(fake_quant(spread, grid.low, grid.high, **options), self._shape)
+
+    def _round_custom(
+        self, custom: CustomQuantizer, matrix: tf.Tensor, training: bool
+    ) -> tuple[tf.Tensor, Grid]:
+        folded, form, as_matrix = self._as_shown(matrix), self.format, self._linear.as_matrix
+        kernel = custom(folded, training)
+        kernel = self.as_kernel(kernel) if self._shows_matrix else kernel
+        if custom.format is None:
+            p = Parameters(as_matrix(kernel))
+            grid = weights.weight_grid(p, 1.0, 0.0, Grid.unpack(grids.no_grid()), form)
+            return self._round(p.matrix, grid), grid
+        grid = custom.grid(folded)
+        if form.per_channel and not self._shows_matrix:
+            grid = Grid(*(as_matrix(tf.broadcast_to(field, self._shape))[0] for field in grid[:3]))
+        if form.lowest < -_HIGHEST_CODE and form.bits == grids.NARROW:
+            # Arm's kernels would overflow on the code -128. Only a symmetric grid is exported.
+            is_centred = tf.equal(grids.zero_point(grid, form), 0)
+            lowest = tf.where(is_centred, -_HIGHEST_CODE * grid.scale, grid.low)
+            rounded = as_matrix(kernel)
+            kernel = self.as_kernel(straight_through(tf.maximum(rounded, lowest), rounded))
+        return kernel, grid

@@ -1,0 +1,180 @@
+"""x"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from kqat.core import compat
+from kqat.core.data import feeding
+from kqat.core.errors import KqatError
+from kqat.ir.names import Names
+from kqat.ir.ops import Op
+from kqat.layers import FloatOperator, FloatRecurrence, QuantizedPart, Recurrence
+from kqat.layers.activation_grid import ActivationGrid, apply_epilogue
+from kqat.layers.base import Mode, QuantizedLayer, Signal, values_of
+from kqat.layers.kept import fill
+from kqat.layers.site import Site
+
+Key = int  # stands for one of the model's symbolic tensors
+
+
+@dataclass(frozen=True, eq=False)
+class LayerCall:
+    """One call of a layer, together with the shared grid that follows it, if one does."""
+
+    layer: Any
+    site_index: int
+    inputs: Sequence[Key]
+    outputs: Sequence[Key]
+    shared_grid: Any = None
+    prefix: str = ""
+    loop: Any = None
+
+    @property
+    def site(self) -> Site:
+        return self.layer.sites[self.site_index]
+
+    @property
+    def op(self) -> Op:
+        return self.site.record
+
+    @property
+    def name(self) -> str:
+        suffix = f"#{self.site_index + 1}" if self.site_index else ""
+        return self.prefix + self.layer.name + suffix
+
+    @property
+    def origin(self) -> str:
+        """The name of the float model's layer, as a `Rule` gives it."""
+        return next(iter(self.site.origins), self.layer.name)
+
+    @property
+    def grid(self) -> Any:
+        """The `ActivationGrid` that rounds its result, if it does not just inherit a grid."""
+        return self.shared_grid or self.layer.grid_at(self.site_index)
+
+    @property
+    def reads(self) -> Sequence[Key]:
+        """The inputs that the result depends on."""
+        program = self.site.program
+        results = program.results[:1] if self.op.passes_on else program.results
+        return [self.inputs[index] for index in program.inputs_of(results)]
+
+    def run(self, signals: Sequence[Signal], mode: Mode) -> list[Signal]:
+        results = self.layer.forward_all(signals, self.site_index, mode)
+        if self.shared_grid is None:
+            return results
+        return [apply_epilogue(self.shared_grid, results[0].values, mode)[0]]
+
+
+def is_quantized(model: Any) -> bool:
+    """Whether a model came from `quantize_model`, or holds a model that did.
+
+    Args:
+        model: Any object.
+
+    Returns:
+        False for a float model, and for anything that is no Keras model.
+    """
+    return compat.is_model(model) and any(map(_is_quantized_layer, compat.parts(model)))
+
+
+def is_flat_quantized(model: Any) -> bool:
+    """Whether `model` is made of quantized layers, and does not just hold a model that is."""
+    return compat.is_model(model) and any(map(_is_quantized_layer, model.layers))
+
+
+def _is_quantized_layer(layer: compat.Layer) -> bool:
+    is_float = isinstance(layer, FloatOperator | FloatRecurrence)
+    return isinstance(layer, QuantizedLayer) and not is_float
+
+
+class CallGraph:
+    """The calls of a quantized model, or of several that were joined, as one list."""
+
+    def __init__(self, model: compat.Model) -> None:
+        self.calls: list[LayerCall] = []
+        self._keys = itertools.count()
+        self._prefixes = Names()
+        self._check_has_graph(model)
+        self.inputs = [next(self._keys) for _ in model.inputs]
+        self.outputs = self._add_model(model, self.inputs, "")
+
+    def _add_model(self, model: compat.Model, inputs: Sequence[Key], prefix: str) -> list[Key]:
+        keys = dict(zip(map(id, model.inputs), inputs, strict=True))
+        nodes = list(compat.layer_calls(model))
+        shared = {id(c.inputs[0]): c for c in nodes if isinstance(c.layer, ActivationGrid)}
+
+        def keys_of(flat: Sequence[Any]) -> list[Key]:
+            return [keys[id(x)] for x in values_of(flat)]
+
+        outputs: Sequence[Any]
+        for node in nodes:
+            if isinstance(node.layer, ActivationGrid):
+                continue  # it is part of the call before it
+            if compat.is_model(node.layer):
+                argument = tf.nest.map_structure(lambda x: keys[id(x)], node.argument)
+                outputs, results = node.outputs, self._add_part(node.layer, argument, prefix)
+            elif isinstance(node.layer, Recurrence):
+                sources, outputs = keys_of(node.inputs), values_of(node.outputs)
+                results = self._add_loop(node.layer, sources, prefix)
+            elif _is_quantized_layer(node.layer):
+                grid_node = shared.get(id(node.outputs[0]))
+                sources, outputs = keys_of(node.inputs), values_of((grid_node or node).outputs)
+                site, grid = node.kwargs.get("site", 0), grid_node and grid_node.layer
+                new = [next(self._keys) for _ in outputs]
+                results = self._add_call(LayerCall(node.layer, site, sources, new, grid, prefix))
+            else:
+                raise self._refusal(model, f"holds the float layer '{node.layer.name}'")
+            keys.update(zip(map(id, outputs), results, strict=True))
+        return [keys[id(y)] for y in model.outputs]
+
+    def _add_loop(self, loop: Recurrence, inputs: list[Key], prefix: str) -> list[Key]:
+        """One call gives the previous states, and the loop's layers then run on all the frames."""
+        previous = [next(self._keys) for _ in loop.wiring.state_shapes]
+        self.calls.append(LayerCall(loop, 0, inputs, previous, prefix=prefix, loop=loop))
+        slots = [*inputs, *previous]
+        for inner in loop.wiring.calls:
+            grid = None if inner.shared_grid is None else loop.inner[inner.shared_grid]
+            sources, result = [slots[slot] for slot in inner.inputs], next(self._keys)
+            layer = loop.inner[inner.layer]
+            self.calls.append(LayerCall(layer, inner.site, sources, [result], grid, prefix, loop))
+            slots.append(result)
+        return [slots[slot] for slot in loop.wiring.results]
+
+    def _add_call(self, call: LayerCall) -> list[Key]:
+        if not isinstance(call.layer, QuantizedPart):
+            self.calls.append(call)
+            return list(call.outputs)
+        program = call.site.program
+        sources = [program.source(index) for index in range(len(program.results))]
+        if None in sources:
+            raise KqatError(
+                f"The quantized part '{call.layer.name}' is called on a constant. Quantize the "
+                "model whole, from its float parts."
+            )
+        keys = [call.inputs[index] for index in sources if index is not None]
+        (argument,) = fill(call.site.attrs["args"], keys)
+        return self._add_part(call.layer.layer, argument, call.prefix)
+
+    def _add_part(self, part: compat.Model, argument: Any, prefix: str) -> list[Key]:
+        self._check_has_graph(part)
+        ports = feeding.model_ports(part)[0]
+        inputs = feeding.in_order(argument, ports, f"The call of '{part.name}'")
+        return self._add_model(part, inputs, self._prefixes.claim(prefix + part.name) + "/")
+
+    def _check_has_graph(self, model: compat.Model) -> None:
+        if compat.ends(model) is None:
+            raise self._refusal(model, "runs Python code around what is quantized")
+
+    def _refusal(self, model: compat.Model, fault: str) -> KqatError:
+        remedy = (
+            "Quantize the rest with kqat.quantize_model(model, calibration_data=...), which keeps "
+            "the quantized parts as they are. Or pass one of the parts alone."
+        )
+        if is_flat_quantized(model):
+            remedy = "Call the quantized model as a whole, or add the layer to kqat.to_float(q)."
+        return KqatError(f"Model '{model.name}' {fault}. {remedy}")
