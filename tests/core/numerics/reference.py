@@ -52,3 +52,13 @@ def conv_block(x, input_scale, weights, epsilon, live, per_channel):
     z = tf.nn.conv2d(x, fake_quant_weights(kernel * gain, per_channel)[0] / gain, 1, "VALID") + bias
     moments = tf.nn.moments(z, [0, 1, 2])
     return tf.nn.relu(tf.nn.batch_normalization(z, *moments, beta, gamma, epsilon))
+
+
+def with_gradients(function, *operands):
+    """A function's result, and each operand's gradient under an upstream one that varies."""
+    operands = list(map(tf.convert_to_tensor, operands))
+    with tf.GradientTape() as tape:
+        tape.watch(operands)
+        y = function(*operands)
+        loss = y * tf.sin(tf.reshape(tf.range(tf.size(y), dtype=y.dtype), tf.shape(y)))
+    return [y, *tape.gradient(loss, operands)]

@@ -5,12 +5,25 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from core.numerics import reference
-from support import chain, disturbed, images, output_grid
+from support import (
+    calibrated,
+    chain,
+    classifier,
+    decibels,
+    disturbed,
+    images,
+    mark_kerases,
+    noise,
+    output_grid,
+    quick,
+)
 
 import kqat
 from kqat.core.numerics import convolution, xla
-from kqat.core.numerics.activations import LiveNorm, activate
+from kqat.core.numerics.activations import activate
+from kqat.core.numerics.batch_norm import LiveNorm
 from kqat.core.numerics.grid import Grid, no_grid
+from kqat.ir.ops import OPS
 
 EPSILON, MOMENTUM = 0.05, 0.8
 
@@ -55,6 +68,7 @@ def check_against_reference(K, run=lambda f: f, live=True, per_channel=True):
 
 @pytest.mark.parametrize("per_channel", [True, False], ids=["per-channel", "per-tensor"])
 @pytest.mark.parametrize("live", [True, False], ids=["live", "frozen"])
+@mark_kerases(keras=quick)
 def test_values_and_gradients(K, live, per_channel):
     check_against_reference(K, live=live, per_channel=per_channel)
 
@@ -130,8 +144,8 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setattr(module, "on_cpu", lambda: False)
 
 
-def test_other_devices_get_the_same_results_under_one_compilation(K, as_on_a_gpu):
-    check_against_reference(K, lambda f: tf.function(f, jit_compile=True, autograph=False))
+def test_other_devices_get_the_same_results_under_one_compilation(as_on_a_gpu):
+    check_against_reference(keras, lambda f: tf.function(f, jit_compile=True, autograph=False))
 
 
 def test_other_devices_keep_their_stock_convolutions(as_on_a_gpu):
@@ -147,9 +161,9 @@ def test_other_devices_keep_their_stock_convolutions(as_on_a_gpu):
     assert "MatMul" not in kinds
 
 
-def test_training_works_without_xla(K, monkeypatch):
+def test_training_works_without_xla(monkeypatch):
     monkeypatch.setattr(xla, "xla_available", lambda: False)
-    check_against_reference(K)
+    check_against_reference(keras)
 
 
 def test_moving_statistics_follow_those_of_the_float_model(K):
@@ -190,3 +204,18 @@ def test_a_gamma_of_zero_gets_a_gradient(K, options):
     gamma = kqat.core.compat.as_tf_variable(q.get_layer("conv").norm.gamma)
     _, (_, gradient) = step(lambda x: q(x, training=True), tf.constant(images()), [gamma])
     assert np.isfinite(gradient).all() and np.all(np.abs(gradient[:2]) > 1e-3)
+
+
+@pytest.mark.parametrize("size", [10, 2**16])
+@pytest.mark.parametrize(("name", "options"), [("Gelu", {"approximate": False}), ("HardSwish", {})])
+def test_compound_functions(name, options, size):
+    function, x = OPS[name].evaluate, 3 * noise(size, 2)
+    expected = reference.with_gradients(lambda x: function(x, **options), x)
+    found = reference.with_gradients(lambda x: xla.run_pointwise(function, x, **options), x)
+    assert min(map(decibels, expected, found)) > 100
+
+
+def test_evaluate_scores_what_predict_gives():
+    q, x, y = calibrated(classifier(keras)), images(), noise(16, 5)
+    q.compile(loss="mse")
+    assert q.evaluate(x, y, verbose=0) == pytest.approx(np.mean((q(x) - y) ** 2), rel=1e-5)

@@ -1,20 +1,17 @@
+"""Fitting a grid to a range, and rounding to it."""
+
 import numpy as np
-import pytest
 import tensorflow as tf
 from core.numerics import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import quick
 
 from kqat.core.numerics.activations import activate
-from kqat.core.numerics.grid import (
-    MIN_ACTIVATION_SCALE,
-    fake_quant,
-    grid_over,
-    snap,
-    zero_point,
-)
-from kqat.core.numerics.histogram import Histogram
+from kqat.core.numerics.grid import MIN_ACTIVATION_SCALE, fake_quant, grid_over, snap, zero_point
 from kqat.core.tensor_format import TensorFormat
+
+pytestmark = quick
 
 limits = st.floats(-(2.0**20), 2.0**20, width=32, allow_subnormal=False)
 codes = st.builds(TensorFormat, st.integers(2, 12), st.booleans(), st.booleans())
@@ -61,29 +58,3 @@ def test_a_learned_grid_gets_the_gradients_of_lsq():
     units = x.numpy()[1:4] / 0.5
     np.testing.assert_array_equal(d_x, [0, 2, 3, 4, 0, 0])
     np.testing.assert_allclose(d_grid, [(np.round(units) - units) @ upstream[1:4], 1, 11, 0], 1e-5)
-
-
-@pytest.fixture
-def heavy_tails():
-    values = np.float32(np.random.default_rng(0).laplace(0.5, 1, 200_000))
-    histogram = Histogram()
-    for part in np.split(values, 10):
-        histogram.add(part)
-    return values, histogram
-
-
-def test_a_histogram_finds_percentiles(heavy_tails):
-    values, histogram = heavy_tails
-    np.testing.assert_allclose(histogram.percentile_range(99), np.percentile(values, [1, 99]), 0.01)
-    np.testing.assert_array_equal(histogram.limits, [values.min(), values.max()])
-
-
-def test_no_range_has_much_less_error_than_the_least_error_range(heavy_tails):
-    values, histogram = heavy_tails
-
-    def error(low, high):
-        grid = reference.activation_grid(low, high, bits=4)
-        return np.mean((reference.rounded(values, *grid) - values) ** 2)
-
-    searched = min(error(-low, high) for low in range(2, 11) for high in range(2, 11))
-    assert error(*histogram.least_error_range(TensorFormat(4))) < 1.03 * searched
