@@ -1,4 +1,12 @@
-"""Quantizers in tfmot's sense: options, and the variables and rounding that go with them."""
+"""The quantizers that say how a kernel or an activation is rounded.
+
+`WeightQuantizer` and `ActivationQuantizer` are kqat's own. They are frozen records of options,
+which `annotate` makes from a scheme and each quantized layer saves in its configuration. They also
+implement the `Quantizer` interface of the TensorFlow Model Optimization Toolkit (tfmot): `build`
+makes variables on a layer, and a call rounds a tensor with them.
+
+`CustomQuantizer` adapts any other tfmot quantizer, so that kqat can read its format and its grid.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -20,7 +28,16 @@ Weights = dict[str, Any]  # a quantizer's variables by name, as its `build` retu
 
 @dataclass(frozen=True)
 class _Quantizer(compat.TfmotQuantizer):
-    """What the two have in common: one side of each of the scheme's pairs."""
+    """The options that weights and activations have in common.
+
+    Attributes:
+        bits: The width of a code.
+        symmetric: Whether the range is centred on zero.
+        narrow_range: Whether the lowest code is left out.
+        delay: How many training steps pass before rounding starts.
+        learned: Whether the range is trained by gradient, as in Esser et al., 2020, "Learned Step
+            Size Quantization" (LSQ, arXiv:1902.08153).
+    """
 
     bits: int = 8
     symmetric: bool = False
@@ -30,6 +47,7 @@ class _Quantizer(compat.TfmotQuantizer):
 
     @property
     def format(self) -> TensorFormat:
+        """How the rounded tensor is held. The fields above are only its saved form."""
         return TensorFormat(self.bits, self.symmetric, self.narrow_range)
 
     def get_config(self) -> dict[str, Any]:
@@ -39,9 +57,12 @@ class _Quantizer(compat.TfmotQuantizer):
 @compat.register
 @dataclass(frozen=True)
 class WeightQuantizer(_Quantizer):
-    """Rounds a kernel, whose channels are on the last axis, on a range from its extremes.
+    """Rounds a kernel, whose channels are on the last axis, on a range taken from its extremes.
 
-    With `is_table`, the channels are also the rows of an embedding, and take the scales of those.
+    Attributes:
+        per_channel: Whether each output channel has a scale of its own.
+        is_table: Whether the channels are also the rows of a tied embedding table. They then take
+            only the scales that such a table can hold.
     """
 
     symmetric: bool = True
@@ -55,6 +76,11 @@ class WeightQuantizer(_Quantizer):
         return dataclasses.replace(super().format, granularity=granularity, is_table=self.is_table)
 
     def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
+        """Add the quantizer's variables to `layer`, and return them by name.
+
+        Below 8 bits, or with a learned range, there is one: `log_stretch`, the logarithm of the
+        range's ratio to the kernel's extremes. Otherwise there is none.
+        """
         if self.format.bits >= 8 and not self.learned:
             return {}
         shape = (tensor_shape[-1],) if self.format.per_channel else ()
@@ -63,6 +89,7 @@ class WeightQuantizer(_Quantizer):
         return {"log_stretch": stretch}
 
     def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:
+        """Round a kernel as a training step does, with no batch normalization folded in."""
         matrix = tf.reshape(inputs, [-1, inputs.shape[-1]])
         parameters = Parameters(matrix, log_stretch=read(weights.get("log_stretch")))
         rounded = training_weights(parameters, no_grid(), self.format, False, True)[0]
@@ -72,7 +99,13 @@ class WeightQuantizer(_Quantizer):
 @compat.register
 @dataclass(frozen=True)
 class ActivationQuantizer(_Quantizer):
-    """Rounds a tensor on one range, which is pinned by `range` or else taken from the data."""
+    """Rounds a tensor on one range, which is pinned by `range` or else taken from the data.
+
+    Attributes:
+        range: The least and the greatest value, or None to follow the data.
+        freeze_at: The training step from which the range stands still, or None for never.
+        margin: Extra room below the least value seen, in the tensor's own units.
+    """
 
     range: tuple[float, float] | None = None
     freeze_at: int | None = None
@@ -88,6 +121,11 @@ class ActivationQuantizer(_Quantizer):
         return self.range is None and self.freeze_at != 0
 
     def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
+        """Add the quantizer's variables to `layer`, and return them by name.
+
+        `state` is a packed `RangeState`. A learned range also has `log_stretch`, the logarithms of
+        the factors on its lower and its upper limit.
+        """
         start = RangeState() if self.range is None else RangeState(*self.range, batches=HORIZON)
         options = {"initializer": lambda *_, **__: tf.constant(list(start)), "trainable": False}
         state = layer.add_weight(f"{name}_state", shape=(len(start),), **options)
@@ -97,7 +135,14 @@ class ActivationQuantizer(_Quantizer):
         return {"state": state, "log_stretch": stretch}
 
     def grid(self, weights: Weights, floor: tf.Tensor | float, training: bool) -> tf.Tensor:
-        """The packed grid as it stands. `floor` is its least scale."""
+        """Compute the packed grid of the range as it stands.
+
+        Args:
+            weights: What `build` returned.
+            floor: The least scale that the grid may have. A pinned range ignores it.
+            training: Whether a training step asks. The grid is then inactive during the delay, and
+                while its range is provisional.
+        """
         floor = floor if self.range is None else 0.0
         tensors = (read(weights["state"]), floor, read(weights.get("log_stretch")))
         arguments = (*tensors, self.format, self.margin, self.delay if training else None)
@@ -108,7 +153,14 @@ class ActivationQuantizer(_Quantizer):
     def observe(
         self, weights: Weights, extremes: tf.Tensor | None, calls_per_step: int = 1
     ) -> None:
-        """Move the range toward a training batch's least and greatest value, if observed."""
+        """Count one call in training, and move the range toward the batch's extremes.
+
+        Args:
+            weights: What `build` returned.
+            extremes: The batch's least and greatest value, of shape [2]. None if the range does not
+                follow the data.
+            calls_per_step: How many calls make one training step. The range moves after the last.
+        """
         if not self.follows_data and not self.delay:
             return
         extremes = tf.zeros(2) if extremes is None else extremes  # the step still counts
@@ -122,6 +174,7 @@ class ActivationQuantizer(_Quantizer):
         weights["state"].assign(run_fused(advance, state, extremes, *options))
 
     def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:
+        """Round a tensor. In training, this also moves the range."""
         grid = self.grid(weights, 0.0, bool(training))
         if not training:
             return fake_quant(inputs, Grid.unpack(grid), self.format)
@@ -131,7 +184,21 @@ class ActivationQuantizer(_Quantizer):
 
 
 class CustomQuantizer:
-    """Any other tfmot `Quantizer`. It rounds for itself; its FakeQuant operator shows the grid."""
+    """Wraps a tfmot `Quantizer` that is not kqat's own.
+
+    The wrapped quantizer rounds for itself. kqat traces one call of it, and reads the format and
+    the limits from the FakeQuant operator that gives its result.
+
+    Args:
+        inner: The user's quantizer.
+        shape: The shape of the tensor that it rounds.
+        layer: The layer that gets its variables. With None they belong to no layer, which is enough
+            to find the format.
+
+    Attributes:
+        weights: The wrapped quantizer's variables, by name.
+        format: How it holds the tensor, or None if its result comes from no FakeQuant operator.
+    """
 
     def __init__(self, inner: Any, shape: compat.Shape, layer: Any = None) -> None:
         self.inner = inner
@@ -145,6 +212,7 @@ class CustomQuantizer:
         return self.inner(x, training, self.weights)
 
     def _trace_limits(self, x: tf.Tensor | None = None) -> tuple[tf.Tensor, ...]:
+        """Trace the quantizer, set `format`, and return its FakeQuant's limits if it has one."""
         op = self(tf.zeros(self._shape) if x is None else x, False).op
         while op.type in ("Identity", "IdentityN"):
             op = op.inputs[0].op
@@ -173,4 +241,5 @@ class _LooseVariables:
 
 
 def read(variable: Any) -> tf.Tensor | None:
+    """Read a variable of either Keras as a tensor. None stays None."""
     return None if variable is None else tf.convert_to_tensor(variable)

@@ -1,8 +1,11 @@
 """`TensorFormat`: the one record of how a tensor is held as integers.
 
-A quantizer states its format, and each layer hands that on. Training, the search, the file
-formats and `verify` all read it from there. It describes the storage only: the scales themselves
-are a `Grid`. This module imports no TensorFlow.
+A quantizer states its format, and each layer hands that on. Training, the search, the file formats
+and `verify` all read it from there. It describes the storage only: the scales themselves are a
+`Grid`. This module imports no TensorFlow.
+
+A format becomes scales in two places: `numerics.weights.weight_grid` for a kernel, and
+`quantizers.ActivationQuantizer.grid` for an activation.
 """
 
 from dataclasses import dataclass, replace

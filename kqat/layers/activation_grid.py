@@ -1,4 +1,9 @@
-"""The layer that holds an activation's range."""
+"""The layer that holds an activation's range, and rounds the activation to it.
+
+Each quantized operator ends in `apply_epilogue`, which adds the bias or batch normalization (BN),
+clamps, and rounds on an `ActivationGrid`. The arithmetic is in `numerics.activations`, and the way
+that a range follows the data is in `numerics.ranges`.
+"""
 
 import warnings
 from typing import Any, NamedTuple
@@ -21,6 +26,15 @@ from kqat.layers.versioned import Untracked, VersionedLayer
 
 
 class Epilogue(NamedTuple):
+    """What comes between an operator's raw result and its rounding.
+
+    Attributes:
+        clamp: The limits of the fused activation function.
+        floor: The least scale to which the operator's integer kernel can rescale its result.
+        bias: A value to add to each channel, or None.
+        norm: BN on the batch's own statistics, or None. It replaces the bias while it is live.
+    """
+
     clamp: Clamp = grids.NO_CLAMP
     floor: tf.Tensor | float = 0.0
     bias: tf.Tensor | None = None
@@ -28,10 +42,20 @@ class Epilogue(NamedTuple):
 
 
 class ActivationGrid(VersionedLayer):
-    """A range and its rounding.
+    """An activation's range, and the rounding to it.
 
-    One with a single producer sits inside that layer, which fuses it with its bias and clamp. One
-    with several, such as a concatenation's, stands in the model and is called after each.
+    A grid with a single producer sits inside that layer, which fuses it with its bias and clamp. A
+    shared grid, such as that of a concatenation's inputs, is a layer of the model. It is called
+    after each of its producers.
+
+    Args:
+        quantizer: An `ActivationQuantizer` or another tfmot quantizer, or the configuration of one.
+        shape: The activation's shape.
+        calls_per_step: How many producers call it in each training step.
+
+    Attributes:
+        quantizer: The quantizer as it was given. It is saved with the layer.
+        custom: The `CustomQuantizer` that wraps `quantizer`, or None if that is kqat's own.
     """
 
     def __init__(
@@ -58,16 +82,25 @@ class ActivationGrid(VersionedLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: list[tf.Tensor], training: Any = None) -> list[tf.Tensor]:
+        """As a shared grid, round one producer's values. They come with an inactive grid."""
         values, request = inputs
         least = Grid.unpack(request).scale
         return list(self.apply(values, mode_of(training), Epilogue(), least)[0])
 
     @property
     def format(self) -> TensorFormat:
+        """How the activation is held."""
         return (self.custom and self.custom.format) or self.quantizer.format
 
     def widen_for(self, request: tf.Tensor) -> bool:
-        """Give a shared grid at least the scale that a producer asks for. True if it changed."""
+        """Grow a shared grid's range until it has the least scale that a producer needs.
+
+        Args:
+            request: The packed, inactive grid that the producer returned with its values.
+
+        Returns:
+            Whether the range changed. A pinned or custom one never does.
+        """
         scale = float(Grid.unpack(request).scale)
         if self.custom or self.is_pinned:
             return False
@@ -87,13 +120,15 @@ class ActivationGrid(VersionedLayer):
         self._state.value["state"].assign(np.array(state, np.float32))
 
     def has_seen_data(self) -> bool:
+        """Whether the range is set: by calibration, by training, or because it is pinned."""
         return bool(self.seen.numpy() if self.custom else self._read_range().batches > 0)
 
     def has_trained(self) -> bool:
+        """Whether the range has counted a training step. A custom quantizer counts none."""
         return not self.custom and bool(self._read_range().steps > 0)
 
     def has_started(self) -> tf.Tensor | float:
-        """1 once training rounds to it, and 0 during its delay."""
+        """Return 1 once training rounds to this grid, and 0 during its delay."""
         if self.custom or not self.quantizer.delay:
             return 1.0
         return Grid.unpack(self.quantizer.grid(self._state.value, 0.0, True)).active
@@ -109,6 +144,14 @@ class ActivationGrid(VersionedLayer):
         return not self.custom and self.quantizer.follows_data
 
     def set_range(self, limits: np.ndarray, kept: np.ndarray, provisional: bool = False) -> None:
+        """Take a range from calibration. A pinned range keeps its limits.
+
+        Args:
+            limits: The lower and the upper limit.
+            kept: Each limit's ratio to a typical batch's extreme. Training goes on keeping that
+                ratio.
+            provisional: Whether the first training batch replaces the range, if it `can_restart`.
+        """
         if self.custom:
             self._set_custom_range(self.custom, limits)
             return
@@ -132,6 +175,18 @@ class ActivationGrid(VersionedLayer):
     def apply(
         self, z: tf.Tensor, mode: Mode, epilogue: Epilogue, least: tf.Tensor | None = None
     ) -> tuple[Signal, tf.Tensor | None]:
+        """Apply the epilogue to `z`, and round the result. In training, this also moves the range.
+
+        Args:
+            z: The operator's raw result.
+            mode: TRAINING, TUNING or DEPLOYED.
+            epilogue: What comes before the rounding.
+            least: For a shared grid, the scale that this producer needs. The range grows toward it,
+                as `epilogue.floor` would change the grid for this one call only.
+
+        Returns:
+            The rounded signal, and live BN's mean and variance or else None.
+        """
         if mode is Mode.DEPLOYED and not tf.executing_eagerly() and compat.is_converting():
             self._warn_if_unseen()
         if self.custom:
@@ -156,6 +211,7 @@ class ActivationGrid(VersionedLayer):
         return Signal(result.values, tf.stop_gradient(grid)), result.moments
 
     def _apply_custom(self, custom: CustomQuantizer, x: tf.Tensor, mode: Mode) -> Signal:
+        """Let the user's quantizer round `x`. Until that has seen data, `x` passes as it is."""
         training = mode is Mode.TRAINING
         rounded = tf.cast(custom(tf.cast(x, tf.float32), training), x.dtype)
         if training:
@@ -187,6 +243,18 @@ class ActivationGrid(VersionedLayer):
 def apply_epilogue(
     grid: ActivationGrid | None, z: tf.Tensor, mode: Mode, epilogue: Epilogue | None = None
 ) -> tuple[Signal, tf.Tensor | None]:
+    """Turn an operator's raw result into its layer's output.
+
+    Args:
+        grid: The grid to round to. With None, or in a mode that rounds no activations, the values
+            stay unrounded.
+        z: The raw result, with its channels on the last axis.
+        mode: What is rounded, and whether the range moves.
+        epilogue: The bias or BN and the clamp. None stands for neither.
+
+    Returns:
+        The signal, and live BN's mean and variance with shape [2, channels] or else None.
+    """
     clamp, floor, bias, norm = epilogue = epilogue or Epilogue()
     if grid is not None and (mode.learns or mode is Mode.DEPLOYED):
         return grid.apply(z, mode, epilogue)
@@ -199,12 +267,15 @@ def apply_epilogue(
 
 
 def biased_and_clamped(z: tf.Tensor, bias: tf.Tensor | None, clamp: Clamp) -> tf.Tensor:
-    """What comes before the grid, in the operators that converters fuse."""
+    """Add the bias, if any, and clamp, in the operators that converters fuse into a kernel."""
     return grids.clamped(z if bias is None else tf.nn.bias_add(z, tf.cast(bias, z.dtype)), clamp)
 
 
 def is_evaluation_graph() -> bool:
-    """Whether a graph is for `evaluate`. Any other may yet be converted or differentiated."""
+    """Whether the graph being traced is for `evaluate`.
+
+    Such a graph may take shortcuts. Any other may yet be converted or differentiated.
+    """
     return not tf.executing_eagerly() and not compat.is_taping() and compat.is_evaluating()
 
 

@@ -1,6 +1,10 @@
 """What the layers of a quantized model have in common.
 
-Each takes a flat list `[values, grid, values, grid, ...]` and returns `[values, grid]`.
+Each activation travels together with its grid, since the next layer needs the scale to round its
+bias. A layer therefore takes a flat list `[values, grid, values, grid, ...]`, and returns one.
+
+Keras enters a layer through `call`, in training or in inference. `replay.Replay` enters it through
+`forward_all`, in any `Mode`.
 """
 
 import warnings
@@ -48,15 +52,15 @@ class Signal(NamedTuple):
 
 
 class QuantizedLayer(VersionedLayer, ResetsStates):
-    """One operator of the deployed model.
+    """The base class of a layer that stands for one operator of the deployed model.
 
     Args:
-        sites: One for each call of the layer.
+        sites: A `Site`, or its configuration, for each call of the layer.
         grids: For each site, the `ActivationGrid` that the layer applies itself, or None.
-        own: Its `Weights`, if its programs read any.
-        counts_steps: Whether something switches at a given training step. The variable `calls`
-            then counts its calls in training.
-        metrics: The metrics that it updates.
+        own: The layer's `Weights`, or None if its programs read no variable.
+        counts_steps: Whether something switches at a given training step. The variable `calls` then
+            counts the layer's calls in training.
+        metrics: The Keras metrics that it updates.
     """
 
     _has_warned = False
@@ -80,10 +84,14 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
 
     @property
     def sites(self) -> list[Site]:
+        """The description of each place where the model calls this layer."""
         return self._sites.value
 
     def grid_at(self, site: int) -> Any:
-        """The grid that the layer applies itself. None where it is shared, derived or absent."""
+        """Get the `ActivationGrid` that the layer itself applies at this site.
+
+        It is None where the result's grid is shared, derived from an input's, or absent.
+        """
         return getattr(self, f"grid_{site}", None)
 
     def arguments(self) -> dict[str, Any]:
@@ -96,14 +104,17 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         }
 
     def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
+        """Describe the flat outputs of `call`: each result, followed by its packed grid."""
         grid = tf.TensorSpec([len(Grid._fields)])
         return [spec for result in self.result_specs(site) for spec in (result, grid)]
 
     def result_specs(self, site: int) -> list[tf.TensorSpec]:
+        """Describe the results at this site, without their grids."""
         return [tf.TensorSpec(self.sites[site].shape, self.sites[site].dtype)]
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: list[tf.Tensor], training: Any = None, site: int = 0) -> list[tf.Tensor]:
+        """Run the layer for Keras, on a flat list of values and grids."""
         specs = self.output_specs(inputs, site)
         if compat.wants_only_shapes() and all(spec.shape[1:].is_fully_defined() for spec in specs):
             return [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
@@ -131,7 +142,11 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
     def _as_head(
         self, result: Signal, signals: Sequence[Signal], site: int, training: Any
     ) -> Signal:
-        """Probabilities on the file's grid, or unrounded where a loss may read them."""
+        """Choose between a final softmax's or sigmoid's rounded and exact probabilities.
+
+        Predictions get the values on the file's grid. A loss gets exact ones, since small
+        probabilities round to zero.
+        """
         is_for_loss = training or compat.is_taping() or compat.is_evaluating()
         if not is_for_loss and tf.executing_eagerly():
             return result
@@ -149,25 +164,39 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         return result._replace(values=values)
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
-        """The result of one call. Each kind of layer defines this, or `forward_all`."""
+        """Compute the result of one call. Each kind of layer defines this, or else `forward_all`.
+
+        Args:
+            signals: The call's inputs, each with its grid.
+            site: The index of the call among `sites`.
+            mode: What is rounded, and whether ranges and statistics move.
+
+        Returns:
+            The result with its grid. If a shared grid follows the layer, the result is not rounded
+            yet. Its grid is then inactive, and holds the least scale that the shared grid may have.
+        """
         raise NotImplementedError
 
     def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
-        """The results of one call. Only a layer that is kept whole has several."""
+        """Compute all the results of one call. Only kept layers and loops may have several."""
         return [self.forward(signals, site, mode)]
 
     def report(self, result: tf.Tensor, signals: Sequence[Signal], site: int, mode: Mode) -> None:
         """Give Keras the losses, the metrics and the mask of one call. A replay leaves this out."""
 
     def operands(self, signals: Sequence[Signal], site: int) -> list[tf.Tensor]:
-        """Run the site's program on the call's inputs and the layer's weights."""
+        """Compute the operator's operands from the call's inputs and the layer's float weights."""
         return self.run_program([signal.values for signal in signals], site)
 
     def run_program(self, inputs: Sequence[tf.Tensor], site: int) -> list[tf.Tensor]:
+        """Compute the operands as `operands` does, from inputs that have no grids."""
         return self.sites[site].program(inputs, self.own.tensors() if self.own else [])
 
     def count_step(self) -> tf.Tensor | None:
-        """The number of training steps before this one, if the scheme has a switch."""
+        """Count a call in training, and return the number of training steps before this one.
+
+        Returns None if the layer has nothing that switches at a given step.
+        """
         if self.calls is None:
             return None
         calls = tf.convert_to_tensor(self.calls)
@@ -175,24 +204,28 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         return tf.floor((calls + 0.5) / len(self.sites))  # the half guards against round-off
 
     def working_dtype(self, mode: Mode) -> str:
-        """Mixed precision applies in training only."""
+        """The type to compute in. Keras's mixed precision applies in training only."""
         return self.compute_dtype if mode is Mode.TRAINING else "float32"
 
 
 def values_of(flat: Sequence[Any]) -> Sequence[Any]:
-    """From a layer's flat inputs or outputs, those that are not grids."""
+    """Drop the grids from a layer's flat inputs or outputs."""
     return flat[::2]
 
 
 def paired(tensors: Sequence[tf.Tensor]) -> list[Signal]:
-    """Values with their grids. An input of the model comes alone."""
+    """Group a layer's flat inputs into signals. An input of the model comes without a grid."""
     if len(tensors) == 1:
         return [Signal(tensors[0], no_grid())]
     return [Signal(*pair) for pair in zip(tensors[::2], tensors[1::2], strict=True)]
 
 
 def mode_of(training: Any) -> Mode:
-    """The mode for Keras's `training` flag."""
+    """Translate Keras's `training` flag into a mode.
+
+    Raises:
+        KqatError: The flag is a tensor whose value is unknown while tracing.
+    """
     if tf.is_tensor(training):
         training = tf.get_static_value(training)
         if training is None:

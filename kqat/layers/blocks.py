@@ -1,4 +1,8 @@
-"""Float building blocks: a linear layer, optional batch normalization, optional activation."""
+"""Float building blocks: a linear layer, optional batch normalization, optional activation.
+
+They are ordinary layers of `tf.keras`, for building float models. They quantize just as the same
+three layers would on their own.
+"""
 
 from typing import Any, NamedTuple
 
@@ -32,11 +36,12 @@ class _Norm(NamedTuple):
 
 
 class _LinearBnAct(keras.layers.Layer):  # type: ignore[name-defined]
-    """What the two blocks share. `options` are the arguments of the linear layer."""
+    """The base class of the two blocks."""
 
     def _create_layers(
         self, linear_type: type, name: str, options: dict[str, Any], norm: _Norm, activation: Any
     ) -> None:
+        """Make the inner layers. `name` and `options` are those of the linear layer."""
         if options["use_bias"] is None:
             # Batch normalization subtracts the mean, and a bias with it.
             options = {**options, "use_bias": not norm.batch_norm}

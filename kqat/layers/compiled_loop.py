@@ -1,6 +1,8 @@
 """A loop's layers as one function of plain tensors, which XLA can compile whole.
 
-Weights are rounded and grids are worked out before the loop, so a step only computes and snaps.
+`recurrence.Recurrence` rounds the weights and works out the grids before the loop. They come in as
+the "fixed" tensors, so that a step only computes and rounds. The loop over time and its gradient
+are in `numerics.recurrence`.
 """
 
 from collections.abc import Sequence
@@ -25,12 +27,12 @@ class Stage:
     """One call of a layer in the loop.
 
     Attributes:
-        site: What it computes.
+        site: What the call computes.
         inputs: The slots that it reads.
-        prepared: For each operand that is worked out before the loop, its place among the fixed
+        prepared: For each operand that is worked out before the loop, its index among the fixed
             tensors.
-        grid: The place of the grid that its result is rounded to, if it is.
-        input_grid: That of its first operand's, if the operator needs to know.
+        grid: The index there of the grid that its result is rounded to, or None.
+        input_grid: The index there of its first operand's grid, or None if the operator ignores it.
     """
 
     site: Site
@@ -42,14 +44,16 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class CompiledLoop:
-    """All that a step is compiled from. Equal ones share one trace.
+    """All that a loop is compiled from. Equal loops share one trace.
 
     Attributes:
-        stages: In the order in which they run. Their results fill the slots after the states.
+        stages: The calls, in the order in which they run. Their results fill the slots after the
+            states.
         sequences: The slot of each sequence.
         first_state: The slot of the first previous state.
         feedbacks: For each state, the slot of its next value.
-        shapes: Those of the states, the sequences and the fixed tensors, with open rows.
+        shapes: The shapes of the states, the sequences and the fixed tensors. The number of rows is
+            left open.
     """
 
     stages: Sequence[Stage]
@@ -71,7 +75,18 @@ class CompiledLoop:
     def states(
         self, count: tf.Tensor, starts: Tensors, sequences: Tensors, fixed: Tensors, jit: bool
     ) -> list[tf.Tensor]:
-        """Each state as [time, example, ...], from its start to its end, with its gradient."""
+        """Run the loop, with its gradient.
+
+        Args:
+            count: The number of steps.
+            starts: Each state's value before the first step, as [example, ...].
+            sequences: The inputs that have a frame for each step, as rows.
+            fixed: The tensors that the stages refer to by index.
+            jit: Whether to compile with XLA, if that is available.
+
+        Returns:
+            Each state as [count + 1, example, ...], from its start to its end.
+        """
         rows = [(None, *x.shape[1:]) for x in (*starts, *sequences)]
         loop = replace(self, shapes=[*rows, *(tuple(x.shape) for x in fixed)])
         jit = jit and xla_available()
@@ -88,12 +103,13 @@ class CompiledLoop:
         return with_gradient(forward, backward, reals(operands[1:]))
 
     def split(self, tensors: Tensors) -> tuple[Tensors, Tensors, Tensors]:
-        """The states, the sequences and the fixed tensors, with their sizes put back."""
+        """Split flat operands into the states, the sequences and the fixed tensors, with shapes."""
         shaped = [tf.ensure_shape(x, shape) for x, shape in zip(tensors, self.shapes, strict=False)]
         states, others = len(self.feedbacks), len(self.feedbacks) + len(self.sequences)
         return shaped[:states], shaped[states:others], shaped[others:]
 
     def step(self, states: Tensors, frames: Tensors, fixed: Tensors) -> Tensors:
+        """Compute the next states from the previous ones and one frame of each sequence."""
         slots = dict(zip(self.sequences, frames, strict=True))
         slots.update(enumerate(states, self.first_state))
         for slot, stage in enumerate(self.stages, self.first_state + len(states)):
@@ -106,9 +122,10 @@ class CompiledLoop:
         return [slots[slot] for slot in self.feedbacks]
 
     def _split_gates(self, first: Stage, slots: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
-        """The results of all the stages that slice `first`'s input, if together they split it.
+        """Run all the stages that slice `first`'s input as one split, if together they cover it.
 
-        The gradient of a split is one concatenation. That of each slice is a padded copy.
+        The gradient of a split is one concatenation, where that of each slice is a padded copy.
+        Returns the results by slot, or nothing if the stages are no such split.
         """
         if first.site.op != "StridedSlice" or len(first.inputs) > 1:
             return {}
@@ -126,12 +143,14 @@ class CompiledLoop:
 
 
 def _forward(loop: CompiledLoop, clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    """Run the loop on flat operands. The length of `clock` is the number of steps."""
     count, (starts, rows, fixed) = tf.shape(clock)[0], loop.split(tensors)
     sequences = [by_time(x, count) for x in rows]
     return recurrence.all_states(loop.step, count, starts, sequences, fixed)
 
 
 def _backward(loop: CompiledLoop, clock: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    """Compute the loop's gradients. `tensors` are its operands, its results and their gradients."""
     count, (starts, rows, fixed) = tf.shape(clock)[0], loop.split(tensors)
     pairs = zip(tensors[len(loop.shapes) :], [*starts, *starts], strict=True)
     later = [tf.ensure_shape(x, (None, *start.shape)) for x, start in pairs]
@@ -144,6 +163,7 @@ def _backward(loop: CompiledLoop, clock: tf.Tensor, *tensors: tf.Tensor) -> list
 
 
 def _run_stage(stage: Stage, inputs: Sequence[tf.Tensor | None], fixed: Tensors) -> tf.Tensor:
+    """Compute one stage on one frame: its operator, its clamp and its rounding."""
     site, op = stage.site, stage.site.record
     operands = [
         fixed[stage.prepared[index]]
@@ -169,7 +189,7 @@ def _run_stage(stage: Stage, inputs: Sequence[tf.Tensor | None], fixed: Tensors)
 
 
 def _sliced_columns(stage: Stage, shape: tf.TensorShape) -> list[int]:
-    """The positions on the last axis that a stage picks, if that is all it does."""
+    """List the positions on the last axis that a stage picks, or none if it does anything else."""
     site = stage.site
     has_weights = any(step.op == "Weight" for step in site.program.instructions)
     if site.op != "StridedSlice" or stage.grid is not None or has_weights:

@@ -1,4 +1,8 @@
-"""The layer that rounds an input which the model also compares, unrounded, with thresholds."""
+"""The layer that rounds a model's input which is also compared, unrounded, with thresholds.
+
+An example is an input that a `Masking` layer tests for zeros. An export asks this layer whether the
+file may take that input as integers, or needs it in float.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,14 +24,17 @@ _QUIETER = 0.25
 
 
 class DecidedInput(QuantizedOperator):
-    """Remembers how near the data has come to each threshold.
+    """Rounds an input, and remembers how near the data has come to each threshold.
 
-    A file that takes this input as integers sees it only rounded. That makes the same decisions
-    if the nearest values stay on their side of each threshold.
+    A file that takes this input as integers sees it only rounded. It makes the same decisions if
+    the nearest values stay on their side of each threshold.
 
-    The site's attribute `tests` lists each comparison's `op`, its `limits`, and its `frame_axes`:
-    the axes over which any one value decides, as in a `Masking` layer. The variable `gaps` has a
-    row for each: the least distance above the limit, the least below, and the least of all.
+    The site's attribute `tests` lists the comparisons. Each has its `op`, its `limits`, and its
+    `frame_axes`: the axes over which any one value decides, as in a `Masking` layer.
+
+    Attributes:
+        gaps: A variable with a row for each comparison. The row holds the least distance seen above
+            the limit, the least below it, and the least of all, which may be 0.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -41,7 +48,7 @@ class DecidedInput(QuantizedOperator):
         return super().forward(signals, site, mode)
 
     def observe(self, values: tf.Tensor) -> None:
-        """Note how near this batch comes to each threshold."""
+        """Record how near this batch of the unrounded input comes to each threshold."""
         x = tf.stop_gradient(tf.cast(values, tf.float32))
         found = tf.stack([_gaps(x, test) for test in self.sites[0].attrs["tests"]])
         self.gaps.assign(tf.minimum(tf.convert_to_tensor(self.gaps), found))
@@ -61,6 +68,7 @@ class DecidedInput(QuantizedOperator):
 
 
 def _gaps(x: tf.Tensor, test: dict[str, Any]) -> tf.Tensor:
+    """Compute one comparison's row of `gaps` for one batch."""
     offsets = x - np.float32(test["limits"])
     if axes := list(test["frame_axes"]):
         high, low = tf.reduce_max(offsets, axes), tf.reduce_min(offsets, axes)

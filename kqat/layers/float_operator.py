@@ -1,4 +1,4 @@
-"""An operator of a model from `to_float` that no Keras layer computes."""
+"""The layer for an operator that no Keras layer computes, in a model from `to_float`."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from kqat.layers.passthrough import report_to_keras
 
 
 class FloatOperator(QuantizedLayer):
-    """It takes and returns plain tensors, and rounds nothing."""
+    """Runs a site's operator in float. It takes and returns plain tensors, with no grids."""
 
     def output_specs(self, inputs: list[tf.Tensor], site: int) -> list[tf.TensorSpec]:
         return self.result_specs(site)

@@ -1,4 +1,7 @@
-"""The loop of a model from `to_float`."""
+"""The layer for a recurrent loop, in a model from `to_float`.
+
+It is the float counterpart of `recurrence.Recurrence`, and has the same wiring.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +14,13 @@ from kqat.layers.loop_wiring import LoopLayer
 
 
 class FloatRecurrence(LoopLayer):
-    """It takes and returns plain tensors, and its layers are `FloatOperator`s."""
+    """Runs `FloatOperator`s a step at a time. It takes and returns plain tensors, with no grids."""
 
     def output_specs(self, inputs: list[tf.Tensor], site: int) -> list[tf.TensorSpec]:
         return self.result_specs(site)
 
     def step(self, slots: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """All the slots, from the inputs and the previous states."""
+        """Run the inner layers once on the inputs and previous states, and return all slots."""
         slots = list(slots)
         for call in self.wiring.calls:
             layer = self.inner[call.layer]

@@ -1,4 +1,11 @@
-"""Layers that run a layer of the user's as it is: dropout, a float layer, a quantized part."""
+"""Layers that run a layer of the float model as it is.
+
+Conversion keeps three sorts whole: layers that act only in training, layers that the user leaves in
+float, and models that are quantized already.
+
+A site's attributes hold a template of the kept layer's call: its `args` and `kwargs` with a marker
+in place of each tensor, and whether it `takes_training`.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -20,7 +27,7 @@ _CALLED_BY_KERAS = ContextVar("called_by_keras", default=False)
 
 
 def fill(template: Any, tensors: Sequence[Any]) -> Any:
-    """Call arguments from a template in which `{TENSOR: index}` marks each tensor."""
+    """Build call arguments from a template, with `tensors[index]` for each `{TENSOR: index}`."""
     if isinstance(template, dict):
         if TENSOR in template:
             return tensors[template[TENSOR]]
@@ -33,7 +40,14 @@ def fill(template: Any, tensors: Sequence[Any]) -> Any:
 def call_from_template(
     layer: Any, template: dict[str, Any], tensors: Sequence[Any], training: bool | None
 ) -> Any:
-    """With `training=None`, the layer follows whatever calls the model."""
+    """Call a layer with the arguments that a template describes, and return its result.
+
+    Args:
+        layer: The Keras layer.
+        template: Its `args`, its `kwargs`, and whether it `takes_training`.
+        tensors: The values for the template's markers.
+        training: The flag to pass. With None, the layer follows whatever calls the model.
+    """
     kwargs = fill(template["kwargs"], tensors)
     if template["takes_training"] and training is not None:
         kwargs["training"] = training
@@ -41,13 +55,23 @@ def call_from_template(
 
 
 def activity_regularizers_of(layer: compat.Layer) -> list[Any]:
-    """That of the layer and of each one inside it. The list is empty if none has one."""
+    """List the activity regularizer, or None, of the layer and of each layer inside it.
+
+    The list is empty if none of them has one.
+    """
     found = [x.activity_regularizer if compat.is_layer(x) else None for x in compat.parts(layer)]
     return found if any(found) else []
 
 
 class KeptLayer(QuantizedLayer):
-    """Base of the layers that run a copy of one of the float model's layers."""
+    """The base class of the layers that run a copy of one of the float model's layers.
+
+    Args:
+        sites: As for `QuantizedLayer`.
+        layer: The copy, or its configuration.
+        structures: For each of its variables, the zeros or clusters to keep, or None.
+        activity_regularizers: What `activity_regularizers_of` gave for the original.
+    """
 
     first_argument = 0  # the position of the first operand that `layer` is called with
 
@@ -93,6 +117,7 @@ class KeptLayer(QuantizedLayer):
         return self.operands(signals, site)[self.first_argument :]
 
     def run(self, tensors: Sequence[Any], site: int, training: bool) -> Any:
+        """Call the kept layer on these tensors, in the way that this site's template describes."""
         spec = self.sites[site]
         metrics = [x for part in compat.parts(self.layer) for x in compat.held_metrics(part)]
         muted = [(metric, "update_state", lambda *_, **__: None) for metric in metrics]
@@ -103,7 +128,7 @@ class KeptLayer(QuantizedLayer):
 
 
 class TrainingOnly(KeptLayer):
-    """Dropout, noise or augmentation. Its first input is what it stands for outside training."""
+    """Dropout, noise or augmentation. Outside training, it returns its first input unchanged."""
 
     first_argument = 1
 
@@ -120,7 +145,7 @@ class TrainingOnly(KeptLayer):
 
 
 class FloatLayer(KeptLayer):
-    """A layer that stays in float, at the user's request. It returns a pair for each result."""
+    """A layer that stays in float. Each of its results comes with an inactive grid."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

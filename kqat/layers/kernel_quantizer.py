@@ -1,4 +1,8 @@
-"""x"""
+"""Rounding the kernel of a `QuantizedLinear`: for training, for inference, and to integers.
+
+The layer hands over its float `Parameters` and its input's grid, and gets weights back. It need not
+know whether kqat's quantizer or the user's own has rounded them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -18,6 +22,15 @@ _HIGHEST_CODE = TensorFormat(grids.NARROW).highest
 
 
 class DeployedWeights(NamedTuple):
+    """A layer's weights as its file will hold them, but as real values.
+
+    Attributes:
+        kernel: The rounded kernel with batch normalization (BN) folded in, in Keras's layout.
+        grid: The kernel's grid. Its fields are scalars, or have a value for each output channel.
+        format: How the kernel is held.
+        bias: The folded bias, rounded to the accumulator's grid.
+    """
+
     kernel: tf.Tensor
     grid: Grid
     format: TensorFormat
@@ -30,9 +43,9 @@ class IntegerWeights(NamedTuple):
     Attributes:
         kernel: The codes, in Keras's layout.
         scale: One for each output channel, a column with one for each row of a table, or just one.
-        zero_point: Likewise.
+        zero_point: The code that stands for 0, for each scale.
         bits: The width that the codes fit in.
-        bias: Its codes. Their zero point is 0.
+        bias: The bias's codes. Their zero point is 0.
         bias_scale: The input's scale times `scale`.
     """
 
@@ -45,6 +58,25 @@ class IntegerWeights(NamedTuple):
 
 
 class KernelQuantizer:
+    """Rounds one layer's kernel with the quantizer that the layer was given.
+
+    There are three cases:
+
+    - The quantizer is kqat's `WeightQuantizer`. It is then `builtin`, and `custom` is None.
+    - It is the user's own, and ends in a FakeQuant operator. `custom` then does all the rounding.
+    - It is the user's own, and shows no grid. `custom` then only changes the kernel's values, and a
+      default `builtin` rounds the result.
+
+    Args:
+        layer: The layer, with its `quantizer` set. It gets the quantizer's variables.
+
+    Attributes:
+        builtin: The `WeightQuantizer`.
+        custom: The wrapper around the user's quantizer, or None.
+        variables: The variables of `builtin`, by name.
+        format: How the kernel is held, whichever of the two rounds it.
+    """
+
     def __init__(self, layer: Any) -> None:
         self._linear, self._shape = layer.linear, layer.kernel_shape
         self._shows_matrix = layer.shows_matrix
@@ -59,6 +91,7 @@ class KernelQuantizer:
         self.format: TensorFormat = (self.custom and self.custom.format) or self.builtin.format
 
     def fit_range(self, p: Parameters, widest: float, may_clip: bool) -> None:
+        """Set the kernel's range from its values. See `LinearWeights.fit_weight_range`."""
         if self.custom:
             self.custom(self._as_shown(p.matrix * fold(p)[0]), True)
         elif self.format.bits < 8:
@@ -68,6 +101,7 @@ class KernelQuantizer:
     def for_training(
         self, p: Parameters, input_grid: tf.Tensor, live: Flag = False, rounding: Flag = True
     ) -> Tensors:
+        """Round the weights with gradients. Arguments and results are `training_weights`'s."""
         if not self.custom:
             return weights.training_weights(p, input_grid, self.format, live, rounding)
         gain, bias = fold(p)
@@ -79,6 +113,7 @@ class KernelQuantizer:
         return matrix, bias, weights.least_output_scale(input_grid, grid.scale)
 
     def deployed(self, p: Parameters, packed: tf.Tensor) -> DeployedWeights:
+        """Fold and round the weights as a file holds them. `packed` is the input's grid."""
         input_grid = Grid.unpack(packed)
         gain, bias = fold(p)
         if self.custom:
@@ -90,6 +125,7 @@ class KernelQuantizer:
         return DeployedWeights(kernel, grid, self.format, bias)
 
     def integers(self, p: Parameters, packed: tf.Tensor, has_wide_input: bool) -> IntegerWeights:
+        """Convert the deployed weights to codes. An input of over 8 bits has an int64 bias."""
         kernel, grid, form, bias = self.deployed(p, packed)
         scale, zero = (np.atleast_1d(x) for x in (grid.scale, grids.zero_point(grid, form)))
         matrix = grids.to_codes(self._linear.as_matrix(kernel), scale, zero)
@@ -100,12 +136,15 @@ class KernelQuantizer:
         return IntegerWeights(codes, scale, zero, form.bits, bias.astype(stored.dtype), bias_scale)
 
     def as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
+        """Turn a matrix with a column for each output channel into the kernel's own shape."""
         return self._linear.as_kernel(matrix, self._shape)
 
     def _as_shown(self, matrix: tf.Tensor) -> tf.Tensor:
+        """Lay a matrix out as the user's quantizer expects it."""
         return matrix if self._shows_matrix else self.as_kernel(matrix)
 
     def _round(self, matrix: tf.Tensor, grid: Grid) -> tf.Tensor:
+        """Round a folded matrix to a grid of `builtin`, and return it as a kernel."""
         if self.format.is_table:  # by a division, so that ties fall as in its embedding
             matrix = straight_through(grids.round_half_up(matrix / grid.scale) * grid.scale, matrix)
         if self._has_marker:
@@ -118,6 +157,7 @@ class KernelQuantizer:
         return not self.format.per_channel or self._linear.kind in ("conv", "depthwise")
 
     def marked(self, kernel: tf.Tensor, grid: Grid) -> tf.Tensor:
+        """Pass a kernel through the FakeQuant that shows TensorFlow's converter its scales."""
         options = {"num_bits": self.format.bits, "narrow_range": self.format.narrow}
         if not self._has_marker:
             return kernel
@@ -132,6 +172,7 @@ class KernelQuantizer:
     def _round_custom(
         self, custom: CustomQuantizer, matrix: tf.Tensor, training: bool
     ) -> tuple[tf.Tensor, Grid]:
+        """Round a folded matrix with the user's quantizer. Returns the kernel and its grid."""
         folded, form, as_matrix = self._as_shown(matrix), self.format, self._linear.as_matrix
         kernel = custom(folded, training)
         kernel = self.as_kernel(kernel) if self._shows_matrix else kernel

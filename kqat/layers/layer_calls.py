@@ -1,4 +1,8 @@
-"""x"""
+"""Reading a quantized Keras model as one flat list of layer calls.
+
+The list looks through nested quantized models and recurrent loops, and joins each shared grid to
+the call before it. `replay.Replay` runs it.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -23,7 +27,17 @@ Key = int  # stands for one of the model's symbolic tensors
 
 @dataclass(frozen=True, eq=False)
 class LayerCall:
-    """One call of a layer, together with the shared grid that follows it, if one does."""
+    """One call of a layer, together with the shared grid that follows it, if one does.
+
+    Attributes:
+        layer: The `QuantizedLayer`.
+        site_index: Which of the layer's sites this call is.
+        inputs: The key of each tensor that it takes.
+        outputs: The key of each of its results.
+        shared_grid: The `ActivationGrid` that rounds its result as a layer of its own, or None.
+        prefix: The path of the part that holds the layer, in a model of several parts.
+        loop: The `Recurrence` that runs it a step at a time, or None. A loop's own call has itself.
+    """
 
     layer: Any
     site_index: int
@@ -35,14 +49,17 @@ class LayerCall:
 
     @property
     def site(self) -> Site:
+        """The description of what this call computes."""
         return self.layer.sites[self.site_index]
 
     @property
     def op(self) -> Op:
+        """The operator's entry in `ir.ops`."""
         return self.site.record
 
     @property
     def name(self) -> str:
+        """The call's name in reports, such as "encoder/dense#2" for a layer's second call."""
         suffix = f"#{self.site_index + 1}" if self.site_index else ""
         return self.prefix + self.layer.name + suffix
 
@@ -53,17 +70,21 @@ class LayerCall:
 
     @property
     def grid(self) -> Any:
-        """The `ActivationGrid` that rounds its result, if it does not just inherit a grid."""
+        """The `ActivationGrid` that rounds the result. None if it inherits a grid, or has none."""
         return self.shared_grid or self.layer.grid_at(self.site_index)
 
     @property
     def reads(self) -> Sequence[Key]:
-        """The inputs that the result depends on."""
+        """The keys of the inputs that the result depends on."""
         program = self.site.program
         results = program.results[:1] if self.op.passes_on else program.results
         return [self.inputs[index] for index in program.inputs_of(results)]
 
     def run(self, signals: Sequence[Signal], mode: Mode) -> list[Signal]:
+        """Run the layer and its shared grid, from a signal for each input to one for each output.
+
+        `mode` says what is rounded.
+        """
         results = self.layer.forward_all(signals, self.site_index, mode)
         if self.shared_grid is None:
             return results
@@ -93,7 +114,16 @@ def _is_quantized_layer(layer: compat.Layer) -> bool:
 
 
 class CallGraph:
-    """The calls of a quantized model, or of several that were joined, as one list."""
+    """The calls of a quantized model, or of several that were joined, as one list.
+
+    Attributes:
+        calls: The calls, in an order in which they can run.
+        inputs: A key for each of the model's flat inputs.
+        outputs: A key for each of its flat outputs.
+
+    Raises:
+        KqatError: The model holds a float layer or Python code around what is quantized.
+    """
 
     def __init__(self, model: compat.Model) -> None:
         self.calls: list[LayerCall] = []
@@ -104,6 +134,7 @@ class CallGraph:
         self.outputs = self._add_model(model, self.inputs, "")
 
     def _add_model(self, model: compat.Model, inputs: Sequence[Key], prefix: str) -> list[Key]:
+        """Append a model's calls, given its inputs' keys. Returns its outputs' keys."""
         keys = dict(zip(map(id, model.inputs), inputs, strict=True))
         nodes = list(compat.layer_calls(model))
         shared = {id(c.inputs[0]): c for c in nodes if isinstance(c.layer, ActivationGrid)}
@@ -133,7 +164,7 @@ class CallGraph:
         return [keys[id(y)] for y in model.outputs]
 
     def _add_loop(self, loop: Recurrence, inputs: list[Key], prefix: str) -> list[Key]:
-        """One call gives the previous states, and the loop's layers then run on all the frames."""
+        """Append a call that gives the previous states, and then the calls of the loop's layers."""
         previous = [next(self._keys) for _ in loop.wiring.state_shapes]
         self.calls.append(LayerCall(loop, 0, inputs, previous, prefix=prefix, loop=loop))
         slots = [*inputs, *previous]
@@ -146,6 +177,7 @@ class CallGraph:
         return [slots[slot] for slot in loop.wiring.results]
 
     def _add_call(self, call: LayerCall) -> list[Key]:
+        """Append a call, or the calls inside a `QuantizedPart`. Returns the results' keys."""
         if not isinstance(call.layer, QuantizedPart):
             self.calls.append(call)
             return list(call.outputs)
@@ -161,6 +193,7 @@ class CallGraph:
         return self._add_part(call.layer.layer, argument, call.prefix)
 
     def _add_part(self, part: compat.Model, argument: Any, prefix: str) -> list[Key]:
+        """Append the calls of a nested model. `argument` is what it is called on, as keys."""
         self._check_has_graph(part)
         ports = feeding.model_ports(part)[0]
         inputs = feeding.in_order(argument, ports, f"The call of '{part.name}'")

@@ -1,4 +1,9 @@
-"""x"""
+"""The layer for every operator with a kernel, and its forward pass.
+
+It fuses what an integer runtime does in one operator: the linear map, the bias or batch
+normalization (BN), the clamp and the rounding of the result. `numerics.weights` explains how BN is
+folded in training. The layer's variables are in its base class, in `linear_weights`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +23,11 @@ from kqat.layers.linear_weights import LinearWeights
 
 
 class QuantizedLinear(LinearWeights):
+    """A convolution, Dense or per-channel scaling, with the BN and the clamp that follow it.
+
+    See `LinearWeights` for its arguments and attributes.
+    """
+
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
         # Scoring skips FakeQuant, which on a large kernel takes longer than the convolution.
         may_fuse = mode.learns or (mode is Mode.DEPLOYED and is_evaluation_graph())
@@ -38,6 +48,7 @@ class QuantizedLinear(LinearWeights):
         return apply_epilogue(self.grid_at(site), z, mode, epilogue)[0]
 
     def _inference_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Any]:
+        """Return the input, the folded kernel, the bias, and the least scale of the result."""
         kept, program = self.kept_weights.value, self.sites[site].program
         if kept and (site, mode) in kept:
             return [tf.cast(signals[program.source(0) or 0].values, tf.float32), *kept[site, mode]]
@@ -54,11 +65,15 @@ class QuantizedLinear(LinearWeights):
         return [tf.cast(x, tf.float32), *found]
 
     def is_fixed_at(self, site: int) -> bool:
-        """Whether the call applies weights that follow no input, to one of its inputs as it is."""
+        """Whether the weights at this site depend on no input, and apply to an input as it is."""
         program = self.sites[site].program
         return program.source(0) is not None and not program.inputs_of(program.results[1:])
 
     def rounded_weights(self, signals: Sequence[Signal], site: int, mode: Mode) -> Tensors:
+        """Compute the kernel and the bias that `forward` would apply, as a loop needs them.
+
+        The arguments are those of `forward`. The kernel is right only for a layer without BN.
+        """
         p, input_grid = self._parameters_at(signals, site), signals[0].grid
         if mode is Mode.FLOAT:
             return self._rounding.as_kernel(p.matrix), fold(p)[1]
@@ -74,6 +89,15 @@ class QuantizedLinear(LinearWeights):
     def batch_moments(
         self, signals: Sequence[Signal], site: int
     ) -> tuple[int, np.ndarray, np.ndarray]:
+        """Measure what BN reads on one batch, when the kernel is rounded as it is deployed.
+
+        Args:
+            signals: The call's inputs.
+            site: The index of the call.
+
+        Returns:
+            The number of values in each channel, and each channel's mean and variance in float64.
+        """
         p = self._parameters_at(signals, site)
         bare = [signal._replace(grid=no_grid()) for signal in signals]
         x, rounded, *_ = self._inference_operands(bare, site, Mode.CALIBRATING)
@@ -84,6 +108,7 @@ class QuantizedLinear(LinearWeights):
         return rows.shape[0], mean, variance
 
     def _train(self, x: tf.Tensor, p: Parameters, input_grid: tf.Tensor, site: int) -> Signal:
+        """Run one call in training. It counts the step, and moves the range and BN's statistics."""
         step, delay = self.count_step(), self.rounder.delay
         live = self._is_live(site, step)
         rounding = step is None or not delay or step >= delay
@@ -110,12 +135,13 @@ class QuantizedLinear(LinearWeights):
         return signal
 
     def has_live_norm(self, site: int) -> bool:
-        """Whether training starts with a BN on each batch's own statistics."""
+        """Whether training starts with a BN that uses each batch's own statistics at this site."""
         if self.norm is None or self.freeze_bn == 0:
             return False
         return self.norm.trainable and self.sites[site].follows_training
 
     def _is_live(self, site: int, step: tf.Tensor | None) -> Flag:
+        """Whether BN uses the batch's own statistics at this training step."""
         if not self.has_live_norm(site):
             return False
         return self.freeze_bn is None or step is None or step < self.freeze_bn

@@ -1,4 +1,11 @@
-"""x"""
+"""The weights of a `QuantizedLinear`: its variables, and the views that other packages read.
+
+`linear.QuantizedLinear` adds the forward pass to this base class. `kernel_quantizer` does the
+rounding.
+
+Many methods take `signals`, the inputs of one call of the layer. The bias's grid depends on the
+input's, and a tied or computed kernel arrives among the inputs.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +29,28 @@ KERNEL, BIAS = 1, 2  # their positions among a linear layer's operands, after th
 
 
 class LinearWeights(QuantizedLayer):
+    """A kernel, a bias, and the batch normalization (BN) that is folded into them.
+
+    Args:
+        sites: As for `QuantizedLayer`. The first one's attributes describe the `Linear`.
+        quantizer: A `WeightQuantizer` or another tfmot quantizer, or the configuration of one.
+        kernel_shape: The kernel's shape, in Keras's layout.
+        norm: The Keras BN layer to fold in, or None.
+        freeze_bn: The training step from which BN uses its moving statistics, or None for never.
+        shows_matrix: Whether the user's quantizer gets the kernel as a matrix with a column for
+            each output channel. tfmot's per-axis quantizers take the last axis for the channels,
+            which in some kernels it is not.
+
+    Attributes:
+        linear: The map that applies the kernel.
+        kernel_format: How the kernel is held. Read this, and not a quantizer's options.
+        quantizer: The quantizer as it was given. It is saved with the layer.
+        custom: The `CustomQuantizer` that wraps `quantizer`, or None if that is kqat's own.
+        rounder: `quantizer` if that is kqat's own, and otherwise a default `WeightQuantizer`.
+        kept_weights: A cache for `Replay.keeping_weights`. While its value is a dict, inference
+            folds and rounds the weights only once, and the kernel gets no gradient.
+    """
+
     def __init__(
         self,
         sites: Sequence[Any],
@@ -59,11 +88,12 @@ class LinearWeights(QuantizedLayer):
 
     @property
     def kernel(self) -> compat.Variable | None:
-        """The float kernel, unless it is computed or tied to another layer's."""
+        """The float kernel's variable. None if the kernel is computed, reshaped or tied."""
         return self._own_operand(KERNEL)
 
     @property
     def bias(self) -> compat.Variable | None:
+        """The float bias's variable. None if the bias is absent, computed or reshaped."""
         return self._own_operand(BIAS)
 
     @property
@@ -74,11 +104,12 @@ class LinearWeights(QuantizedLayer):
 
     @property
     def stored_kernel(self) -> compat.Variable | None:
-        """The variable whose values are the kernel's, in their order, whatever its shape."""
+        """The variable that holds the kernel's values in their order, in any shape, or None."""
         return self._stored_operand(KERNEL, self.kernel_shape.num_elements())
 
     @property
     def stored_bias(self) -> compat.Variable | None:
+        """The variable that holds the bias's values in their order, in any shape, or None."""
         return self._stored_operand(BIAS, self.sites[0].shape[-1])
 
     def _stored_operand(self, index: int, size: int | None) -> compat.Variable | None:
@@ -93,6 +124,7 @@ class LinearWeights(QuantizedLayer):
         return None if source is None else self.own.entries[source][1]
 
     def _parameters(self, kernel: tf.Tensor, bias: tf.Tensor | None = None) -> Parameters:
+        """Gather the operands, BN's variables and the kernel's range into one record."""
         stretch = read(self._rounding.variables.get("log_stretch"))
         p = Parameters(self.linear.as_matrix(kernel), bias, log_stretch=stretch)
         if self.norm is None:
@@ -112,23 +144,43 @@ class LinearWeights(QuantizedLayer):
     def fit_weight_range(
         self, signals: Sequence[Signal], widest: float = 1.0, may_clip: bool = True
     ) -> None:
+        """Set the kernel's range from its present values.
+
+        This affects a kernel of under 8 bits, or one with a custom quantizer. Any other range
+        simply follows the kernel's extremes.
+
+        Args:
+            signals: The inputs of the layer's first call.
+            widest: The greatest share of the kernel's extremes that the range may span.
+            may_clip: Whether to narrow the range further, to where the squared error is least.
+        """
         self._rounding.fit_range(self._parameters_at(signals), widest, may_clip)
 
     def rounded_kernel(self) -> tf.Tensor:
-        """`stored_kernel` in its own shape, rounded as in training but with no BN folded in."""
+        """Round `stored_kernel` as training does, but with no BN folded in. It keeps its shape."""
         stored = tf.convert_to_tensor(self.stored_kernel)
         matrix = self.linear.as_matrix(tf.reshape(stored, self.kernel_shape))
         rounded = self.rounder(matrix, True, self._rounding.variables)
         return tf.reshape(self._rounding.as_kernel(rounded), stored.shape)
 
     def folded(self, signals: Sequence[Signal]) -> tuple[np.ndarray, np.ndarray]:
-        """The unrounded matrix with BN folded in, and the gain on each column that does so."""
+        """Fold BN into the kernel without rounding, given the inputs of the layer's first call.
+
+        Returns:
+            The folded matrix [inputs, channels], and the gain that BN put on each channel.
+        """
         p = self._parameters_at(signals)
         gain = fold(p)[0]
         return (p.matrix * gain).numpy(), gain.numpy()
 
     def kernel_facts(self, channels: int | None, form: TensorFormat, is_wide: bool) -> Kernel:
-        """What a target must know of the kernel in this format. `channels` are its input's."""
+        """Describe the kernel, so that a target can say whether and how it stores it.
+
+        Args:
+            channels: How many channels the input has, or None if that is unknown.
+            form: The format to consider, which need not be the present one.
+            is_wide: Whether the activations have 16 bits.
+        """
         linear, shape = self.linear, self.kernel_shape
         kind: Any = "depthwise" if linear.kind == "scale" else linear.kind
         is_single = shape[:-2].num_elements() == 1 and set(linear.strides) == {1}
@@ -141,19 +193,25 @@ class LinearWeights(QuantizedLayer):
         return Kernel(kind, shape.num_elements(), form, is_wide)
 
     def kernel_steps(self, signals: Sequence[Signal]) -> tf.Tensor:
-        """For each output channel, the change that moves a weight by one code."""
+        """Compute, for each output channel, the change that moves a float weight by one code."""
         p = self._parameters_at(signals)
         gain, bias = fold(p)
         grid = weight_grid(p, gain, bias, Grid.unpack(signals[0].grid), self.kernel_format)
         return tf.math.divide_no_nan(grid.scale, tf.abs(gain))
 
     def deployed(self, signals: Sequence[Signal], site: int = 0) -> DeployedWeights:
+        """Fold and round the weights as a file holds them, from the inputs at `site`."""
         return self._rounding.deployed(self._parameters_at(signals, site), signals[0].grid)
 
     def integers(self, signals: Sequence[Signal], site: int) -> IntegerWeights:
+        """Compute the codes and scales that a file holds, from the inputs at `site`."""
         is_wide = (self.sites[site].format or TensorFormat()).bits > 8
         p = self._parameters_at(signals, site)
         return self._rounding.integers(p, signals[0].grid, is_wide)
 
     def marked(self, kernel: tf.Tensor, grid: Grid) -> tf.Tensor:
+        """Pass a kernel through the FakeQuant from which TensorFlow's converter takes its scales.
+
+        The arguments are fields of `DeployedWeights`. The layer must have no custom quantizer.
+        """
         return self._rounding.marked(kernel, grid)

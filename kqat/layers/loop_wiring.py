@@ -1,4 +1,8 @@
-"""How the layers inside a loop are connected."""
+"""How the layers inside a recurrent loop are connected, and where its states start.
+
+Conversion turns a recurrent cell into ordinary layers and a `Wiring`. `LoopLayer` holds both, and
+is the base class of `Recurrence` and `FloatRecurrence`.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,7 +22,14 @@ from kqat.layers.versioned import Untracked
 
 @dataclass(frozen=True)
 class InnerCall:
-    """One call of one of a loop's layers, and the shared grid that follows it, if one does."""
+    """One call of one of a loop's layers.
+
+    Attributes:
+        layer: The layer's index among the loop's `inner` layers.
+        site: The index of the call among that layer's sites.
+        inputs: The slots that it reads.
+        shared_grid: The index in `inner` of the shared grid that rounds its result, or None.
+    """
 
     layer: int
     site: int
@@ -28,20 +39,23 @@ class InnerCall:
 
 @dataclass(frozen=True)
 class Wiring:
-    """The slots hold the loop's inputs, then the previous states, then each call's result.
+    """The data flow of one step of a loop, through numbered slots.
+
+    The slots hold the loop's inputs, then the previous states, and then each call's result.
 
     Attributes:
-        calls: In the order in which they run.
+        calls: The inner layers' calls, in the order in which they run.
         sequences: The inputs that have a row for each frame, and that the calls read.
-        state_shapes: Those of one example's states.
-        initial: For each state, which of the operands after the first it starts from, if any.
-        feedbacks: For each, the slot of its next value.
+        state_shapes: The shape of each state, for one example.
+        initial: For each state, which of the loop's operands after the first it starts from, or
+            None.
+        feedbacks: For each state, the slot of its next value.
         results: The slots that are read outside the loop.
-        kept_examples: For how many examples a stateful layer keeps states.
-        kept: Which states those are.
-        first_kept: Their values in a new layer whose cell has an initial state, as nested lists.
-            A call then never goes back to that state, not even after a reset.
-        resumes: Whether kept states go before initial ones, once any of their values is not zero.
+        kept_examples: For how many examples a stateful layer keeps states between calls.
+        kept: The indices of the states that it keeps.
+        first_kept: The kept states' values in a new layer whose cell has an initial state, as
+            nested lists. A call then never goes back to that state, not even after a reset.
+        resumes: Whether kept states replace the initial ones, once any of their values is not zero.
     """
 
     calls: Sequence[InnerCall]
@@ -57,6 +71,7 @@ class Wiring:
 
     @property
     def is_stateful(self) -> bool:
+        """Whether the loop keeps any state from one call to the next."""
         return bool(self.kept)
 
     @classmethod
@@ -65,10 +80,15 @@ class Wiring:
 
 
 class LoopLayer(QuantizedLayer):
-    """Base of the layers that run others a step at a time.
+    """The base class of the layers that run other layers a step at a time.
 
-    Its first operand holds the numbers of examples and of frames. Sequences and results are rows:
-    each example's frames in turn.
+    Its first operand holds the numbers of examples and of frames. Its sequences and results are
+    rows: tensors whose first axis holds each example's frames in turn.
+
+    Args:
+        sites: As for `QuantizedLayer`. A loop has one.
+        inner: The cell's layers and shared grids, or their configurations.
+        wiring: A `Wiring`, or its configuration.
     """
 
     def __init__(
@@ -88,6 +108,7 @@ class LoopLayer(QuantizedLayer):
 
     @property
     def inner(self) -> list[Any]:
+        """The cell's layers and shared grids, in the order in which the wiring indexes them."""
         return self._inner.value
 
     @property
@@ -96,7 +117,7 @@ class LoopLayer(QuantizedLayer):
 
     @property
     def states(self) -> list[compat.Variable]:
-        """Those that a stateful layer keeps from one call to the next, in all of its loops."""
+        """The variables that a stateful layer keeps between calls, in all of its loops."""
         return self.origin_states() if self.stateful else []
 
     def arguments(self) -> dict[str, Any]:
@@ -110,15 +131,25 @@ class LoopLayer(QuantizedLayer):
 
     @property
     def first_result_slot(self) -> int:
+        """The slot of the first call's result."""
         return self.sites[0].attrs["inputs"] + len(self.wiring.state_shapes)
 
     def sizes_and_initial(self, inputs: Tensors) -> tuple[tf.Tensor, list[Any]]:
-        """The numbers of examples and frames, and each state's start if that is an input."""
+        """Compute the loop's operands from its inputs, which come without grids.
+
+        Returns:
+            A tensor with the numbers of examples and of frames, and for each state its given
+            initial value or None.
+        """
         sizes, *given = self.run_program(inputs, 0)
         return sizes, [None if index is None else given[index] for index in self.wiring.initial]
 
     def starts(self, inputs: Tensors, kept: dict[int, Any]) -> tuple[tf.Tensor, Tensors]:
-        """The number of frames, and where each state starts. `kept` has some of them by index."""
+        """Work out the number of frames, and each state's value before the first step.
+
+        A state starts from its given initial value, or else from `kept`, which holds states by
+        their index, or else from zero. `Wiring.resumes` may put `kept` first.
+        """
         sizes, initial = self.sizes_and_initial(inputs)
         if kept and self.wiring.resumes and any(given is not None for given in initial):
             has_run = tf.reduce_any([tf.reduce_any(tf.not_equal(x, 0)) for x in kept.values()])
@@ -134,6 +165,11 @@ class LoopLayer(QuantizedLayer):
         return sizes[1], starts
 
     def kept_states(self, inputs: Tensors) -> dict[int, Any]:
+        """Get the variables of the kept states, by the state's index.
+
+        Raises:
+            KqatError: The layer is stateful, and `inputs` have another batch size than its states.
+        """
         examples = self.sizes_and_initial(inputs)[0][0]
         known = tf.get_static_value(examples)
         if self.stateful and known is not None and known != self.wiring.kept_examples:
@@ -144,10 +180,11 @@ class LoopLayer(QuantizedLayer):
         return self._kept.value
 
     def final_states(self, slots: Tensors, count: tf.Tensor) -> dict[int, tf.Tensor]:
-        """Those to keep, from the rows in each slot."""
+        """Pick each kept state's value after the last of `count` frames, from the slots' rows."""
         rows = {index: slots[self.wiring.feedbacks[index]] for index in self.wiring.kept}
         return {index: tf.cast(as_clips(x, count)[:, -1], tf.float32) for index, x in rows.items()}
 
     def keep(self, slots: Tensors, count: tf.Tensor) -> None:
+        """Store the final states in the layer's variables, for its next call."""
         for index, state in self.final_states(slots, count).items():
             self._kept.value[index].assign(state)

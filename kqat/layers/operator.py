@@ -1,4 +1,8 @@
-"""The layer for every operator without a kernel."""
+"""The layer for every operator without a kernel, such as an addition, a pool or a softmax.
+
+One class serves them all. It reads from the operator's entry in `ir.ops` how to compute it, and
+from its site where the result's grid comes from.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,7 +24,7 @@ from kqat.layers.site import Site
 
 
 class QuantizedOperator(QuantizedLayer):
-    """An operator of `ir/ops.py`, with the clamp that follows it."""
+    """An operator of `ir.ops`, with the clamp and the rounding that follow it."""
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
         spec, op = self.sites[site], self.sites[site].record
@@ -56,7 +60,11 @@ class QuantizedOperator(QuantizedLayer):
         return Signal(z, grid)
 
     def rounded_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
-        """Every operand with its grid. Weights and constants among the data are rounded here."""
+        """Compute every operand with its grid, and round the weights and constants among the data.
+
+        The arguments are those of `forward`. In training, this counts a call toward the delay. An
+        operand that is not rounded, such as a shape, gets an inactive grid.
+        """
         spec = self.sites[site]
         operands = self.operands(signals, site)
         has_data = spec.placement is not Placement.NONE
@@ -75,11 +83,11 @@ class QuantizedOperator(QuantizedLayer):
         return result
 
     def table(self, signals: Sequence[Signal], site: int) -> RowScaled:
-        """The codes and the scales of an embedding that has `table_bits`."""
+        """Round the table of an embedding that has `table_bits`, given the call's inputs."""
         return round_rows(self.operands(signals, site)[0], constant_format(self.sites[site]).bits)
 
     def compute(self, operands: Sequence[Signal], site: int, mode: Mode) -> tf.Tensor:
-        """The operator's result, before its clamp and its grid."""
+        """Compute the result from the `rounded_operands`, before the clamp and the grid."""
         spec, dtype = self.sites[site], self.working_dtype(mode)
         values = [x.values for x in operands]
         if spec.record.inverts_variance:
@@ -98,7 +106,10 @@ class QuantizedOperator(QuantizedLayer):
 
 
 def _exactly_on_grid(signal: Signal) -> Signal:
-    """FakeQuant may be off in the last place, which a threshold or a cast would make a whole 1."""
+    """Put values exactly on their grid, for an operator whose result is not real.
+
+    FakeQuant may be off in the last place, which a threshold or a cast would turn into a whole 1.
+    """
     if signal.values.dtype != tf.float32:
         return signal
     grid = Grid.unpack(signal.grid)
@@ -114,6 +125,7 @@ def _finite_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.
 
 
 def _within_finite_values(z: tf.Tensor) -> tf.Tensor:
+    """Replace infinities by the tensor's finite extremes."""
     finite = tf.stop_gradient(_finite_part(z))
     return tf.clip_by_value(z, tf.reduce_min(finite), tf.reduce_max(finite))
 
@@ -128,7 +140,11 @@ def _result_format(spec: Site) -> TensorFormat:
 
 
 def constant_format(spec: Site) -> TensorFormat:
-    """A constant is stored in the type of the activations that it meets."""
+    """Say how the constant operands at this site are held.
+
+    An embedding table has a width of its own. Any other constant is stored in the type of the
+    activations that it meets.
+    """
     if spec.table_bits:
         return TensorFormat(spec.table_bits, symmetric=True, narrow=True)
     if spec.placement is Placement.DERIVED:
@@ -137,6 +153,7 @@ def constant_format(spec: Site) -> TensorFormat:
 
 
 def _round_constant(x: tf.Tensor, form: TensorFormat, rounding: Flag, mode: Mode) -> Signal:
+    """Round a constant operand on a grid that spans its own extremes."""
     fixed = tf.stop_gradient(x)
     floor = grids.MIN_ACTIVATION_SCALE / 2 ** max(form.bits - 8, 0)
     grid = grids.grid_over(tf.reduce_min(fixed), tf.reduce_max(fixed), form, floor)
@@ -148,7 +165,7 @@ def _round_constant(x: tf.Tensor, form: TensorFormat, rounding: Flag, mode: Mode
 
 
 def _round_table(table: tf.Tensor, form: TensorFormat, rounding: Flag, mode: Mode) -> Signal:
-    """Its grid is that of the products of a code and a row's scale."""
+    """Round an embedding table. Its grid is that of the products of a code and a row's scale."""
     if mode is Mode.FLOAT:
         return Signal(table, no_grid())
     rows = round_rows(table, form.bits)
@@ -157,7 +174,7 @@ def _round_table(table: tf.Tensor, form: TensorFormat, rounding: Flag, mode: Mod
 
 
 def _least_scale(spec: Site, data: Sequence[Signal]) -> tf.Tensor | float:
-    """The least scale to which the integer kernel can rescale these operands."""
+    """Compute the least scale to which the integer kernel can rescale these operands."""
     multiplier = "first" if spec.table_bits else spec.record.multiplier
     if multiplier is None:
         return 0.0

@@ -1,4 +1,13 @@
-"""The layer that only hands a tensor on."""
+"""The layer that only hands a tensor on, and tells Keras of losses, metrics and masks.
+
+A quantized model has one at each output. Its first operand is the output, and its site's attributes
+say what the other operands are:
+
+    losses: The positions of the losses.
+    updates: The calls of its metrics' `update_state`. Each names the metric, and has the arguments
+        as a template. If it has the key "training", it is made only for that value of the flag.
+    mask: The position of the output's mask.
+"""
 
 from collections.abc import Sequence
 
@@ -12,9 +21,9 @@ from kqat.layers.kept import fill
 
 
 class Passthrough(QuantizedLayer):
-    """Names an output, takes in an input that has no grid, or lends a tied weight.
+    """Names an output, takes in an input that has no grid, or lends a tied weight to other layers.
 
-    Its first operand is its result. Any others are for Keras: see `reports.py`.
+    Its result is its first operand.
     """
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
@@ -31,7 +40,7 @@ class Passthrough(QuantizedLayer):
 def report_to_keras(
     layer: QuantizedLayer, site: int, output: tf.Tensor, operands: Tensors, training: bool
 ) -> None:
-    """Add the losses to `layer`, update its metrics, and attach the mask to `output`."""
+    """Add the site's losses to `layer`, update its metrics, and attach the mask to `output`."""
     attrs = layer.sites[site].attrs
     # Up to format 5, there were only losses.
     for position in attrs.get("losses", range(1, len(operands))):

@@ -1,4 +1,8 @@
-"""The class of a quantized model: a functional one that knows what it is called for."""
+"""The class of a quantized model: Keras's functional model, aware of what it is called for.
+
+It tells its layers when they run for `evaluate`, and keeps the ranges moving in a training loop
+that passes no `training=True`. Conversion takes the class for its Keras from `CLASSES`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +20,13 @@ from kqat.layers.versioned import Untracked
 
 
 class ModelCall(NamedTuple):
-    """A call of a quantized model, or of a layer that stands for some of one."""
+    """A call of a quantized model, or of a layer that stands for a piece of one.
+
+    Attributes:
+        layer: The model or the layer.
+        inputs: What it was called on.
+        moves_ranges: Whether the call itself moves the ranges that it uses.
+    """
 
     layer: compat.Layer
     inputs: Any
@@ -28,20 +38,20 @@ _CALLS: ContextVar[list[ModelCall] | None] = ContextVar("calls", default=None)
 
 @contextmanager
 def calls_noted() -> Iterator[list[ModelCall]]:
-    """Collect the calls that are made meanwhile."""
+    """Collect each outermost `ModelCall` inside the `with` block, in the list that it gives."""
     calls: list[ModelCall] = []
     with compat.holding(_CALLS, calls):
         yield calls
 
 
 def note(call: ModelCall) -> None:
-    """Add a call to those that `calls_noted` collects, if it is under way."""
+    """Add a call to the list of `calls_noted`. Outside such a block, this does nothing."""
     if (calls := _CALLS.get()) is not None:
         calls.append(call)
 
 
 class QuantizedModel:
-    """The first base of a quantized model's class. Keras's functional model follows."""
+    """The mixin that comes before Keras's functional model in a quantized model's class."""
 
     keras: compat.Keras
 
@@ -61,6 +71,7 @@ class QuantizedModel:
             return super().call(inputs, training=training, mask=mask)  # type: ignore[misc]
 
     def _check_masks(self, masks: list[Any]) -> None:
+        """Refuse an input's mask if a recurrent layer would need it."""
         model: Any = self
         has_mask = any(mask is not None for mask in masks)
         if has_mask and any(isinstance(layer, Recurrence) for layer in compat.parts(model)):
@@ -75,7 +86,7 @@ class QuantizedModel:
             return super().test_step(data)  # type: ignore[misc]
 
     def stand_for(self, layer: compat.Layer) -> None:
-        """Take from `layer` the attributes that a model lacks, such as `kernel`."""
+        """Forward to `layer` the public attributes that a model lacks, such as `kernel`."""
         vars(self)["_stands_for"] = Untracked(layer)
 
     def __getattr__(self, name: str) -> Any:
@@ -86,7 +97,7 @@ class QuantizedModel:
 
 
 def flat_inputs(q: compat.Model, inputs: Any) -> list[tf.Tensor]:
-    """What a model was called on, in the order and with the types and ranks of its inputs."""
+    """Flatten what `q` was called on, into the order, the types and the ranks of its inputs."""
     ports = feeding.model_ports(q)[0]
     given = map(tf.convert_to_tensor, feeding.in_order(inputs, ports, f"The call of '{q.name}'"))
     tensors = []
@@ -99,6 +110,7 @@ def flat_inputs(q: compat.Model, inputs: Any) -> list[tf.Tensor]:
 
 
 def _registered(module: compat.Keras) -> type:
+    """Make the quantized model's class for one Keras, and register it there for loading."""
     # A weights file knows a model inside another by its class's name, so that stays Keras's.
     bases = (QuantizedModel, compat.functional_class(module))
     cls = type("Functional", bases, {"keras": module, "__module__": __name__})

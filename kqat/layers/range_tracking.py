@@ -1,4 +1,8 @@
-"""Moving a model's ranges where it learns with no call that has `training=True`."""
+"""Moving a model's ranges when it learns without any call that has `training=True`.
+
+A custom training loop or `train_step` may leave that flag out. The activations would then outgrow
+their ranges as the weights change. These functions move the ranges in a separate forward pass.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -10,13 +14,19 @@ from kqat.layers.replay import LayerCall, Replay
 
 
 def calls_with_ranges(replay: Replay, but: Collection[int] = ()) -> set[LayerCall]:
-    """The calls whose ranges follow the data. `but` holds the ids of layers to leave out."""
+    """Find the calls whose ranges follow the data. `but` holds the ids of layers to leave out."""
     calls = (x for x in replay.calls if x.grid is not None and id(x.layer) not in but)
     return {x for x in calls if x.grid.can_restart or (x.grid.custom and not x.grid.is_pinned)}
 
 
 def follow(replay: Replay, inputs: Sequence[tf.Tensor], calls: Collection[LayerCall]) -> None:
-    """Move these calls' ranges as a training step on this batch would, and change nothing else."""
+    """Move ranges as a training step on one batch would, and change nothing else.
+
+    Args:
+        replay: The quantized model.
+        inputs: The batch, as the model's flat inputs.
+        calls: The calls whose ranges move, from `calls_with_ranges`.
+    """
     with compat.untaped():
         for call, _, results in replay.walk(inputs, Mode.CALIBRATING):
             if call in calls:
@@ -24,9 +34,10 @@ def follow(replay: Replay, inputs: Sequence[tf.Tensor], calls: Collection[LayerC
 
 
 class RangeFollower:
-    """Moves a model's ranges whenever its weights have changed since the last time it was asked.
+    """Moves a model's ranges on a batch, if its weights have changed since the last batch.
 
-    A backward pass alone, as for a saliency map, therefore leaves the model as it is.
+    A backward pass alone, as for a saliency map, therefore leaves the model as it is. Under a
+    distribution strategy, the ranges move on every batch.
     """
 
     def __init__(self, model: compat.Model) -> None:

@@ -1,8 +1,9 @@
-"""The layer that runs other quantized layers a step at a time.
+"""The quantized recurrent layer, which runs other quantized layers a step at a time.
 
-A loop finds the states that each step starts from. With those known, the layers run once more on
-all the frames together, as any layer does. That pass moves the ranges, and gives the results
-that are no states.
+It runs its cell twice. First, a compiled loop finds the state before each step. With those states
+known, the cell's layers run once more on all the frames together, as any layer does. That second
+run moves the ranges, and gives the results that are not states. Calibration and `verify` can
+therefore treat the cell's layers like all others.
 """
 
 import functools
@@ -27,7 +28,7 @@ _GIVEN = -1  # a slot that no call fills
 
 
 class _PreparedLoop(NamedTuple):
-    """A loop with its weights and grids, the arguments for it, and each slot's grid."""
+    """A loop whose weights and grids are worked out, with its arguments and each slot's grid."""
 
     scan: Scan
     steps: tf.Tensor
@@ -37,12 +38,13 @@ class _PreparedLoop(NamedTuple):
 
 
 class Recurrence(LoopLayer):
-    """A recurrent cell's layers, with one set of grids for all the steps.
+    """A recurrent cell's quantized layers, with one set of grids for all the steps.
 
     Attributes:
-        carried: While its value is a dict, a stateful layer's replays go on from each other's
-            states, which they keep there. Otherwise each starts from zero, and its examples are
-            the layer's batches one after another.
+        carried: The states for `Replay.carrying_states`. While its value is a dict, each replay of
+            a stateful layer goes on from the last one's states, which are kept there. Otherwise
+            each replay starts from zero, and takes its examples for the layer's batches one after
+            another.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -67,7 +69,7 @@ class Recurrence(LoopLayer):
         return [tensor for result in results for tensor in result]
 
     def forward_all(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
-        """For a replay, which runs the inner layers itself: the previous states."""
+        """Compute the state before each step, as rows. A replay runs the inner layers itself."""
         carried = self.carried.value
         examples = self.sizes_and_initial(_values(signals))[0][0]
         if carried is None or not self.stateful or examples != self.wiring.kept_examples:
@@ -78,11 +80,29 @@ class Recurrence(LoopLayer):
         return previous
 
     def previous_given(self, signals: Sequence[Signal], first: tf.Tensor) -> list[Signal]:
-        """The deployed previous states, if each step made the next row of `first` its first."""
+        """Compute the deployed state before each step, with the first state's values prescribed.
+
+        `verify` prescribes a runtime's own values, so that differences do not build up over time.
+
+        Args:
+            signals: The loop's inputs.
+            first: The first state's value after each step, as rows.
+
+        Returns:
+            Each state's value before each step, as rows.
+        """
         return self._previous_states(signals, Mode.DEPLOYED, {}, first)[1]
 
     def run_inner(self, slots: Sequence[Signal], mode: Mode) -> list[Signal]:
-        """All the slots, from the inputs and the previous states."""
+        """Run the inner layers once, on all the rows that they are given.
+
+        Args:
+            slots: The loop's inputs, followed by the previous states.
+            mode: What is rounded, and whether ranges move.
+
+        Returns:
+            All the slots: those given, and then each call's result.
+        """
         slots = list(slots)
         for call in self.wiring.calls:
             signals = [slots[slot] for slot in call.inputs]
@@ -99,7 +119,7 @@ class Recurrence(LoopLayer):
     def _first_step_slots(
         self, signals: Sequence[Signal], starts: Sequence[tf.Tensor]
     ) -> list[Signal]:
-        """The first slots, as one step has them."""
+        """Cut the inputs down to as many rows as one step has, and append the states' starts."""
         examples = starts[0].shape[0] or tf.shape(starts[0])[0]
         frames = list(signals)
         for index in self.wiring.sequences:
@@ -108,13 +128,14 @@ class Recurrence(LoopLayer):
 
     @property
     def _has_whole_gradient(self) -> bool:
-        """Whether the loop's own gradient is whole. It has none for ranges that are learned."""
+        """Whether the compiled loop's gradient is complete. It has none for learned ranges."""
         grids = (part for part in compat.parts(self) if isinstance(part, ActivationGrid))
         return not any(grid.trainable_weights for grid in grids)
 
     def _previous_states(
         self, signals: Sequence[Signal], mode: Mode, kept: dict[int, Any], first: Any = None
     ) -> tuple[tf.Tensor, list[Signal]]:
+        """Run the loop. Returns the number of frames, and each state before each step as rows."""
         run, streams = self._prepare(signals, mode, kept, first), self.wiring.kept_examples
 
         def scan(count: tf.Tensor, starts: Tensors, sequences: Tensors) -> Tensors:
@@ -129,6 +150,7 @@ class Recurrence(LoopLayer):
     def _prepare(
         self, signals: Sequence[Signal], mode: Mode, kept: dict[int, Any], first: Any = None
     ) -> _PreparedLoop:
+        """Round the weights and work out the grids, once for all the steps."""
         wiring = self.wiring
         count, starts = self.starts(_values(signals), kept)
         # Only this run's grids are used, so a graph drops the rest.
@@ -151,7 +173,10 @@ class Recurrence(LoopLayer):
     def _stage(
         self, call: InnerCall, slots: Sequence[Signal], result: Signal, mode: Mode, fixed: list
     ) -> Stage:
-        """It adds to `fixed` what the stage needs."""
+        """Describe one inner call for the compiled loop, and add the tensors it needs to `fixed`.
+
+        The call's inputs are among `slots`, and `result` is what it gave on them.
+        """
 
         def place(tensor: tf.Tensor) -> int:
             fixed.append(_in_float32(tensor))
@@ -183,6 +208,7 @@ class Recurrence(LoopLayer):
         return Stage(site, list(call.inputs), prepared, own_grid, input_grid)
 
     def _reads_weights(self, call: InnerCall, operand: int) -> bool:
+        """Whether an operand is computed from weights, or from an input that all steps share."""
         program = self.inner[call.layer].sites[call.site].program.only(operand)
         sources = (call.inputs[index] for index in program.inputs_of(program.results))
         loop_inputs = range(self.sites[0].attrs["inputs"])

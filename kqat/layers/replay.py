@@ -1,4 +1,8 @@
-"""Running a quantized model a layer at a time, to see what passes between the layers."""
+"""Running a quantized model a layer at a time, to see what passes between the layers.
+
+Calibration, analysis, the search and every export read a model through `Replay`. It calls the
+layers directly and not through Keras, so it can use any `Mode`, and it adds no losses or metrics.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +28,11 @@ Visit = tuple[LayerCall, list[Signal], list[Signal]]  # a call, its inputs and i
 
 
 def check_finite(model: compat.Model) -> None:
-    """Refuse a model with NaN or infinite weights."""
+    """Check that a Keras model, float or quantized, has not diverged.
+
+    Raises:
+        KqatError: A weight holds NaN or infinity. Ranges are not checked.
+    """
     for facts in compat.weight_facts(model):
         values = facts.variable.numpy()
         is_range = isinstance(facts.owner, ActivationGrid)
@@ -42,8 +50,12 @@ class Replay:
     Attributes:
         model: The Keras model.
         inputs: A key for each of its inputs, in the flat order.
-        outputs: Likewise for its outputs.
-        calls: Those of its layers and of the parts inside it, in an order in which they can run.
+        outputs: A key for each of its outputs, in the flat order.
+        calls: The calls of its layers and of the parts inside it, in an order in which they can
+            run.
+
+    Raises:
+        KqatError: The model is not quantized, or not all of it is.
     """
 
     def __init__(self, model: Any) -> None:
@@ -63,7 +75,7 @@ class Replay:
         return call.site.op == "Quantize" and set(call.inputs) <= set(self.inputs)
 
     def deployed_calls(self) -> list[LayerCall]:
-        """The calls that the outputs depend on. Others serve only a loss."""
+        """List the calls that the outputs depend on. The others serve only a loss or a metric."""
         producers = {key: call for call in self.calls for key in call.outputs}
 
         def producers_of(keys: Sequence[Key]) -> list[LayerCall]:
@@ -73,16 +85,20 @@ class Replay:
         return [call for call in self.calls if call in needed]
 
     def inner_calls(self, loop: LayerCall) -> list[LayerCall]:
-        """Those that a loop's first call is followed by."""
+        """List the calls of the layers inside a loop, given the loop's own call."""
         start = self.calls.index(loop) + 1
         return self.calls[start : start + len(loop.layer.wiring.calls)]
 
     def slots_of(self, loop: LayerCall) -> list[Key]:
-        """The key of each slot of a loop's wiring."""
+        """List the key of each slot of a loop's wiring, given the loop's own call."""
         return [*loop.inputs, *loop.outputs, *(call.outputs[0] for call in self.inner_calls(loop))]
 
     def check_deployable(self) -> None:
-        """Refuse a model that has diverged, or whose ranges have not seen data."""
+        """Check that the model can be exported.
+
+        Raises:
+            KqatError: It has diverged, or one of its ranges has never seen data.
+        """
         check_finite(self.model)
         grids = [(call.name, call.grid) for call in self.deployed_calls() if call.grid is not None]
         unseen = [name for name, grid in grids if not grid.has_seen_data()]
@@ -96,9 +112,17 @@ class Replay:
     def walk(
         self, inputs: Sequence, mode: Mode, before: Hook | None = None, exact_kernels: bool = False
     ) -> Iterator[Visit]:
-        """Each call with what it read and what it gave. A value is dropped after its last use.
+        """Run the calls in turn on one batch. Each tensor is released after its last use.
 
-        With `exact_kernels`, the layers that have one round nothing, whatever the mode.
+        Args:
+            inputs: An array or a tensor for each of the model's flat inputs.
+            mode: What is rounded.
+            before: Is called before each call runs, and may for example change its layer's weights.
+            exact_kernels: Whether the layers that have a kernel round nothing, whatever the mode.
+
+        Yields:
+            Each call, the signals that it read, and the list of its results. Later calls read from
+            that list, so the caller may replace a result in it.
         """
         pairs = zip(self.inputs, inputs, strict=True)
         values = {key: Signal(tf.convert_to_tensor(x), no_grid()) for key, x in pairs}
@@ -117,7 +141,7 @@ class Replay:
                     values.pop(key, None)
 
     def run(self, inputs: Sequence[Any], mode: Mode, before: Hook | None = None) -> list[tf.Tensor]:
-        """The model's outputs, in the flat order."""
+        """Compute the model's flat outputs for one batch. The arguments are those of `walk`."""
         found = dict(zip(self.inputs, inputs, strict=True))
         for call, _, results in self.walk(inputs, mode, before):
             pairs = zip(call.outputs, results, strict=True)
@@ -125,7 +149,11 @@ class Replay:
         return [found[key] for key in self.outputs]
 
     def sample_walk(self, mode: Mode) -> list[Visit]:
-        """A walk on producers_of-up inputs, for its weights and grids."""
+        """Do a whole `walk` on made-up inputs, for a caller that needs only weights and grids.
+
+        Raises:
+            KqatError: The model has open dimensions, and runs on none of the sizes that were tried.
+        """
         ports = feeding.model_ports(self.model)[0]
         for batch in feeding.trial_batches(ports, None, ports[0].shape[0] or 1):
             try:
@@ -136,12 +164,23 @@ class Replay:
 
     @property
     def stateful_layers(self) -> list[Recurrence]:
+        """The recurrent layers that keep their states from one batch to the next."""
         return [c.layer for c in self.calls if c.layer is c.loop and c.layer.stateful]
 
     def carrying_states(self) -> AbstractContextManager[None]:
+        """Inside a `with` block, let each walk go on from the last one's recurrent states.
+
+        The model's own state variables stay as they are.
+        """
         return _with_caches({layer.carried: {} for layer in self.stateful_layers})
 
     def keeping_weights(self, kept: dict[Any, Any]) -> AbstractContextManager[None]:
+        """Inside a `with` block, fold and round each kernel only once for all the walks.
+
+        Args:
+            kept: The cache, which is empty at first. Several blocks may share it, as long as no
+                weight changes.
+        """
         layers = [call.layer for call in self.calls if call.site.op == "Linear" and not call.loop]
         return _with_caches({layer.kept_weights: kept.setdefault(layer, {}) for layer in layers})
 
@@ -172,11 +211,12 @@ class Replay:
 
     @property
     def target(self) -> str | None:
-        """The device that the model was quantized for."""
+        """The device that the model was quantized for, or None if none was named."""
         return next((call.site.target for call in self.calls if call.site.target), None)
 
     @property
     def float_layers(self) -> list[str]:
+        """The names of the deployed calls that stay in float."""
         return [call.name for call in self.deployed_calls() if isinstance(call.layer, FloatLayer)]
 
 

@@ -1,4 +1,7 @@
-"""Resetting a stateful layer by the name that it had in the float model."""
+"""Resetting a stateful recurrent layer by the name that it had in the float model.
+
+`base.QuantizedLayer` mixes this in, so that `q.get_layer(name).reset_states()` keeps working.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +15,8 @@ from kqat.core.errors import KqatError
 class ResetsStates:
     """The reset methods of Keras's recurrent layers, for any layer of a quantized model.
 
-    One recurrent layer may become several loops, as a `Bidirectional` or a stack of cells does.
-    Its name may go to none of them, but to the operator that gives the model's output.
+    One recurrent layer may become several loops, as a `Bidirectional` or a stack of cells does. Its
+    name may go to none of them, but to the operator that gives the model's output.
     """
 
     name: str
@@ -25,7 +28,14 @@ class ResetsStates:
         return []
 
     def reset_states(self, states: Sequence[Any] | None = None) -> None:
-        """Set all the states of the float layer that this one is from: to zero, or to `states`."""
+        """Set all the states of the float layer that this layer came from.
+
+        Args:
+            states: An array for each state, in that layer's order. None sets them to zero.
+
+        Raises:
+            KqatError: The arrays do not have the states' shapes.
+        """
         variables = self.origin_states()
         shapes = [tuple(variable.shape) for variable in variables]
         if states is None:

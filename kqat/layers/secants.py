@@ -1,4 +1,8 @@
-"""Slopes for a function that has no gradient, from its values on either side of a point."""
+"""Estimating the gradient of a function that has none, by finite differences.
+
+kqat's own analyses need a backward pass through the whole model. `kept.FloatLayer` uses this module
+where TensorFlow cannot differentiate a layer that stays in float.
+"""
 
 from collections.abc import Callable
 
@@ -13,7 +17,7 @@ _STEP = 1 / 64  # of an operand's root mean square, so about one quantization st
 
 
 def has_gradient(function: Function, operands: Tensors) -> bool:
-    """Whether TensorFlow can differentiate the function by each of its real operands."""
+    """Whether TensorFlow can differentiate the function by each of its floating-point operands."""
     operands = [tf.stop_gradient(x) for x in operands]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(reals(operands))
@@ -27,11 +31,11 @@ def has_gradient(function: Function, operands: Tensors) -> bool:
 
 
 def with_secants(function: Function, operands: Tensors) -> list[tf.Tensor]:
-    """The function's results, whose gradient is estimated by central differences.
+    """Compute `function(operands)`, with a gradient that is estimated by central differences.
 
-    The estimate is exact for a linear function of at most 16 values an example. Larger operands
-    are moved in 16 groups with random signs. Each value then gets an equal share of its group's
-    slope, which is noisy, but as large in the mean square as the true one.
+    The estimate is exact for a linear function of at most 16 values an example. Larger operands are
+    moved in 16 groups with random signs. Each value then gets an equal share of its group's slope.
+    That is noisy, but as large in the mean square as the true gradient.
     """
     results = function([tf.stop_gradient(x) for x in operands])
     moved = [i for i, x in enumerate(operands) if x.dtype.is_floating]
@@ -45,6 +49,7 @@ def with_secants(function: Function, operands: Tensors) -> list[tf.Tensor]:
 
 
 def _slopes(function: Function, operands: Tensors, index: int, upstream: Tensors) -> tf.Tensor:
+    """Estimate the gradient of the operand at `index`, from the gradients of the results."""
     x = operands[index]
     # Examples are moved together, and told apart in the results. A weight is one example.
     has_examples = x.shape.rank > 0 and all(

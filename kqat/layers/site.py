@@ -1,4 +1,8 @@
-"""x"""
+"""`Site`: the description of one place where a quantized model calls a layer.
+
+Conversion writes a site from each node of its graph. The layer saves it in its configuration, and
+training, analysis and export read from it what the layer computes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -15,7 +19,27 @@ _SAVED_FORMAT_FIELDS = ("bits", "symmetric", "narrow")  # an activation has no o
 
 @dataclass(frozen=True)
 class Site:
-    """One call of a layer. A layer that the model uses twice has two, each with its own grid."""
+    """One call of a layer. A layer that the model uses twice has two, each with its own grid.
+
+    Attributes:
+        op: The operator's name in `ir.ops`.
+        program: Computes the operands from the call's inputs and the layer's weights.
+        shape: The result's shape.
+        dtype: The result's type.
+        attrs: The operator's attributes.
+        clamp: The limits of the activation function that is fused into it.
+        placement: Where the result's grid comes from.
+        format: How the result is held, or None if it has no grid.
+        constants: The positions of the operands that do not depend on the data.
+        delay: How many training steps pass before those constants are rounded.
+        follows_training: False if the model always calls the layer with `training=False`.
+        origins: The names of the float model's layers that it stands for.
+        notes: What `auto_quantize` chose for it, in words.
+        target: The device that the model was quantized for, if one was named.
+        table_bits: For an embedding with a scale for each row, the width of its codes.
+            `operator.constant_format` gives the whole format.
+        unrounded: For a final softmax or sigmoid, computes the exact values that a loss needs.
+    """
 
     op: str
     program: Program
@@ -36,7 +60,7 @@ class Site:
 
     @property
     def record(self) -> Op:
-        """What is known of its operator."""
+        """The operator's entry in `ir.ops`."""
         return op_named(self.op)
 
     @property
@@ -45,10 +69,12 @@ class Site:
         return self.op == "Quantize" and "only_observes" in self.attrs
 
     def attrs_for(self, training: bool) -> dict[str, Any]:
+        """The attributes to run the operator with. A random one draws only in training."""
         draws = self.record.draws and training and self.follows_training
         return {**self.attrs, "draws": True} if draws else self.attrs
 
     def get_config(self) -> dict[str, Any]:
+        """Describe the site in plain types. Saved files know `format` by the key "codes"."""
         config = {**asdict(self), "placement": self.placement.value}
         held = config.pop("format")
         return {**config, "codes": held and {key: held[key] for key in _SAVED_FORMAT_FIELDS}}

@@ -1,4 +1,9 @@
-"""x"""
+"""How kqat's layers hold and save their variables.
+
+`VersionedLayer` is the base of every layer of a quantized model. It stamps the configuration with
+the format's version, and keeps each variable's path across saving. `Weights` holds the variables
+that a layer took over from the float model.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,16 +22,20 @@ _KERAS_OBJECTS = ("regularizer", "constraint")  # the fields of a `WeightSpec` t
 
 
 class Untracked:
-    """Keeps Keras from wrapping a container, and from saving what is in it a second time."""
+    """A box that hides its `value` from Keras.
+
+    Keras would otherwise wrap a list or a dict, and save the variables in it a second time.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
 class VersionedLayer(compat.DeclaredLayer):
-    """Saves the format version, its variables' paths, and the arguments that `arguments` lists."""
+    """A layer that saves the format's version, its variables' paths, and its `arguments`."""
 
     def arguments(self) -> dict[str, Any]:
+        """List the constructor's arguments for the configuration. Subclasses add their own."""
         return {}
 
     def get_config(self) -> dict[str, Any]:
@@ -36,6 +45,11 @@ class VersionedLayer(compat.DeclaredLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
+        """Rebuild the layer from a configuration of this format or an older one.
+
+        Raises:
+            KqatError: A newer kqat saved it.
+        """
         arguments = dict(config)
         version, paths = arguments.pop("format"), arguments.pop("paths", None)
         if version > FORMAT_VERSION:
@@ -51,19 +65,22 @@ class VersionedLayer(compat.DeclaredLayer):
         return layer
 
     def restored(self, value: Any) -> Any:
+        """Deserialize a Keras object's configuration. Any other value is returned as it is."""
         return compat.deserialize(self.keras, value)
 
     def saved(self, value: Any) -> Any:
+        """Serialize a Keras object, such as an inner layer or a quantizer. None stays None."""
         return compat.serialize(self.keras, value)
 
 
 def name_variables(layers: Sequence[compat.Layer], wanted: Mapping[int, str]) -> None:
-    """Give each variable of these layers a path of its own.
+    """Give each variable of these layers a unique path, such as "conv/kernel".
 
     Args:
-        layers: Those of one model.
-        wanted: By the id of a variable, the path of the one that it copies. A layer's other
-            variables, such as its ranges, go beside its first such one, or else under its name.
+        layers: The layers of one model.
+        wanted: By the `id` of a variable, the path of the float model's variable that it copies. A
+            layer's other variables, such as its ranges, go beside its first such variable. If it
+            has none, they go under the layer's name.
     """
     taken: set[str] = set()
     for layer in layers:
@@ -81,7 +98,11 @@ def name_variables(layers: Sequence[compat.Layer], wanted: Mapping[int, str]) ->
 
 @dataclass(frozen=True)
 class WeightSpec:
-    """All that is saved of a variable but its value."""
+    """All that is saved of a variable but its value.
+
+    `structure` is the pattern of zeros or clusters that the variable keeps, if any. The other
+    fields are the arguments of Keras's `add_weight`.
+    """
 
     name: str
     shape: Any
@@ -93,7 +114,15 @@ class WeightSpec:
 
 
 class Weights(VersionedLayer):
-    """A layer's own variables. They freeze apart from a BN that is folded into the same layer."""
+    """A quantized layer's own variables.
+
+    They are a layer of their own, so that they can be frozen apart from a batch normalization that
+    is folded into the same quantized layer.
+
+    Args:
+        specs: A `WeightSpec`, or its configuration, for each variable.
+        values: The initial value of each. If there are none, all start at zero.
+    """
 
     def __init__(self, specs: Sequence[Any], values: Sequence[Any] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -109,11 +138,11 @@ class Weights(VersionedLayer):
 
     @property
     def entries(self) -> list[tuple[WeightSpec, compat.Variable]]:
-        """Each variable with its description."""
+        """Each variable with its description, in the order in which programs index them."""
         return self._held.value
 
     def tensors(self) -> list[Any]:
-        """The weights. A pruned or clustered one gets only gradients that keep it so."""
+        """Read the weights. A pruned or clustered one gets only gradients that keep it so."""
         return [_with_projected_gradient(x, spec.structure) for spec, x in self.entries]
 
     def _restore_spec(self, config: dict[str, Any]) -> WeightSpec:

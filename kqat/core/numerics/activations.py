@@ -1,4 +1,14 @@
-"""x"""
+"""What follows an operator in training: bias or batch normalization (BN), clamp and rounding.
+
+`activate` does all three in as few passes over the tensor as it can, and measures the extremes that
+move the range. `layers.activation_grid` calls it for each quantized activation.
+
+The gradient is written by hand, so that the backward pass keeps either the operator's result or the
+mask of what did not clip, never both. Rounding passes the gradient unchanged. This is the
+straight-through estimator of Bengio et al., 2013 (arXiv:1308.3432).
+
+Channels are on the last axis. "Rows" are the tensor reshaped to [positions, channels].
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,12 +26,24 @@ _Bounds = tuple[tf.Tensor, tf.Tensor]  # a lower and an upper limit
 
 
 class Activation(NamedTuple):
+    """A rounded tensor, and what was measured on the way.
+
+    Attributes:
+        values: The rounded tensor, with the shape and the type of the input.
+        extremes: The least and the greatest value after the clamp and before rounding, of shape
+            [2]. At least one is NaN if the batch holds NaN or infinity. None unless they were asked
+            for.
+        moments: The batch's mean and variance, of shape [2, channels]. None without BN.
+    """
+
     values: tf.Tensor
     extremes: tf.Tensor | None
     moments: tf.Tensor | None
 
 
 class _Target(NamedTuple):
+    """The packed grid and the clamp to apply, with the flags of `activate`."""
+
     grid: tf.Tensor
     clamp: Clamp
     observe: bool
@@ -29,6 +51,8 @@ class _Target(NamedTuple):
 
 
 class _Affine(NamedTuple):
+    """Each channel's gain and offset, which stand for a bias or for BN. Either may be None."""
+
     gain: tf.Tensor | None
     offset: tf.Tensor | None
 
@@ -47,6 +71,20 @@ def activate(
     observe: bool = False,
     learn: bool = False,
 ) -> Activation:
+    """Apply a bias or BN, a clamp and a grid to an operator's result.
+
+    Args:
+        z: The operator's result, with its channels on the last axis.
+        grid: The packed grid to round to. An inactive one neither rounds nor clips.
+        clamp: The limits of the fused activation function.
+        bias: A value for each channel, or None. It is ignored while `norm` is live.
+        norm: BN on the batch's own statistics, or None.
+        observe: Whether to measure the extremes.
+        learn: Whether the grid gets a gradient.
+
+    Returns:
+        The rounded values and the measurements. Gradients pass wherever nothing clips.
+    """
     target = _Target(grid, clamp, observe, learn)
     if norm is None and not learn and xla.has_costly_calls(z):
         return _activate_by_mask(z, target, _Affine(None, bias))
@@ -90,6 +128,10 @@ def activate(
 
 
 def _activate_by_mask(z: tf.Tensor, target: _Target, affine: _Affine) -> Activation:
+    """Do `activate` without BN, and keep a mask of what did not clip for the backward pass.
+
+    The next layer then waits for just one kernel. The mask and the extremes come from a second.
+    """
     values = xla.shaped_like(xla.run_whole(_forward, z, target.grid, affine, target.clamp), z)
     mask, extremes = xla.run_whole(_mask_and_extremes, z, target, affine)
 
@@ -114,12 +156,14 @@ def _float32(x: tf.Tensor) -> tf.Tensor:
 
 
 def _bounds(grid: Grid, clamp: Clamp) -> _Bounds:
+    """The limits that the grid and the clamp together set. An inactive grid sets none."""
     low = tf.where(grid.active > 0, grid.low, -_UNBOUNDED)
     high = tf.where(grid.active > 0, grid.high, _UNBOUNDED)
     return clamped(low, clamp), clamped(high, clamp)
 
 
 def _gradient_bounds(target: _Target) -> _Bounds:
+    """The limits between which a value gets a gradient."""
     # Fitting zero onto the grid moves its ends by up to half its scale, past the extreme values.
     grid = Grid.unpack(target.grid)
     wider = grid._replace(low=grid.low - grid.scale / 2, high=grid.high + grid.scale / 2)
@@ -135,12 +179,14 @@ def _as_affine(norm: LiveNorm, moments: tf.Tensor) -> _Affine:
 
 
 def _forward(run: Run, z: tf.Tensor, packed: tf.Tensor, affine: _Affine, clamp: Clamp) -> tf.Tensor:
+    """Map, clamp and round `z`."""
     grid = Grid.unpack(packed)
     bounded = Grid(grid.scale, *_bounds(grid, clamp), grid.active)
     return tf.reshape(run(_round, _as_rows(z), affine, bounded, 1 / grid.scale), tf.shape(z))
 
 
 def _forward_with_norm(run: Run, z: tf.Tensor, target: _Target, norm: LiveNorm) -> Tensors:
+    """Apply BN on the batch's statistics, then clamp and round. Returns `Activation`'s fields."""
     rows = _as_rows(z)
     count = tf.cast(tf.shape(rows)[0], tf.float32)
     mean = run(_sums, rows) / count
@@ -152,6 +198,7 @@ def _forward_with_norm(run: Run, z: tf.Tensor, target: _Target, norm: LiveNorm) 
 
 
 def _extremes(run: Run, z: tf.Tensor, affine: _Affine, clamp: Clamp) -> tf.Tensor:
+    """Find the least and the greatest value after the map and the clamp, or NaN for a bad batch."""
     if affine.offset is None:
         limits = tf.stack([tf.reduce_min(_float32(z)), tf.reduce_max(_float32(z))])
     else:
@@ -177,6 +224,7 @@ def _bias_gradient(run: Run, passed: tf.Tensor) -> tf.Tensor:
 def _backward(
     run: Run, z: tf.Tensor, upstream: tf.Tensor, target: _Target, affine: _Affine
 ) -> Tensors:
+    """Compute the gradients of the mapped rows, of the offset and of the grid."""
     operands = (_as_rows(upstream), _as_rows(z), affine, _gradient_bounds(target))
     d_grid = run(_grid_gradient, *operands, target) if target.learn else None
     if affine.offset is None:
@@ -187,6 +235,7 @@ def _backward(
 def _backward_with_bias(
     run: Run, z: tf.Tensor, upstream: tf.Tensor, target: _Target, bias: tf.Tensor | None
 ) -> Tensors:
+    """Compute the gradients of `z`, the grid, the bias, gamma and beta. The last two are None."""
     passed, d_bias, d_grid = _backward(run, z, upstream, target, _Affine(None, bias))
     return [_rows_like(z, passed), d_grid, d_bias, None, None]
 
@@ -194,6 +243,10 @@ def _backward_with_bias(
 def _backward_with_norm(
     run: Run, z: tf.Tensor, upstream: tf.Tensor, target: _Target, norm: LiveNorm, moments: tf.Tensor
 ) -> Tensors:
+    """Compute the gradients of `z`, the grid, the bias, gamma and beta. That of the bias is None.
+
+    The formulas are those of Ioffe and Szegedy, 2015 (arXiv:1502.03167).
+    """
     rows, affine = _as_rows(z), _as_affine(norm, moments)
     passed, d_beta, d_grid = _backward(run, z, upstream, target, affine)
     inverse_deviation = tf.math.rsqrt(moments[1] + norm.epsilon)
@@ -223,6 +276,10 @@ def _round(rows: tf.Tensor, affine: _Affine, grid: Grid, inverse_scale: tf.Tenso
 
 
 def _passed(upstream: tf.Tensor, rows: tf.Tensor, affine: _Affine, bounds: _Bounds) -> tf.Tensor:
+    """Zero the gradient where a value clipped.
+
+    A clamp stops the gradient at its limit, as ReLU does. A grid stops it only beyond.
+    """
     x, (low, high) = affine(rows), bounds
     return tf.where((x > low) & (x < high), _float32(upstream), 0.0)
 
@@ -245,6 +302,12 @@ def _through_statistics(
 def _grid_gradient(
     upstream: tf.Tensor, rows: tf.Tensor, affine: _Affine, bounds: _Bounds, target: _Target
 ) -> tf.Tensor:
+    """Compute the gradient of each field of the packed grid, as LSQ does.
+
+    The scale gets the rounding errors of the values inside the range. Each limit gets the gradients
+    of the values that it clipped. See Esser et al., 2020, "Learned Step Size Quantization"
+    (arXiv:1902.08153).
+    """
     grid, x, upstream = Grid.unpack(target.grid), affine(rows), _float32(upstream)
     inside, units = (x > bounds[0]) & (x < bounds[1]), x / grid.scale
     by_field = [

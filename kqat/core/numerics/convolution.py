@@ -1,4 +1,8 @@
-"""Linear maps in training, spelled so that they run on the faster of TensorFlow's CPU kernels."""
+"""Linear maps in training, rewritten so that they run on the faster of TensorFlow's CPU kernels.
+
+Each public function gives the same values as calling the `Linear` itself. `layers.linear` uses them
+where no file is being made. An export sees only the stock operators.
+"""
 
 import functools
 import itertools
@@ -18,7 +22,15 @@ _KERNEL_GRADIENTS = {
 
 
 def convolve(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """The same values and gradients as `linear(x, kernel)`, which is what other devices get."""
+    """Compute `linear(x, kernel)` in the form whose forward and backward pass are fastest.
+
+    Other devices than a CPU get the stock operators.
+
+    Args:
+        linear: The map.
+        x: Its input, with the channels last.
+        kernel: Its kernel, in Keras's layout.
+    """
     if not on_cpu():
         return linear(x, kernel)
     is_ungrouped = _is_ungrouped(linear, x, kernel.shape)
@@ -41,14 +53,25 @@ def convolve(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 def convolve_matrix(
     linear: Linear, x: tf.Tensor, matrix: tf.Tensor, shape: tf.TensorShape
 ) -> tf.Tensor:
-    """The same from the kernel's matrix, which spares a pointwise layer two reshapes."""
+    """Do `convolve` from the kernel's matrix, which spares a 1x1 convolution two reshapes.
+
+    `matrix` has a column for each output channel, and `shape` is that of the kernel.
+    """
     if on_cpu() and _is_pointwise(linear, x, shape):
         return _per_position(linear, x, matrix)
     return convolve(linear, x, linear.as_kernel(matrix, shape))
 
 
 def convolve_fixed(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """The same, if the kernel needs no gradient. A tape would compute a convolution's anyway."""
+    """Compute `linear(x, kernel)` for a kernel that needs no gradient.
+
+    A tape would otherwise compute the gradient of a convolution's kernel, even if nobody asks.
+
+    Args:
+        linear: The map.
+        x: Its input, with the channels last. It gets its usual gradient.
+        kernel: Its kernel, in Keras's layout.
+    """
     is_ungrouped_2d = _is_ungrouped(linear, x, kernel.shape) and len(linear.strides) == 2
     if not is_ungrouped_2d or max(linear.dilations) > 1:
         return linear(x, kernel)
@@ -63,13 +86,16 @@ def convolve_fixed(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor
 
 
 def convolve_forward(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """The same, if nothing needs a gradient. A stock convolution then fuses with bias and clamp."""
+    """Compute `linear(x, kernel)` where nothing needs a gradient.
+
+    This mostly keeps the stock convolution, which TensorFlow then fuses with the bias and clamp.
+    """
     is_mostly_kernel = _is_ungrouped(linear, x, kernel.shape) and _has_few_positions(x, kernel)
     return convolve(linear, x, kernel) if is_mostly_kernel else linear(x, kernel)
 
 
 def _is_ungrouped(linear: Linear, x: tf.Tensor, shape: tf.TensorShape) -> bool:
-    """Whether it is a convolution without groups."""
+    """Whether the map is an ordinary convolution, in which each filter reads all the channels."""
     return linear.kind == "conv" and shape[-2] == x.shape[-1]
 
 
@@ -78,12 +104,16 @@ def _is_pointwise(linear: Linear, x: tf.Tensor, shape: tf.TensorShape) -> bool:
 
 
 def _has_few_positions(x: tf.Tensor, kernel: tf.Tensor) -> bool:
+    """Whether the input is so small that the kernel's size decides the time."""
     positions = x.shape[1:-1].num_elements()
     return positions is not None and positions * _FILTERS_A_POSITION <= kernel.shape[-1]
 
 
 def _by_patches(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """As two matrix products. The stock kernels would rearrange the large kernel for each pass."""
+    """Convolve by two matrix products: one gathers the patches, and one applies the kernel.
+
+    The stock operators would rearrange the large kernel for each pass.
+    """
     sizes, channels = x.shape[1:-1], x.shape[-1]
     positions = sizes.num_elements()
     numbers = np.arange(1, positions + 1).reshape(1, *sizes, 1)  # so that padding is 0
@@ -96,6 +126,7 @@ def _by_patches(linear: Linear, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
 
 def _per_position(linear: Linear, x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """Compute a 1x1 convolution as one matrix product over all the positions."""
     if max(linear.strides) > 1:
         x = x[(slice(None), *(slice(None, None, stride) for stride in linear.strides))]
     rows = tf.matmul(tf.reshape(x, [-1, matrix.shape[0]]), matrix)
@@ -107,6 +138,8 @@ def _per_position(linear: Linear, x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
 def _with_input_gradient(
     input_gradient: Callable[..., tf.Tensor], linear: Linear, x: tf.Tensor, kernel: tf.Tensor
 ) -> tf.Tensor:
+    """Run a stock convolution, but get its input's gradient from `input_gradient`."""
+
     def forward() -> list[tf.Tensor]:
         return [linear(tf.stop_gradient(x), tf.stop_gradient(kernel))]
 
@@ -125,6 +158,7 @@ def _gradient_by_reversal(linear: Linear, upstream: tf.Tensor, kernel: tf.Tensor
 
 
 def _gradient_by_blocks(linear: Linear, upstream: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """Compute the input's gradient for a depthwise convolution of stride 2."""
     return run_in_passes(_spread_over_blocks, upstream, kernel, kernel.shape[0], kernel.shape[1])
 
 
@@ -143,7 +177,10 @@ def _spread_over_blocks(run: Run, upstream: tf.Tensor, kernel: tf.Tensor, *sizes
 
 
 def _block_products(padded: tf.Tensor, taps: tf.Tensor, rows: int, columns: int) -> tf.Tensor:
-    """As [batch, row of blocks, row in the block, column of blocks, column in it, channel]."""
+    """Sum the products of the shifted gradient and the kernel's blocks.
+
+    The result is [batch, row of blocks, row in the block, column of blocks, column in it, channel].
+    """
     height, width = tf.shape(padded)[1] - rows + 1, tf.shape(padded)[2] - columns + 1
 
     def product(row: int, column: int) -> tf.Tensor:

@@ -1,7 +1,12 @@
 """Rounding a kernel one row at a time, while the later rows make up for each row's error.
 
-The method is that of GPTQ (Frantar et al., 2022). Arrays have a leading axis of groups: a kernel
-is [groups, inputs, outputs], and the Gram matrix of its inputs is [groups, inputs, inputs].
+The method is that of Frantar et al., 2022, "GPTQ: Accurate Post-Training Quantization for
+Generative Pre-trained Transformers" (arXiv:2210.17323). It minimizes the error of the layer's
+outputs on calibration data. `tuning` gathers the statistics and calls these functions.
+
+Arrays have a leading axis for the groups of a grouped convolution. A kernel is [groups, inputs,
+outputs]. The Gram matrix of its inputs, which the paper calls the Hessian, is [groups, inputs,
+inputs].
 """
 
 from collections.abc import Callable
@@ -20,19 +25,25 @@ RoundRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def damp(gram: np.ndarray, examples: int) -> None:
-    """Add to the diagonal, and more where the examples are few for the inputs."""
+    """Add to the Gram matrix's diagonal in place, so that it can be factorized safely.
+
+    Args:
+        gram: The Gram matrix.
+        examples: How many input vectors it rests on. The fewer for its size, the more is added.
+    """
     energy = np.einsum("gii->gi", gram)  # a view
     share = _DAMPING + gram.shape[-1] / examples
     energy += share * energy + _DAMPING * energy.mean(-1, keepdims=True) + 1e-20
 
 
 class Factors(NamedTuple):
-    """A Gram matrix, with its rows and columns in `order`, as carry' diag(energy) carry.
+    """A Gram matrix, with its rows and columns in `order`, as `carry.T @ diag(energy) @ carry`.
 
     Attributes:
-        order: That in which the kernel's rows are rounded.
-        carry: The share of each earlier row's error that each one takes up.
-        energy: What the error that is then left in each row costs.
+        order: The order in which the kernel's rows are rounded, as [groups, inputs].
+        carry: The share of each earlier row's error that each row takes up. It is [groups, inputs,
+            inputs], and lower triangular with ones on the diagonal.
+        energy: What a unit of squared error that is left in each row costs, as [groups, inputs].
     """
 
     order: np.ndarray
@@ -41,7 +52,7 @@ class Factors(NamedTuple):
 
 
 def factorize(gram: np.ndarray) -> Factors:
-    """By Cholesky's method. Damping leaves the matrix safe in float32."""
+    """Factorize a damped Gram matrix by Cholesky's method. Damping makes float32 safe for that."""
     # The strongest inputs go first, while there are still many rows to absorb their errors.
     order = np.argsort(-np.diagonal(gram, axis1=1, axis2=2), -1)
     carry, energy = np.empty(gram.shape, np.float32), np.empty(order.shape, np.float32)
@@ -55,7 +66,12 @@ def factorize(gram: np.ndarray) -> Factors:
 
 
 def solve(factors: Factors, products: np.ndarray) -> np.ndarray:
-    """The kernel whose outputs have these mean products with the inputs."""
+    """Solve the least-squares problem `gram @ kernel = products` for the kernel.
+
+    Args:
+        factors: The factorized Gram matrix of the inputs.
+        products: The mean products of each input with each wanted output, in a kernel's shape.
+    """
     result = np.empty_like(products)
     for group, (order, carry, energy) in enumerate(zip(*factors, strict=True)):
         halfway = _solve_carry(products[group, order], carry, "T")
@@ -64,7 +80,15 @@ def solve(factors: Factors, products: np.ndarray) -> np.ndarray:
 
 
 def error_after_feedback(own_errors: np.ndarray, factors: Factors) -> np.ndarray:
-    """The kernel's error that `round_with_feedback` leaves, from that of each single rounding."""
+    """Predict the kernel's error after `round_with_feedback`, without running it.
+
+    Args:
+        own_errors: The error that each single rounding makes, in a kernel's shape.
+        factors: The factorized Gram matrix of the inputs.
+
+    Returns:
+        The difference between the exact and the rounded kernel, in the same shape.
+    """
     result = np.empty_like(own_errors)
     for group, (order, carry, _) in enumerate(zip(*factors, strict=True)):
         result[group, order] = _solve_carry(own_errors[group, order], carry)
@@ -76,7 +100,16 @@ def _solve_carry(x: np.ndarray, carry: np.ndarray, transpose: str = "N") -> np.n
 
 
 def round_with_feedback(kernel: np.ndarray, factors: Factors, round_row: RoundRow) -> np.ndarray:
-    """`round_row(values, rows)` rounds one row of each group."""
+    """Round a kernel row by row, and add each row's error to the rows that are still to come.
+
+    Args:
+        kernel: The exact values.
+        factors: The factorized Gram matrix of the inputs.
+        round_row: Rounds one row of each group to the kernel's grid.
+
+    Returns:
+        The rounded kernel, as real values in float32.
+    """
     groups, size = np.arange(len(kernel))[:, None], kernel.shape[1]
     order, carry, _ = factors
     exact = kernel[groups, order].astype(np.float32)
@@ -95,10 +128,19 @@ def round_with_feedback(kernel: np.ndarray, factors: Factors, round_row: RoundRo
 def improve_by_descent(
     start: np.ndarray, kernel: np.ndarray, gram: np.ndarray, round_row: RoundRow
 ) -> np.ndarray:
-    """From rounded values, move one row at a time to its best codes given all the others.
+    """Improve a rounded kernel by coordinate descent: each row in turn takes its best codes.
 
-    The error never rises. It polishes the result of feedback, and replaces it for a pruned kernel,
-    which has too few free weights to absorb the errors.
+    The error never rises. This polishes the result of `round_with_feedback`. For a pruned kernel it
+    replaces that, as too few weights are free to absorb the errors.
+
+    Args:
+        start: The rounded kernel to begin with.
+        kernel: The exact values.
+        gram: The damped Gram matrix of the inputs.
+        round_row: Rounds one row of each group to the kernel's grid.
+
+    Returns:
+        The rounded kernel, as real values in float32.
     """
     rounded, kernel, gram = (x.astype(np.float32) for x in (start, kernel, gram))
     size = kernel.shape[1]

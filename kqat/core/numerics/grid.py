@@ -1,4 +1,12 @@
-"""Grids: the evenly spaced real values that a tensor's integer codes stand for."""
+"""Grids: the evenly spaced real values that a tensor's integer codes stand for.
+
+A code `q` stands for `(q - zero_point) * scale`. This is the affine scheme of Jacob et al., 2018,
+"Quantization and Training of Neural Networks for Efficient Integer-Arithmetic-Only Inference"
+(arXiv:1712.05877). A quantized model keeps real values that lie on the grid ("fake quantization"),
+and only an export turns them into codes.
+
+The rest of `numerics`, the layers and the file formats all build on these functions.
+"""
 
 from typing import NamedTuple, TypeAlias
 
@@ -20,7 +28,16 @@ Flag: TypeAlias = tf.Tensor | bool  # a tensor if it switches at some training s
 
 
 class Grid(NamedTuple):
-    """Multiples of `scale` from `low` to `high`. While `active` is 0, values pass unrounded."""
+    """The multiples of `scale` from `low` to `high`.
+
+    Each field is a scalar, or for a per-channel kernel a vector with a value for each channel.
+
+    Attributes:
+        scale: The spacing of the values.
+        low: The real value of the least code.
+        high: The real value of the greatest code.
+        active: 1 if values are rounded to the grid. While it is 0, they pass unrounded.
+    """
 
     scale: tf.Tensor
     low: tf.Tensor
@@ -29,29 +46,35 @@ class Grid(NamedTuple):
 
     @property
     def active_scale(self) -> tf.Tensor:
+        """The scale, or 0 while the grid is inactive."""
         return self.scale * self.active
 
     def packed(self) -> tf.Tensor:
-        """A per-tensor grid as the one tensor that travels between layers."""
+        """Stack a per-tensor grid into the tensor of shape [4] that travels between layers."""
         return tf.stack(list(self))
 
     @classmethod
     def unpack(cls, packed: tf.Tensor) -> "Grid":
+        """Turn the result of `packed` back into a grid."""
         return cls(*tf.unstack(packed, len(cls._fields)))
 
 
 def no_grid() -> tf.Tensor:
-    """The packed grid of values that nothing has rounded."""
+    """Make the packed grid of values that nothing has rounded. It is inactive."""
     return tf.constant([1.0, -128.0, 127.0, 0.0])
 
 
 def straight_through(value: tf.Tensor, gradient_of: tf.Tensor) -> tf.Tensor:
-    """Exactly `value`, with the gradient that `gradient_of` would get."""
+    """Return exactly `value`, with the gradient that `gradient_of` would get.
+
+    This is the straight-through estimator of Bengio et al., 2013, "Estimating or Propagating
+    Gradients Through Stochastic Neurons for Conditional Computation" (arXiv:1308.3432).
+    """
     return tf.stop_gradient(value) + (gradient_of - tf.stop_gradient(gradient_of))
 
 
 def round_half_up(x: tf.Tensor) -> tf.Tensor:
-    """As the FakeQuant operators round; `tf.round` sends ties to the even neighbour."""
+    """Round as the FakeQuant operators do. `tf.round` would send ties to the even neighbour."""
     return tf.floor(x + 0.5)
 
 
@@ -64,7 +87,17 @@ def column_extremes(matrix: tf.Tensor) -> list[tf.Tensor]:
 def grid_over(
     low: tf.Tensor, high: tf.Tensor, form: TensorFormat, floor: tf.Tensor | float
 ) -> Grid:
-    """The finest grid that holds zero and spans `low` to `high`. `floor` is its least scale."""
+    """Fit the finest grid that holds zero exactly and spans a range.
+
+    Args:
+        low: The least value to hold: a scalar, or one for each channel.
+        high: The greatest value to hold, in the same shape.
+        form: The codes that the grid has.
+        floor: The least scale that it may have.
+
+    Returns:
+        An active grid. If it is asymmetric, its ends may lie up to half its scale off the range.
+    """
     low, high = tf.minimum(low, 0.0), tf.maximum(high, 0.0)
     if form.symmetric:
         scale = tf.maximum(tf.maximum(-low, high) / form.highest, floor)
@@ -76,30 +109,37 @@ def grid_over(
 
 
 def zero_point(grid: Grid, form: TensorFormat) -> tf.Tensor:
-    """The code that stands for 0."""
+    """Compute the code that stands for 0, as int32 in the shape of the grid's scale."""
     return tf.cast(form.lowest - tf.round(grid.low / grid.scale), tf.int32)
 
 
 def to_codes(x: np.ndarray, scale: np.ndarray, zero: np.ndarray | int) -> np.ndarray:
-    """The integers of values that already lie on a grid."""
+    """Convert values that already lie on a grid to their codes, as int64. Nothing is clipped.
+
+    `scale` and the zero point `zero` must broadcast against `x`.
+    """
     units = np.asarray(x, np.float64) / np.asarray(scale, np.float64)
     return np.rint(units).astype(np.int64) + zero
 
 
 def snap(x: tf.Tensor, grid: Grid) -> tf.Tensor:
-    """The nearest point of the grid."""
+    """Round `x` to the nearest point of the grid, even if that is inactive. No gradient passes."""
     clipped = tf.minimum(tf.maximum(x, grid.low), grid.high)
     return round_half_up(clipped * (1 / grid.scale)) * grid.scale
 
 
 def snap_learning_range(x: tf.Tensor, grid: Grid) -> tf.Tensor:
-    """`snap`, with the gradients of learned step size quantization for `x` and the grid."""
+    """Round as `snap` does, with gradients for both `x` and the grid.
+
+    The gradients are those of Esser et al., 2020, "Learned Step Size Quantization" (LSQ,
+    arXiv:1902.08153).
+    """
     units = tf.where(x < grid.low, grid.low, tf.where(x > grid.high, grid.high, x)) / grid.scale
     return straight_through(round_half_up(units), units) * grid.scale
 
 
 def clamped(x: tf.Tensor, clamp: Clamp) -> tf.Tensor:
-    """Clamp with the operators that converters fuse, where one fits."""
+    """Limit `x` to `clamp`, with ReLU or ReLU6 where one fits, as converters fuse those."""
     low, high = clamp
     if low == 0 and high == 6:
         return tf.nn.relu6(x)
@@ -109,7 +149,13 @@ def clamped(x: tf.Tensor, clamp: Clamp) -> tf.Tensor:
 
 
 def fake_quant(x: tf.Tensor, grid: Grid, form: TensorFormat) -> tf.Tensor:
-    """Round to a per-tensor grid with the standard operator, which converters understand."""
+    """Round to a per-tensor grid with TensorFlow's FakeQuant operator, which converters know.
+
+    Args:
+        x: A float32 tensor.
+        grid: Its grid. An inactive one leaves `x` as it is.
+        form: The codes that the grid has.
+    """
     rounded = tf.quantization.fake_quant_with_min_max_vars(
         x, grid.low, grid.high, num_bits=form.bits, narrow_range=form.narrow
     )
@@ -118,14 +164,17 @@ def fake_quant(x: tf.Tensor, grid: Grid, form: TensorFormat) -> tf.Tensor:
 
 
 def fake_quant_by_branch(x: tf.Tensor, packed: tf.Tensor, form: TensorFormat) -> tf.Tensor:
-    """The same values in a graph, in half the time, but in a form that converters do not know."""
+    """Do `fake_quant` with a `tf.cond` on whether the packed grid is active.
+
+    In a graph, that takes half the time. Converters do not recognize this form.
+    """
     grid = Grid.unpack(packed)
     active = grid._replace(active=1.0)
     return tf.cond(grid.active > 0, lambda: fake_quant(x, active, form), lambda: x)
 
 
 def choose(flag: Flag, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
-    """`tf.where`, which costs nothing when the flag is known before the graph runs."""
+    """Select as `tf.where` does, at no cost if the flag is known before the graph runs."""
     if tf.is_tensor(flag):
         return tf.where(flag, if_true, if_false)
     return if_true if flag else if_false

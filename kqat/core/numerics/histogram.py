@@ -1,4 +1,8 @@
-"""A summary of any number of values in fixed memory, and the ranges that can be chosen from it."""
+"""A summary of any number of values in fixed memory, and the ranges that can be chosen from it.
+
+Calibration fills one `Histogram` for each activation, and then asks it for a range. A range is an
+array of its lower and its upper limit, and always holds zero.
+"""
 
 import functools
 import itertools
@@ -20,14 +24,23 @@ _SHARES = np.geomspace(1.0, 0.02, 120)  # the candidate limits, as shares of the
 
 
 class Histogram:
-    """Exact zeros are counted apart, as every grid holds them. `keep_counts=False` is faster."""
+    """Counts of values, in bins whose width is proportional to their distance from zero.
+
+    Exact zeros play no part in the choice of a range, as every grid holds them.
+
+    Args:
+        keep_counts: Whether to count the values. Without, it is faster, and knows only `limits`.
+
+    Attributes:
+        limits: The least and the greatest value so far, widened to hold zero.
+    """
 
     def __init__(self, keep_counts: bool = True) -> None:
         self.limits = np.zeros(2)
         self._counts = np.zeros(_BINS, np.int64) if keep_counts else None
 
     def add(self, values: np.ndarray) -> np.ndarray:
-        """Count the values, and return their least and greatest."""
+        """Count an array of any shape, and return its own extremes, widened to hold zero."""
         extremes = np.array([values.min(initial=0), values.max(initial=0)], np.float64)
         self.limits = widest(self.limits, extremes)
         if self._counts is not None:
@@ -35,13 +48,14 @@ class Histogram:
         return extremes
 
     def bins(self) -> tuple[np.ndarray, np.ndarray]:
-        """The centres and counts of the bins in use, in rising order, without the zeros."""
+        """List the centres and counts of the bins in use, in rising order, without the zeros."""
         assert self._counts is not None
         used = np.setdiff1d(np.flatnonzero(self._counts), [0, _BINS // 2])
         used = used[np.argsort(_CENTRES[used])]
         return np.clip(_CENTRES[used].astype(np.float64), *self.limits), self._counts[used]
 
     def percentile_range(self, percentile: float) -> np.ndarray:
+        """Find the range that clips `100 - percentile` percent of nonzero values at each end."""
         centres, counts = self.bins()
         spared = counts.sum() * (1 - percentile / 100)
         if spared < 1:
@@ -51,25 +65,36 @@ class Histogram:
         return widest(np.zeros(2), np.array([low, high]))
 
     def paying_range(self, percentile: float, form: TensorFormat) -> np.ndarray:
-        """The percentile's range, but no narrower than the one with the least squared error."""
+        """Find the percentile's range, but clip no more than lowers the squared error in `form`."""
         limits = self.percentile_range(percentile)
         if np.array_equal(limits, self.limits):
             return limits
         return widest(limits, self.least_error_range(form))
 
     def least_error_range(self, form: TensorFormat) -> np.ndarray:
-        """The range whose squared error, from clipping and from rounding, is least."""
+        """Find the range with the least squared error from clipping and rounding to `form`."""
         return self._best_range(form, np.ones_like(self.bins()[0]), 1.0)
 
     def least_effect_range(self, form: TensorFormat, steepness: "Steepness") -> np.ndarray:
-        """The same for the error that reaches a model's outputs."""
+        """Find the range whose error changes the model's outputs least.
+
+        Args:
+            form: The codes that the grid will have.
+            steepness: How strongly the outputs react to a change, at each value of this tensor.
+        """
         slopes = steepness.at(self.bins()[0])
         return self._best_range(form, slopes, _ONE_SIDED) if slopes.any() else self.limits
 
     def _best_range(
         self, form: TensorFormat, slopes: np.ndarray, clipping_weight: float
     ) -> np.ndarray:
-        """`slopes` says for each bin in use how much a change of its values matters."""
+        """Search for the range with the least weighted squared error.
+
+        Args:
+            form: The codes that the grid will have.
+            slopes: For each bin in use, how much a change of its values matters.
+            clipping_weight: How much more an error from clipping counts than one from rounding.
+        """
         centres, counts = self.bins()
         if not centres.size:
             return self.limits
@@ -108,11 +133,14 @@ class Histogram:
 
 
 class Steepness:
-    """The typical size of a gradient, by the value that it belongs to.
+    """The typical size of the outputs' gradient, as a function of one activation's value.
+
+    A saturating function such as tanh makes the outputs flat at large values, so clipping those is
+    cheap. Elsewhere, a small measured gradient at rare values may be chance.
 
     Args:
-        may_be_flat_below: Whether to believe slopes below the average, for negative values.
-        may_be_flat_above: Likewise for positive ones.
+        may_be_flat_below: Whether to believe gradients below the average at negative values.
+        may_be_flat_above: Whether to believe them at positive values.
     """
 
     def __init__(self, may_be_flat_below: bool, may_be_flat_above: bool) -> None:
@@ -120,6 +148,7 @@ class Steepness:
         self._counts, self._squares = np.zeros((2, _BINS >> _COARSER))
 
     def add(self, values: np.ndarray, gradients: np.ndarray) -> None:
+        """Take in a batch of an activation's values, and their gradients in the same shape."""
         size = len(self._counts)
         for part, slopes in zip(_chunks(values), _chunks(gradients), strict=True):
             bins = _bins_of(part, size)
@@ -127,7 +156,7 @@ class Steepness:
             self._squares += np.bincount(bins, np.square(slopes, dtype=float), size)
 
     def at(self, values: np.ndarray) -> np.ndarray:
-        """The root mean square gradient at each of these values."""
+        """Estimate the root mean square gradient at each of these values."""
         used = np.setdiff1d(np.flatnonzero(self._counts), [0, len(self._counts) // 2])
         if not used.size:
             return np.zeros_like(values)
@@ -146,17 +175,21 @@ def _chunks(values: np.ndarray) -> list[np.ndarray]:
 
 
 def _bins_of(values: np.ndarray, bins: int) -> np.ndarray:
+    """Find each float32 value's bin, from its leading bits. `bins` is a power of two."""
     return np.right_shift(values.view(np.uint32), 33 - bins.bit_length(), dtype=np.intp)
 
 
 def _totals(values: np.ndarray) -> np.ndarray:
-    """For each bin, how many of the values it holds."""
+    """Count how many of the values each bin holds."""
     found = (np.bincount(_bins_of(part, _BINS), minlength=_BINS) for part in _chunks(values))
     return functools.reduce(np.add, found)
 
 
 def _counts(values: np.ndarray) -> np.ndarray:
-    """The greatest hundredth, which decides a range, is counted exactly. The rest is sampled."""
+    """Count the values by bin, and save time on a large array by sampling.
+
+    The hundredth with the greatest magnitudes decides a range, so that is still counted exactly.
+    """
     if values.size < _SAMPLED_FROM:
         return _totals(values)
     # A stride that shared a factor with an axis would meet only some of its channels or rows.
@@ -170,9 +203,10 @@ def _counts(values: np.ndarray) -> np.ndarray:
 
 
 def _running_sums(x: np.ndarray) -> np.ndarray:
-    """The sums of the first none, one, two and so on, along the last axis."""
+    """Sum the first none, one, two and so on of the values along the last axis."""
     return np.cumsum(np.insert(x, 0, 0, -1), -1)
 
 
 def widest(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Find the narrowest range that holds both of two ranges."""
     return np.array([np.minimum(a[0], b[0]), np.maximum(a[1], b[1])])

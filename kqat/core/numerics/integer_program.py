@@ -1,4 +1,7 @@
-"""Linear programs over named variables that are 0 or 1, solved by SciPy's HiGHS."""
+"""Linear programs over named variables that are 0 or 1, solved by SciPy's HiGHS.
+
+The search uses them to choose a width or a format for each tensor under a budget.
+"""
 
 from collections.abc import Hashable, Iterable, Mapping
 
@@ -7,10 +10,10 @@ from scipy import optimize, sparse
 
 
 class IntegerProgram:
-    """Variables and constraints, to solve for any costs.
+    """Binary variables and linear constraints, which can be solved for any costs.
 
     Attributes:
-        variables: The position of each.
+        variables: The position of each variable, by its name. A name is any hashable value.
     """
 
     def __init__(self) -> None:
@@ -19,20 +22,31 @@ class IntegerProgram:
         self._rows: list[tuple[Mapping[Hashable, float], float, float]] = []
 
     def add(self, name: Hashable, fixed: bool | None = None) -> None:
-        """A variable, unless there is one of that name."""
+        """Add a variable, unless there is one of that name. `fixed` pins it to 0 or 1."""
         if name not in self.variables:
             self.variables[name] = len(self._bounds)
             self._bounds.append((0, 1) if fixed is None else (int(fixed), int(fixed)))
 
     def at_most(self, terms: Mapping[Hashable, float], limit: float) -> None:
-        """Bound a sum of variables, each times its coefficient."""
+        """Require that a weighted sum is at most `limit`. `terms` gives each variable's weight."""
         self._rows.append((terms, -np.inf, limit))
 
     def exactly_one(self, names: Iterable[Hashable]) -> None:
+        """Require that exactly one of these variables is 1."""
         self._rows.append((dict.fromkeys(names, 1), 1, 1))
 
     def solve(self, costs: Mapping[Hashable, float]) -> set[Hashable]:
-        """The variables that are 1 where the sum of their costs is least."""
+        """Find the assignment with the least total cost.
+
+        Args:
+            costs: What it costs to set each variable to 1. One that is left out costs nothing.
+
+        Returns:
+            The names of the variables that are 1.
+
+        Raises:
+            ArithmeticError: No assignment meets the constraints.
+        """
         if not self.variables:
             return set()
         matrix = sparse.lil_array((len(self._rows), len(self.variables)))

@@ -1,4 +1,8 @@
-"""The linear maps that carry a kernel: one description for convolutions, Dense and scaling."""
+"""The linear maps that have a kernel: one description for convolutions, Dense and scaling.
+
+Conversion reduces each such Keras layer to a `Linear`. Rounding then treats every kernel alike, as
+a matrix with one column for each output channel.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +19,19 @@ Kind = Literal["conv", "depthwise", "transposed", "dense", "scale"]
 
 @dataclass(frozen=True)
 class Linear:
-    """A map on channels-last data. Convolutions have one stride for each of 1 to 3 dimensions.
+    """A linear map on channels-last data, without its kernel.
 
-    Kernels are laid out as in Keras. That of "scale" is a vector with a factor a channel.
+    Kernels are laid out as in Keras. That of the kind "scale" is a vector with a factor for each
+    channel.
+
+    Attributes:
+        kind: Which map it is. A grouped convolution is a "conv" whose kernel reads fewer channels
+            than the input has.
+        strides: A convolution's stride along each of its 1 to 3 spatial dimensions.
+        dilations: The spacing of its taps along each of them.
+        padding: "SAME" or "VALID".
+        overhang: For a transposed convolution, its output size less its input size times its
+            stride, along each of them.
     """
 
     kind: Kind
@@ -31,22 +45,28 @@ class Linear:
             object.__setattr__(self, name, tuple(map(int, getattr(self, name))))
 
     def as_matrix(self, kernel: tf.Tensor) -> tf.Tensor:
-        """The kernel with one column for each output channel."""
+        """Reshape a kernel to a matrix with one column for each output channel."""
         if self.kind == "transposed":
             kernel = tf.linalg.matrix_transpose(kernel)
         channel_axes = 2 if self.kind == "depthwise" else 1
         return tf.reshape(kernel, [-1, kernel.shape[-channel_axes:].num_elements()])
 
     def as_kernel(self, matrix: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+        """Turn the result of `as_matrix` back into a kernel of this shape."""
         if self.kind == "transposed":
             swapped = tf.reshape(matrix, [*shape[:-2], shape[-1], shape[-2]])
             return tf.linalg.matrix_transpose(swapped)
         return tf.reshape(matrix, shape)
 
     def by_input_channel(self, values: np.ndarray, shape: tf.TensorShape) -> np.ndarray:
-        """For each entry of the kernel's matrix, the value of the input channel that it reads.
+        """Give each entry of the kernel's matrix the value of the input channel that it reads.
 
-        Where that is the same for all columns, the result has just one.
+        Args:
+            values: One for each input channel.
+            shape: The kernel's shape.
+
+        Returns:
+            An array that broadcasts against the matrix. It has a single column if all are the same.
         """
         if self.kind == "scale":
             return values[None]
@@ -58,17 +78,18 @@ class Linear:
         return np.tile(np.repeat(by_group, 1 if groups == 1 else shape[-1] // groups, 1), (area, 1))
 
     def in_two_dimensions(self) -> "Linear":
-        """A 1-D convolution as a 2-D one over a single row."""
+        """Describe a 1-D convolution as a 2-D one over a single row."""
         # TensorFlow's depthwise kernel wants equal strides; on one row the first has no effect.
         row_stride = self.strides[0] if self.kind == "depthwise" else 1
         strides, dilations = (row_stride, *self.strides), (1, *self.dilations)
         return Linear(self.kind, strides, dilations, self.padding, (0, *self.overhang))
 
     def over_planes(self) -> "Linear":
-        """The 2-D convolution that follows `stacked_planes`, in place of a 3-D one."""
+        """Describe the 2-D convolution that follows `stacked_planes`, in place of a 3-D one."""
         return Linear(self.kind, self.strides[1:], self.dilations[1:], self.padding)
 
     def __call__(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        """Apply the map with TensorFlow's stock operators. `x` has its channels last."""
         if self.kind == "scale":
             return x * kernel
         if self.kind == "dense":
@@ -92,7 +113,17 @@ class Linear:
         return tf.concat([self._convolve(*pair) for pair in pairs], -1)
 
     def patches(self, x: np.ndarray, shape: tf.TensorShape) -> np.ndarray:
-        """What each output position reads, as [groups, positions, rows of the kernel's matrix]."""
+        """Gather the input values that each output position reads, as im2col does.
+
+        It serves Dense and ordinary, grouped or depthwise convolutions.
+
+        Args:
+            x: A batch of inputs, with the channels last.
+            shape: The kernel's shape.
+
+        Returns:
+            An array [groups, positions of all the examples, rows of the kernel's matrix].
+        """
         if self.kind == "dense":
             return x.reshape(1, -1, shape[0])
         windows, rank = self.windows(shape), len(self.strides)
@@ -107,16 +138,17 @@ class Linear:
         return by_tap.reshape(len(grouped), -1, shape[:-2].num_elements() * depth)
 
     def windows(self, shape: tf.TensorShape) -> list[Window]:
-        """The extent of a convolution's kernel along each dimension."""
+        """Describe a convolution's kernel of this shape along each spatial dimension."""
         fields = zip(shape[:-2], self.strides, self.dilations, strict=True)
         return [Window(*each, self.padding == "SAME") for each in fields]
 
     def output_sizes(self, sizes: Sequence[int], shape: tf.TensorShape) -> list[int]:
-        """Those of a convolution's result, from its input's."""
+        """Compute the spatial sizes of a convolution's result from its input's and its kernel's."""
         pairs = zip(self.windows(shape), sizes, strict=True)
         return [(size + sum(w.padding(size)) - w.reach) // w.stride + 1 for w, size in pairs]
 
     def depth_window(self, taps: int) -> Window:
+        """Describe a 3-D convolution's kernel along the depth, where it has so many taps."""
         return Window(taps, self.strides[0], self.dilations[0], self.padding == "SAME")
 
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,14 @@
-"""How an activation's range follows the data, one update a training step."""
+"""How an activation's range follows the data in training, with one update a step.
+
+The range is a running mean of each batch's extremes, much like the moving average of Jacob et al.,
+2018 (arXiv:1712.05877). It differs in how it meets a batch that lies far outside:
+
+- A lone outlier moves it only a little.
+- Several such batches in a row make it forget its past, so that it catches up quickly.
+- Large values that are rare but recur ("events") are kept inside it.
+
+`quantizers.ActivationQuantizer` holds the state in one variable, and runs these functions on it.
+"""
 
 from typing import NamedTuple
 
@@ -31,7 +41,10 @@ _LEAST_FILLING = 1 / 12  # and one that fills less has too few codes left, so it
 
 
 class RangeState(NamedTuple):
-    """The fields of the one variable that a range keeps. Their order is part of the file format."""
+    """The fields of the one variable that a range keeps. Their order is part of the file format.
+
+    `low` and `high` are the range, and `steps` counts the training steps so far.
+    """
 
     low: tf.Tensor = 0.0
     high: tf.Tensor = 0.0
@@ -49,6 +62,7 @@ class RangeState(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: tf.Tensor) -> "RangeState":
+        """Split the variable's value into its fields."""
         return cls(*tf.unstack(packed, len(cls._fields)))
 
 
@@ -60,10 +74,16 @@ def current_grid(
     margin: float,
     delay: int | None,
 ) -> tf.Tensor:
-    """The packed grid of a range. It is active once it has seen data.
+    """Compute the packed grid of a range. The grid is active once the range has seen data.
 
-    `delay` is None in inference. Training also waits for that many steps, and for a range that is
-    more than provisional.
+    Args:
+        packed: The packed `RangeState`.
+        floor: The least scale that the grid may have.
+        log_stretch: For a learned range, the logarithms of the factors on its two limits.
+        form: The codes that the grid has.
+        margin: Extra room below the range.
+        delay: None in inference. In training, the grid also waits for this many steps, and for a
+            range that is more than provisional.
     """
     state = RangeState.unpack(packed)
     low, high = state.low, state.high
@@ -84,9 +104,18 @@ def advance(
     first_batch_only: bool,
     keeps_events: bool,
 ) -> tf.Tensor:
-    """The state after one call. `extremes` has a row of (least, greatest) for each replica.
+    """Compute a range's packed state after one call in training.
 
-    With `keeps_events`, the range holds the extremes that recur, and not only the usual ones.
+    A step that holds NaN or infinity is counted, but leaves the range as it is.
+
+    Args:
+        packed: The packed `RangeState` before the call.
+        extremes: The batch's least and greatest value, with a row for each replica if there are
+            several.
+        calls_per_step: How many calls make one training step. The range moves after the last.
+        freeze_at: The step from which the range stands still, or None for never.
+        first_batch_only: Whether only an unset range moves. Gradients move a learned one later.
+        keeps_events: Whether the range holds rare extremes that recur, and not only the usual ones.
     """
     state = RangeState.unpack(packed)
     # NaN marks the whole step as bad, whatever `minimum` makes of it on this device.
@@ -111,7 +140,7 @@ def advance(
 
 
 def _after_batch(state: RangeState, calls_per_step: int, keeps_events: bool) -> RangeState:
-    """The range, its evidence and its count of calls, once the pending extremes are taken in."""
+    """Take the pending extremes into the range, its evidence and its count of calls."""
     limits, kept = tf.stack([state.low, state.high]), tf.stack([state.kept_low, state.kept_high])
     # What calibration chose to clip is no surprise. Nor is the room it left for its rarest batch.
     needed = tf.stack([state.pending_low, state.pending_high]) * tf.minimum(kept, 1.0)

@@ -1,4 +1,12 @@
-"""Running a step over time, and its gradient. Time is the first axis of every sequence here."""
+"""The arithmetic of a recurrent layer: a loop over time, its gradient, and its dropout.
+
+`layers.compiled_loop` compiles these loops around a cell's quantized step. A batch of sequences has
+three layouts:
+
+- A sequence is [time, example, ...]. The loops work on these.
+- Clips are [example, time, ...], as Keras has them.
+- Rows are clips with the first two axes merged. Layers work on these, all frames at once.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -19,7 +27,18 @@ Scan = Callable[[tf.Tensor, Tensors, Tensors], Tensors]
 def all_states(
     step: Step, count: tf.Tensor, initial: Tensors, sequences: Tensors, fixed: Tensors
 ) -> list[tf.Tensor]:
-    """The sequence of each state: its start, and then what each of `count` steps makes of it."""
+    """Run a step over time, and collect every state.
+
+    Args:
+        step: Computes the next states.
+        count: The number of steps.
+        initial: The states before the first step, each [example, ...].
+        sequences: The inputs that have a frame for each step, each [count, example, ...].
+        fixed: The inputs that are the same for all the steps, such as weights.
+
+    Returns:
+        For each state, [count + 1, example, ...]: its start, and then its value after each step.
+    """
 
     def advance(time: tf.Tensor, states: Tensors, history: list[tf.TensorArray]) -> tuple:
         history = [past.write(time, state) for past, state in zip(history, states, strict=True)]
@@ -34,9 +53,18 @@ def all_states(
 def gradients_through_time(
     step: Step, history: Tensors, gradients: Tensors, sequences: Tensors, fixed: Tensors
 ) -> list[tf.Tensor]:
-    """From the gradients of `all_states`: those of the initial states and the real operands.
+    """Backpropagate through `all_states`. This works only while a graph is being traced.
 
     Each step is computed again from `history`, so nothing else of the forward pass is kept.
+
+    Args:
+        step, sequences, fixed: As for `all_states`.
+        history: The results of `all_states`.
+        gradients: The gradient of each of those results.
+
+    Returns:
+        The gradients of the initial states, then of the floating-point sequences, and then of the
+        floating-point fixed inputs.
     """
     count = tf.shape(history[0])[0] - 1
 
@@ -63,9 +91,9 @@ def gradients_through_time(
 
 
 def snap_in_loop(z: tf.Tensor, grid: Grid) -> tf.Tensor:
-    """`snap` if the grid is active, with the gradient passed straight through where nothing clips.
+    """Round to the grid if it is active. The gradient passes straight through where nothing clips.
 
-    It has no select: on a CPU, XLA reads the grid anew for each element in a select's branches.
+    This uses no `tf.where`: on a CPU, XLA reads the grid anew for each element in its branches.
     """
     idle = 1 - grid.active
     low, high = grid.low - idle * tf.float32.max, grid.high + idle * tf.float32.max
@@ -86,7 +114,20 @@ def snap_in_loop(z: tf.Tensor, grid: Grid) -> tf.Tensor:
 def in_streams(
     scan: Scan, count: tf.Tensor, starts: Tensors, rows: Tensors, streams: int
 ) -> list[tf.Tensor]:
-    """A scan of rows in which each example goes on from the one that is `streams` before it."""
+    """Run a stateful loop on several of its batches, which arrive joined into one.
+
+    Each example goes on from the final state of the example that is `streams` before it.
+
+    Args:
+        scan: The loop. It takes and returns rows.
+        count: The number of frames in each example.
+        starts: Each state's start. Only the first `streams` examples' are used.
+        rows: The loop's sequences, as rows.
+        streams: The stateful layer's own batch size.
+
+    Returns:
+        The results of `scan`, as rows in the order of the given examples.
+    """
     examples = starts[0].shape[0]
     pieces = -(-examples // streams)
     order = np.arange(pieces * streams).reshape(pieces, streams).T.ravel()
@@ -108,18 +149,18 @@ def _shaped_as(tensors: Tensors, models: Tensors) -> list[tf.Tensor]:
 
 
 def by_time(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """Rows that hold each example's `count` frames in turn, as [time, example, ...]."""
+    """Turn rows that hold each example's `count` frames in turn into [time, example, ...]."""
     clips = as_clips(rows, count)
     return tf.transpose(clips, [1, 0, *range(2, clips.shape.rank)])
 
 
 def as_clips(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """The same rows as [example, time, ...]."""
+    """Turn rows that hold each example's `count` frames in turn into [example, time, ...]."""
     return tf.reshape(rows, [-1, count, *_frame_shape(rows, 1)])
 
 
 def as_rows(sequence: tf.Tensor) -> tf.Tensor:
-    """The reverse of `by_time`."""
+    """Turn [time, example, ...] into rows that hold each example's frames in turn."""
     clips = tf.transpose(sequence, [1, 0, *range(2, sequence.shape.rank)])
     return tf.reshape(clips, [-1, *_frame_shape(clips, 2)])
 
@@ -135,7 +176,17 @@ _FACTOR_UNIT = 2.0**-16
 def dropout_factors(
     sizes: tf.Tensor, rate: float, shape: Sequence[int], draws: bool = False
 ) -> tf.Tensor:
-    """Rows of factors that are the same for all of an example's frames. `sizes` counts both."""
+    """Make the mask of a recurrent layer's dropout, which is the same for all an example's frames.
+
+    Args:
+        sizes: The number of examples, and the number of frames in each.
+        rate: The share of the values to drop.
+        shape: The shape of one frame.
+        draws: Whether to draw a random mask, as in training. Otherwise every factor is 1.
+
+    Returns:
+        Rows of int32 factors, in units of 2^-16.
+    """
     each = [sizes[0], *shape]
     if draws:
         factors = tf.cast(tf.random.uniform(each) >= rate, tf.float32) / (1 - rate)
@@ -145,4 +196,5 @@ def dropout_factors(
 
 
 def dropped(x: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    """Multiply rows by the result of `dropout_factors`."""
     return x * tf.cast(tf.cast(factors, tf.float32) * _FACTOR_UNIT, x.dtype)

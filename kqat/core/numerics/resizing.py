@@ -1,4 +1,8 @@
-"""Resizing in training. XLA has no kernel for the gradient of TensorFlow's own operators."""
+"""Resizing images in training, with a gradient that XLA can compile.
+
+XLA has no kernel for the gradient of TensorFlow's own resize operators. `ir.ops` uses this form
+wherever a backward pass follows.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -10,7 +14,13 @@ Resize = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 def resize_for_training(resize: Resize, x: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """`resize(x, size)`, with its gradient as a matrix product along each of the two axes."""
+    """Compute `resize(x, size)`, with its gradient as a matrix product along each of the two axes.
+
+    Args:
+        resize: A resize operator that is linear, and treats the two axes separately.
+        x: Images, as [batch, height, width, channels].
+        size: The new height and width.
+    """
 
     def backward(_: object, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         old = [x.shape[axis] or tf.shape(x)[axis] for axis in (1, 2)]
@@ -22,5 +32,5 @@ def resize_for_training(resize: Resize, x: tf.Tensor, size: tf.Tensor) -> tf.Ten
 
 
 def _weights(resize: Resize, old: tf.Tensor | int, new: tf.Tensor) -> tf.Tensor:
-    """How much of each old position goes into each new one: the identity, resized."""
+    """Find each old position's share in each new one, by resizing the identity matrix."""
     return resize(tf.eye(old)[None, :, None, :], tf.stack([new, 1]))[0, :, 0, :]

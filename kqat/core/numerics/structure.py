@@ -1,4 +1,8 @@
-"""The zeros of a pruned kernel and the shared values of a clustered one: finding, and keeping."""
+"""The zeros of a pruned kernel and the shared values of a clustered one.
+
+Conversion looks for them in the float model's kernels with `find_structure`. The quantized layer
+then projects its kernel and its gradient onto the `Structure`, so that training keeps it.
+"""
 
 import base64
 import zlib
@@ -31,7 +35,7 @@ class Structure:
     is_clustered: bool
 
     def __call__(self, weights: Any) -> tf.Tensor:
-        """The nearest tensor with this structure. It serves for a kernel and for its gradient."""
+        """Project a kernel, or its gradient, onto the nearest tensor that has this structure."""
         weights, groups = tf.convert_to_tensor(weights), self._groups_tensor
         if not self.is_clustered:
             return tf.where(groups, weights, tf.zeros_like(weights))
@@ -65,6 +69,7 @@ class Structure:
         return ", ".join(pruned + clustered)
 
     def get_config(self) -> dict[str, Any]:
+        """Describe the structure in JSON's types, with the groups compressed."""
         text = base64.b64encode(zlib.compress(self.groups.astype("<u4").tobytes(), 1)).decode()
         return {"groups": text, "shape": list(self.groups.shape), "is_clustered": self.is_clustered}
 
@@ -75,9 +80,15 @@ class Structure:
 
 
 def find_structure(kernel: np.ndarray, is_table: bool = False) -> Structure | None:
-    """The structure that a kernel's values show, if any. Its channels are on the last axis.
+    """Detect from its values whether a kernel was pruned or clustered.
 
-    The zero rows of a looked-up table are entries that have yet to be learned, not pruned ones.
+    Args:
+        kernel: The values, in Keras's layout.
+        is_table: Whether it is an embedding table. Its rows of zeros then count as entries that
+            have yet to be learned, and not as pruned.
+
+    Returns:
+        The structure, or None if there is none or an initializer explains it.
     """
     if kernel.ndim < 2 or not kernel.size:
         return None
@@ -96,9 +107,9 @@ def find_structure(kernel: np.ndarray, is_table: bool = False) -> Structure | No
 
 
 def _is_from_initializer(matrix: np.ndarray) -> bool:
-    """Whether an initializer made it: zeros, a constant, an identity or a bilinear filter.
+    """Whether the matrix looks like zeros, a constant, an identity or a bilinear filter.
 
-    Those give each channel the same values, or none at all.
+    Such initializers give each channel the same values, or none at all.
     """
     columns = np.sort(matrix[:, matrix.any(0)], 0)
     if columns.shape[1] < 2:
@@ -107,7 +118,7 @@ def _is_from_initializer(matrix: np.ndarray) -> bool:
 
 
 def _clusters(matrix: np.ndarray) -> np.ndarray | None:
-    """Each weight's cluster, if the whole kernel or else each channel has few values."""
+    """Number each weight's cluster, if the whole kernel or else each channel has few values."""
     # The first column is a cheap way to turn most kernels down.
     if len(np.unique(matrix[:, 0])) > _MOST_CLUSTERS + 1:
         return None
@@ -136,7 +147,11 @@ def _clusters(matrix: np.ndarray) -> np.ndarray | None:
 def _number_values(
     weights: np.ndarray, most: int, needs_only_a_pair: bool = False
 ) -> np.ndarray | None:
-    """The number of each weight's value, from 1, with 0 for zero. None unless values repeat."""
+    """Number each weight's value from 1, with 0 for zero. Returns None unless values repeat.
+
+    There may be `most` different values. They must be at most half as many as the nonzero weights,
+    or with `needs_only_a_pair` just one fewer.
+    """
     values = np.unique(weights[weights != 0])
     count = np.count_nonzero(weights)
     limit = min(most, count - 1 if needs_only_a_pair else count / 2)
@@ -146,7 +161,7 @@ def _number_values(
 
 
 def _is_fine_grid(values: np.ndarray) -> bool:
-    """Many evenly spaced values come from an earlier quantization, not from clustering."""
+    """Whether there are many evenly spaced values, as after an earlier quantization."""
     if len(values) <= 2 * _MOST_CLUSTERS_A_CHANNEL:
         return False
     units = values / np.diff(values).min()
@@ -154,4 +169,5 @@ def _is_fine_grid(values: np.ndarray) -> bool:
 
 
 def _compact(groups: np.ndarray) -> np.ndarray:
+    """Store the groups' numbers in the smallest integer type that holds them."""
     return groups.astype(np.min_scalar_type(int(groups.max())))

@@ -1,6 +1,13 @@
-"""Folding BN into a kernel, and rounding the kernel and its bias.
+"""Folding batch normalization (BN) into a kernel, and rounding the kernel and its bias.
 
-A kernel here is a matrix with one column for each output channel.
+A file holds the kernel with BN folded in, so training must round that product and not the bare
+kernel (Jacob et al., 2018, arXiv:1712.05877). While BN is "live" on each batch's statistics, the
+kernel is folded with the moving statistics, rounded, and divided by the same gain again. Once BN is
+frozen, it stays folded. This follows Krishnamoorthi, 2018, "Quantizing deep convolutional networks
+for efficient inference: A whitepaper" (arXiv:1806.08342).
+
+A kernel here is a matrix with one column for each output channel. `layers.kernel_quantizer` is the
+main caller.
 """
 
 from typing import NamedTuple
@@ -24,7 +31,17 @@ _MOST_CODE_SUM = (2**31 - 2 * MAX_BIAS_CODE) / 255
 
 
 class Parameters(NamedTuple):
-    """What a linear layer learns. Absent parts are None."""
+    """The float parameters of a linear layer and its BN. A part that it lacks is None.
+
+    Attributes:
+        matrix: The kernel, as [inputs, channels].
+        bias: The layer's own bias, which comes before BN.
+        gamma, beta: BN's gain and offset for each channel.
+        log_stretch: The logarithm of the ratio of the kernel's range to its extremes. It has a
+            value for each scale.
+        mean, variance: BN's moving statistics.
+        epsilon: What BN adds to the variance.
+    """
 
     matrix: tf.Tensor
     bias: tf.Tensor | None = None
@@ -40,6 +57,8 @@ _LEARNED = Parameters._fields.index("mean")  # the fields before this one get gr
 
 
 class _Step(NamedTuple):
+    """The arguments of `training_weights` that get no gradient."""
+
     input_grid: tf.Tensor
     form: TensorFormat
     live: Flag
@@ -47,7 +66,10 @@ class _Step(NamedTuple):
 
 
 def fold(p: Parameters) -> tuple[tf.Tensor, tf.Tensor]:
-    """The gain on each column and the bias that stand in for BN on its moving statistics."""
+    """Compute each channel's gain and bias that stand for BN on its moving statistics.
+
+    The folded kernel is `p.matrix * gain`. Without BN, the gain is 1.
+    """
     ones = tf.ones(tf.shape(p.matrix)[1:])
     bias = ones * 0 if p.bias is None else p.bias
     if p.variance is None:
@@ -64,7 +86,21 @@ def weight_grid(
     form: TensorFormat,
     run: Run = xla.run_plain,
 ) -> Grid:
-    """The grid of `p.matrix * gain`, coarse enough that no sum can overflow its accumulator."""
+    """Choose the grid of the folded kernel, `p.matrix * gain`.
+
+    The grid spans the kernel's extremes, times the stretch if there is one. It is made coarser
+    where the bias or a sum could overflow the integer kernel's accumulator.
+
+    Args:
+        p: The layer's parameters.
+        gain, bias: The results of `fold`.
+        input_grid: The grid of the layer's input.
+        form: How the kernel is held. Its granularity decides which weights share a scale.
+        run: Runs the pass over the matrix.
+
+    Returns:
+        A grid whose fields are scalars, or have a value for each channel.
+    """
     least, greatest = run(grids.column_extremes, p.matrix)
     if form.symmetric:
         high = tf.maximum(greatest, -least) * tf.abs(gain)
@@ -93,33 +129,44 @@ def weight_grid(
 
 
 def round_bias(bias: tf.Tensor, input_grid: Grid, weight_scale: tf.Tensor) -> tf.Tensor:
-    """The bias on the accumulator's grid, whose scale is the input's times the kernel's."""
+    """Round the bias to the accumulator's grid, whose scale is the input's times the kernel's.
+
+    While the input's grid is inactive, the bias stays as it is.
+    """
     scale = tf.stop_gradient(input_grid.scale * weight_scale)
     rounded = grids.straight_through(round_half_up(bias / scale) * scale, bias)
     return tf.where(input_grid.active > 0, rounded, bias)
 
 
 def least_output_scale(input_grid: tf.Tensor, weight_scales: tf.Tensor) -> tf.Tensor:
-    """The finest grid to which an integer kernel can rescale its sums."""
+    """Compute the finest scale to which an integer kernel can rescale its sums.
+
+    It is 0 while the packed `input_grid` is inactive.
+    """
     unit = Grid.unpack(input_grid).active_scale / grids.MAX_MULTIPLIER
     return tf.stop_gradient(tf.reduce_max(weight_scales) * unit)
 
 
 def has_short_sums(codes: np.ndarray, bias: np.ndarray) -> bool:
-    """Whether a large matrix of codes keeps its sums in 32 bits, for every input of 16.
+    """Whether a matrix of codes is large, and `sums_fit_32_bits` holds for it.
 
-    LiteRT's 16-bit Dense is then ten times as fast. A small one is not worth another form.
+    LiteRT's 16-bit Dense is then ten times as fast. A small matrix is not worth another form.
     """
     return codes.size >= 2**16 and sums_fit_32_bits(codes, bias)
 
 
 def sums_fit_32_bits(codes: np.ndarray, bias: np.ndarray) -> bool:
-    """Whether no input of 16 bits takes a sum of this matrix of codes beyond 32."""
+    """Whether no 16-bit input can take a sum beyond 32 bits.
+
+    Args:
+        codes: The kernel's codes, as [inputs, channels].
+        bias: The bias's code for each channel.
+    """
     return bool((np.abs(np.float64(codes)).sum(0) * 2**15 + np.abs(bias)).max() < 2**31)
 
 
 def unfold(rounded: tf.Tensor, matrix: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
-    """Q(k W) / k, for live BN to scale again."""
+    """Divide a folded and rounded matrix by its gain, so that live BN can scale it again."""
     # A column that rounds to nothing stays as it is, or its gamma would never get a gradient.
     alive = tf.reduce_max(tf.abs(rounded), 0) > 0
     return tf.where(alive, rounded / tf.where(alive, gain, 1.0), matrix)
@@ -128,6 +175,19 @@ def unfold(rounded: tf.Tensor, matrix: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
 def training_weights(
     p: Parameters, input_grid: tf.Tensor, form: TensorFormat, live: Flag, rounding: Flag
 ) -> Tensors:
+    """Fold and round a layer's weights for one training step, with their gradients.
+
+    Args:
+        p: The layer's parameters.
+        input_grid: The packed grid of the layer's input.
+        form: How the kernel is held.
+        live: Whether BN follows on the batch's statistics. The matrix is then returned unfolded,
+            and the bias is of no use.
+        rounding: Whether to round. It is false during the quantization delay.
+
+    Returns:
+        The matrix, the bias, and the `least_output_scale`.
+    """
     step = _Step(input_grid, form, live, rounding)
     matrix, bias, least = xla.run_in_passes(_forward, p, step)
     bias.set_shape(p.matrix.shape[1:])
@@ -146,6 +206,7 @@ def training_weights(
 
 
 def _forward(run: Run, p: Parameters, step: _Step) -> Tensors:
+    """Compute the results of `training_weights`, without their gradients."""
     packed, form, live, rounding = step
     input_grid = Grid.unpack(packed)
     deployed_gain, bias = fold(p)
@@ -179,6 +240,7 @@ def _round_learning_range(
 
 
 def _backward(run: Run, p: Parameters, step: _Step, upstream: Tensors) -> Tensors:
+    """Compute the gradient of each learned field of `p` from those of the matrix and the bias."""
     if p.log_stretch is not None:
         return run(_by_differentiating, p, step, upstream)
     # Rounding passes the gradient straight through, which leaves that of folding.
@@ -198,12 +260,17 @@ def _by_differentiating(p: Parameters, step: _Step, upstream: Tensors) -> Tensor
 
 
 def _gradients(results: Tensors, sources: Tensors, upstream: Tensors) -> Tensors:
+    """Do `tf.gradients` for sources of which some are None."""
     present = [source for source in sources if source is not None]
     found = iter(tf.gradients(results, present, upstream, unconnected_gradients="zero"))
     return [None if source is None else next(found) for source in sources]
 
 
 def least_error_stretch(p: Parameters, form: TensorFormat) -> np.ndarray:
+    """Search for the `log_stretch` at which the folded kernel's squared rounding error is least.
+
+    The candidates shrink the range to as little as a fifth. The result has a value for each scale.
+    """
     gain, bias = fold(p)
     gain = tf.ones_like(gain) if form.ignores_gain else gain
     candidates = np.log(np.linspace(1.0, 0.2, 33, dtype=np.float32))

@@ -1,4 +1,13 @@
-"""Running a function of tensors as XLA kernels, with one trace for all layers."""
+"""Running a function of tensors as XLA kernels, with one trace for all the layers.
+
+The training step's arithmetic (`activations`, `weights`, `ranges`) is written as plain functions.
+The `run_*` functions here decide how each is executed. A "kernel" in this module is a compiled XLA
+computation, and a "pass" is one loop over a large tensor.
+
+Their arguments are tensors, hashable constants, and tuples of those. A function is traced once for
+each combination of constants, types and ranks. Gradients do not pass through these calls, so
+callers attach their own by `with_gradient`.
+"""
 
 import functools
 import math
@@ -20,6 +29,7 @@ Tensors = Sequence[tf.Tensor]
 
 @functools.cache
 def xla_available() -> bool:
+    """Whether this build of TensorFlow can compile with XLA."""
     try:
         with tf.init_scope():
             tf.function(tf.negative, jit_compile=True, autograph=False)(tf.constant(1.0))
@@ -37,6 +47,7 @@ def on_cpu() -> bool:
 
 @functools.cache
 def _compiled(function: Callable[..., Any], slots: tuple[Any, ...], jit: bool, inline: bool) -> Any:
+    """Trace `function`. `slots` are its arguments, with a `TensorSpec` in place of each tensor."""
     leaves = tf.nest.flatten(slots)
 
     def with_constants(*tensors: tf.Tensor) -> Any:
@@ -54,9 +65,9 @@ def _compiled(function: Callable[..., Any], slots: tuple[Any, ...], jit: bool, i
 
 
 def run_fused(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function` as one kernel, with no gradient. Arguments are tensors or hashable.
+    """Call `function` as one XLA kernel, or as a plain graph if there is no XLA.
 
-    Dimensions are left open, so all layers share one trace and XLA compiles each shape once.
+    Dimensions are left open, so all layers share one trace, and XLA compiles each shape once.
     """
     return run_traced(function, arguments, xla_available())
 
@@ -64,7 +75,14 @@ def run_fused(function: Callable[..., Any], *arguments: Any) -> Any:
 def run_traced(
     function: Callable[..., Any], arguments: Sequence[Any], jit: bool, inline: bool = False
 ) -> Any:
-    """The same, as a plain graph unless `jit`. With `inline`, that becomes part of the caller's."""
+    """Call `function` through its cached trace.
+
+    Args:
+        function: A function at module level, as it is part of the cache's key.
+        arguments: Its arguments.
+        jit: Whether XLA compiles it. Otherwise it runs as a plain graph.
+        inline: Whether such a plain graph may become part of the caller's.
+    """
     slots = tf.nest.map_structure(_open_spec, tuple(arguments))
     tensors = filter(tf.is_tensor, tf.nest.flatten(arguments))
     # Unlike a call of the function itself, this one is hidden from tapes, which would make the
@@ -77,20 +95,24 @@ def _open_spec(leaf: Any) -> Any:
 
 
 def run_small(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The same for arithmetic on vectors, which on a CPU is not worth a kernel for each length."""
+    """Call a function of small vectors. On a CPU, it is not worth a kernel for each length."""
     return run_traced(function, arguments, xla_available() and not on_cpu())
 
 
 def run_inline(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The same for a few operators that the next layer waits for, where a call would cost more."""
+    """Call a few operators that the next layer waits for.
+
+    On a CPU they become part of the caller's graph, as a call would cost more than they do.
+    """
     return run_traced(function, arguments, xla_available() and not on_cpu(), inline=True)
 
 
 def run_in_passes(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function(run, *arguments)`, which makes each pass over `large` through `run`.
+    """Call `function(run, *arguments)`, which makes each of its passes through `run`.
 
-    On a CPU, XLA takes some 60 ms to compile each loop, however short, for each shape. So only
-    those passes are kernels there, and only if the tensor is large. Elsewhere all is one kernel.
+    The first tensor among the arguments is the large one. On a CPU, XLA takes some 60 ms to compile
+    each loop, however short, for each shape. So only the passes are kernels there, and only if that
+    tensor is large. On other devices, the whole function is one kernel.
     """
     if not on_cpu():
         return run_whole(function, *arguments)
@@ -99,7 +121,10 @@ def run_in_passes(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def run_whole(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The same for a function that is little else than its passes: as one kernel, or none."""
+    """Call `function(run, *arguments)` as one kernel, or as none if that would not pay.
+
+    It suits a function that is little else than its passes over its first tensor.
+    """
     is_fused = _repays_one_kernel(tf.nest.flatten(arguments)[0])
     return run_traced(function, (run_plain, *arguments), is_fused)
 
@@ -110,6 +135,7 @@ def has_costly_calls(x: tf.Tensor) -> bool:
 
 
 def _repays_one_kernel(x: tf.Tensor) -> bool:
+    """Whether compiling a kernel for a tensor of this shape saves time in the end."""
     # Even a tiny tensor does, if its shape comes back at every step.
     recurs = not tf.executing_eagerly() and x.shape[1:].is_fully_defined()
     return xla_available() and (recurs or _usual_size(x) >= FUSED_SIZE or not on_cpu())
@@ -120,12 +146,12 @@ def _usual_size(x: tf.Tensor) -> int:
 
 
 def run_plain(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The `run` that leaves a pass to ordinary operators, and so keeps its gradient."""
+    """Call `function` directly. As a `run`, this leaves a pass to ordinary operators."""
     return function(*arguments)
 
 
 def run_pointwise(function: Callable[..., tf.Tensor], x: tf.Tensor, **options: Any) -> tf.Tensor:
-    """`function(x, **options)` and its gradient, each in one pass over the values."""
+    """Compute an elementwise `function(x, **options)`, and its gradient, in one pass each."""
     constants = function, tuple(options.items())
     result = shaped_like(run_whole(_pointwise, x, *constants), x)
 
@@ -147,7 +173,16 @@ def _pointwise_gradient(run: Run, x: tf.Tensor, upstream: tf.Tensor, *constants:
 def with_gradient(
     forward: Callable[[], Tensors], backward: Callable[..., Tensors], sources: Tensors
 ) -> list[tf.Tensor]:
-    """The results of `forward()`. `backward(results, their gradients)` gives those of `sources`."""
+    """Compute tensors, and attach a hand-written gradient to them.
+
+    Args:
+        forward: Returns the results.
+        backward: Takes the results and their gradients, and returns a gradient for each source.
+        sources: The tensors that the results depend on. Entries that are None are skipped.
+
+    Returns:
+        The results of `forward`.
+    """
     present = [i for i, source in enumerate(sources) if source is not None]
     results = list(forward())
 
@@ -164,11 +199,12 @@ def with_gradient(
 
 
 def shaped_like(result: tf.Tensor | None, model: tf.Tensor) -> tf.Tensor:
-    """Give a kernel's result back the static shape that the open signature lost."""
+    """Give a kernel's result the static shape of `model`, which the open signature lost."""
     if result is not None:
         result.set_shape(model.shape)
     return result
 
 
 def reals(tensors: Tensors) -> list[tf.Tensor]:
+    """Keep the floating-point tensors, which are the ones that can have a gradient."""
     return [x for x in tensors if x.dtype.is_floating]
