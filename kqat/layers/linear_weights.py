@@ -51,6 +51,8 @@ class LinearWeights(QuantizedLayer):
             folds and rounds the weights only once, and the kernel gets no gradient.
     """
 
+    keras: Any = None  # so that only subclasses are registered with Keras, as no file names this
+
     def __init__(
         self,
         sites: Sequence[Any],
