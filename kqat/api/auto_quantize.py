@@ -1,4 +1,7 @@
-"""`auto_quantize`: the choices of an expert, made by measurement."""
+"""`auto_quantize`: post-training quantization whose choices are made by measurement.
+
+It checks the arguments, reads the data once, and runs the search that `kqat.search` describes.
+"""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -8,14 +11,14 @@ from kqat.analysis.untrained import SHALLOW, untrained_depth
 from kqat.annotate import Rule
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.core.targets import LITERT
+from kqat.core.targets import LITERT, check_target_name
+from kqat.formats.trial_export import check_exportable
 from kqat.layers.replay import Replay
-from kqat.search.candidates import Search, check_kept, warn_of_floats
+from kqat.search.candidates import Search, check_answers_kept, warn_of_floats
 from kqat.search.converter import Converter
 from kqat.search.examples import Examples
-from kqat.search.export_checks import check_exportable
-from kqat.search.size_limit import Limits
-from kqat.tuning.progress import Stages
+from kqat.search.limits import Limits
+from kqat.tuning.progress import Progress
 
 
 def auto_quantize(
@@ -32,10 +35,12 @@ def auto_quantize(
 ) -> compat.Model:
     """Quantize a trained model so that it keeps its answers. It needs no labels.
 
-    It evens out channels wherever that leaves the function unchanged, gives 16 bits to the few
-    tensors that need them, chooses each range by its effect on the outputs, and optimizes the
-    rounding of the weights. Only if no integer form keeps the answers does it leave layers in
-    float, at best those at the model's inputs or outputs, and then it warns.
+    It equalizes channels wherever that leaves the function unchanged, and gives 16 bits to the few
+    tensors that need them. It chooses each range by its effect on the outputs, and optimizes the
+    rounding of the weights.
+
+    If no integer form keeps the answers, it leaves layers in float and warns. It prefers those at
+    the model's inputs or outputs.
 
     Args:
         model: A Keras 3 or `tf_keras` model of any kind. It is not changed.
@@ -69,19 +74,21 @@ def auto_quantize(
     if max_bytes is not None or streaming:
         target = target or LITERT  # so that a C file holds the same bytes
     converter = Converter(model, data, None, rules, target, scheme)
-    conversion, stages = converter.convert(), Stages(model, verbose)
+    conversion, progress = converter.convert(), Progress(model, verbose)
     if target is None:  # with a target, the search writes each model's file
-        check_exportable(conversion, None)
+        check_exportable(conversion.q, converter.original.sample, None)
     replay = Replay(conversion.q)
-    examples = Examples.read(replay, converter.original.data, steps, stages)
-    limits = Limits(target, max_bytes, next(examples.sample.batches(2)), streaming)
-    best = Search(converter, examples, limits, stages, rounds=True, steps=steps).best(conversion)
-    check_kept(best, converter.has_chosen_bits or untrained_depth(replay) >= SHALLOW)
+    examples = Examples.read(replay, converter.original.data, steps, progress)
+    batch = next(examples.sample.batches(2))
+    limits = Limits(check_target_name(target), max_bytes, batch, streaming)
+    best = Search(converter, examples, limits, progress, optimizes_rounding=True).best(conversion)
+    check_answers_kept(best, converter.has_chosen_bits or untrained_depth(replay) >= SHALLOW)
     warn_of_floats(best.conversion.q.name, best.floats)
     return converter.finished(best.conversion)
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:
+    """Check that the argument `name` is a whole number of at least `least`, such as 3 or 5e4."""
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not (is_number and float(value).is_integer() and int(value) >= least):
         raise KqatError(f"{name}={value!r} is not valid. Give a whole number of {least} or more.")

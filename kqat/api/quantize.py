@@ -1,4 +1,8 @@
-"""`quantize_model`: from a float model to one that rounds."""
+"""`quantize_model`: from a float model to one that rounds as its integer file will.
+
+It converts the model, tries an export, calibrates, and checks the result. Only a model that plain
+int8 fails goes on to the search in `kqat.search`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,13 +10,14 @@ from typing import Any
 from kqat.analysis.untrained import SHALLOW, untrained_depth
 from kqat.annotate import Rule
 from kqat.core import compat
+from kqat.core.targets import check_target_name
+from kqat.formats.trial_export import check_exportable
 from kqat.layers.replay import Replay
-from kqat.search.candidates import Search, check_kept, warn_of_floats
+from kqat.search import int8_check
+from kqat.search.candidates import Search, check_answers_kept, warn_of_floats
 from kqat.search.converter import Converter
-from kqat.search.default_check import Mended, calibrated_loss, warn_of_loss, with_kept_ports
-from kqat.search.export_checks import check_exportable
-from kqat.search.size_limit import Limits
-from kqat.tuning.progress import Stages
+from kqat.search.limits import Limits
+from kqat.tuning.progress import Progress
 
 
 def quantize_model(
@@ -26,10 +31,12 @@ def quantize_model(
 ) -> compat.Model:
     """A new model that computes what `model` does, with integer rounding in the loop.
 
-    It is plain int8 if that keeps the answers on `calibration_data`. Otherwise kqat evens out
-    channels and gives 16 bits to as few tensors as will do, or at last keeps a layer in float, and
-    prints a line that says so. With no data, or for an untrained network, it does that only for
-    the inputs and outputs whose columns are too unlike for 8 bits.
+    The result is plain int8 if that keeps the model's answers on `calibration_data`. Otherwise kqat
+    equalizes channels, and gives 16 bits to as few tensors as will do. As a last resort it keeps a
+    layer in float. It prints a line that says what it changed.
+
+    With no data, or for an untrained network, kqat changes only the inputs and outputs whose
+    columns differ too much in size to share 8 bits.
 
     Args:
         model: A Keras 3 or `tf_keras` model of any kind. It is not changed. Models inside it that
@@ -57,21 +64,27 @@ def quantize_model(
         AccuracyWarning: If the answers are lost by what `bits` or a rule asks for.
     """
     converter = Converter(model, calibration_data, input_shape, rules, target, scheme)
-    plain = converter.convert()
-    check_exportable(plain, target)
-    limits = Limits(target, None, converter.original.sample)
-    depth, result = untrained_depth(Replay(plain.q)), Mended(plain)
+    plain, batch = converter.convert(), converter.original.sample
+    limits = Limits(check_target_name(target), None, batch)
+    check_exportable(plain.q, batch, limits.named_target)
+    depth = untrained_depth(Replay(plain.q))
+    result, finding = plain, ""  # `finding` says what plain int8 would lose
+    floats: Sequence[str] = ()
     if (calibration_data is None or depth >= SHALLOW) and not converter.has_chosen_bits:
-        result = with_kept_ports(converter, plain, limits)
-    lost = None if calibration_data is None else calibrated_loss(result.conversion, limits, depth)
-    if lost is not None and (converter.has_chosen_bits or lost.has_asked_for_loss):
-        warn_of_loss(lost)
-    elif lost is not None:
-        search = Search(converter, lost.examples, limits, Stages(model, None), rounds=False)
-        best = search.best(plain)
-        check_kept(best, is_allowed=depth >= SHALLOW)
-        result = Mended(best.conversion, best.floats, str(lost.answers.worst))
-    if result.finding:
-        print(result, flush=True)
-        warn_of_floats(result.conversion.q.name, result.floats)
-    return converter.finished(result.conversion)
+        result, floats = int8_check.protect_io_columns(converter, plain, limits)
+        if result is not plain:
+            finding = "some columns of an input or an output would be lost beside larger ones"
+    has_data = calibration_data is not None
+    if has_data and (lost := int8_check.calibrate_and_check(result, limits, depth)):
+        if converter.has_chosen_bits or lost.has_asked_for_loss:
+            int8_check.warn_of_loss(lost)
+        else:
+            progress = Progress(model, None)
+            search = Search(converter, lost.examples, limits, progress, optimizes_rounding=False)
+            best = search.best(plain)
+            check_answers_kept(best, is_allowed=depth >= SHALLOW)
+            result, floats, finding = best.conversion, best.floats, str(lost.answers.worst)
+    if finding:
+        print(int8_check.describe_changes(result.q, finding), flush=True)
+        warn_of_floats(result.q.name, floats)
+    return converter.finished(result)

@@ -1,9 +1,15 @@
-"""The targets that a file can be meant for, and the forms in which each holds a kernel."""
+"""The targets: the runtimes and accelerators that a file can be meant for, with a record for each.
+
+Conversion reads a record to choose forms that run there. The search reads which widths save bytes
+and what they cost in time, and the exporters read how a kernel is stored. The limits on single
+TFLite operators are in `kqat.formats.litert`. This module imports no TensorFlow.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from kqat.core.cost_model import FLOAT_FALLBACK_COSTS, INTEGER_COSTS, LITERT_COSTS, CostModel
 from kqat.core.errors import KqatError
 from kqat.core.tensor_format import TensorFormat
 
@@ -30,12 +36,18 @@ class Kernel(NamedTuple):
 
 
 class Storage(NamedTuple):
-    """The bits that a weight takes in the file. `is_decoded` if an operator must unpack them."""
+    """How a file holds a kernel's weights.
+
+    Attributes:
+        bits: The bits that one weight takes, which may be more than its codes need.
+        is_decoded: Whether an operator must unpack the weights at run time, by a lookup table.
+    """
 
     bits: int
     is_decoded: bool = False
 
     def bytes_for(self, size: int) -> int:
+        """The bytes that `size` weights take, with their decoder if they need one."""
         return -(-size * self.bits // 8) + (DECODER_BYTES + 2**self.bits if self.is_decoded else 0)
 
 
@@ -56,6 +68,7 @@ def _for_micro(kernel: Kernel) -> Storage:
 
 
 def _with_decoders(kernel: Kernel) -> Storage:
+    """The smaller of TFLite Micro's own form and one that is packed at the codes' exact width."""
     forms = [_for_micro(kernel)]
     forms += [Storage(kernel.format.bits, is_decoded=True)] if kernel.format.bits < 8 else []
     return min(forms, key=lambda form: form.bytes_for(kernel.size))
@@ -74,12 +87,14 @@ class Device:
     """What kqat must know of a target before there is a file.
 
     Attributes:
+        name: What the user passes as `target=`.
         title: Its name in a message.
+        costs: How long its operators take. Only LiteRT's are measured: see `cost_model.py`.
         storage: How a file for it holds a kernel.
-        widths: Those of a kernel that can each save bytes over the next, the widest first.
+        widths: The kernel widths to choose from, the widest first. Each can save bytes.
         has_floats: Whether it runs layers that are kept in float.
         has_16_bits: Whether it has 16-bit activations at all.
-        has_int64: If not, its files hold such ids and indices as int32.
+        has_int64: Whether it has int64. If not, its files hold ids and indices as int32.
         has_per_channel_dense: Whether a Dense may have a scale for each channel.
         has_many_runtimes: Whether its files also go to older releases and other runtimes.
         only_8_bits: kqat's operators that it runs at 8 bits, but not at 16.
@@ -92,7 +107,9 @@ class Device:
         keeps_16_bits_in_float: Whether a tensor of 16 bits is a float there, clamped to its range.
     """
 
+    name: str
     title: str
+    costs: CostModel
     storage: Callable[[Kernel], Storage] = _as_int8
     widths: tuple[int, ...] = (8,)
     has_floats: bool = True
@@ -110,6 +127,7 @@ class Device:
     keeps_16_bits_in_float: bool = False
 
     def runs(self, kernel: Kernel) -> bool:
+        """Whether the target runs a kernel with this granularity."""
         return self.has_per_channel_dense or not (
             kernel.kind == "dense" and kernel.format.per_channel
         )
@@ -117,7 +135,9 @@ class Device:
 
 _LOOKED_UP = ("Table", "Rsqrt", "Gelu", "Elu", "HardSwish")  # at 16 bits, each is an int16 GATHER
 _MICRO = Device(
+    MICRO,
     "TFLite Micro",
+    INTEGER_COSTS,
     _for_micro,
     widths=(8, 4),
     has_int64=False,
@@ -127,35 +147,56 @@ _MICRO = Device(
     ),
     looked_up=("Gelu",),
 )
-_ONNX_RUNTIME = Device("ONNX Runtime", _with_int4, widths=(8, 4), reads_onnx=True)
-
-DEVICES = {
-    LITERT: Device("LiteRT", _with_int2, widths=(8, 4, 2), has_many_runtimes=True),
-    MICRO: _MICRO,
-    MICRO_COMPRESSED: replace(_MICRO, storage=_with_decoders, widths=(8, 7, 6, 5, 4, 3, 2)),
-    "ethos-u": Device(
+_ONNX_RUNTIME = Device(
+    ONNX_RUNTIME, "ONNX Runtime", FLOAT_FALLBACK_COSTS, _with_int4, widths=(8, 4), reads_onnx=True
+)
+_ALL = (
+    Device(LITERT, "LiteRT", LITERT_COSTS, _with_int2, widths=(8, 4, 2), has_many_runtimes=True),
+    _MICRO,
+    replace(_MICRO, name=MICRO_COMPRESSED, storage=_with_decoders, widths=(8, 7, 6, 5, 4, 3, 2)),
+    Device(
+        "ethos-u",
         "Ethos-U55 and U65",
+        INTEGER_COSTS,
         has_floats=False,
         only_8_bits=(*_LOOKED_UP, "BatchMatMulV2", "ArgMax"),
     ),
-    "edgetpu": Device(
-        "the Edge TPU", has_floats=False, has_16_bits=False, has_per_channel_dense=False
+    Device(
+        "edgetpu",
+        "the Edge TPU",
+        INTEGER_COSTS,
+        has_floats=False,
+        has_16_bits=False,
+        has_per_channel_dense=False,
     ),
-    ONNX_RUNTIME: _ONNX_RUNTIME,
-    "onnxruntime-vnni": replace(_ONNX_RUNTIME, has_exact_sums=True),
-    TENSORRT: Device(
+    _ONNX_RUNTIME,
+    replace(_ONNX_RUNTIME, name="onnxruntime-vnni", has_exact_sums=True),
+    Device(
+        TENSORRT,
         "TensorRT",
+        FLOAT_FALLBACK_COSTS,
         reads_onnx=True,
         is_symmetric=True,
         has_float_biases=True,
         has_float_loops=True,
         keeps_16_bits_in_float=True,
     ),
-}
+)
+DEVICES = {target.name: target for target in _ALL}
 
 
-def check_target_name(target: Any) -> None:
-    """Refuse anything but None or the name of a target."""
-    if target is not None and not (isinstance(target, str) and target in DEVICES):
+def check_target_name(target: Any) -> Device | None:
+    """Look up the user's `target=` argument.
+
+    Returns:
+        The target's record, or None if `target` is None.
+
+    Raises:
+        KqatError: If it is neither None nor the name of a target.
+    """
+    if target is None:
+        return None
+    if not (isinstance(target, str) and target in DEVICES):
         names = ", ".join(sorted(DEVICES, key=lambda name: name == LITERT))
         raise KqatError(f"target={target!r} is not valid. Choose from {names}.")
+    return DEVICES[target]

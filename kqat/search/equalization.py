@@ -1,8 +1,14 @@
-"""Factors that even out a tensor's channels, so that one grid suits them all.
+"""Equalization: factors that even out a tensor's channels, so that one grid suits them all.
 
 Dividing a channel by a factor, and multiplying the weights that read it by the same, leaves the
-function as it is. That makes the grid finer for the small channels and the kernel's rounding
-coarser, so the factors are chosen by the sum of the two costs.
+model's function as it is. That makes the grid finer for the small channels, but the kernel's
+rounding coarser. So a few sets of factors are tried, and the one with the least total noise is
+offered to `planning.py`. Noise is the fraction of the outputs' signal that is lost.
+
+Sources: moving factors between two layers' weights is cross-layer equalization (Nagel et al. 2019,
+"Data-Free Quantization Through Weight Equalization and Bias Correction", arXiv:1906.04721). Taking
+them as a power of each channel's greatest activation follows SmoothQuant (Xiao et al. 2022,
+arXiv:2211.10438).
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,12 +19,12 @@ import tensorflow as tf
 
 from kqat.layers.base import Mode
 from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import LayerCall
+from kqat.layers.replay import Key, LayerCall
 from kqat.search.flow import Flow, Link
 from kqat.search.formats import Formats
-from kqat.search.survey import Channels, Survey
+from kqat.search.measuring import ChannelValues, Measurements
 
-_STRENGTHS = (0.5, 0.7, 0.9)
+_STRENGTHS = (0.5, 0.7, 0.9)  # exponents: 0 would change nothing, and 1 make all channels alike
 _FLOORS = (1.0, 1 / 16)  # as shares of the median channel's extreme: smaller ones count as that
 # Optimized rounding takes away most of what nearest rounding of a kernel would cost.
 _LEFT_BY_ROUNDING = 0.3
@@ -26,13 +32,13 @@ _LEFT_BY_ROUNDING = 0.3
 
 @dataclass(frozen=True)
 class Equalization:
-    """Factors for some links, and what they would cost.
+    """Factors for some links, and the noise that they would leave.
 
     Attributes:
-        factors: What each channel is divided by.
-        noise: For each link, the cost of its 8-bit grid with the factors.
-        weight_noise: What they add to the cost of rounding the kernels.
-        saving: The share of the links' cost that they save, with that counted.
+        factors: What each channel is divided by, of shape [channels].
+        noise: For each link, the noise of its 8-bit grid with the factors.
+        weight_noise: What the factors add to the noise of rounding the kernels.
+        saving: The fraction of the links' noise that they save, net of `weight_noise`.
     """
 
     factors: np.ndarray
@@ -41,86 +47,101 @@ class Equalization:
     saving: float
 
 
-class Kernels:
-    """What rounding each kernel costs the outputs, to the nearest codes or `is_optimized`."""
+class FactorSearch:
+    """Predicts the noise of rounding with given factors, and finds the best factors for a tensor.
 
-    def __init__(self, flow: Flow, survey: Survey, formats: Formats, is_optimized: bool) -> None:
+    Args:
+        measured: The model, with its values and sensitivities.
+        formats: The formats that the kernels will have.
+        is_optimized: Whether the kernels' rounding will be optimized, and not to the nearest codes.
+    """
+
+    def __init__(self, measured: Measurements, formats: Formats, is_optimized: bool) -> None:
         self._left = _LEFT_BY_ROUNDING if is_optimized else 1.0
-        self._survey, self._formats = survey, formats
+        self._measured, self._formats, flow = measured, formats, measured.flow
         self._inputs = {link.reader: link.key for link in flow.links}
         self._magnitudes: dict[LayerCall, np.ndarray] = {}
         for call, signals, _ in flow.replay.sample_walk(Mode.FLOAT):
-            is_known = call in self._inputs and np.ndim(survey.result_weights[call])
+            is_known = call in self._inputs and np.ndim(measured.result_sensitivity[call])
             is_known = is_known and flow.channels(self._inputs[call]) is not None
             if isinstance(call.layer, QuantizedLinear) and is_known:
                 self._magnitudes[call] = np.abs(call.layer.folded(signals)[0])
 
     @property
-    def total(self) -> float:
-        return sum(map(self.noise, self._magnitudes))
+    def plain_weight_noise(self) -> float:
+        """The noise from rounding all the kernels, with no factors."""
+        return sum(map(self._weight_noise, self._magnitudes))
 
-    def noise(
+    def _weight_noise(
         self,
         call: LayerCall,
         on_inputs: np.ndarray | None = None,
         on_outputs: np.ndarray | None = None,
     ) -> float:
-        """With the call's input channels, or its output channels, divided by these factors."""
+        """The noise from rounding one kernel, if its input or output channels are divided so."""
         layer = call.layer
         if call not in self._magnitudes:
             return 0.0
         form = self._formats.get(layer, layer.rounder.format)
-        if layer.linear.kind == "scale" and form.per_channel:
+        if layer.linear.kind == "scale" and form.per_channel:  # each weight is its own grid's end
             return 0.0
-        magnitudes, weights = self._magnitudes[call], self._survey.result_weights[call]
-        squares = self._survey.channels[self._inputs[call]].mean_squares
+        squares = self._measured.channels[self._inputs[call]].mean_squares
+        sensitivity = self._measured.result_sensitivity[call]
         rows = np.ones_like(squares) if on_inputs is None else on_inputs
-        columns = np.ones_like(weights) if on_outputs is None else on_outputs
+        columns = np.ones_like(sensitivity) if on_outputs is None else on_outputs
 
         def spread(by_channel: np.ndarray) -> np.ndarray:
             return layer.linear.by_input_channel(np.float32(by_channel), layer.kernel_shape)
 
-        extremes = tf.reduce_max(magnitudes * spread(rows), 0).numpy() / columns
+        extremes = tf.reduce_max(self._magnitudes[call] * spread(rows), 0).numpy() / columns
         steps = (extremes if form.per_channel else extremes.max()) / form.highest
         energies = spread(squares / rows**2).sum(0)
-        return self._left * float(np.sum(weights * (columns * steps) ** 2 * energies)) / 12
+        # A rounding error is uniform within one step, so its variance is step**2 / 12.
+        return self._left * float(np.sum(sensitivity * (columns * steps) ** 2 * energies)) / 12
 
+    def best(
+        self, links: Sequence[Link], key: Key, producer: LayerCall | None = None
+    ) -> Equalization | None:
+        """Find the factors that save the most noise, or None if there is nothing to equalize.
 
-def best_equalization(
-    links: Sequence[Link],
-    values: Channels,
-    survey: Survey,
-    kernels: Kernels,
-    flow: Flow,
-    maker: LayerCall | None,
-) -> Equalization | None:
-    """For links that carry `values`. `maker` is the call whose weights take the factors, if any."""
-    weighed = [link for link in links if np.ndim(survey.link_weights[link])]
-    if not weighed or values.extremes.size < 2 or not values.extremes.any():
-        return None
-    readers = [(x.reader, x) for x in links if x.reader and flow.takes_factors(x.reader)]
+        Args:
+            links: The links that would carry the equalized values.
+            key: The tensor whose channels the factors divide.
+            producer: The call whose weights do the dividing. None if an operator of its own does.
+        """
+        flow, values = self._measured.flow, self._measured.channels[key]
+        sensitivity = self._measured.link_sensitivity
+        weighed = [link for link in links if np.ndim(sensitivity[link])]
+        if not weighed or values.extremes.size < 2 or not values.extremes.any():
+            return None
+        readers = [(x.reader, x) for x in links if x.reader and flow.takes_factors(x.reader)]
 
-    def costs(factors: np.ndarray) -> tuple[dict[Link, float], float]:
-        errors = _channel_errors(values, factors)
-        noise = {x: float(survey.link_weights[x] @ repeated(errors, flow, x)) for x in weighed}
-        in_kernels = sum(kernels.noise(call, repeated(factors, flow, x)) for call, x in readers)
-        return noise, in_kernels + (kernels.noise(maker, on_outputs=factors) if maker else 0)
+        def noise_with(factors: np.ndarray) -> tuple[dict[Link, float], float]:
+            errors = _channel_errors(values, factors)
+            on_links = {x: float(sensitivity[x] @ repeated(errors, flow, x)) for x in weighed}
+            in_kernels = sum(self._weight_noise(c, repeated(factors, flow, x)) for c, x in readers)
+            in_kernels += self._weight_noise(producer, on_outputs=factors) if producer else 0
+            return on_links, in_kernels
 
-    plain, plain_kernels = costs(np.ones_like(values.extremes))
-    before, options = sum(plain.values()), []
-    for factors in _candidates(values.extremes) if before else ():
-        noise, in_kernels = costs(factors)
-        saving = 1 - (sum(noise.values()) + in_kernels - plain_kernels) / before
-        options.append(Equalization(factors, noise, in_kernels - plain_kernels, saving))
-    return max(options, key=lambda option: option.saving, default=None)
+        plain, plain_kernels = noise_with(np.ones_like(values.extremes))
+        before, options = sum(plain.values()), []
+        for factors in _factors_to_try(values.extremes) if before else ():
+            noise, in_kernels = noise_with(factors)
+            saving = 1 - (sum(noise.values()) + in_kernels - plain_kernels) / before
+            options.append(Equalization(factors, noise, in_kernels - plain_kernels, saving))
+        return max(options, key=lambda option: option.saving, default=None)
 
 
 def repeated(by_channel: np.ndarray, flow: Flow, link: Link) -> np.ndarray:
-    """One entry for each channel that arrives by the link, which flattening may have repeated."""
+    """Tile values of shape [producer's channels] to the channels that arrive by a link.
+
+    Flattening an image repeats its channels, once for each position.
+    """
     return np.resize(by_channel, flow.channels(link.key) or 1)
 
 
-def _candidates(extremes: np.ndarray) -> Iterator[np.ndarray]:
+def _factors_to_try(extremes: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield factors for each floor and strength, from each channel's greatest absolute value."""
     median = np.median(extremes[extremes > 0])
     # A channel that the sample left at zero may still come to life.
     relative = np.where(extremes > 0, extremes / median, 1.0)
@@ -129,7 +150,7 @@ def _candidates(extremes: np.ndarray) -> Iterator[np.ndarray]:
             yield (np.maximum(relative, floor) ** strength).astype(np.float32)
 
 
-def _channel_errors(values: Channels, factors: np.ndarray) -> np.ndarray:
+def _channel_errors(values: ChannelValues, factors: np.ndarray) -> np.ndarray:
     """Each channel's squared error: from rounding, and from new data that exceeds the sample."""
     rounding = (values.step(factors) * factors) ** 2 / 12
     extremes = values.extremes

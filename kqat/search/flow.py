@@ -1,4 +1,9 @@
-"""A quantized model as the calls that have a width of their own, and the tensors between them."""
+"""The search's view of a converted model: the calls that have a bit width, and the links between.
+
+Pools and reshapes keep their input's grid, so they have no width to choose. A link leads through
+them, from the call that rounds a tensor to one that computes with it. Every later stage of the
+search works on these calls and links, and asks here what the user and the target allow.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,7 +17,8 @@ from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import Key, LayerCall, Replay
 from kqat.tuning.kernel_edits import can_scale_inputs, can_scale_outputs
 
-# A factor on each channel passes through these, whatever their options.
+# A factor on each channel passes through the first operators whatever their options, and through
+# the second if they leave the last axis alone.
 _BLIND_TO_FACTORS = ("MaxPool", "AvgPool", "ResizeNearestNeighbor", "ResizeBilinear", "Quantize")
 _BLIND_IF_CHANNELS_STAY = ("Pad", "MirrorPad", "Max", "Min")
 
@@ -22,10 +28,10 @@ class Link:
     """A tensor on its way from the call that rounds it to one that computes with it.
 
     Attributes:
-        maker: The former.
+        maker: The call that rounds it.
         key: The tensor as it arrives, after any pools and reshapes.
-        reader: The latter, or None for the model's caller.
-        keeps_channels: Whether a factor on each of the maker's channels arrives on the last axis.
+        reader: The call that computes with it, or None if it is an output of the model.
+        keeps_channels: Whether factors on the producer's channels arrive on the last axis.
     """
 
     maker: LayerCall
@@ -35,26 +41,26 @@ class Link:
 
 
 class Flow:
-    """The links of a converted model, and what the search may change.
+    """The links of a converted model, and what the search may change in it.
 
     Attributes:
         replay: The model.
+        target: Where it is to run.
         calls: The deployed calls that make a grid of their own.
-        links: All of them.
+        links: A link for each quantized tensor that a call computes with, and for each output.
         nodes: For each call, the node of the conversion's graph that decides its width.
         choices: What the user asked for each node.
     """
 
-    def __init__(self, conversion: Conversion, device: Device) -> None:
-        self.replay = Replay(conversion.q)
-        self._conversion, self._device = conversion, device
+    def __init__(self, conversion: Conversion, target: Device) -> None:
+        self.replay, self.target = Replay(conversion.q), target
         self.choices = conversion.annotator.choices(conversion.graph)
         deployed = self.replay.deployed_calls()
-        self._makers = {key: call for call in deployed for key in call.outputs}
+        self._producers = {key: call for call in deployed for key in call.outputs}
         by_site = {site: node for node, site in conversion.sites.items()}
         sites = {call: (call.layer, call.site_index) for call in deployed}
         self.nodes = {call: by_site[site] for call, site in sites.items() if site in by_site}
-        self.nodes |= self._rounding_nodes(deployed)
+        self.nodes |= self._rounding_nodes(conversion, deployed)
         own = [call for call in deployed if self._passed_on(call) is None]
         self.calls = [call for call in own if call.site.format and not call.site.only_observes]
         arrivals = [(key, call) for call in own for key in call.reads]
@@ -66,9 +72,14 @@ class Flow:
                 self._uses[key].append(call)
         self._deployed = set(deployed)
 
-    def _rounding_nodes(self, deployed: list[LayerCall]) -> dict[LayerCall, Node]:
-        """An input's node, or a float layer's result's, stands for the call that rounds it."""
-        graph = self._conversion.graph
+    def _rounding_nodes(
+        self, conversion: Conversion, deployed: list[LayerCall]
+    ) -> dict[LayerCall, Node]:
+        """The nodes for the calls that round an input or a float layer's result.
+
+        Those calls have no node of their own, so the node of the tensor that they round stands in.
+        """
+        graph = conversion.graph
         by_key = dict(zip(self.replay.inputs, graph.inputs, strict=True))
         calls = {node: call for call, node in self.nodes.items()}
         for node in graph.nodes():
@@ -78,7 +89,7 @@ class Flow:
         return {call: by_key[call.inputs[0]] for call in rounding if call.inputs[0] in by_key}
 
     def _passed_on(self, call: LayerCall) -> Key | None:
-        """The one tensor whose grid the call keeps, or only converts to another width."""
+        """The one tensor whose grid the call keeps or only converts to another width, if any."""
         site, program = call.site, call.site.program
         sources = [program.source(index) for index in call.op.data.among(program.results)]
         converts = site.op == "Quantize" and call not in self.nodes and not call.grid.is_pinned
@@ -86,26 +97,33 @@ class Flow:
         if len(sources) != 1 or sources[0] is None or not (converts or keeps or call.op.passes_on):
             return None
         key = call.inputs[sources[0]]
-        maker = self._makers.get(key)
-        return key if maker is not None and maker.site.format else None
+        producer = self._producers.get(key)
+        return key if producer is not None and producer.site.format else None
 
     def _has_16_bits(self, call: LayerCall) -> bool:
-        return call.op.has_16_bits and call.site.op not in self._device.only_8_bits
+        return call.op.has_16_bits and call.site.op not in self.target.only_8_bits
 
     def _link(self, key: Key, reader: LayerCall | None) -> Link | None:
-        source, keeps_channels = key, True
-        while (maker := self._makers.get(source)) and (
-            before := self._passed_on(maker)
-        ) is not None:
-            keeps_channels &= _keeps_channels(maker, self._makers[before])
-            source = before
-        if maker is None or maker.site.format is None or maker.site.only_observes:
+        """Follow a tensor back to the call that rounded it. None if it is not quantized."""
+        producer, keeps_channels = self._producers.get(key), True
+        while producer is not None and (source := self._passed_on(producer)) is not None:
+            keeps_channels &= _keeps_channels(producer, self._producers[source])
+            producer = self._producers[source]
+        if producer is None or producer.site.format is None or producer.site.only_observes:
             return None
-        return Link(maker, key, reader, keeps_channels)
+        return Link(producer, key, reader, keeps_channels)
+
+    def links_from(self, producer: LayerCall) -> list[Link]:
+        """The links that carry a call's result."""
+        return [link for link in self.links if link.maker is producer]
+
+    def links_to(self, reader: LayerCall | None) -> list[Link]:
+        """The links that a call reads. With None, those that are the model's outputs."""
+        return [link for link in self.links if link.reader is reader]
 
     def channels(self, key: Key) -> int | None:
         """The size of a tensor's last axis, if it has a known one besides the batch."""
-        shape = self._makers[key].site.shape
+        shape = self._producers[key].site.shape
         if len(shape) < 2:
             return None
         # A reshape to computed sizes leaves it open, but a Dense that reads the result fixes it.
@@ -114,18 +132,19 @@ class Flow:
         return shape[-1] or next((x.kernel_shape[0] for x in dense), None)
 
     def is_wide(self, call: LayerCall) -> bool:
+        """Whether the call's result has more than 8 bits already."""
         assert call.site.format is not None
         return call.site.format.bits > NARROW
 
     def may_widen(self, call: LayerCall) -> bool:
-        """Whether it has 8 bits, could have 16, and the user has not chosen."""
+        """Whether the call has 8 bits and could have 16, and the user has left that open."""
         node = self.nodes.get(call)
         if node is None or call.site.format is None or call.site.format.bits != NARROW:
             return False
         choice = self.choices[node]
         from_integers = node.op == "Quantize" and not node.inputs[0].is_float
         is_stuck = call.site.placement is Placement.DERIVED or not self._has_16_bits(call)
-        is_stuck |= not self._device.has_16_bits or call.loop is not None
+        is_stuck |= not self.target.has_16_bits or call.loop is not None
         return not (choice.is_explicit or choice.has_chosen_bits or from_integers or is_stuck)
 
     def may_widen_output(self, link: Link) -> bool:
@@ -133,33 +152,37 @@ class Flow:
         return link.maker in self.nodes and not self.choices[self.nodes[link.maker]].has_chosen_bits
 
     def takes_factors(self, call: LayerCall | None) -> bool:
-        """Whether a factor on each channel of its input can go into its kernel."""
-        is_linear = call is not None and isinstance(call.layer, QuantizedLinear)
-        return is_linear and call in self.nodes and not call.loop and can_scale_inputs(call.layer)  # type: ignore[union-attr]
+        """Whether a factor on each channel of the call's input can go into its kernel."""
+        if call is None or call not in self.nodes or call.loop:
+            return False
+        return isinstance(call.layer, QuantizedLinear) and can_scale_inputs(call.layer)
 
     def gives_factors(self, call: LayerCall) -> bool:
-        """Whether a factor on each channel of its result can go into its weights, and be undone."""
+        """Whether a factor on each channel of the result can go into the weights, and be undone."""
         if call not in self.nodes or not isinstance(call.layer, QuantizedLinear):
             return False
         is_homogeneous = call.site.clamp in (NO_CLAMP, (0, None)) and not call.loop
         if not (is_homogeneous and can_scale_outputs(call.layer)) or self.is_chosen(call):
             return False
-        links = [link for link in self.links if link.maker is call]
-        undoable = (
-            x.keeps_channels
-            and x.reader in self.nodes
-            and x.reader.site.format
-            and not x.reader.loop
-            for x in links
-        )  # type: ignore[union-attr]
-        return all(undoable) and not self.reaches_loss(call.outputs[0])
+        is_undone = all(map(self._can_undo_factors, self.links_from(call)))
+        return is_undone and not self.has_other_uses(call.outputs[0])
+
+    def _can_undo_factors(self, link: Link) -> bool:
+        """Whether factors on the producer's channels arrive at a reader that can divide by them."""
+        reader = link.reader
+        if reader is None or reader not in self.nodes:
+            return False
+        return link.keeps_channels and reader.site.format is not None and not reader.loop
 
     def is_chosen(self, call: LayerCall) -> bool:
-        """Whether the user gave its output a range or a quantizer."""
+        """Whether the user gave the call's output a range or a quantizer."""
         return call in self.nodes and self.choices[self.nodes[call]].is_explicit
 
-    def reaches_loss(self, key: Key) -> bool:
-        """Whether anything reads it but as the plain operand of a deployed call."""
+    def has_other_uses(self, key: Key) -> bool:
+        """Whether anything, such as a loss, reads a tensor but as a deployed call's plain operand.
+
+        Such a reader would see the factors of an equalization, and could not undo them.
+        """
         for call in self._uses[key]:
             program = call.site.program
             direct = [program.source(index) for index in range(len(program.results))]
@@ -171,20 +194,19 @@ class Flow:
             is_extra = call.site.op == "Passthrough" or call.site.unrounded
             if call not in self._deployed or is_extra or is_computed_with:
                 return True
-            if self._passed_on(call) is not None and self.reaches_loss(call.outputs[0]):
+            if self._passed_on(call) is not None and self.has_other_uses(call.outputs[0]):
                 return True
         return False
 
 
 def _keeps_channels(call: LayerCall, source: LayerCall) -> bool:
+    """Whether factors on the last axis of `source`'s result are still there after `call`."""
     site, before = call.site, source.site.shape
     if len(before) < 2 or len(site.shape) < 2 or None in (before[-1], site.shape[-1]):
         return False
     if site.op == "TrainingOnly":
-        return (
-            "Dropout" in type(call.layer.layer).__name__
-            and "Alpha" not in type(call.layer.layer).__name__
-        )
+        kind = type(call.layer.layer).__name__
+        return "Dropout" in kind and "Alpha" not in kind
     if call.op.only_reshapes:  # flattening repeats the channels
         return site.shape[-1] % before[-1] == 0  # type: ignore[operator]
     if site.op in _BLIND_IF_CHANNELS_STAY:

@@ -1,4 +1,8 @@
-"""The widths and granularities that each kernel may have, and the best choice within a size."""
+"""The widths and granularities that each kernel may have, and the best choice within a size limit.
+
+Choosing one format for each layer, with the least noise in a given number of bytes, is a knapsack
+problem. An integer program solves it, on the noise that `weight_noise.py` predicts.
+"""
 
 import math
 from collections import defaultdict
@@ -8,7 +12,6 @@ from typing import Any
 from kqat.convert.passes.choices import Choice
 from kqat.convert.passes.placement import is_embedding
 from kqat.core.numerics.integer_program import IntegerProgram
-from kqat.core.targets import Device
 from kqat.core.tensor_format import Granularity, TensorFormat
 from kqat.ir.node import Node
 from kqat.layers.linear import QuantizedLinear
@@ -19,30 +22,30 @@ _SCALE_BYTES = 8  # of each channel: its kernel's scale and its bias's
 _ZERO_POINT_BYTES = 8  # all the kernels with as many channels share one list of these
 _FINEST_FIRST = (Granularity.CHANNEL, Granularity.TENSOR)
 _UNPACKING_BYTES = 1500  # the operators and constants that a narrow table needs
+NARROW_TABLE_BITS = 4  # the one width below 8 that an embedding table can have
+
+Formats = dict[Any, TensorFormat]  # a format for each layer with weights
 
 
-NARROW_TABLE_BITS = 4
-Formats = dict[Any, TensorFormat]  # by layer
-
-
-class Menu:
-    """The formats that the user and the device leave open to each layer with weights.
+class FormatOptions:
+    """The formats that the user and the target leave open to each kernel and embedding table.
 
     Args:
         flow: The model.
-        device: Its target.
-        widened: The calls that will have 16 bits, besides those that have them now.
+        widened: The calls that will have 16-bit activations, besides those that have them now. That
+            matters because some targets store a kernel differently then.
     """
 
-    def __init__(self, flow: Flow, device: Device, widened: Collection[LayerCall] = ()) -> None:
-        self._device = device
-        self._calls: dict[Any, list[LayerCall]] = defaultdict(list)
+    def __init__(self, flow: Flow, widened: Collection[LayerCall] = ()) -> None:
+        self._target = flow.target
+        by_layer: dict[Any, list[LayerCall]] = defaultdict(list)
         for call, node in flow.nodes.items():
             is_kernel = isinstance(call.layer, QuantizedLinear) and not call.layer.custom
             if is_kernel or (is_embedding(node) and not call.site.table_bits):
-                self._calls[call.layer].append(call)
+                by_layer[call.layer].append(call)
+        # By layer, the bytes of each of its formats, the finest first.
         self._bytes: dict[Any, dict[TensorFormat, int]] = {}
-        for layer, calls in self._calls.items():
+        for layer, calls in by_layer.items():
             node = flow.nodes[calls[0]]
             is_wide = any(call in widened or flow.is_wide(call) for call in calls)
             self._bytes[layer] = (
@@ -54,29 +57,28 @@ class Menu:
     def _for_kernel(
         self, layer: QuantizedLinear, node: Node, choice: Choice, is_wide: bool
     ) -> dict[TensorFormat, int]:
+        """The bytes of each format that the target runs, if it saves any over a wider one."""
         own, is_open = layer.rounder.format, not choice.has_own_kernel_quantizer
         is_open &= layer.linear.kind != "scale"
         channels = layer.sites[0].shape[-1] or 1
-        widths = self._device.widths if is_open and not choice.has_chosen_bits else (own.bits,)
+        widths = self._target.widths if is_open and not choice.has_chosen_bits else (own.bits,)
         is_free = is_open and not choice.has_chosen_granularity and channels > 1
         if own.is_table:  # it stays in a form that its embedding has too
             is_free, widths = False, tuple(x for x in widths if x in (own.bits, NARROW_TABLE_BITS))
         found: dict[TensorFormat, int] = {}
-        for form in (
-            own.resized(bits, granularity)
-            for bits in widths
-            for granularity in (_FINEST_FIRST if is_free else (own.granularity,))
-        ):
+        granularities = _FINEST_FIRST if is_free else (own.granularity,)
+        for form in (own.resized(bits, x) for bits in widths for x in granularities):
             kernel = layer.kernel_facts(node.inputs[0].shape[-1], form, is_wide)
-            size = self._device.storage(kernel).bytes_for(kernel.size)
+            size = self._target.storage(kernel).bytes_for(kernel.size)
             size += _SCALE_BYTES * channels if kernel.format.per_channel else 0
             saves = all(size < n for x, n in found.items() if x.per_channel == form.per_channel)
-            if self._device.runs(kernel) and saves:
+            if self._target.runs(kernel) and saves:
                 found[form] = size
-        # If the device runs none, the file's check says why.
+        # If the target runs none, the file's check says why.
         return found or {own: layer.kernel_shape.num_elements()}
 
     def _for_table(self, node: Node, choice: Choice) -> dict[TensorFormat, int]:
+        """The bytes of an embedding table as it is, and at 4 bits if allowed and smaller."""
         own, (rows, width) = choice.kernel_quantizer.format, node.inputs[0].shape
         assert rows and width
         found = {own: rows * width}
@@ -89,20 +91,22 @@ class Menu:
     def formats(self, layer: Any) -> set[TensorFormat]:
         """The formats that a layer's weights may have, at either width of its activations."""
         own = next(iter(self._bytes[layer]))
-        open_to_any = (own.resized(bits, x) for bits in self._device.widths for x in _FINEST_FIRST)
+        open_to_any = (own.resized(bits, x) for bits in self._target.widths for x in _FINEST_FIRST)
         return {*self._bytes[layer], *open_to_any}
 
     @property
     def undecided(self) -> set[Any]:
-        """The layers that have more than one."""
+        """The layers that have more than one format to choose from."""
         return {layer for layer, sizes in self._bytes.items() if len(sizes) > 1}
 
     @property
     def finest(self) -> Formats:
+        """The most accurate format of each layer."""
         return {layer: next(iter(sizes)) for layer, sizes in self._bytes.items()}
 
     @property
     def smallest(self) -> Formats:
+        """The format of each layer that takes the fewest bytes."""
         return {layer: min(sizes, key=sizes.__getitem__) for layer, sizes in self._bytes.items()}
 
     def bytes_of(self, formats: Formats) -> int:
@@ -113,11 +117,15 @@ class Menu:
 
     @staticmethod
     def _zero_points(layer: Any, form: TensorFormat) -> int:
+        """The length of the kernel's list of zero points, or 0 if it has just one."""
         has_list = isinstance(layer, QuantizedLinear) and form.per_channel
         return (layer.sites[0].shape[-1] or 0) if has_list else 0
 
-    def best_within(self, room: float, costs: Mapping[tuple[Any, TensorFormat], float]) -> Formats:
-        """The formats with the least cost whose `bytes_of` is at most `room`, or the smallest."""
+    def best_within(self, room: float, noise: Mapping[tuple[Any, TensorFormat], float]) -> Formats:
+        """The least noisy formats whose `bytes_of` is at most `room`, or else the smallest ones.
+
+        `noise` is by layer and format. A pair that it lacks counts as 0.
+        """
         if self.bytes_of(self.finest) <= room:
             return self.finest
         if self.bytes_of(self.smallest) >= room:
@@ -134,12 +142,8 @@ class Menu:
             program.exactly_one([(layer, form) for form in options])
         program.at_most(sizes, math.floor(room))
         # The solver's tolerances are absolute, so the least possible total is brought to 1,000.
-        least = sum(costs.get(pair, 0.0) for pair in self.finest.items())
-        unit = max(least, 1e-9 * sum(costs.values()), 1e-30) / 1e3
-        ones = program.solve({pair: cost / unit for pair, cost in costs.items()})
-        return {
-            layer: form
-            for layer in self._bytes
-            for form in self._bytes[layer]
-            if (layer, form) in ones
-        }
+        least = sum(noise.get(pair, 0.0) for pair in self.finest.items())
+        unit = max(least, 1e-9 * sum(noise.values()), 1e-30) / 1e3
+        ones = program.solve({pair: value / unit for pair, value in noise.items()})
+        pairs = ((layer, form) for layer, forms in self._bytes.items() for form in forms)
+        return dict(pair for pair in pairs if pair in ones)

@@ -1,130 +1,170 @@
-"""From a model that a plan has built to a finished one: ranges, rounding, and any training."""
+"""Post-training tuning, the search's last stage: ranges, rounding and any training for a candidate.
+
+A candidate arrives with its widths and factors, but no ranges. Each range is clipped where the
+outputs' gradient says that this pays. The rounding of the weights is then optimized, and the model
+is distilled if the user asked for steps. Each of the three is checked against the user's float
+model, and undone if it does harm.
+"""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
 
 from kqat.analysis.answers import Answers
 from kqat.analysis.reference import Reference
 from kqat.analysis.sensitivity import Probe
 from kqat.convert.conversion import Conversion
 from kqat.core.data.sampling import Sample
+from kqat.core.numerics.grid import NARROW
+from kqat.core.numerics.histogram import Steepness
+from kqat.ir.ops import Placement
 from kqat.layers.base import Mode
-from kqat.layers.replay import Replay
-from kqat.search.effect_ranges import steepnesses
+from kqat.layers.replay import Key, LayerCall, Replay
 from kqat.search.examples import Examples, with_rare
+from kqat.search.measuring import Measurements, slope_examples
 from kqat.tuning.calibration import set_ranges
-from kqat.tuning.progress import Stages
-from kqat.tuning.recipe.training import train
-from kqat.tuning.rounding import round_for_inputs
+from kqat.tuning.fine_tuning import fine_tune
+from kqat.tuning.progress import Progress
+from kqat.tuning.rounding import round_on_batch, rounding_batch
 
-_WIDE_ROOM = 2.0  # one bit of sixteen is a small price for never clipping new data
+_HEADROOM_16_BIT = 2.0  # one bit of sixteen is a small price for never clipping new data
 CHEAP_VALUES = 2**24  # a pass through so many values takes next to no time
 
 
-class Finisher:
-    """Finishes the models that are built from one conversion.
+@dataclass(frozen=True)
+class PostTrainingTuner:
+    """Tunes the candidates that are built from one conversion.
 
-    Args:
-        unrounded: That conversion's model, which keeps the float weights.
-        variation: How much each of its outputs varies.
-        examples: The data.
-        rounds: Whether to optimize the rounding of the weights.
-        steps: How many training steps each model gets.
-        stages: Shows the progress.
+    Attributes:
+        measured: That conversion's model, which keeps the float weights, and its measurements.
+        examples: The data, and the number of training steps.
+        optimizes_rounding: Whether `tune` optimizes the rounding of the weights.
+        progress: Shows the stages.
     """
 
-    def __init__(
-        self,
-        unrounded: Probe,
-        variation: Answers,
-        examples: Examples,
-        rounds: bool,
-        steps: int,
-        stages: Stages,
-    ) -> None:
-        self._unrounded, self._variation, self._examples = unrounded, variation, examples
-        self._rounds, self._steps, self._stages = rounds, steps, stages
+    measured: Measurements
+    examples: Examples
+    optimizes_rounding: bool
+    progress: Progress
 
-    def finish(self, built: Conversion) -> Answers:
-        """Change the model in place, and return what it then keeps of the answers."""
-        examples, stages = self._examples, self._stages
+    def tune(self, built: Conversion) -> Answers:
+        """Tune a newly built model in place, and return what it then keeps of the answers."""
+        examples = self.examples
         probe = Probe(Replay(built.q), examples.sample)
-        examples.tell_decisions(probe.replay)
+        examples.share_threshold_gaps(probe.replay)
         answers = self._set_ranges(built, probe)
-        answers = self.round(built, answers) if self._rounds else answers
-        if not self._steps:
+        answers = self.optimize_rounding(built, answers) if self.optimizes_rounding else answers
+        if not examples.steps:
             return answers
-        return train(
-            probe.replay,
-            self._unrounded,
-            examples.for_training(),
-            self._steps,
-            lambda: self._judged(built, probe.replay, examples.held_out),
-            stages,
-        )
+        evaluate = functools.partial(self._evaluate, built, probe.replay, examples.held_out)
+        teacher, batches = self.measured.probe, examples.for_training()
+        return fine_tune(probe.replay, teacher, batches, examples.steps, evaluate, self.progress)
 
     @property
-    def _judged_on(self) -> Sample:
-        """The first examples are enough to judge by, unless the others cost next to nothing."""
-        examples, cheap = self._examples, self._unrounded.examples_within(CHEAP_VALUES)
+    def _evaluation_sample(self) -> Sample:
+        """The examples that check the rounding, and as many more as cost next to nothing."""
+        examples, cheap = self.examples, self.measured.probe.examples_within(CHEAP_VALUES)
         return examples.sample.part(0, max(examples.checks or len(examples.sample), cheap))
 
     def _set_ranges(self, built: Conversion, probe: Probe) -> Answers:
-        """Clip where the outputs' slopes say that it pays, unless that loses the rare examples."""
-        replay, stages, blank = probe.replay, self._stages, built.q.get_weights()
-        slopes = steepnesses(probe, self._variation, stages)
-        rare, judged = self._examples.rare, self._judged_on
+        """Calibrate with clipping where the gradients say it pays, unless rare examples suffer."""
+        replay, progress, blank = probe.replay, self.progress, built.q.get_weights()
+        slopes = _steepnesses(probe, self.measured.answers, progress)
+        rare, sample = self.examples.rare, self._evaluation_sample
 
-        def attempt(method: str) -> Answers:
+        def calibrate(method: str) -> Answers:
             built.q.set_weights(blank)
+            batches = progress.stage(probe.large_batches(), "Setting the ranges")
             set_ranges(
                 replay,
-                ((batch,) for batch in stages(probe.large_batches(), "Setting the ranges")),
+                ((batch,) for batch in batches),
                 method,
                 verbose=False,
                 only_unseen=True,
                 steepnesses=slopes,
-                wide_room=_WIDE_ROOM,
-                exact_kernels=self._rounds,
+                headroom_16_bit=_HEADROOM_16_BIT,
+                exact_kernels=self.optimizes_rounding,
                 rare=rare.batches(probe.large_batch_size),
             )
-            return self._judged(built, replay, judged)
+            return self._evaluate(built, replay, sample)
 
-        clipped, weights = attempt("percentile"), built.q.get_weights()
+        clipped, weights = calibrate("percentile"), built.q.get_weights()
         # A saturated sigmoid has no slope at a rare event, however much depends on that.
         if clipped.ok or not clipped.has_rare:
             return clipped
-        whole = attempt("minmax")
+        whole = calibrate("minmax")
         if whole.worst.margin > clipped.worst.margin:
             return whole
         built.q.set_weights(weights)
         return clipped
 
-    def round(self, built: Conversion, nearest: Answers) -> Answers:
-        """Optimize a calibrated model's rounding, unless that only suits the examples that it saw.
+    def optimize_rounding(self, built: Conversion, nearest: Answers) -> Answers:
+        """Optimize a calibrated model's rounding, unless it does worse on held-out examples.
 
-        `nearest` is what the model keeps now, and the result is what it keeps afterwards.
+        `nearest` is what the model keeps of the answers now, and the result what it keeps then.
         """
-        examples, stages, judged = self._examples, self._stages, self._judged_on
+        examples, progress, sample = self.examples, self.progress, self._evaluation_sample
         if not examples.checks:
             return nearest
         replay = Replay(built.q)
         checks, weights = examples.sample.part(0, examples.checks), built.q.get_weights()
-        has_others = len(judged) > len(checks)
-        before = self._judged(built, replay, checks) if has_others else nearest
-        inputs = examples.for_rounding(self._unrounded)
-        round_for_inputs(replay, inputs, lambda x: stages(x, "Rounding the weights"), True)
-        after = self._judged(built, replay, checks)
+        has_others = len(sample) > len(checks)
+        before = self._evaluate(built, replay, checks) if has_others else nearest
+        inputs = rounding_batch(examples.for_rounding, self.measured.probe)
+        round_on_batch(replay, inputs, lambda x: progress.stage(x, "Rounding the weights"), True)
+        after = self._evaluate(built, replay, checks)
         if after.worst.margin >= before.worst.margin:
-            return self._judged(built, replay, judged) if has_others else after
-        stages.say("Nearest rounding does better, and stays.")
+            return self._evaluate(built, replay, sample) if has_others else after
+        progress.say("Nearest rounding does better, and stays.")
         built.q.set_weights(weights)
         return nearest
 
-    def _judged(self, built: Conversion, replay: Replay, sample: Sample) -> Answers:
+    def _evaluate(self, built: Conversion, replay: Replay, sample: Sample) -> Answers:
+        """Compare a candidate with the user's float model, on `sample` and the rare examples."""
         original, probe = built.original, Probe(replay, sample)
         reference = Reference(original.model, original.inputs, len(replay.outputs))
-        rare = self._examples.rare.batches(probe.large_batch_size)
+        rare = self.examples.rare.batches(probe.large_batch_size)
         answers = with_rare(
             reference.answers(probe, probe.large_batches(), Mode.DEPLOYED),
             lambda usual: reference.answers(probe, rare, Mode.DEPLOYED, usual),
         )
-        self._stages.say(f"On {answers.examples} examples, {answers.worst}.")
+        self.progress.say(f"On {answers.examples} examples, {answers.worst}.")
         return answers
+
+
+def _steepnesses(probe: Probe, answers: Answers, progress: Progress) -> dict[Any, Steepness]:
+    """For each free grid of up to 8 bits, measure the outputs' gradient at each of its values."""
+    found: dict[Any, Steepness] = {}
+    readers: dict[Key, list[LayerCall]] = defaultdict(list)
+    for call in probe.replay.deployed_calls():
+        for key in call.reads:
+            readers[key].append(call)
+    slopes = probe.slopes(answers, slope_examples(probe))
+    for _, calls in progress.stage(slopes, "Weighing the ranges"):
+        for at in calls:
+            grid = at.call.grid
+            if grid is None or at.gradient is None or grid.is_pinned or grid.format.bits > NARROW:
+                continue
+            if grid not in found:
+                found[grid] = Steepness(*_may_saturate(at.call, readers))
+            found[grid].add(at.values.numpy(), at.gradient.numpy())
+    return found
+
+
+def _may_saturate(call: LayerCall, readers: dict[Key, list[LayerCall]]) -> tuple[bool, bool]:
+    """Whether the result may be clipped where it has no gradient: at the low end, and the high.
+
+    That holds before an activation, and for the low scores of a softmax. Elsewhere a huge value may
+    have no gradient and still matter, as it does to a normalization.
+    """
+    following = readers[call.outputs[0]]
+    if len(following) != 1 or call.shared_grid is not None:
+        return False, False
+    (reader,) = following
+    if reader.site.op in ("Quantize", "Mask") or reader.op.only_reshapes:
+        return _may_saturate(reader, readers)
+    is_function = reader.op.pointwise or reader.site.op == "Table"
+    is_activation = is_function and len(reader.reads) == 1 and not reader.site.constants
+    is_activation &= reader.site.placement is not Placement.SHARED
+    return is_activation or reader.site.op == "Softmax", is_activation

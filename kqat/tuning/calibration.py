@@ -1,4 +1,9 @@
-"""Setting activation ranges from data."""
+"""Calibration: setting the activation ranges of a quantized model from data.
+
+The model runs once over the data with its activations unrounded, and a histogram is kept for each
+grid. Each range is then read off its histogram. Users call `calibrate`. `quantize_model`, the
+search and trial exports call `set_ranges`, which has more options.
+"""
 
 import warnings
 from collections import Counter, defaultdict
@@ -19,16 +24,17 @@ from kqat.ir.ops import Placement
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import Key, LayerCall, Replay
-from kqat.tuning.progress import with_progress
+from kqat.tuning.progress import Progress
 
 METHODS = ("minmax", "percentile", "mse")
-# A BN whose deviation is this many times off the data's gives other values once it is live.
+# A batch normalization (BN) is stale if its deviation is this many times off the data's. It will
+# give other values as soon as training updates it.
 _STALE_RATIO = 2.0
 _USUAL_PERCENTILE = 99.999
-_ROWS_FOR_A_VARIANCE = 16
-_GLITCHES = 2  # an extreme that more batches than this have is data
-_UNUSUAL = 1.5  # times a typical batch's extreme
-_EXAMPLES_FOR_A_NORM, _VALUES_FOR_A_NORM = 4, 2**18  # its check reads whichever is more
+_ROWS_FOR_A_VARIANCE = 16  # with fewer, a batch's own variance is too noisy to judge a BN by
+_GLITCHES = 2  # an extreme that more batches than this have is real data, and is not clipped
+_UNUSUAL = 1.5  # an extreme is unusual if it is this many times that of a typical batch
+_EXAMPLES_FOR_A_NORM, _VALUES_FOR_A_NORM = 4, 2**18  # the check of a BN reads whichever is more
 
 
 def calibrate(
@@ -53,6 +59,9 @@ def calibrate(
             default it keeps 99.999, or more where clipping would cost more than it gains. It
             also keeps rare events: extremes that few batches have, but more than two.
         verbose: Show a progress bar. By default, only on a terminal.
+
+    Raises:
+        KqatError: If an option is not valid, or a layer gives NaN or infinite values on the data.
     """
     replay = Replay(q)
     if method not in METHODS:
@@ -72,18 +81,30 @@ def set_ranges(
     only_unseen: bool = False,
     probe: Probe | None = None,
     steepnesses: Mapping[Any, Steepness] | None = None,
-    wide_room: float = 1.0,
+    headroom_16_bit: float = 1.0,
     exact_kernels: bool = False,
     rare: Iterable[Batch] = (),
 ) -> None:
-    """`calibrate`, on checked arguments.
+    """Set a model's activation ranges in place, as `calibrate` does, without checking the options.
 
-    `only_unseen` spares the ranges that have seen data. `probe` takes its share of the data.
-    A grid that has one of `steepnesses` gets the range that costs the outputs least.
-    Inner 16-bit ranges are multiplied by `wide_room`, for data that goes beyond this.
-    `exact_kernels` suits a model whose rounding is yet to be optimized: it will then give values
-    like the float model's, and not like those of its nearest codes. The `rare` batches count for
-    the ranges, but not for what a typical batch holds.
+    Args:
+        replay: The quantized model.
+        data: Whatever `model.predict` takes.
+        method: One of `METHODS`.
+        percentile: As for `calibrate`. None chooses it for each grid.
+        verbose: Show a progress bar. None means only on a terminal.
+        only_unseen: Leave alone the ranges that have seen data already.
+        probe: A probe of the same model. It takes its sample of the data during this pass.
+        steepnesses: By grid, how much the outputs depend on each part of its range. Unless `method`
+            is "minmax", such a grid gets the range that harms the outputs least.
+        headroom_16_bit: The factor on each 16-bit range but the outputs', for new data that goes
+            beyond this data.
+        exact_kernels: Run with unrounded kernels. That suits a model whose rounding is yet to be
+            optimized, as its values will then be nearer the float model's than the nearest codes'.
+        rare: Batches of rare examples. They count for the ranges, but not for a typical batch.
+
+    Raises:
+        KqatError: If a layer gives NaN or infinite values.
     """
     q, probe = replay.model, probe or Probe(replay, Sample(1))
     histograms: dict[Any, Histogram] = defaultdict(lambda: Histogram(method != "minmax"))
@@ -97,13 +118,14 @@ def set_ranges(
     first_size = 0
     size = next((x.wiring.kept_examples for x in replay.stateful_layers), feeding.BATCH_SIZE)
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data", size)
-    batches = with_progress(batches, q, feeding.batch_count(data), verbose)
+    batches = Progress(q, verbose).bar(batches, feeding.batch_count(data))
     with replay.carrying_states(), replay.keeping_weights({}):
         for batch in batches if replay.stateful_layers else probe.joined(batches):
             before = None if first_size else check_norm
             first_size = first_size or len(batch[0])
             walk = replay.walk(batch, Mode.CALIBRATING, before, exact_kernels)
             walk = probe.watching(batch, walk)
+            # A joined batch counts as the batches that it was made of, to find typical extremes.
             pieces = len(batch[0]) // first_size if len(batch[0]) % first_size == 0 else 1
             for grid, extremes in _observe(walk, histograms, pieces).items():
                 peaks[grid].add(extremes, len(batch[0]))
@@ -128,11 +150,15 @@ def set_ranges(
     for grid, partner in _rectified_summands(replay):
         # Below this, the sum is negative whatever its other term is, and the ReLU gives 0.
         ranges[grid] = np.maximum(ranges[grid], [-histograms[partner].limits[1], 0])
+    # The first training batch replaces the ranges that follow a stale BN.
     provisional = _grids_after(stale_norms, replay)
     for grid, limits in ranges.items():
-        limits = limits * (wide_room if grid.format.bits == WIDE and grid not in unclipped else 1)
+        limits = limits * (
+            headroom_16_bit if grid.format.bits == WIDE and grid not in unclipped else 1
+        )
         if not (only_unseen and grid.has_seen_data()):
             typical = peaks[grid].typical
+            # Training goes on to track each batch's extremes, and keeps this ratio to them.
             kept = np.divide(limits, typical, out=np.ones(2), where=typical != 0)
             grid.set_range(limits, kept, grid in provisional)
     if not all(grid.can_restart or grid.is_pinned for grid in provisional):
@@ -144,18 +170,18 @@ def set_ranges(
             "kqat.reestimate_bn(q, data) and kqat.calibrate(q, data).",
             stacklevel=3,
         )
-    _respect_floors(replay, [array[:1] for array in batch])
+    _widen_shared_grids(replay, [array[:1] for array in batch])
 
 
 class _Peaks:
-    """The least and the greatest value of a tensor in a typical batch, and in the few farthest."""
+    """Tracks a tensor's extremes: those of a typical batch, and of the few farthest batches."""
 
     def __init__(self) -> None:
         self._total, self._examples = np.zeros(2), 0
         self._farthest = np.zeros((_GLITCHES + 1, 2))  # as sizes, the greatest last
 
     def add(self, extremes: np.ndarray, examples: int) -> None:
-        """`extremes` has a row for each batch. `examples` is how many they have together."""
+        """Count in `extremes`, of shape [batches, 2], for batches that have `examples` in all."""
         self._total += extremes.mean(0) * examples
         self._examples += examples
         sizes = np.vstack([self._farthest, np.abs(extremes)])
@@ -163,10 +189,11 @@ class _Peaks:
 
     @property
     def typical(self) -> np.ndarray:
+        """The least and the greatest value of a batch, averaged over the batches."""
         return self._total / self._examples
 
     def rare_events(self) -> np.ndarray:
-        """The range that holds the unusual extremes which recur. It ends at 0 where none does."""
+        """The range of the unusual extremes that recur. It ends at 0 on a side with none."""
         recurring, farthest = self._farthest[0], self._farthest[-1]
         is_event = recurring > _UNUSUAL * np.abs(self.typical)
         return np.where(is_event, np.minimum(farthest, _UNUSUAL * recurring), 0) * [-1, 1]
@@ -192,7 +219,7 @@ def _has_stale_norm(call: LayerCall, signals: list[Signal]) -> bool:
 
 
 def _grids_after(sources: list[LayerCall], replay: Replay) -> set[Any]:
-    """The grids of these calls, and of all that depend on them."""
+    """The grids of the calls `sources`, and of all the calls that depend on them."""
     reached: set[Key] = {key for call in sources for key in call.outputs}
     for call in replay.calls:
         if reached.intersection(call.inputs):
@@ -203,7 +230,11 @@ def _grids_after(sources: list[LayerCall], replay: Replay) -> set[Any]:
 def _observe(
     walk: Iterable[Visit], histograms: dict[Any, Histogram], pieces: int
 ) -> dict[Any, np.ndarray]:
-    """By grid, the least and the greatest value of each of the `pieces` that the batch joins."""
+    """Add each result of a walk to its grid's histogram.
+
+    The batch consists of `pieces` equal batches. The result has, by grid, the least and the
+    greatest value of each piece, in the shape [pieces, 2].
+    """
     extremes: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros((2, pieces)))
     for call, _, results in walk:
         if call.grid is not None:
@@ -235,18 +266,18 @@ def _output_grids(replay: Replay) -> set[Any]:
 def _rectified_summands(replay: Replay) -> Iterator[tuple[Any, Any]]:
     """The grids that only a sum with a ReLU reads, each with the grid of the other term."""
     uses = Counter([*replay.outputs, *(key for call in replay.calls for key in call.inputs)])
-    makers = {call.outputs[0]: call for call in replay.calls if call.grid is not None}
+    producers = {call.outputs[0]: call for call in replay.calls if call.grid is not None}
     for call in replay.calls:
         if (call.site.op, call.site.clamp[0]) != ("AddV2", 0) or call.site.constants:
             continue
-        if len(call.inputs) == 2 and all(key in makers for key in call.inputs):
+        if len(call.inputs) == 2 and all(key in producers for key in call.inputs):
             for key, other in (call.inputs, call.inputs[::-1]):
-                if uses[key] == 1 and makers[key].shared_grid is None:
-                    yield makers[key].grid, makers[other].grid
+                if uses[key] == 1 and producers[key].shared_grid is None:
+                    yield producers[key].grid, producers[other].grid
 
 
-def _respect_floors(replay: Replay, example: list[np.ndarray]) -> None:
-    """Widen each shared grid until all its producers can rescale to it."""
+def _widen_shared_grids(replay: Replay, example: list[np.ndarray]) -> None:
+    """Widen each shared grid until every layer that writes to it can rescale to it."""
     is_settled = not any(call.shared_grid for call in replay.calls)
     while not is_settled:
         is_settled = True

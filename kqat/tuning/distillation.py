@@ -1,6 +1,14 @@
-"""Training a quantized model toward the outputs of a float one."""
+"""Knowledge distillation: training a quantized model toward the outputs of a float one.
+
+There is one distiller, which `make_distiller` builds. The public `distill` hands it to the user
+to compile and fit. `fine_tuning.py` drives it for `auto_quantize(steps=)`.
+
+Source: Hinton, Vinyals and Dean 2015, "Distilling the Knowledge in a Neural Network"
+(arXiv:1503.02531).
+"""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,7 +18,7 @@ from kqat.core.errors import KqatError
 from kqat.layers.base import Untracked
 from kqat.layers.replay import Replay
 
-# For a final softmax. It lets the likelier wrong classes count too, and not just the first.
+# For a final softmax. It lets the likelier wrong classes count too, and not just the top one.
 _SOFTMAX_TEMPERATURE = 4.0
 
 
@@ -33,79 +41,106 @@ def distill(
 
     Returns:
         A model of the same Keras that holds `q`, and gives its outputs. It is not compiled.
+
+    Raises:
+        KqatError: If `q` is not quantized, or the teacher or the temperature is not valid.
     """
     replay = Replay(q)
     if not compat.is_model(teacher) or compat.keras_of(teacher) is not compat.keras_of(q):
         raise KqatError("The teacher must be a model of the same Keras as q, such as its original.")
     if temperature is not None and not temperature > 0:
         raise KqatError(f"temperature={temperature!r} is not valid. Give a positive number.")
-    makers = {call.outputs[0]: call for call in replay.calls}
+    producers = {call.outputs[0]: call for call in replay.calls}
 
     def is_softmax(key: int) -> bool:
-        while (
-            makers[key].site.op in ("Passthrough", "Quantize") and makers[key].inputs[0] in makers
-        ):
-            key = makers[key].inputs[0]
-        return makers[key].site.op == "Softmax"
+        call = producers[key]
+        if call.site.op in ("Passthrough", "Quantize") and call.inputs[0] in producers:
+            return is_softmax(call.inputs[0])
+        return call.site.op == "Softmax"
 
-    losses = [
-        functools.partial(_mismatch, is_softmax(key), temperature, weight) for key in replay.outputs
-    ]
-    model = _distiller_class(compat.keras_of(q))(q, teacher, losses)
-    compat.set_dtype_policy(model, q.dtype_policy.name)
-    return model
+    def loss(key: int, ours: tf.Tensor, theirs: tf.Tensor) -> tf.Tensor:
+        if not ours.shape.is_compatible_with(theirs.shape):
+            raise KqatError(f"The teacher gives shape {theirs.shape} where q gives {ours.shape}.")
+        if is_softmax(key):
+            ours, theirs = _logits(ours), _logits(theirs)
+        ours, theirs = tf.cast(ours, tf.float32), tf.stop_gradient(tf.cast(theirs, tf.float32))
+        if temperature is None and not is_softmax(key):
+            return weight * tf.reduce_mean(tf.square(ours - theirs))
+        return weight * softened_divergence(ours, theirs, temperature)
+
+    losses = [functools.partial(loss, key) for key in replay.outputs]
+    return make_distiller(q, q, teacher, losses, q.dtype_policy.name)
 
 
-def _mismatch(
-    is_softmax: bool, temperature: float | None, weight: float, ours: tf.Tensor, theirs: tf.Tensor
+def softened_divergence(
+    ours: tf.Tensor, theirs: tf.Tensor, temperature: float | None = None
 ) -> tf.Tensor:
-    if not ours.shape.is_compatible_with(theirs.shape):
-        raise KqatError(f"The teacher gives shape {theirs.shape} where q gives {ours.shape}.")
-    if is_softmax:
-        ours, theirs = _logits(ours), _logits(theirs)
-        temperature = temperature or _SOFTMAX_TEMPERATURE
-    ours, theirs = tf.cast(ours, tf.float32), tf.stop_gradient(tf.cast(theirs, tf.float32))
-    if temperature is None:
-        return weight * tf.reduce_mean(tf.square(ours - theirs))
-    return weight * softened_divergence(ours, theirs, temperature)
+    """The mean Kullback-Leibler divergence between the softmaxes of two sets of logits.
 
-
-def softened_divergence(ours: tf.Tensor, theirs: tf.Tensor, temperature: float) -> tf.Tensor:
-    """Kullback-Leibler's, of two softmaxes of logits. Its size hardly depends on `temperature`."""
+    The classes are on the last axis. The result is multiplied by the square of `temperature`, so
+    that its size hardly depends on it. None stands for the usual temperature, 4.
+    """
+    temperature = temperature or _SOFTMAX_TEMPERATURE
     ours, theirs = (tf.nn.log_softmax(logits / temperature) for logits in (ours, theirs))
     return temperature**2 * tf.reduce_mean(tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1))
 
 
 def _logits(probabilities: tf.Tensor) -> tf.Tensor:
+    """The logits that Keras attached to a softmax's result, or else the result's logarithm."""
     logits = compat.logits_of(probabilities)
     if logits is not None:
         return logits
     return tf.math.log(tf.maximum(tf.cast(probabilities, tf.float32), 1e-30))
 
 
+def make_distiller(
+    q: compat.Model,
+    run_student: Callable[..., Any],
+    run_teacher: Callable[..., Any],
+    losses: Sequence[Callable[[tf.Tensor, tf.Tensor], tf.Tensor]],
+    dtype_policy: str,
+) -> compat.Model:
+    """A Keras model that runs a student and a teacher, and has their differences as its `losses`.
+
+    Args:
+        q: The quantized model whose weights the result holds and saves.
+        run_student: Runs `q`. Like a Keras model, it takes the inputs and `training`, and returns
+            a nest of tensors.
+        run_teacher: Takes the same arguments, and returns the tensors to match.
+        losses: For each of those tensors, in the flat order, a function from the student's and
+            the teacher's values to a scalar. It is not called for a tensor of integers.
+        dtype_policy: The name of the result's mixed-precision policy.
+    """
+
+    def compare(inputs: Any, training: Any) -> tuple[Any, list[tf.Tensor]]:
+        outputs = run_student(inputs, training=training)
+        ours = tf.nest.flatten(outputs)
+        theirs = tf.nest.flatten(run_teacher(inputs, training=False))
+        if len(ours) != len(theirs):
+            raise KqatError(f"The teacher has {len(theirs)} outputs, and q has {len(ours)}.")
+        pairs = zip(losses, ours, theirs, strict=True)
+        return outputs, [loss(a, b) for loss, a, b in pairs if a.dtype.is_floating]
+
+    model = _distiller_class(compat.keras_of(q))(q, compare)
+    compat.set_dtype_policy(model, dtype_policy)
+    return model
+
+
 @functools.cache
 def _distiller_class(keras: Any) -> type:
-    class Distiller(keras.Model):
-        """Runs the student and the teacher, and keeps their differences as its losses."""
+    """The distiller's class for Keras 3 or for tf_keras, whose models have different bases."""
 
-        def __init__(self, student: compat.Model, teacher: compat.Model, losses: list[Any]) -> None:
+    class Distiller(keras.Model):
+        """Holds the student. The teacher is hidden in `compare`, so Keras does not train it."""
+
+        def __init__(self, student: compat.Model, compare: Callable[..., Any]) -> None:
             super().__init__(name=f"{student.name}_distiller", autocast=False)
-            self.student = student
-            self._teaching = Untracked((teacher, losses))
+            self.student, self._compare = student, compare
             self._mismatches = Untracked([])  # of the last call
             self.built = True
 
         def call(self, inputs: Any, training: Any = None) -> Any:
-            teacher, losses = self._teaching.value
-            outputs = self.student(inputs, training=training)
-            ours, theirs = (
-                tf.nest.flatten(outputs),
-                tf.nest.flatten(teacher(inputs, training=False)),
-            )
-            if len(ours) != len(theirs):
-                raise KqatError(f"The teacher has {len(theirs)} outputs, and q has {len(ours)}.")
-            pairs = zip(losses, ours, theirs, strict=True)
-            self._mismatches.value = [loss(a, b) for loss, a, b in pairs if a.dtype.is_floating]
+            outputs, self._mismatches.value = self._compare(inputs, training)
             return outputs
 
         @property

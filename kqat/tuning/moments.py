@@ -1,4 +1,9 @@
-"""The statistics of a kernel's inputs by which its rounding is optimized, in bounded memory."""
+"""The statistics of a kernel's inputs that optimized rounding needs, gathered in bounded memory.
+
+GPTQ weighs a kernel's rounding errors by the Gram matrix of its inputs, which is the Hessian of the
+layer's squared error. A convolution's inputs are its patches. `rounding.py` uses these statistics
+to choose codes, and the search uses them to predict what a bit width will cost.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -20,48 +25,52 @@ from kqat.tuning.threads import worker_count
 MOST_INPUTS = 4608
 _VALUES_AT_ONCE = 2**24  # of patches, or of the input if that has more
 _GRAM_VALUES_AT_ONCE = 2**27  # over all threads, each of which sums a matrix of its own
-_VALUES_FOR_CENTRE = 2**18
+_VALUES_FOR_CENTRE = 2**18  # enough for a rough mean, about which the products are summed
 # An input that varies by less than this share of its energy cannot be trusted with a correction.
 _ROUND_OFF = 1e-5
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Of some rows of a kernel's matrix. Each array has a leading axis of groups.
+    """The statistics of the inputs to some rows of a kernel's matrix.
 
-    The products are taken about the means, if the layer has a bias to take those up.
+    The products are taken about the means if the layer has a bias to absorb those, else about 0.
+    The last two arrays describe the error that earlier layers' rounding causes in this layer's
+    output. They are empty if no exact input was given.
 
     Attributes:
-        rows: Which rows.
-        mean: That of their inputs.
-        gram: The mean products of those inputs, damped.
-        miss: The mean error of the output, which earlier layers' errors in those inputs cause.
-        cross: The mean products of the inputs with that error.
+        rows: Which rows of the matrix.
+        mean: The mean of each input, of shape [groups, 1, rows].
+        gram: The mean products of the inputs, damped, of shape [groups, rows, rows].
+        mean_error: The mean of that error, of shape [groups, 1, outputs].
+        cross: The mean products of the inputs with that error, of shape [groups, rows, outputs].
     """
 
     rows: slice
     mean: np.ndarray
     gram: np.ndarray
-    miss: np.ndarray
+    mean_error: np.ndarray
     cross: np.ndarray
 
     @cached_property
     def factors(self) -> Factors:
+        """The factorization of `gram`, for GPTQ and for least squares."""
         return factorize(self.gram)
 
 
-class Inputs:
-    """What a layer reads. It gives the `Moments` of each part of the kernel in turn.
+class KernelInputs:
+    """What a layer's kernel reads. Iterating gives the `Moments` of each part of its rows in turn.
 
     Args:
-        layer: One with a convolution or a Dense.
-        x: Its input.
-        exact: Its input with nothing rounded, and the matrix that reads that. None if it is `x`.
+        layer: A layer with a convolution or a Dense.
+        x: A batch of its input, as the quantized model gives it.
+        exact: The same input with nothing rounded, and the folded matrix that reads it, of shape
+            [rows, output channels]. None if earlier layers' errors are of no interest.
         stands_for: How many examples the damping is to suit, if `x` is only a sample of them.
 
     Attributes:
-        groups: How many groups the kernel has.
-        positions: At how many places it is applied.
+        groups: How many groups the kernel has. A depthwise one has a group for each input channel.
+        positions: At how many places the kernel is applied, over all the examples.
     """
 
     def __init__(
@@ -78,6 +87,7 @@ class Inputs:
         self._values = max(first.size, x.shape[1:].num_elements())  # for each example
         edges = np.linspace(0, size, -(-size // MOST_INPUTS) + 1).astype(int).tolist()
         self._parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        # A single part is kept. Several would take too much memory, and are measured on demand.
         self._whole = self._measure(self._parts[0]) if len(self._parts) == 1 else None
 
     def __iter__(self) -> Iterator[Moments]:
@@ -87,7 +97,11 @@ class Inputs:
         return self._layer.linear.patches(x, self._layer.kernel_shape)
 
     def _errors(self, rows: slice, before_kernel: bool) -> Callable[[slice], np.ndarray]:
-        """Each chunk's, as [groups, positions, outputs], or with the kernel's rows for outputs."""
+        """A function from a chunk of the examples to the errors that earlier layers cause in it.
+
+        Those have the shape [groups, positions, outputs], or [groups, positions, rows] if they are
+        taken `before_kernel`.
+        """
         assert self._exact is not None
         (exact, matrix), linear = self._exact, self._layer.linear
         part = np.zeros_like(matrix)
@@ -99,28 +113,28 @@ class Inputs:
             error = exact[chunk] - self._x[chunk]
             if before_kernel:
                 return self._patches(error)[..., rows]
-            miss = np.asarray(convolve_fixed(linear, tf.convert_to_tensor(error), kernel))
-            return miss.reshape(-1, self.groups, miss.shape[-1] // self.groups).swapaxes(0, 1)
+            after = np.asarray(convolve_fixed(linear, tf.convert_to_tensor(error), kernel))
+            return after.reshape(-1, self.groups, after.shape[-1] // self.groups).swapaxes(0, 1)
 
         return of_chunk
 
-    def _shares(self, rows: slice) -> list[list[slice]]:
-        """For each thread, its chunks of the examples."""
+    def _chunks_by_thread(self, rows: slice) -> list[list[slice]]:
+        """Split the examples into chunks that fit in memory, and deal those out to the threads."""
         examples, gram = len(self._x), self.groups * (rows.stop - rows.start) ** 2
         threads = max(min(worker_count(), examples, _GRAM_VALUES_AT_ONCE // gram), 1)
         step = max(min(_VALUES_AT_ONCE // self._values, examples + threads - 1) // threads, 1)
         chunks = [slice(start, start + step) for start in range(0, examples, step)]
         return [chunks[thread::threads] for thread in range(min(threads, len(chunks)))]
 
-    def _narrow_kernel(self, rows: slice) -> np.ndarray | None:
-        """These rows by group, if they are so few that it is quicker to apply them to the sums."""
+    def _kernel_if_small(self, rows: slice) -> np.ndarray | None:
+        """The exact kernel's `rows`, by group, if it is quicker to apply them after summing."""
         if self._exact is None:
             return None
-        kernel = grouped(self._exact[1][rows], self.groups)
+        kernel = split_groups(self._exact[1][rows], self.groups)
         return kernel if kernel.shape[1] < 2 * kernel.shape[2] else None
 
     def _measure(self, rows: slice) -> Moments:
-        kernel = self._narrow_kernel(rows)
+        kernel = self._kernel_if_small(rows)
         errors = self._errors(rows, kernel is not None) if self._exact else None
         # The sums are in float32. About zero, a small variance is lost in its squared mean.
         stride = max(len(self._x) * self._values // _VALUES_FOR_CENTRE, 1)
@@ -133,26 +147,26 @@ class Inputs:
             error = errors(chunk) if errors else found[..., :0]
             return [ones @ found, found.mT @ found, ones @ error, found.mT @ error]
 
-        shares, count = self._shares(rows), self._positions_each * len(self._x)
-        with ThreadPoolExecutor(len(shares)) as pool:
-            totals = _added(pool.map(lambda chunks: _added(map(sums, chunks)), shares))
-        offset, gram, miss, cross = (np.divide(total, count, out=total) for total in totals)
+        work, count = self._chunks_by_thread(rows), self._positions_each * len(self._x)
+        with ThreadPoolExecutor(len(work)) as pool:
+            totals = _sum_in_place(pool.map(lambda chunks: _sum_in_place(map(sums, chunks)), work))
+        offset, gram, mean_error, cross = (np.divide(x, count, out=x) for x in totals)
         if kernel is not None:
-            miss, cross = miss @ kernel, cross @ kernel
+            mean_error, cross = mean_error @ kernel, cross @ kernel
         mean = offset + centre
         gram -= offset.mT * offset
-        cross -= offset.mT * miss
+        cross -= offset.mT * mean_error
         diagonal = np.einsum("gii->gi", gram)
         diagonal += _ROUND_OFF * (np.abs(diagonal) + mean[:, 0] ** 2)
         if not can_shift(self._layer):
             gram += mean.mT * mean
-            cross += mean.mT * miss
+            cross += mean.mT * mean_error
         damp(gram, self.positions)
-        return Moments(rows, mean, gram, miss, cross)
+        return Moments(rows, mean, gram, mean_error, cross)
 
 
-def _added(terms: Iterator[list[np.ndarray]]) -> list[np.ndarray]:
-    """The sums of several lists of arrays, in the memory of the first."""
+def _sum_in_place(terms: Iterator[list[np.ndarray]]) -> list[np.ndarray]:
+    """Add up several lists of arrays, entry by entry, in the memory of the first list."""
     totals = next(terms)
     for arrays in terms:
         for total, array in zip(totals, arrays, strict=True):
@@ -160,6 +174,6 @@ def _added(terms: Iterator[list[np.ndarray]]) -> list[np.ndarray]:
     return totals
 
 
-def grouped(matrix: np.ndarray, groups: int) -> np.ndarray:
-    """A kernel's matrix as [groups, rows, outputs]."""
+def split_groups(matrix: np.ndarray, groups: int) -> np.ndarray:
+    """Reshape a kernel's matrix from [rows, groups * outputs] to [groups, rows, outputs]."""
     return np.stack(np.split(matrix, groups, -1))

@@ -1,4 +1,4 @@
-"""A progress bar around a loop."""
+"""Progress bars and status lines for calibration, rounding and the search."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sized
@@ -9,43 +9,38 @@ from kqat.core import compat
 T = TypeVar("T")
 
 
-def with_progress(
-    items: Iterable[T],
-    model: compat.Model,
-    total: int | None,
-    verbose: bool | None,
-    unit: str = "batch",
-) -> Iterator[T]:
-    """The items, with Keras's bar if `verbose` is True, or is None on a terminal."""
-    if not (sys.stdout.isatty() if verbose is None else verbose):
-        yield from items
-        return
-    bar, done = compat.keras_of(model).utils.Progbar(total, unit_name=unit), 0
-    for done, item in enumerate(items, 1):
-        yield item
-        bar.update(done, finalize=False)
-    bar.update(done, finalize=True)
-
-
-class Stages:
-    """Shows the stages of a long job, each with its own bar.
+class Progress:
+    """Shows how far a long job has come, on standard output.
 
     Args:
-        model: Any model of the Keras whose bar is to be used.
-        verbose: As for `with_progress`.
+        model: Any model of the Keras whose progress bar is to be used.
+        verbose: Whether to show anything. None means only on a terminal.
     """
 
     def __init__(self, model: compat.Model, verbose: bool | None) -> None:
-        self._model = model
+        self._keras = compat.keras_of(model)
         self._verbose = sys.stdout.isatty() if verbose is None else verbose
 
-    def __call__(self, items: Iterable[T], title: str) -> Iterator[T]:
+    def bar(self, items: Iterable[T], total: int | None, unit: str = "batch") -> Iterator[T]:
+        """Yield the items, and advance a bar after each. `total` is None if it is unknown."""
+        if not self._verbose:
+            yield from items
+            return
+        bar, done = self._keras.utils.Progbar(total, unit_name=unit), 0
+        for done, item in enumerate(items, 1):
+            yield item
+            bar.update(done, finalize=False)
+        bar.update(done, finalize=True)
+
+    def stage(self, items: Iterable[T], title: str) -> Iterable[T]:
+        """Print the title of one stage of the job, and return its items with a bar of their own."""
         self.say(title)
         total = len(items) if isinstance(items, Sized) else None
         # In a log, a bar would take a line for each step.
         can_redraw = sys.stdout.isatty() or "ipykernel" in sys.modules
-        return with_progress(items, self._model, total, self._verbose and can_redraw, "step")
+        return self.bar(items, total, "step") if can_redraw else items
 
     def say(self, text: str) -> None:
+        """Print a line, unless the job is to be silent."""
         if self._verbose:
             print(text, flush=True)

@@ -1,4 +1,8 @@
-"""Fresh BN statistics for a trained model."""
+"""Re-estimating batch normalization (BN) statistics after quantization-aware training.
+
+Source: Nagel et al. 2022, "Overcoming Oscillations in Quantization-Aware Training"
+(arXiv:2203.11086).
+"""
 
 import itertools
 from collections import defaultdict
@@ -14,9 +18,9 @@ from kqat.core.errors import KqatError
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall, Replay
-from kqat.tuning.progress import with_progress
+from kqat.tuning.progress import Progress
 
-_FEWEST_VALUES = 8
+_FEWEST_VALUES = 8  # for each channel, to estimate a variance from
 
 
 def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) -> None:
@@ -29,10 +33,13 @@ def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) ->
         q: A quantized model, which is changed in place.
         data: Whatever `model.predict` takes: some hundreds of examples, in batches of any size.
         verbose: Show a progress bar. By default, only on a terminal.
+
+    Raises:
+        KqatError: If there are too few examples, or a layer gives NaN or infinite values.
     """
     replay = Replay(q)
     norms = {call: call.layer.norm for call in replay.calls if _follows_data(call)}
-    before = {norm: _statistics(norm) for norm in norms.values()}
+    # For each BN and channel: the count, the sum and the sum of squares of its inputs.
     sums: dict[Any, Any] = defaultdict(float)
 
     def use_statistics_so_far(call: LayerCall, signals: list[Signal]) -> None:
@@ -41,17 +48,16 @@ def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) ->
             if not np.isfinite(variance).all():
                 raise KqatError(f"Layer '{call.name}' gives NaN or infinite values on the data.")
             sums[norms[call]] += count * np.stack([np.ones_like(mean), mean, variance + mean**2])
-            # Those so far, as one batch's alone may be far from what the later layers will see.
-            _set_statistics(norms[call], *_pooled(sums[norms[call]]))
+            # Normalize by all the batches so far: one alone may be far from the final statistics.
+            _set_statistics(norms[call], sums[norms[call]])
 
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The data")
+    before = q.get_weights()
     try:
-        for batch in _enlarged(with_progress(batches, q, feeding.batch_count(data), verbose)):
-            for _ in replay.walk(batch, Mode.DEPLOYED, use_statistics_so_far):
-                pass
-    finally:
-        for norm, statistics in before.items():
-            _set_statistics(norm, *statistics)
+        for batch in _enlarged(Progress(q, verbose).bar(batches, feeding.batch_count(data))):
+            replay.run(batch, Mode.DEPLOYED, use_statistics_so_far)
+    finally:  # so that an error, here or below, leaves the model as it was
+        q.set_weights(before)
     for call, norm in norms.items():
         if (count := int(sums[norm][0].min())) < _FEWEST_VALUES:
             raise KqatError(
@@ -59,16 +65,18 @@ def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) ->
                 "few for a variance. Give some hundreds of examples."
             )
     for norm, found in sums.items():
-        _set_statistics(norm, *_pooled(found))
+        _set_statistics(norm, found)
 
 
-def _pooled(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _set_statistics(norm: compat.Layer, sums: np.ndarray) -> None:
+    """Set a BN's mean and variance from the rows of `sums`: count, sum and sum of squares."""
     count, total, squares = sums
-    return total / count, np.maximum(squares / count - (total / count) ** 2, 0)
+    norm.moving_mean.assign(np.float32(total / count))
+    norm.moving_variance.assign(np.float32(np.maximum(squares / count - (total / count) ** 2, 0)))
 
 
 def _enlarged(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Small batches of one shape, joined. A single example would normalize to its own mean."""
+    """Join small batches of one shape. A single example would normalize to its own mean."""
     for _, alike in itertools.groupby(batches, lambda batch: [x.shape[1:] for x in batch]):
         held: list[Batch] = []
         for batch in alike:
@@ -80,14 +88,6 @@ def _enlarged(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def _follows_data(call: LayerCall) -> bool:
+    """Whether the call has a BN whose statistics training may update."""
     norm = call.layer.norm if isinstance(call.layer, QuantizedLinear) else None
     return norm is not None and norm.trainable and call.site.follows_training
-
-
-def _statistics(norm: compat.Layer) -> tuple[np.ndarray, np.ndarray]:
-    return norm.moving_mean.numpy(), norm.moving_variance.numpy()
-
-
-def _set_statistics(norm: compat.Layer, mean: np.ndarray, variance: np.ndarray) -> None:
-    norm.moving_mean.assign(np.float32(mean))
-    norm.moving_variance.assign(np.float32(variance))

@@ -1,4 +1,19 @@
-"""Choosing each weight's code by its effect on the layer's output, not by nearness."""
+"""Optimized rounding: choosing each weight's code by its effect on the layer's output.
+
+The layers are visited in order, each on the inputs that the already rounded layers give it:
+
+1. A least-squares fit changes the kernel to make up for the errors in those inputs.
+2. GPTQ rounds one row of the kernel at a time, and lets the other rows make up for its error.
+   Below 8 bits, coordinate descent then improves the codes.
+3. Bias correction moves the mean error that is left into the bias.
+
+Users call `optimize_rounding`, and the search calls `round_on_batch`. The linear algebra is in
+`kqat.core.numerics.gptq`.
+
+Sources: Frantar et al. 2022, "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained
+Transformers" (arXiv:2210.17323). Nagel et al. 2019, "Data-Free Quantization Through Weight
+Equalization and Bias Correction" (arXiv:1906.04721).
+"""
 
 import functools
 import warnings
@@ -18,8 +33,8 @@ from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall, Replay
 from kqat.tuning.kernel_edits import shift_by, store_matrix, stored_matrix
-from kqat.tuning.moments import MOST_INPUTS, Inputs, Moments, grouped
-from kqat.tuning.progress import with_progress
+from kqat.tuning.moments import MOST_INPUTS, KernelInputs, Moments, split_groups
+from kqat.tuning.progress import Progress
 from kqat.tuning.threads import serial_blas
 
 _MOST_EXAMPLES = 2**14
@@ -46,6 +61,9 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
         data: Whatever `model.predict` takes: a few hundred examples. Of more than fit in memory
             together (0.5 GB for the model's largest tensor), a random sample is used.
         verbose: Show a progress bar. By default, only on a terminal.
+
+    Raises:
+        KqatError: If `q` is not calibrated, or has NaN or infinite weights.
     """
     replay = Replay(q)
     replay.check_deployable()
@@ -58,24 +76,34 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
             "layer on vectors, so those stay as they are. Give a few hundred.",
             stacklevel=2,
         )
-    inputs = held_batch(sample, Probe(replay, sample))
-    total = len(replay.calls)
-    round_for_inputs(replay, inputs, lambda walk: with_progress(walk, q, total, verbose, "layer"))
+    inputs = rounding_batch(sample, Probe(replay, sample))
+    progress, total = Progress(q, verbose), len(replay.calls)
+    round_on_batch(replay, inputs, lambda walk: progress.bar(walk, total, "layer"))
 
 
-def held_batch(sample: Sample, probe: Probe) -> Batch:
-    """As many of the examples as `round_for_inputs` may hold at once, for the probe's model."""
+def rounding_batch(sample: Sample, probe: Probe) -> Batch:
+    """One batch with as many of the sample's examples as rounding can hold in memory at once.
+
+    `probe` gives the size of the model's largest tensor. Only the most common shape is taken.
+    """
     return next(sample.batches(max(_HELD_VALUES // probe.largest_tensor, 1)))
 
 
 @serial_blas()
-def round_for_inputs(
+def round_on_batch(
     replay: Replay,
     inputs: Sequence[np.ndarray],
     progress: Callable[[Iterable[Any]], Iterable[Any]],
     frozen_too: bool = False,
 ) -> None:
-    """`optimize_rounding` on one checked batch. `progress` wraps the walk through the layers."""
+    """Optimize a model's rounding in place. An error or an interrupt restores its weights.
+
+    Args:
+        replay: A calibrated model.
+        inputs: An array for each of its inputs, with all the examples to fit to.
+        progress: Wraps the walk through the layers, to show a bar.
+        frozen_too: Also change the layers that are not trainable.
+    """
     q = replay.model
     exact_walk = replay.walk(inputs, Mode.FLOAT)
     calls = Counter(call.layer for call in replay.calls)
@@ -95,50 +123,60 @@ def round_for_inputs(
 
 
 def _can_refit(layer: Any, frozen_too: bool) -> bool:
-    if not isinstance(layer, QuantizedLinear) or layer.custom:
+    """Whether the layer stores a kernel of a kind that can be rounded anew, and may change it."""
+    if not isinstance(layer, QuantizedLinear) or layer.custom or layer.stored_kernel is None:
         return False
-    is_plain = layer.linear.kind in ("conv", "depthwise", "dense")
-    kernel = layer.stored_kernel
-    may_move = frozen_too or any(kernel is variable for variable in layer.trainable_weights)
-    return is_plain and kernel is not None and may_move
+    is_trainable = any(layer.stored_kernel is variable for variable in layer.trainable_weights)
+    return layer.linear.kind in ("conv", "depthwise", "dense") and (frozen_too or is_trainable)
 
 
 def can_move_weights(layer: QuantizedLinear) -> bool:
-    """Whether `round_for_inputs` lets the kernel's weights make up for each other's errors."""
+    """Whether the search's rounding lets this layer's weights make up for each other's errors."""
     return _can_refit(layer, True) and len(layer.sites) == 1 and layer.structure is None
 
 
 def clips_weights(layer: QuantizedLinear, bits: int, positions: int) -> bool:
     """Whether a kernel's range may leave out its greatest weights.
 
-    Those of a classifier's head make its winning score. With fewer examples than inputs, the
-    other weights cannot make up for them.
+    Those of a classifier's head make its winning score. With fewer examples than inputs, the other
+    weights cannot make up for them.
+
+    Args:
+        layer: The layer with the kernel.
+        bits: The kernel's width.
+        positions: At how many places the kernel is applied in the data that it is fitted to.
     """
     is_head = layer.linear.kind == "dense" and len(layer.sites[0].shape) == 2
     return bits < 4 or not is_head or positions >= layer.kernel_shape[0]
 
 
-def sampled_inputs(layer: QuantizedLinear, x: tf.Tensor) -> Inputs:
-    """The statistics that rounding would use, estimated from a part of `x`."""
+def sampled_inputs(layer: QuantizedLinear, x: tf.Tensor) -> KernelInputs:
+    """Estimate the statistics that rounding would gather from `x`, a batch of the layer's input.
+
+    Only as many examples are read as a Gram matrix needs.
+    """
     _, positions, size = layer.linear.patches(np.asarray(x[:1]), layer.kernel_shape).shape
     part = x[: max(_POSITIONS_AN_INPUT * min(size, MOST_INPUTS) // positions, _FEWEST_EXAMPLES)]
-    return Inputs(layer, part, stands_for=len(x))
+    return KernelInputs(layer, part, stands_for=len(x))
 
 
 def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor) -> None:
+    """Round one layer's kernel anew and correct its bias. `exact_input` is its unrounded input."""
     matrix, gain = layer.folded(signals)
-    inputs = Inputs(layer, signals[0].values, (exact_input, matrix))
+    inputs = KernelInputs(layer, signals[0].values, (exact_input, matrix))
     if inputs.positions < _FEWEST_EXAMPLES:  # a fit to so few would harm all other inputs
         return
-    kernel = grouped(matrix, inputs.groups)
+    kernel = split_groups(matrix, inputs.groups)
     structure = layer.structure
     if structure is not None and structure.is_clustered:
         # Its weights cannot move one by one.
-        rounded = grouped(layer.linear.as_matrix(layer.deployed(signals).kernel), inputs.groups)
+        deployed = layer.linear.as_matrix(layer.deployed(signals).kernel)
+        rounded = split_groups(deployed, inputs.groups)
         parts: Iterable[tuple[Moments, np.ndarray]] = ((m, rounded[:, m.rows]) for m in inputs)
     else:
         parts = _move_kernel(layer, signals, kernel, gain, inputs)
-    shift = sum(m.miss + m.mean @ (kernel[:, m.rows] - rounded) for m, rounded in parts)
+    # Bias correction: the bias takes up the mean error, this layer's and the earlier ones'.
+    shift = sum(m.mean_error + m.mean @ (kernel[:, m.rows] - rounded) for m, rounded in parts)
     shift_by(layer, np.ravel(shift), gain)
 
 
@@ -147,9 +185,13 @@ def _move_kernel(
     signals: list[Signal],
     kernel: np.ndarray,
     gain: np.ndarray,
-    inputs: Inputs,
+    inputs: KernelInputs,
 ) -> Iterator[tuple[Moments, np.ndarray]]:
-    """Give the layer a kernel with better codes. It yields each part, folded and rounded."""
+    """Give the layer a kernel with better codes. It is stored once the iterator is exhausted.
+
+    `kernel` is the folded one, of shape [groups, rows, outputs], and `gain` is folding's factor for
+    each output channel. For each part of the rows, this yields the moments and the rounded values.
+    """
     groups = inputs.groups
     # First make up for what the earlier layers' rounding did to the inputs. Attention makes the
     # errors of one sequence's tokens alike, so there that fit would only learn the examples.
@@ -168,7 +210,7 @@ def _move_kernel(
     may_clip = clips_weights(layer, layer.rounder.bits, inputs.positions)
     layer.fit_weight_range(signals, _WIDEST_RANGE, may_clip)
     scale, low, high = (
-        grouped(np.broadcast_to(field, (1, len(gain))), groups)
+        split_groups(np.broadcast_to(field, (1, len(gain))), groups)
         for field in layer.deployed(signals).grid[:3]
     )
     # The grid follows each column's extremes, so those keep their values and nearest codes.

@@ -16,7 +16,7 @@ _workers = ContextVar("workers", default=1)
 
 @contextlib.contextmanager
 def serial_blas() -> Iterator[None]:
-    """While this lasts, each product runs on the thread that asks for it."""
+    """Hold BLAS to one thread, so that each matrix product runs on the thread that asks for it."""
     blas = ThreadpoolController().select(user_api="blas")
     token = _workers.set(min((library["num_threads"] for library in blas.info()), default=1))
     try:
@@ -27,5 +27,5 @@ def serial_blas() -> Iterator[None]:
 
 
 def worker_count() -> int:
-    """How many threads should multiply side by side: as many as `serial_blas` took away."""
+    """How many threads should multiply side by side: as many as BLAS had before `serial_blas`."""
     return _workers.get()

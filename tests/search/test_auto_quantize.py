@@ -1,4 +1,4 @@
-"""`auto_quantize` mends what plain quantization loses, and gives an ordinary model."""
+"""`auto_quantize` recovers what plain quantization loses, and gives an ordinary model."""
 
 import keras
 import numpy as np
@@ -68,7 +68,7 @@ def transformer_with_outliers():
     return model, x
 
 
-def test_a_transformer_with_outliers_is_mended_trains_and_saves(tmp_path):
+def test_a_transformer_with_outliers_keeps_its_answers_trains_and_saves(tmp_path):
     model, x = transformer_with_outliers()
     assert not kqat.compare(model, lossy(model, x), x).ok
     q = kqat.auto_quantize(model, x)

@@ -12,7 +12,7 @@ import kqat
 from kqat.core.data import feeding
 
 L = keras.layers
-pytestmark = pytest.mark.filterwarnings("error::kqat.errors.AccuracyWarning")
+pytestmark = pytest.mark.filterwarnings("error::kqat.AccuracyWarning")
 
 
 def detector(rows, faults=5):

@@ -1,12 +1,25 @@
+"""Optimized rounding: GPTQ, the statistics that it reads, and `optimize_rounding`."""
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import accepts_loss, chain, decibels, disturbed, images, same, state
+from support import (
+    accepts_loss,
+    chain,
+    decibels,
+    disturbed,
+    images,
+    mark_kerases,
+    noise,
+    quick,
+    same,
+    state,
+)
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import kqat
-from kqat.core.numerics.gptq import factorize, round_with_feedback, solve
+from kqat.core.numerics.gptq import error_after_feedback, factorize, round_with_feedback, solve
 from kqat.core.numerics.linear import Linear
 from kqat.tuning import moments, rounding
 from kqat.tuning.threads import serial_blas, worker_count
@@ -21,6 +34,7 @@ from kqat.tuning.threads import serial_blas, worker_count
         (Linear("dense"), (5, 4), (4, 3)),
     ],
 )
+@quick
 def test_patches_times_the_matrix_are_the_layer(linear, input_shape, kernel_shape):
     x, kernel = tf.constant(images(2, input_shape)), tf.constant(images(1, kernel_shape)[0])
     patches = linear.patches(x.numpy(), kernel.shape)
@@ -30,6 +44,7 @@ def test_patches_times_the_matrix_are_the_layer(linear, input_shape, kernel_shap
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@quick
 def test_feedback_is_the_least_squares_update_after_each_row():
     random = np.random.default_rng(0)
     x = random.normal(size=(400, 140)) * np.linspace(9, 1, 140) + random.normal(size=(400, 1))
@@ -46,6 +61,7 @@ def test_feedback_is_the_least_squares_update_after_each_row():
     np.testing.assert_allclose(actual[0], expected, atol=1e-9)
 
 
+@quick
 def test_the_factors_solve_each_groups_equations():
     random = np.random.default_rng(0)
     inputs = random.normal(size=(2, 50, 9)) * random.uniform(0.2, 3, (2, 1, 9))
@@ -56,6 +72,7 @@ def test_the_factors_solve_each_groups_equations():
 
 @pytest.mark.parametrize("options", [{}, {"per_channel": (False, False)}], ids=str)
 @accepts_loss
+@mark_kerases(keras=quick)
 def test_optimized_rounding_keeps_more_signal_on_new_data(K, options):
     L = K.layers
     stem = [L.Conv2D(8, 3, use_bias=False), L.BatchNormalization(), L.ReLU(), L.DepthwiseConv2D(3)]
@@ -70,6 +87,7 @@ def test_optimized_rounding_keeps_more_signal_on_new_data(K, options):
     assert same(frozen, state(q.get_layer("frozen")))
 
 
+@mark_kerases(keras=quick)
 def test_training_leaves_the_grids_that_rounding_chose(K):
     model, x = chain(K, K.layers.Dense(32, name="dense"), shape=(6,)), images(64, (6,))
     q = kqat.quantize_model(model, calibration_data=x, bits=(4, 8))
@@ -82,6 +100,7 @@ def test_training_leaves_the_grids_that_rounding_chose(K):
 
 
 @accepts_loss
+@quick
 def test_inputs_that_hardly_vary_about_a_large_mean():
     """Summed in float32 as they are, their covariance would be round-off, and not positive."""
     random = np.random.default_rng(0)
@@ -95,6 +114,7 @@ def test_inputs_that_hardly_vary_about_a_large_mean():
 
 
 @accepts_loss
+@quick
 def test_a_kernel_with_many_inputs_is_rounded_in_parts(monkeypatch):
     random = np.random.default_rng(0)
     x = np.float32(random.normal(size=(400, 6)) @ random.normal(size=(6, 90))) + 3
@@ -109,11 +129,12 @@ def test_a_kernel_with_many_inputs_is_rounded_in_parts(monkeypatch):
     assert decibels(model(x), q(x)) > nearest + 8
 
 
+@quick
 def test_only_a_sample_of_much_data_is_held(monkeypatch):
     x, held = images(200, (12,)), []
     q = kqat.quantize_model(chain(keras, keras.layers.Dense(20), shape=(12,)), calibration_data=x)
     monkeypatch.setattr(rounding, "_HELD_VALUES", 20 * 50)
-    monkeypatch.setattr(rounding, "round_for_inputs", lambda _, inputs, __: held.extend(inputs))
+    monkeypatch.setattr(rounding, "round_on_batch", lambda _, inputs, __: held.extend(inputs))
     kqat.optimize_rounding(q, x)
     places = [np.flatnonzero((x == row).all(1))[0] for row in held[0]]
     assert len(set(places)) == 50 and max(places) > 150
@@ -121,6 +142,7 @@ def test_only_a_sample_of_much_data_is_held(monkeypatch):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("filters", [2, 16], ids=["errors after the kernel", "and before it"])
+@quick
 def test_the_moments_are_those_of_all_chunks_on_any_number_of_threads(
     threads, filters, monkeypatch
 ):
@@ -132,7 +154,7 @@ def test_the_moments_are_those_of_all_chunks_on_any_number_of_threads(
     monkeypatch.setattr(moments, "damp", lambda *_: None)
     with threadpool_limits(threads), serial_blas():
         assert worker_count() == threads
-        (found,) = moments.Inputs(layer, tf.constant(x), (tf.constant(exact), matrix))
+        (found,) = moments.KernelInputs(layer, tf.constant(x), (tf.constant(exact), matrix))
 
     def patches(values):
         windows = [values[:, i : i + 2, j : j + 2] for i in range(4) for j in range(4)]
@@ -141,11 +163,12 @@ def test_the_moments_are_those_of_all_chunks_on_any_number_of_threads(
     read, error = patches(x), patches(exact - x) @ matrix
     expected = np.cov(read.T, error.T, bias=True)
     np.testing.assert_allclose(found.mean[0, 0], read.mean(0), atol=1e-5)
-    np.testing.assert_allclose(found.miss[0, 0], error.mean(0), atol=1e-4)
+    np.testing.assert_allclose(found.mean_error[0, 0], error.mean(0), atol=1e-4)
     np.testing.assert_allclose(found.gram[0], expected[:12, :12], atol=1e-4)
     np.testing.assert_allclose(found.cross[0], expected[:12, 12:], atol=1e-4)
 
 
+@quick
 def test_numpy_gets_its_threads_back_even_after_an_interrupt(monkeypatch):
     x, during = images(20, (12,)), []
     q = kqat.quantize_model(chain(keras, keras.layers.Dense(4), shape=(12,)), calibration_data=x)
@@ -162,3 +185,34 @@ def test_numpy_gets_its_threads_back_even_after_an_interrupt(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             kqat.optimize_rounding(q, x)
         assert (during, counts()) == ([{1}], {2})
+
+
+@quick
+def test_the_noise_model_gives_the_error_that_rounding_leaves():
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(200, 12)) @ random.normal(size=(12, 12))
+    gram, kernel, own = (
+        (inputs.T @ inputs)[None],
+        random.normal(size=(1, 12, 3)),
+        np.zeros((1, 12, 3)),
+    )
+
+    def round_row(values, rows):
+        own[0, rows[0]] = values - np.round(values)
+        return np.round(values)
+
+    rounded = round_with_feedback(kernel, factorize(gram), round_row)
+    np.testing.assert_allclose(
+        error_after_feedback(own, factorize(gram)), kernel - rounded, atol=1e-4
+    )
+
+
+@quick
+def test_a_head_with_few_examples_keeps_its_greatest_weights():
+    model = chain(keras, keras.layers.Dense(4, use_bias=False, name="head"), shape=(64,))
+    x = noise(20, 64)
+    kernel = np.float32(np.random.default_rng(0).standard_t(3, (64, 4)))
+    model.set_weights([kernel])
+    q = kqat.quantize_model(model, calibration_data=x, bits=(4, 8))
+    kqat.optimize_rounding(q, x)
+    assert np.all(7 * kqat.integer_weights(q)["head"].scale > 0.9 * np.abs(kernel).max(0))

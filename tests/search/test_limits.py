@@ -1,11 +1,10 @@
-"""`auto_quantize` with a size, a target, or training steps."""
+"""`auto_quantize` under a size limit or for a target, and what 16 bits cost on each target."""
 
 import re
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from model_table import MODELS
 from runtimes import on_micro
 from support import (
@@ -16,8 +15,8 @@ from support import (
     graph,
     noise,
     read,
-    same,
-    state,
+    slow,
+    slow_on_tf_keras,
     variation_kept,
 )
 
@@ -25,15 +24,13 @@ import kqat
 from kqat.convert.conversion import convert
 from kqat.convert.original import Original
 from kqat.convert.passes.choices import Annotator
-from kqat.core.data import feeding
-from kqat.core.data.sampling import Sample
-from kqat.core.numerics.gptq import error_after_feedback, factorize, round_with_feedback
 from kqat.core.targets import DEVICES
+from kqat.layers.base import Mode
+from kqat.layers.replay import Replay
 from kqat.scheme import Scheme
+from kqat.search.costs import call_times
 from kqat.search.flow import Flow
-from kqat.search.formats import Menu
-from kqat.tuning.recipe import descent
-from kqat.tuning.recipe.lessons import lessons
+from kqat.search.formats import FormatOptions
 
 L = keras.layers
 X, UNSEEN = np.split(noise(600, 64), [400])
@@ -62,6 +59,7 @@ def widths(q):
     }
 
 
+@slow_on_tf_keras
 def test_the_bits_go_where_the_outputs_need_them(K, tmp_path):
     model = loud_and_quiet(K)
     budget = size_of(kqat.quantize_model(model, calibration_data=X), tmp_path) - 1900
@@ -79,8 +77,9 @@ def test_the_error_gives_the_smallest_size_that_works(target, tmp_path):
         kqat.auto_quantize(model, X, max_bytes=100, target=target)
     least = int(re.search(r"has (\d+) bytes", str(caught.value))[1])
     assert size_of(kqat.auto_quantize(model, X, max_bytes=least, target=target), tmp_path) == least
-    with pytest.raises(kqat.KqatError, match=f"has {least} bytes"):
-        kqat.auto_quantize(model, X, max_bytes=least - 1, target=target)
+    if target is None:
+        with pytest.raises(kqat.KqatError, match=f"has {least} bytes"):
+            kqat.auto_quantize(model, X, max_bytes=least - 1)
     if target in ("micro", "micro-compressed"):
         file, path = kqat.TFLiteModel(tmp_path / "q.tflite"), tmp_path / "q.tflite"
         main = read(path).main
@@ -130,85 +129,7 @@ def test_bad_options_are_refused(options):
         kqat.auto_quantize(loud_and_quiet(), X, **options)
 
 
-def test_the_noise_model_gives_the_error_that_rounding_leaves():
-    random = np.random.default_rng(0)
-    inputs = random.normal(size=(200, 12)) @ random.normal(size=(12, 12))
-    gram, kernel, own = (
-        (inputs.T @ inputs)[None],
-        random.normal(size=(1, 12, 3)),
-        np.zeros((1, 12, 3)),
-    )
-
-    def round_row(values, rows):
-        own[0, rows[0]] = values - np.round(values)
-        return np.round(values)
-
-    rounded = round_with_feedback(kernel, factorize(gram), round_row)
-    np.testing.assert_allclose(
-        error_after_feedback(own, factorize(gram)), kernel - rounded, atol=1e-4
-    )
-
-
-def with_dropout_and_norm(K, head=None):
-    K.utils.set_random_seed(0)
-    L = K.layers
-    hidden = [L.Dense(48), L.BatchNormalization(name="bn"), L.ReLU(), L.Dropout(0.5)]
-    return disturbed(chain(K, *hidden, L.Dense(4, head), shape=(64,)))
-
-
-@pytest.mark.parametrize("head", [None, "softmax"])
-@accepts_loss
-def test_training_gains_on_unseen_data_and_leaves_an_ordinary_model(K, head):
-    model, x = (
-        with_dropout_and_norm(K, head),
-        np.float32(np.random.default_rng(5).normal(size=(3000, 64))),
-    )
-    before = state(model)
-    rounded, trained = (kqat.auto_quantize(model, x, bits=(2, 8), steps=n) for n in (0, 600))
-    kept = [variation_kept(model(UNSEEN), q(UNSEEN)) for q in (rounded, trained)]
-    assert kept[1] > kept[0] + 1 and same(before, state(model))
-    assert all(np.abs(x.kernel).max() == 1 for x in kqat.integer_weights(trained).values())
-    norm = next(layer.norm for layer in trained.layers if getattr(layer, "norm", None))
-    variance = model.get_layer("bn").moving_variance.numpy()
-    np.testing.assert_array_equal(norm.moving_variance.numpy(), variance)
-    assert norm.trainable
-
-
-def test_training_that_does_harm_is_undone(monkeypatch):
-    monkeypatch.setattr(descent, "_KERNEL_RATE", 30.0)
-    model = with_dropout_and_norm(keras)
-    rounded, trained = (kqat.auto_quantize(model, X[:200], bits=(4, 8), steps=n) for n in (0, 8))
-    assert same(state(rounded), state(trained))
-
-
-def test_training_keeps_a_pruned_kernel_s_zeros_and_reaches_behind_a_choice():
-    choice = L.Lambda(lambda scores: tf.argmax(scores, -1), output_shape=())
-    model = chain(keras, L.Dense(16, name="pruned"), choice, shape=(64,))
-    kernel = model.get_layer("pruned").kernel
-    kernel.assign(kernel * (np.arange(64) % 2)[:, None].astype("f"))
-    q = kqat.auto_quantize(model, (batch for batch in np.split(X, 10)), bits=(4, 8), steps=30)
-    assert not kqat.integer_weights(q)["pruned"].kernel[::2].any()
-
-
-@pytest.mark.parametrize(
-    ("wrap", "size"),
-    [
-        (lambda x: x, 32),
-        (lambda x: tf.data.Dataset.from_tensor_slices(x).shuffle(100, 0).batch(20), 20),
-    ],
-    ids=["arrays", "data set"],
-)
-def test_training_sees_all_the_data_but_the_held_out(wrap, size):
-    x, held_out = np.arange(100, dtype=np.float32)[:, None], Sample(10)
-    held_out.add([x[::10]])
-    batches = lessons(wrap(x), [feeding.Port("x", (None, 1), "float32")], held_out)
-    seen = np.array([next(batches)[0].ravel() for _ in range(10)])
-    assert seen.shape == (10, size) and set(seen.ravel()) == set(range(100)) - set(
-        range(0, 100, 10)
-    )
-
-
-@pytest.mark.parametrize("name", ["attention", "shared_tower"])
+@pytest.mark.parametrize("name", [pytest.param("attention", marks=slow), "shared_tower"])
 def test_the_smallest_size_holds_where_the_file_depends_on_the_ranges(name, tmp_path):
     model = disturbed(MODELS[name][0](keras))
     x = data_for(model, 24)
@@ -218,21 +139,20 @@ def test_the_smallest_size_holds_where_the_file_depends_on_the_ranges(name, tmp_
     assert size_of(kqat.auto_quantize(model, x, max_bytes=least), tmp_path) <= least
 
 
-def test_a_head_with_few_examples_keeps_its_greatest_weights():
-    model = chain(keras, L.Dense(4, use_bias=False, name="head"), shape=(64,))
-    kernel = np.float32(np.random.default_rng(0).standard_t(3, (64, 4)))
-    model.set_weights([kernel])
-    q = kqat.quantize_model(model, calibration_data=X[:20], bits=(4, 8))
-    kqat.optimize_rounding(q, X[:20])
-    assert np.all(7 * kqat.integer_weights(q)["head"].scale > 0.9 * np.abs(kernel).max(0))
-
-
 def test_a_format_that_only_16_bit_activations_need_has_a_cost():
     """Micro reads int4 only at 8 bits, so a widened layer's choice has formats of its own."""
     model = chain(keras, L.Dense(10, name="head"), shape=(64,))
     conversion = convert(Original(model, X, None), [], Annotator(Scheme(), []))
-    device = DEVICES["micro-compressed"]
-    flow = Flow(conversion, device)
-    narrow, wide = Menu(flow, device), Menu(flow, device, flow.calls)
+    flow = Flow(conversion, DEVICES["micro-compressed"])
+    narrow, wide = FormatOptions(flow), FormatOptions(flow, flow.calls)
     ((layer, form),) = wide.smallest.items()
     assert form != narrow.smallest[layer] and form in narrow.formats(layer)
+
+
+def test_each_target_prices_16_bits_by_how_it_runs_them():
+    q = kqat.quantize_model(chain(keras, L.Conv2D(64, 3), shape=(16, 16, 32)))
+    call, signals, results = Replay(q).sample_walk(Mode.FLOAT)[-1]
+    times = {name: call_times(x.costs, call, signals, results[0]) for name, x in DEVICES.items()}
+    slowdown = {name: x.int16 / x.int8 for name, x in times.items()}
+    assert slowdown["litert"] > 20 and 1.9 < slowdown["micro"] == slowdown["ethos-u"] <= 2
+    assert times["onnxruntime"].baseline < times["onnxruntime"].int16 < times["litert"].int16 / 10

@@ -3,14 +3,23 @@
 import keras
 import numpy as np
 import pytest
-from support import chain, classifier, disturbed, images, lossy, noise, same, sensor, state
+from support import (
+    chain,
+    classifier,
+    disturbed,
+    images,
+    lossy,
+    noise,
+    same,
+    sensor,
+    slow_on_tf_keras,
+    state,
+)
 
 import kqat
 
 L = keras.layers
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:No integer form", "error::kqat.errors.AccuracyWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:No integer form", "error::kqat.AccuracyWarning")
 
 
 def file_outputs(q, x, folder):
@@ -30,6 +39,7 @@ def with_columns(sizes, layer, shape):
     return model, noise(128, *shape)
 
 
+@slow_on_tf_keras
 def test_a_model_that_plain_int8_keeps_is_left_so(K, capsys):
     model, x = classifier(K), images(64)
     q, bound = (kqat.quantize_model(model, calibration_data=x, **o) for o in ({}, {"bits": (8, 8)}))
@@ -68,6 +78,7 @@ def test_an_output_that_follows_its_input_keeps_its_difference_from_that(tmp_pat
 
 
 @pytest.mark.parametrize(("income", "is_integer"), [(300, True), (60_000, False)])
+@slow_on_tf_keras
 def test_with_no_data_a_normalization_shows_what_its_input_needs(K, income, is_integer, tmp_path):
     x = np.float32(noise(256, 3) * [12, income / 2, 0.4] + [40, income, 0.5])
     norm = K.layers.Normalization(mean=x.mean(0), variance=x.var(0))

@@ -1,8 +1,9 @@
-"""What each format of each kernel would cost the outputs, with the rounding optimized.
+"""Predicting the noise that each format of each kernel would cause, after optimized rounding.
 
 Optimized rounding leaves errors that cancel each other on real inputs, by very different amounts in
-different layers. So each kernel is given noise of just that shape, once, and one backward pass says
-what that costs. The cost of a format then follows from the size of its rounding errors.
+different layers. So each kernel is given random errors of just that shape, once, and one backward
+pass says what they do to the outputs. A format's noise then follows from the size of its rounding
+errors. `weight_formats.py` chooses by the result.
 """
 
 from collections import defaultdict
@@ -11,8 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.sensitivity import Damage, Probe, Slopes
+from kqat.analysis.sensitivity import Damage, Slopes
 from kqat.core.data.sampling import Batch
 from kqat.core.numerics.gptq import error_after_feedback
 from kqat.core.numerics.grid import NARROW
@@ -22,62 +22,73 @@ from kqat.ir.program import apply
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall
-from kqat.search.formats import NARROW_TABLE_BITS, Menu
-from kqat.search.survey import Progress, slope_examples
+from kqat.search.formats import NARROW_TABLE_BITS, FormatOptions
+from kqat.search.measuring import Measurements, slope_examples
 from kqat.tuning.kernel_edits import can_shift
-from kqat.tuning.moments import grouped
+from kqat.tuning.moments import split_groups
+from kqat.tuning.progress import Progress
 from kqat.tuning.rounding import can_move_weights, clips_weights, sampled_inputs
 
-_ROWS_FOR_AN_ERROR = 512
+_ROWS_FOR_AN_ERROR = 512  # enough to estimate a column's mean squared error
+# The fractions of a kernel's full range that are tried as its clipped range.
 _STRETCHES = np.linspace(1.0, 0.2, 17, dtype=np.float32)
 
 
-def format_costs(
-    menu: Menu, probe: Probe, answers: Answers, fitted: Batch, progress: Progress
+def format_noise(
+    options: FormatOptions, measured: Measurements, batch: Batch, progress: Progress
 ) -> dict[tuple[Any, TensorFormat], float]:
-    """By layer and format, the share of the outputs' signal that is lost.
+    """The fraction of the outputs' signal that is lost, by layer and format.
 
-    `fitted` are the examples that the rounding will be fitted to.
+    Only the layers with more than one format are measured. `batch` has the examples that the
+    rounding will be fitted to.
     """
-    random, layers = np.random.default_rng(0), menu.undecided
-    noises, matrices = {}, {}
-    for call, signals, _ in progress(probe.replay.walk(fitted, Mode.FLOAT), "Sampling the kernels"):
+    random, layers, probe = np.random.default_rng(0), options.undecided, measured.probe
+    errors, matrices = {}, {}
+    walk = probe.replay.walk(batch, Mode.FLOAT)
+    for call, signals, _ in progress.stage(walk, "Sampling the kernels"):
         if call.layer in layers and isinstance(call.layer, QuantizedLinear):
             matrices[call.layer] = call.layer.folded(signals)[0]
             white = random.standard_normal(matrices[call.layer].shape, np.float32)
-            noises[call.layer] = _shaped(call, signals, white)
+            errors[call.layer] = _simulated_error(call, signals, white)
 
     by_channel: dict[Any, Any] = defaultdict(float)
     tables: dict[Any, Damage] = defaultdict(Damage)
     examples = slope_examples(probe)
-    for count, calls in progress(probe.slopes(answers, examples), "Weighing the kernels"):
+    slopes = probe.slopes(measured.answers, examples)
+    for count, calls in progress.stage(slopes, "Weighing the kernels"):
         for at in (x for x in calls if x.call.layer in layers and x.gradient is not None):
-            if at.call.layer in noises:
-                by_channel[at.call.layer] += _effects(at, *noises[at.call.layer], count) / examples
+            if at.call.layer in errors:
+                effects = _channel_effects(at, *errors[at.call.layer], count)
+                by_channel[at.call.layer] += effects / examples
             else:
                 tables[at.call.layer].add(at.gradient, _table_error(at), count)
 
-    costs = {
+    noise = {
         (layer, form): damage.share
         for layer, damage in tables.items()
-        for form in menu.formats(layer)
+        for form in options.formats(layer)
         if form.bits == NARROW_TABLE_BITS and form.per_channel
     }
     for layer, effects in by_channel.items():
-        for form in menu.formats(layer):
-            clips = form.bits < NARROW and clips_weights(layer, form.bits, len(fitted[0]))
-            costs[layer, form] = float(effects @ _mean_squared_errors(matrices[layer], form, clips))
-    return costs
+        for form in options.formats(layer):
+            clips = form.bits < NARROW and clips_weights(layer, form.bits, len(batch[0]))
+            noise[layer, form] = float(effects @ _mean_squared_errors(matrices[layer], form, clips))
+    return noise
 
 
-def _shaped(
+def _simulated_error(
     call: LayerCall, signals: list[Signal], white: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel's error if `white` were that of each rounding, and what the bias takes up."""
+    """The error that GPTQ would leave in a kernel, if each single rounding erred by `white`.
+
+    Returns:
+        That error, of shape [rows, output channels] like `white`, and the mean error of each output
+        channel, which bias correction would remove.
+    """
     if not can_move_weights(call.layer):
         return white, np.zeros(white.shape[1], np.float32)
     inputs = sampled_inputs(call.layer, signals[0].values)
-    error = grouped(white, inputs.groups)
+    error = split_groups(white, inputs.groups)
     taken_up = np.zeros(white.shape[1], np.float32)
     for m in inputs:
         error[:, m.rows] = error_after_feedback(error[:, m.rows], m.factors)
@@ -85,14 +96,16 @@ def _shaped(
     return np.concatenate(error, -1), taken_up
 
 
-def _effects(at: Slopes, error: np.ndarray, taken_up: np.ndarray, examples: int) -> np.ndarray:
+def _channel_effects(
+    at: Slopes, error: np.ndarray, taken_up: np.ndarray, examples: int
+) -> np.ndarray:
+    """For each output channel, the squared effect of a kernel's error, summed over a batch."""
     layer = at.call.layer
     x = layer.operands(at.signals, at.call.site_index)[0]
     change = layer.linear(x, layer.linear.as_kernel(tf.constant(error), layer.kernel_shape))
     low, high = at.call.site.clamp
-    is_clamped = (at.values <= (-np.inf if low is None else low)) | (
-        at.values >= (np.inf if high is None else high)
-    )
+    low, high = -np.inf if low is None else low, np.inf if high is None else high
+    is_clamped = (at.values <= low) | (at.values >= high)
     effects = tf.where(is_clamped, 0.0, at.gradient * (change - taken_up))
     # One weight's error is the same at all positions of an example, so those add up first.
     rows = examples if effects.shape[0] == examples else 1
@@ -101,13 +114,14 @@ def _effects(at: Slopes, error: np.ndarray, taken_up: np.ndarray, examples: int)
 
 
 def _table_error(at: Slopes) -> tf.Tensor:
+    """The error in an embedding's result if its table were rounded to 4 bits."""
     table, *rest = at.call.layer.operands(at.signals, at.call.site_index)
     error = round_rows(table, NARROW_TABLE_BITS).values - table
     return apply(at.call.site.op, [error, *rest], at.call.site.attrs)
 
 
 def _mean_squared_errors(matrix: np.ndarray, form: TensorFormat, clips: bool) -> np.ndarray:
-    """Those of each column, on the range that `fit_weight_range` will choose."""
+    """Each column's mean squared rounding error, on the range that rounding will choose."""
     highest = form.highest
     extremes = np.abs(matrix).max(0 if form.per_channel else None) + np.float32(1e-30)
     rows = np.random.default_rng(0).permutation(len(matrix))[:_ROWS_FOR_AN_ERROR]

@@ -1,9 +1,13 @@
-"""What `quantize_model` does about a model whose answers plain int8 loses."""
+"""The check by which `quantize_model` decides whether plain int8 will do, and what it reports.
+
+With data, the model is calibrated and then compared with its unrounded self on a small share of
+the examples. Only a model that fails goes on to the search. With no data, `protect_io_columns`
+makes the changes that the weights alone call for.
+"""
 
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,18 +20,19 @@ from kqat.analysis.output_parts import Layout
 from kqat.analysis.sensitivity import Probe
 from kqat.analysis.untrained import DEEP, SHALLOW
 from kqat.convert.conversion import Conversion
+from kqat.core import compat
 from kqat.core.data.sampling import Sample
 from kqat.core.errors import AccuracyWarning
 from kqat.core.tables import printable
 from kqat.layers.base import Mode
 from kqat.layers.replay import Replay
-from kqat.search.candidates import Attempt
+from kqat.search.candidates import Candidate
 from kqat.search.converter import Converter
 from kqat.search.examples import Examples, with_rare
 from kqat.search.flow import Flow
-from kqat.search.port_columns import Needs, port_needs
+from kqat.search.io_columns import plan_from_weights
+from kqat.search.limits import CandidateBuilder, Limits
 from kqat.search.post_training import CHEAP_VALUES
-from kqat.search.size_limit import Fitter, Limits
 from kqat.tuning.calibration import set_ranges
 
 # The check after calibration runs this share of the examples, or all that cost next to nothing.
@@ -36,70 +41,68 @@ _FREE_VALUES = 2**20
 _FEWEST, _MOST_CHECKED = 4, 4096
 # Between these margins, in decibels, a few examples cannot decide, and it runs more.
 _DOUBTFUL = (-6.0, 2.0)
-_ENOUGH = 32
+_ENOUGH = 32  # the fewest examples to run then
 
 
-@dataclass(frozen=True)
-class Mended:
-    """A conversion, which prints as one line on what kqat has changed in it.
+def protect_io_columns(
+    converter: Converter, plain: Conversion, limits: Limits
+) -> tuple[Conversion, Sequence[str]]:
+    """Give more precision to the inputs and outputs whose columns the weights show to be unlike.
 
-    Attributes:
-        floats: The layers that kqat chose to keep in float.
-        finding: What plain int8 would lose. Empty if this is plain int8.
+    Returns:
+        A conversion with no ranges yet, which is `plain` itself if that keeps every column. With it
+        come the names of the layers that were moved to float.
     """
-
-    conversion: Conversion
-    floats: Sequence[str] = ()
-    finding: str = ""
-
-    def __str__(self) -> str:
-        q = self.conversion.q
-        notes = Counter(note for call in Replay(q).calls for note in sorted(set(call.site.notes)))
-        changes = ", ".join(f"{count} x {note}" for note, count in notes.items())
-        return printable(
-            f"kqat: in plain int8, {self.finding}. So it changed model '{q.name}' "
-            f"({changes or 'its ranges or its rounding'}); kqat.summary(q) shows each layer."
-        )
+    batch = converter.original.first_batch
+    plan, floats = plan_from_weights(Flow(plain, limits.target), batch)
+    if any(map(plain.annotator.has_request_for, floats)):
+        floats = []
+    if not floats and not plan.widened:
+        return plain, ()
+    builder = CandidateBuilder(converter.convert(floats) if floats else plain, limits)
+    return builder.untuned_model(plan_from_weights(builder.flow, batch)[0]), floats
 
 
-def with_kept_ports(converter: Converter, conversion: Conversion, limits: Limits) -> Mended:
-    """A conversion whose inputs and outputs hold the columns that the weights show.
-
-    It is the one given, unless that would lose some.
-    """
-
-    def needs_of(flow: Flow) -> Needs:
-        return port_needs(flow, converter.original.first_batch, limits.device.has_floats)
-
-    needs = needs_of(Flow(conversion, limits.device))
-    floats = [] if any(map(conversion.annotator.has_request_for, needs.floats)) else needs.floats
-    if not floats and not needs.plan.widened:
-        return Mended(conversion)
-    fitter = Fitter(converter.convert(floats) if floats else conversion, limits)
-    finding = "some columns of an input or an output would be lost beside larger ones"
-    return Mended(fitter.built(needs_of(fitter.flow).plan), floats, finding)
-
-
-def calibrated_loss(conversion: Conversion, limits: Limits, untrained_depth: int) -> Attempt | None:
-    """Calibrate the model on all the data. If it loses the answers, return what it keeps."""
-    replay = Replay(conversion.q)
-    probe = (
-        Probe(replay, Sample(_MOST_CHECKED), Extremes(replay)) if untrained_depth < DEEP else None
+def describe_changes(q: compat.Model, finding: str) -> str:
+    """One line on what kqat has changed in a model. `finding` says what plain int8 would lose."""
+    notes = Counter(note for call in Replay(q).calls for note in sorted(set(call.site.notes)))
+    changes = ", ".join(f"{count} x {note}" for note, count in notes.items())
+    return printable(
+        f"kqat: in plain int8, {finding}. So it changed model '{q.name}' "
+        f"({changes or 'its ranges or its rounding'}); kqat.summary(q) shows each layer."
     )
-    set_ranges(replay, conversion.original.data, only_unseen=True, probe=probe)
-    if probe is None:
+
+
+def calibrate_and_check(
+    conversion: Conversion, limits: Limits, untrained_depth: int
+) -> Candidate | None:
+    """Calibrate a model in place on all the data, and check that it keeps the answers.
+
+    Args:
+        conversion: The model, with the data that the user gave.
+        limits: The target.
+        untrained_depth: What `kqat.analysis.untrained` gives for it. The less trained a model is,
+            the less is asked of it.
+
+    Returns:
+        None if all is well. Otherwise the model as a candidate, with what it loses.
+    """
+    replay, data = Replay(conversion.q), conversion.original.data
+    if untrained_depth >= DEEP:  # its outputs are no answers yet
+        set_ranges(replay, data, only_unseen=True)
         return None
+    probe = Probe(replay, Sample(_MOST_CHECKED), Extremes(replay))
+    set_ranges(replay, data, only_unseen=True, probe=probe)
     examples = Examples(probe)
-    answers = _checked(probe, examples)
+    answers = _measure_answers(probe, examples)
     is_lost = _has_lost_answers(answers, probe, untrained_depth)
-    return Attempt(conversion, examples, limits, answers) if is_lost else None
+    return Candidate(conversion, examples, limits, answers) if is_lost else None
 
 
-def _checked(probe: Probe, examples: Examples) -> Answers:
-    """What a calibrated model keeps of its unrounded outputs, on a small share of the data."""
-    count = max(
-        int(probe.sample.seen * _CHECKED_SHARE), probe.examples_within(_FREE_VALUES), _FEWEST
-    )
+def _measure_answers(probe: Probe, examples: Examples) -> Answers:
+    """Compare a calibrated model with its unrounded self, on a small share of the data."""
+    share = int(probe.sample.seen * _CHECKED_SHARE)
+    count = max(share, probe.examples_within(_FREE_VALUES), _FEWEST)
     with probe.replay.keeping_weights({}):
         answers = probe.answers(probe.large_batches(stop=count))
         if _DOUBTFUL[0] < answers.worst.margin < _DOUBTFUL[1]:
@@ -123,6 +126,7 @@ def _has_lost_answers(answers: Answers, probe: Probe, untrained_depth: int) -> b
 
 
 def _keeps_inputs(probe: Probe) -> bool:
+    """Whether rounding the model's real-valued inputs leaves enough of each of their columns."""
     replay, answers, batch = probe.replay, Answers(), next(probe.large_batches())
     pairs = [
         (np.asarray(signals[0].values), results[0].values)
@@ -135,8 +139,8 @@ def _keeps_inputs(probe: Probe) -> bool:
     return not reals or answers.ok
 
 
-def warn_of_loss(lost: Attempt) -> None:
-    """Report a loss that the user asked for, with the rules that would mend it."""
+def warn_of_loss(lost: Candidate) -> None:
+    """Warn of a loss that the user's own choices cause, with the rules that would remove it."""
     answers = lost.answers
     result = explained("the quantized model", answers, lost.probe, values=BLAME_VALUES // 8)
     warnings.warn(

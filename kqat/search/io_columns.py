@@ -1,13 +1,13 @@
-"""What the weights alone show: inputs and outputs whose columns are too unlike for one grid.
+"""Finding, from the weights alone, the inputs and outputs whose columns cannot share an 8-bit grid.
 
-A normalization at an input holds each column's mean and deviation, and so does one that is undone
-at an output. A last kernel's columns show how large each of its results is.
+An age beside an income is such a pair: one grid for both rounds the age away. `quantize_model`
+looks for them when it has no data to measure on, or an untrained network. A normalization at an
+input holds each column's mean and deviation, and so does one that is undone at an output. A last
+kernel's columns show how large each of its results is.
 """
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,44 +19,45 @@ from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall
 from kqat.search.flow import Flow, Link
-from kqat.search.planning import NO_CHANGE, Plan
+from kqat.search.planning import Plan
 
 _DEVIATIONS = 3.0  # how far from its mean a column's values are taken to reach
 _ROOM = 6.0  # decibels, for longer tails and for the errors of the other layers
 _DEAD = 1e-6  # Keras gives a constant column this deviation or less
-_MOVING = ("Quantize", "ConcatV2", "Pack")
+_MOVING = ("Quantize", "ConcatV2", "Pack")  # these only round or join the inputs
 
 
-class Needs(NamedTuple):
-    """The plan that gives 16 bits where those do, and the layers for which they are too few."""
+def plan_from_weights(flow: Flow, first_batch: Batch) -> tuple[Plan, list[str]]:
+    """Choose what keeps every column of a model's inputs and outputs.
 
-    plan: Plan
-    floats: list[str]
+    Args:
+        flow: The model.
+        first_batch: Examples for an untrained batch normalization, which holds no statistics yet.
+            It may be empty.
 
-
-def port_needs(flow: Flow, first_batch: Batch, has_floats: bool) -> Needs:
-    """What keeps every column. `first_batch`, which may be empty, serves an untrained BN."""
+    Returns:
+        The plan that gives 16 bits where those are enough, and the names of the layers to keep in
+        float because they are not.
+    """
     widened: set[LayerCall] = set()
     outputs, floats = set(), list[str]()
     for calls, link, mean, deviation in _known_columns(flow, first_batch):
         is_open = all(flow.may_widen(call) or flow.is_wide(call) for call in calls)
         is_open &= link.reader is not None or flow.may_widen_output(link)
-        is_chosen = any(
-            flow.choices[flow.nodes[x]].has_chosen_output for x in calls if x in flow.nodes
-        )
-        if is_chosen or _is_kept(mean, deviation, NARROW):
+        choices = (flow.choices[flow.nodes[call]] for call in calls if call in flow.nodes)
+        if any(x.has_chosen_output for x in choices) or _is_kept(mean, deviation, NARROW):
             continue
-        if not (is_open and _is_kept(mean, deviation, WIDE)) and has_floats:
+        if not (is_open and _is_kept(mean, deviation, WIDE)) and flow.target.has_floats:
             computing = (call for call in calls if call.site.op != "Quantize")
             floats += [name for call in computing for name in call.site.origins]
         elif is_open:
             widened.update(filter(flow.may_widen, calls))
             outputs.update([link.key] if link.reader is None else [])
-    plan = replace(NO_CHANGE, widened=frozenset(widened), wide_outputs=frozenset(outputs))
-    return Needs(plan, list(dict.fromkeys(floats)))
+    return Plan(frozenset(widened), frozenset(outputs)), list(dict.fromkeys(floats))
 
 
 def _is_kept(mean: np.ndarray, deviation: np.ndarray, bits: int) -> bool:
+    """Whether one grid of this width leaves enough signal in the column that varies least."""
     low = min((mean - _DEVIATIONS * deviation).min(), 0)
     high = max((mean + _DEVIATIONS * deviation).max(), 0)
     step = (2 * max(-low, high) if bits == WIDE else high - low) / 2**bits
@@ -67,45 +68,54 @@ def _is_kept(mean: np.ndarray, deviation: np.ndarray, bits: int) -> bool:
 def _known_columns(
     flow: Flow, first_batch: Batch
 ) -> Iterator[tuple[list[LayerCall], Link, np.ndarray, np.ndarray]]:
-    """Tensors at the ports, with the calls that share their width, and their statistics."""
-    inputs = [(x, way) for x in flow.links if _scales(x.reader) and (way := _from_inputs(flow, x))]
-    outputs = [x for x in flow.links if x.reader is None and _is_affine(x.maker)]
+    """Yield each input and output whose statistics the weights show.
+
+    Each comes as the calls that share its width, its link, and its columns' means and deviations.
+    """
+    inputs = [
+        (x, path) for x in flow.links if _is_scaling(x.reader) and (path := _from_inputs(flow, x))
+    ]
+    outputs = [x for x in flow.links_to(None) if _is_affine(x.maker)]
     if not inputs and not outputs:
         return
     replay = flow.replay
     walk = replay.walk(first_batch, Mode.FLOAT) if first_batch else replay.sample_walk(Mode.FLOAT)
     wanted = {link.reader for link, _ in inputs} | {link.maker for link in outputs}
     read = {call: signals for call, signals, _ in walk if call in wanted}
-    for link, way in inputs:
+    for link, path in inputs:
         assert link.reader is not None
         statistics = _input_statistics(link.reader.layer, read[link.reader], bool(first_batch))
-        yield [*way, link.reader], link, *statistics
+        yield [*path, link.reader], link, *statistics
     for link in outputs:
         layer, signals = link.maker.layer, read[link.maker]
         deviation = np.linalg.norm(layer.folded(signals)[0], axis=0)
-        if _scales(link.maker):
+        if _is_scaling(link.maker):
             yield [link.maker], link, _bias(link.maker.layer, signals), deviation
         elif len(deviation) <= FEW_COLUMNS:  # its input's size is unknown, so only ratios tell
             yield [link.maker], link, np.zeros_like(deviation), deviation
 
 
-def _scales(call: LayerCall | None) -> bool:
+def _is_scaling(call: LayerCall | None) -> bool:
+    """Whether the call multiplies each channel by a factor, as a normalization does."""
     return call is not None and call.site.op == "Linear" and call.site.attrs["kind"] == "scale"
 
 
 def _is_affine(call: LayerCall) -> bool:
     """Whether a layer's weights say how large its results are. A learned gain need not."""
     is_plain = call.site.op == "Linear" and call.site.clamp == NO_CLAMP
-    is_learned_gain = _scales(call) and bool(call.layer.trainable_weights)
+    is_learned_gain = _is_scaling(call) and bool(call.layer.trainable_weights)
     return is_plain and call.layer.norm is None and not is_learned_gain
 
 
 def _from_inputs(flow: Flow, link: Link) -> list[LayerCall]:
-    """The calls that round and join the model's inputs to make a link's tensor, if only they do."""
-    maker, earlier = link.maker, [x for x in flow.links if x.reader is link.maker]
-    ways = [_from_inputs(flow, x) for x in earlier] if maker.site.op in _MOVING else [[]]
-    is_input = set(maker.reads) <= set(flow.replay.inputs)
-    return [*itertools.chain(*ways), maker] if all(ways) and (ways or is_input) else []
+    """The calls that round and join the model's inputs into a link's tensor.
+
+    The list is empty if any other call has a part in that tensor.
+    """
+    producer, earlier = link.maker, flow.links_to(link.maker)
+    paths = [_from_inputs(flow, x) for x in earlier] if producer.site.op in _MOVING else [[]]
+    is_input = set(producer.reads) <= set(flow.replay.inputs)
+    return [*itertools.chain(*paths), producer] if all(paths) and (paths or is_input) else []
 
 
 def _bias(layer: QuantizedLinear, signals: list[Signal]) -> np.ndarray:

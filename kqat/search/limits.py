@@ -1,0 +1,178 @@
+"""Holding the search to the user's target and size limit, by the real file of each candidate.
+
+The estimates of bytes are never trusted with the limit. Each candidate gets a trial export, and if
+its file is too large, its weights' formats are chosen again in less room.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kqat.analysis.answers import Answers
+from kqat.convert.conversion import Conversion
+from kqat.core import compat
+from kqat.core.data.sampling import Batch
+from kqat.core.errors import KqatError
+from kqat.core.targets import DEVICES, LITERT, MICRO, MICRO_COMPRESSED, Device
+from kqat.core.tensor_format import TensorFormat
+from kqat.formats.trial_export import trial_file
+from kqat.search.applying import apply_plan
+from kqat.search.equalization import FactorSearch
+from kqat.search.flow import Flow
+from kqat.search.formats import FormatOptions, Formats
+from kqat.search.measuring import Measurements
+from kqat.search.planning import NO_CHANGE, Allowance, Plan, plans_to_try
+from kqat.search.weight_noise import format_noise
+from kqat.tuning.progress import Progress
+
+_PRICED_SHARE = 0.1  # of the room for weights, over which the worth of a byte is averaged
+
+
+class DoesNotFit(KqatError):
+    """No form of the model is small enough, or runs on the target."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the model's default export must meet.
+
+    Attributes:
+        named_target: The target that the user named, if any.
+        max_bytes: The most that the file may take, or None for any size.
+        batch: A few examples of the usual shapes, for trial exports.
+        streaming: Whether the limits are for the file of `export(streaming=True)`.
+    """
+
+    named_target: Device | None
+    max_bytes: int | None
+    batch: Batch
+    streaming: bool = False
+
+    @property
+    def target(self) -> Device:
+        """The target to choose forms for, which is LiteRT if the user named none."""
+        return self.named_target or DEVICES[LITERT]
+
+    def excess(self, q: compat.Model) -> int:
+        """By how many bytes a model's file is too large. The result is 0 or less if it fits.
+
+        Raises:
+            DoesNotFit: If the target will not run the model.
+        """
+        if self.max_bytes is None and self.named_target is None:
+            return 0
+        try:
+            content, _ = trial_file(q, self.batch, self.target, self.streaming)
+        except KqatError as error:
+            raise DoesNotFit(str(error)) from error
+        return 0 if self.max_bytes is None else len(content) - self.max_bytes
+
+
+class CandidateBuilder:
+    """Plans and builds the models that meet the limits.
+
+    Attributes:
+        flow: The view of the conversion that they are built from.
+
+    Raises:
+        DoesNotFit: If no model can meet the limits. Where possible the constructor raises this,
+            before any time goes into measuring.
+    """
+
+    def __init__(self, conversion: Conversion, limits: Limits) -> None:
+        self._conversion, self._limits = conversion, limits
+        self.flow = Flow(conversion, limits.target)
+        self._options = FormatOptions(self.flow)
+        self._noise: dict[tuple[Any, TensorFormat], float] = {}
+        self._room = math.inf  # for what `FormatOptions.bytes_of` counts
+        if limits.max_bytes is not None:
+            excess = limits.excess(self._build(NO_CHANGE, self._options.smallest).q)
+            # A normalization's operators grow with its range, which only calibration can tell.
+            if excess > 0 and not any(x.site.op == "InverseDeviation" for x in self.flow.calls):
+                raise self._too_small(limits.max_bytes + excess)
+            self._room = self._options.bytes_of(self._options.smallest) - excess
+        elif limits.named_target is not None:
+            limits.excess(self._build(NO_CHANGE, self._options.finest).q)
+
+    def _too_small(self, least: int) -> DoesNotFit:
+        """The error for a size limit below `least`, the bytes of the smallest file."""
+        limits = self._limits
+        hint = (
+            f" On TFLite Micro, target='{MICRO_COMPRESSED}' also packs convolutions in 2 or 3 bits."
+            if limits.target.name in (LITERT, MICRO)
+            else ""
+        )
+        return DoesNotFit(
+            f"Model '{self._conversion.q.name}' does not fit in {limits.max_bytes} bytes. The "
+            f"smallest file that these options allow has {least} bytes. Give at least that, or "
+            f"a smaller model.{hint}"
+        )
+
+    def plans(self, measured: Measurements, batch: Batch | None, progress: Progress) -> list[Plan]:
+        """Choose the plans to try, the cheapest first.
+
+        `batch` has the examples that rounding will be fitted to. None means nearest rounding.
+        """
+        options, room = self._options, self._room
+        formats, allowance = options.finest, None
+        if self._limits.max_bytes is not None and batch is not None:
+            if options.undecided:
+                self._noise = format_noise(options, measured, batch, progress)
+            # A byte that a plan adds is taken from the weights. Less room shows what that costs.
+            formats = options.best_within(room, self._noise)
+            fewer = options.best_within(room * (1 - _PRICED_SHARE), self._noise)
+            noise = [sum(self._noise.get(pair, 0) for pair in x.items()) for x in (formats, fewer)]
+            saved = options.bytes_of(formats) - options.bytes_of(fewer)
+            allowance = Allowance(
+                most_bytes=max(room - options.bytes_of(options.smallest), 0),
+                noise_a_byte=(noise[1] - noise[0]) / saved if saved > 0 else 0.0,
+            )
+        return plans_to_try(measured, FactorSearch(measured, formats, batch is not None), allowance)
+
+    def models(
+        self, plans: Sequence[Plan], tune: Callable[[Conversion], Answers]
+    ) -> Iterator[tuple[Conversion, Answers]]:
+        """Yield a tuned model for each plan that meets the limits, or else one with no changes.
+
+        `tune` changes a model in place. What it returns is yielded with the model.
+        """
+        has_any = False
+        for plan in plans:
+            try:
+                built = self._build_within_limits(plan, tune)
+            except DoesNotFit:
+                continue
+            has_any = True
+            yield built
+        if not has_any:
+            yield self._build_within_limits(NO_CHANGE, tune)
+
+    def untuned_model(self, plan: Plan) -> Conversion:
+        """Build a plan's model with the finest formats and no ranges, and check that it runs."""
+        built = self._build(plan, FormatOptions(self.flow, plan.widened).finest)
+        self._limits.excess(built.q)
+        return built
+
+    def _build_within_limits(
+        self, plan: Plan, tune: Callable[[Conversion], Answers]
+    ) -> tuple[Conversion, Answers]:
+        """Build and tune a plan's model, with ever smaller formats until its file fits."""
+        options, room = FormatOptions(self.flow, plan.widened), self._room - plan.bytes
+        while True:
+            formats = options.best_within(room, self._noise)
+            built = self._build(plan, formats)
+            excess = self._limits.excess(built.q)
+            if excess <= 0 or (plan is NO_CHANGE and formats == options.smallest):
+                answers = tune(built)
+                # A clamp or a bias may need another form once the ranges are known.
+                excess = self._limits.excess(built.q)
+            if excess <= 0:
+                return built, answers
+            if formats == options.smallest:
+                raise self._too_small((self._limits.max_bytes or 0) + excess)
+            room = options.bytes_of(formats) - excess
+
+    def _build(self, plan: Plan, formats: Formats) -> Conversion:
+        with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(self._conversion.original.model):
+            return apply_plan(self._conversion, self.flow, plan, formats)

@@ -1,0 +1,166 @@
+"""The training that `auto_quantize(steps=)` does: distillation with no settings to choose.
+
+The search calls `fine_tune` last, on a calibrated and rounded model. It drives the distiller of
+`distillation.py`, and differs from a user's `distill(...).fit(...)` in four ways:
+
+- The student runs as it will be deployed, with no dropout and with fixed ranges and statistics.
+- Each output's loss is scaled by that output's variation, so no loss weights are needed.
+- `ScaledAdam` sets the learning rates.
+- The model is checked on held-out examples, and the best weights are kept.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.analysis.answers import Answers
+from kqat.analysis.figures import LEAST_DECIBELS
+from kqat.analysis.sensitivity import Probe
+from kqat.core import compat
+from kqat.core.data.sampling import Batch
+from kqat.core.errors import KqatError
+from kqat.layers.base import Mode
+from kqat.layers.replay import Key, Replay
+from kqat.tuning.distillation import make_distiller, softened_divergence
+from kqat.tuning.progress import Progress
+from kqat.tuning.scaled_adam import ScaledAdam
+
+# The fractions of the steps after which the model is checked. Weights settle only as the rate
+# falls, but with few examples an earlier model can be the better one.
+_CHECKS = (0.25, 0.5, 0.75, 0.9, 1.0)
+_SQUASHING = ("Softmax", "Sigmoid")
+
+
+def fine_tune(
+    student: Replay,
+    teacher: Probe,
+    batches: Iterator[Batch],
+    steps: int,
+    evaluate: Callable[[], Answers],
+    progress: Progress,
+) -> Answers:
+    """Train a quantized model in place toward its float twin, and keep the best weights.
+
+    Args:
+        student: The calibrated model to train.
+        teacher: A model with the same outputs and the float weights. It runs with nothing rounded.
+        batches: At least `steps` batches of inputs.
+        steps: How many training steps to take.
+        evaluate: Measures the student as it now is, on examples that are not in `batches`.
+        progress: Shows the steps.
+
+    Returns:
+        What `evaluate` gave for the weights that are kept. Those may be the untrained ones.
+
+    Raises:
+        KqatError: If no output has a gradient.
+    """
+    q, best = student.model, evaluate()
+    weights, best_step = q.get_weights(), 0
+    error = min(10 ** (-(best.worst.margin + LEAST_DECIBELS) / 20), 1.0)
+    distiller, optimizer = _distiller(student, teacher, best), ScaledAdam(student, error, steps)
+    if not optimizer.variables:
+        progress.say("The model has no weights to train.")
+        return best
+
+    # Keras's `fit` would leave out frozen layers, and would trace without the batches' shapes.
+    def train_step(batch: list[tf.Tensor], step: tf.Tensor) -> None:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(optimizer.variables)
+            distiller(batch)
+        optimizer.apply(tape.gradient(distiller.losses, optimizer.variables), step)
+
+    # Concrete, or TensorFlow would take the runs of one process for a function that retraces.
+    traced = tf.function(train_step, autograph=False).get_concrete_function
+    stops = sorted({max(round(fraction * steps), 1) for fraction in _CHECKS})
+    for start, stop in itertools.pairwise([0, *stops]):
+        for step in progress.stage(range(start, stop), f"Training, to step {stop} of {steps}"):
+            arguments = list(map(tf.constant, next(batches))), tf.constant(step + 1.0)
+            traced(*arguments)(*arguments)
+        answers = evaluate()
+        if answers.worst.margin > best.worst.margin:
+            best, weights, best_step = answers, q.get_weights(), stop
+    q.set_weights(weights)
+    progress.say(f"The weights after {best_step} steps are the best, and stay.")
+    return best
+
+
+class _Scores(NamedTuple):
+    """The real-valued tensor that is matched for one output of a model.
+
+    A final softmax or sigmoid hides most of what a model knows, and an argmax or a comparison has
+    no gradient. So for those it is the tensor before them, and `final_op` names the operator. For
+    any other output it is the output itself, and `final_op` is empty.
+    """
+
+    key: Key
+    final_op: str
+
+
+def _distiller(student: Replay, teacher: Probe, answers: Answers) -> compat.Model:
+    """The distiller that matches the two models' scores. `answers` has each output's variation."""
+    ours, theirs = _find_scores(student), _find_scores(teacher.replay)
+    matched = [index for index in ours if index in theirs]
+    if not matched:
+        raise KqatError(
+            f"No output of model '{student.model.name}' depends smoothly on its weights, so "
+            "it cannot be trained. Leave out steps."
+        )
+
+    def loss(index: int, found: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+        final_op = ours[index].final_op
+        if final_op == "Sigmoid":  # which is a softmax of the score and 0
+            found, wanted = (tf.stack([x, tf.zeros_like(x)], -1) for x in (found, wanted))
+        if final_op in (*_SQUASHING, "ArgMax"):
+            return softened_divergence(found, wanted)
+        if final_op:
+            variance = tf.math.reduce_variance(wanted) + 1e-12
+            return tf.reduce_mean(tf.square(found - wanted)) / variance
+        # The output counts by the fraction of its variation that is lost, whatever its scale.
+        emphasis = answers.emphasis(index, teacher.layouts[index], wanted)
+        # A masked logit stands for "never", and no grid reaches it.
+        errors = tf.where(tf.abs(wanted) < 1e8, found - wanted, 0.0) * np.float32(emphasis)
+        return tf.reduce_sum(tf.square(errors)) / (wanted.shape[:1].num_elements() or 1)
+
+    return make_distiller(
+        student.model,
+        functools.partial(_run, student, [ours[i].key for i in matched], Mode.TUNING),
+        functools.partial(_run, teacher.replay, [theirs[i].key for i in matched], Mode.FLOAT),
+        [functools.partial(loss, index) for index in matched],
+        "float32",
+    )
+
+
+def _find_scores(replay: Replay) -> dict[int, _Scores]:
+    """The scores of each output that has any, by the output's position."""
+    producers = {key: call for call in replay.calls for key in call.outputs}
+
+    def is_real(key: Key) -> bool:
+        return key in producers and producers[key].site.dtype == "float32"
+
+    def trace_back(output: Key) -> _Scores:
+        key, op = output, ""
+        while op not in _SQUASHING and (call := producers.get(key)) and call.reads:
+            if not (call.op.passes_on or call.site.op == "Quantize"):
+                if call.site.op not in _SQUASHING and is_real(key):
+                    break
+                op = call.site.op
+            key = call.reads[0]
+        return _Scores(key if op else output, op)
+
+    found = enumerate(map(trace_back, replay.outputs))
+    return {index: scores for index, scores in found if is_real(scores.key)}
+
+
+def _run(
+    replay: Replay, keys: Sequence[Key], mode: Mode, batch: Sequence[tf.Tensor], training: bool
+) -> list[tf.Tensor]:
+    """Run a model and return the tensors `keys`. `mode` takes the place of Keras's `training`."""
+    values: dict[Key, tf.Tensor] = {}
+    for call, _, results in replay.walk(batch, mode):
+        values.update(zip(call.outputs, (x.values for x in results), strict=True))
+    return [values[key] for key in keys]

@@ -1,1 +1,0 @@
-"""How `auto_quantize` trains a model toward its float original."""

@@ -1,0 +1,181 @@
+"""The optimizer of `fine_tuning.py`: Keras's Adam, with a natural unit for each variable.
+
+One learning rate cannot suit both a 2-bit kernel and an 8-bit one, nor a model whose channels were
+equalized. So Adam (Kingma and Ba 2015, arXiv:1412.6980) only proposes a direction, whose entries
+are at most about 1. A kernel's weight then moves by a fraction of its quantization step, and any
+other variable by a fraction of its own size.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kqat.core import compat
+from kqat.core.numerics.grid import Grid
+from kqat.layers.base import Mode, Signal
+from kqat.layers.linear import QuantizedLinear
+from kqat.layers.replay import Replay
+from kqat.tuning.kernel_edits import as_matrix, as_stored, stored_matrix
+
+_KERNEL_RATE = 0.008  # in quantization steps
+_GREATEST_FACTOR = 20.0  # on that rate, for a kernel whose codes matter less than the others'
+_OTHER_RATE = 0.005  # in units of a variable's size, times the relative error of the outputs
+_WARM_UP = 0.02  # as a fraction of the training steps
+# Keras's default epsilon, 1e-7, would swamp a gradient that is measured per quantization step.
+_ADAM_OPTIONS = {"learning_rate": 1.0, "beta_2": 0.995, "epsilon": 1e-16}
+# A weight whose best value lies between two codes flips to and fro, and would end on either by
+# chance. Late in the run, a pull toward the nearer code settles it.
+_PULL, _PULL_LATENESS = 3.0, 6
+_INSIDE = 0.999  # of the range: beyond it a weight would get no gradient, and never come back
+
+
+class _Adam:
+    """Keras's Adam for one gradient. It updates a scratch variable, and so shows its step.
+
+    Attributes:
+        direction: The latest step at a learning rate of 1. It points downhill.
+    """
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.direction = tf.Variable(tf.zeros(shape))
+        # The scratch variable belongs to no model, so Keras 3's Adam serves tf_keras models too.
+        self._optimizer = compat.KERASES[0].optimizers.Adam(**_ADAM_OPTIONS)
+        self._optimizer.build([self.direction])
+
+    def observe(self, gradient: tf.Tensor) -> None:
+        """Update `direction`. Entries of the gradient that are not finite count as 0."""
+        gradient = tf.where(tf.math.is_finite(gradient), gradient, 0.0)
+        self.direction.assign(tf.zeros_like(gradient))
+        self._optimizer.apply_gradients([(gradient, self.direction)])
+
+    @property
+    def gradient_size(self) -> tf.Tensor:
+        """The mean size of the recent gradients' entries, without Adam's bias correction."""
+        return tf.reduce_mean(tf.sqrt(self._optimizer.variables[-1]))  # the second moment
+
+
+class _Plain:
+    """A variable that moves at a fixed rate, which is a scalar or has the variable's shape."""
+
+    def __init__(self, variable: compat.Variable, rate: Any) -> None:
+        self.variable, self._rate = variable, np.float32(rate)
+        self._adam = _Adam(variable.shape)
+
+    def observe(self, gradient: tf.Tensor) -> None:
+        self._adam.observe(gradient)
+
+    def new_values(self, schedule: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
+        return tf.convert_to_tensor(self.variable) + schedule * self._rate * self._adam.direction
+
+
+class _Kernel:
+    """A kernel on one of kqat's grids. Its weights move in quantization steps.
+
+    The size of a step is learned too, by scaling a channel's weights together at `gain_rate`.
+    Where a batch normalization follows, its gamma does that instead.
+    """
+
+    def __init__(self, layer: Any, signals: list[Signal], gain_rate: float) -> None:
+        self._layer, self._signals, self._gain_rate = layer, signals, gain_rate
+        self.variable = layer.stored_kernel
+        matrix = np.abs(stored_matrix(layer))
+        # A grid follows its channel's extreme weight, and must not shift from under the others.
+        self._is_anchor = matrix == matrix.max(0)
+        self._axis = 0 if layer.rounder.per_channel else None
+        has_gamma = layer.norm is not None and layer.norm.scale and self._axis == 0
+        self.adam = _Adam(matrix.shape)
+        self._gain_adam = None if has_gamma else _Adam(matrix.max(self._axis).shape)
+
+    def _on_grid(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Each channel's quantization step, the weights in units of it, and their nearest codes."""
+        steps, highest = self._layer.kernel_steps(self._signals), self._layer.rounder.format.highest
+        units = tf.math.divide_no_nan(as_matrix(self._layer, self.variable), steps)
+        return steps, units, tf.clip_by_value(tf.round(units), -highest, highest)
+
+    def observe(self, gradient: tf.Tensor) -> None:
+        steps, _, codes = self._on_grid()
+        per_code = as_matrix(self._layer, gradient) * steps
+        self.adam.observe(per_code)
+        if self._gain_adam is not None:
+            self._gain_adam.observe(tf.reduce_sum(per_code * codes, self._axis))
+
+    def new_values(self, schedule: tf.Tensor, pull: tf.Tensor, usual_size: tf.Tensor) -> tf.Tensor:
+        """The kernel after this step. `usual_size` is `gradient_size` over all the kernels."""
+        layer, (steps, units, codes) = self._layer, self._on_grid()
+        # Where one code matters more than elsewhere, a chance change does more harm.
+        factor = tf.math.divide_no_nan(usual_size, self.adam.gradient_size)
+        rate = schedule * _KERNEL_RATE * tf.minimum(factor, _GREATEST_FACTOR)
+        units += rate * (self.adam.direction + pull * (codes - units))
+        limit = _INSIDE * layer.rounder.format.highest
+        moved = tf.clip_by_value(units, -limit, limit) * steps
+        moved = tf.where(self._is_anchor | (steps == 0), as_matrix(layer, self.variable), moved)
+        if self._gain_adam is not None:
+            moved *= 1 + schedule * self._gain_rate * self._gain_adam.direction
+        return as_stored(layer, moved)
+
+
+class ScaledAdam:
+    """Updates the weights of a calibrated model, with a warm-up and then a cosine decay.
+
+    Args:
+        replay: The model. Only the layers that its outputs depend on are trained.
+        error: The size of the outputs' error, relative to their variation. It sets the rate of
+            all variables but the kernels.
+        steps: How many training steps there will be.
+
+    Attributes:
+        variables: The TensorFlow variables that it updates.
+    """
+
+    def __init__(self, replay: Replay, error: float, steps: int) -> None:
+        rules: dict[int, _Plain | _Kernel] = {}
+        deployed = set(replay.deployed_calls())
+        for call, signals, results in replay.sample_walk(Mode.DEPLOYED):
+            if call in deployed:
+                for rule in _update_rules(call.layer, signals, results[0], _OTHER_RATE * error):
+                    rules.setdefault(id(rule.variable), rule)
+        self._rules, self._steps = list(rules.values()), steps
+        self.variables = [compat.as_tf_variable(rule.variable) for rule in self._rules]
+
+    def apply(self, gradients: Sequence[tf.Tensor | None], step: tf.Tensor) -> None:
+        """Take training step number `step`, a float that counts from 1.
+
+        `gradients` has an entry for each of `variables`. One whose entry is None stays as it is.
+        """
+        done = (step - 1) / self._steps
+        warmth = tf.minimum(step / (_WARM_UP * self._steps), 1.0)
+        schedule, pull = warmth * (1 + tf.cos(math.pi * done)) / 2, _PULL * done**_PULL_LATENESS
+        pairs = zip(self._rules, gradients, strict=True)
+        active = {rule: gradient for rule, gradient in pairs if gradient is not None}
+        for rule, gradient in active.items():
+            rule.observe(tf.convert_to_tensor(gradient))
+        sizes = {x: math.prod(x.variable.shape) for x in active if isinstance(x, _Kernel)}
+        usual = sum(x.adam.gradient_size * size / sum(sizes.values()) for x, size in sizes.items())
+        # A kernel's grid depends on other variables, so none changes until all values are known.
+        updates = [(rule.variable, rule.new_values(schedule, pull, usual)) for rule in active]
+        for variable, values in updates:
+            variable.assign(values if variable.constraint is None else variable.constraint(values))
+
+
+def _update_rules(
+    layer: Any, signals: list[Signal], result: Signal, rate: float
+) -> Iterator[_Plain | _Kernel]:
+    """Yield a rule for each variable of a layer. If a variable has two, the first one counts."""
+    if isinstance(layer, QuantizedLinear):
+        grid, norm = Grid.unpack(result.grid), layer.norm
+        deviation = float(grid.high - grid.low) / 8  # a range spans about 4 on each side
+        has_own_grid = not layer.custom and layer.rounder.symmetric and layer.linear.kind != "scale"
+        if layer.stored_kernel is not None and has_own_grid:
+            yield _Kernel(layer, signals, rate)
+        if norm is not None and norm.scale:
+            yield _Plain(norm.gamma, rate * np.abs(norm.gamma.numpy()))
+        if norm is not None and norm.center:
+            yield _Plain(norm.beta, rate * deviation)
+        if layer.stored_bias is not None:
+            yield _Plain(layer.stored_bias, rate * deviation * (norm is None))
+    for spec, variable in layer.own.entries if layer.own else ():
+        if spec.trainable:
+            yield _Plain(variable, rate * np.sqrt(np.mean(variable.numpy() ** 2)))
