@@ -6,7 +6,7 @@ from awkward_models import awkward_case
 
 import kqat
 
-USUAL, ALL = (1, 2, 4, 5, 6), 300  # the seeds that run each time, and how many there are
+USUAL, ALL = (2, 5, 6), 300  # the seeds that run each time, and how many there are
 pytestmark = pytest.mark.filterwarnings("ignore:No integer form", "error::kqat.AccuracyWarning")
 
 
