@@ -1,4 +1,7 @@
-"""`compare`: a quantized model or a file beside the float model."""
+"""The public call `compare`, which sets a quantized model or a file beside the float model.
+
+This module runs the two on the data. `kqat.analysis` judges their outputs.
+"""
 
 import os
 from typing import Any
@@ -9,37 +12,39 @@ from kqat.analysis.answers import Answers
 from kqat.analysis.comparison import Comparison, explained
 from kqat.analysis.reference import Reference, check_is_reference
 from kqat.analysis.sensitivity import Probe
-from kqat.api.verify import opened, output_layouts
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Sample
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike
+from kqat.formats.onnx_file import backend_for
 from kqat.layers.base import Mode
 from kqat.layers.replay import Replay
 
-_SAMPLE_SIZE = 256
-_DATA = "The data"
-_SUBJECT = "the quantized model"
+_SAMPLE_SIZE = 256  # the examples that are kept, to find the layers that cost most
+_DATA = "The data"  # how errors name the argument
 
 
 def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> Comparison:
     """Check that a quantized model or a file still gives the float model's answers.
 
-    Each output, and each part of a concatenated one, must keep 17 dB of what varies between the
-    examples. So must a small column beside large ones. Rare events count too, and so does the
-    difference of an output from an input that it follows. Integer outputs must be 90% equal.
-    No labels are needed.
+    No labels are needed. Each output must have a signal-to-noise ratio of at least 17 dB, where the
+    signal is what varies between the examples. That also holds for each part of a concatenated
+    output, and for a small column beside large ones. Rare events are checked too. If an output
+    closely follows an input, their difference is also checked. Integer outputs must be 90% equal.
 
     Args:
         model: The float model.
-        other: A quantized model, or the path of a `.tflite` or `.onnx` file. Only a model shows
-            which layers cost the outputs most.
-        data: Whatever `model.predict` takes. A hundred examples are enough.
+        other: A quantized model, or the path of a `.tflite` or `.onnx` file. Only with a model does
+            the result show which layers add most of the error.
+        data: Inputs, in any form that `model.predict` takes. A hundred examples are enough.
 
     Returns:
         A `Comparison`, which prints with its verdict first, and has `.ok`, `.to_dict()` and
         `.to_html(path)`.
+
+    Raises:
+        KqatError: If the file cannot be run, or the two models and the data do not fit each other.
     """
     check_is_reference(model)
     if isinstance(other, (str, os.PathLike)):
@@ -51,21 +56,24 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
     batches = feeding.batches(data, feeding.model_ports(other)[0], _DATA)
     batches = probe.sample.watching(probe.joined(batches))
     answers = reference.answers(probe, batches, Mode.DEPLOYED)
-    return explained(_SUBJECT, answers, probe, not answers.ok and reference.differs_from(probe))
+    has_drifted = not answers.ok and reference.differs_from(probe)
+    return explained("the quantized model", answers, probe, has_drifted)
 
 
 def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
-    file = opened(path)
-    layouts, answers = output_layouts(path, file), Answers()
-    ends = compat.ends(model)
+    """Run the float model and the file on each batch, and judge the file's outputs."""
+    backend = backend_for(path)
+    file = backend.open(path)
+    layouts = backend.output_layouts(path)[: len(file.outputs)]  # without a stream's states
+    answers, ends = Answers(), compat.ends(model)
     for x, _ in feeding.raw_batches(data, _DATA):
         ports = file.inputs if ends is None else feeding.ports(ends.inputs)
         batch = feeding.conformed(x, ports, _DATA)
         expected = Reference(model, x, len(layouts))(batch)
-        order = _matched(ports, [x.shape for x in batch], file.inputs)
+        order = _positions_in_file(ports, [x.shape for x in batch], file.inputs)
         found = tf.nest.flatten(file.predict([batch[order.index(i)] for i in range(len(batch))]))
         outputs = file.outputs if ends is None else feeding.ports(ends.outputs)
-        order = _matched(outputs, [y.shape for y in expected], file.outputs)
+        order = _positions_in_file(outputs, [y.shape for y in expected], file.outputs)
         answers.add([layouts[i] for i in order], batch, expected, [found[i] for i in order])
     result = Comparison(f"'{os.fspath(path)}'", answers.examples, answers.figures)
     if not result.ok:
@@ -76,10 +84,14 @@ def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
     return result
 
 
-def _matched(
+def _positions_in_file(
     ports: list[feeding.Port], shapes: list[tuple[int, ...]], theirs: list[feeding.Port]
 ) -> list[int]:
-    """The place of each port among a file's. Other tools than kqat reorder them."""
+    """Find the position of each of the model's inputs, or outputs, among the file's.
+
+    Other exporters than kqat reorder them. So they are paired by name if that is unambiguous, or
+    else by shape, or else in order.
+    """
     if len(ports) != len(theirs):
         raise KqatError(
             f"The model has {[p.name for p in ports]}, where the file has "

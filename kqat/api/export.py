@@ -1,4 +1,8 @@
-"""`export`: the arguments, the choice of format, and putting the file in place."""
+"""The public call `export`.
+
+It checks the arguments, has the format's writer in `kqat.formats` or `kqat.export_tflite` produce
+the bytes, and puts the file in place in one step.
+"""
 
 from numbers import Integral
 from pathlib import Path
@@ -33,45 +37,47 @@ def export(
     example: Any = None,
     streaming: bool = False,
 ) -> None:
-    """Write a quantized model in the format that the suffix names. It needs no data.
+    """Write a quantized model to a file, in the format that the suffix names. No data is needed.
 
     Args:
-        q: A quantized model whose ranges have seen data.
+        q: A quantized model that has been calibrated or trained, so that its ranges are set.
         path: Ends in `.tflite`, `.onnx`, `.pb` (a frozen GraphDef), or `.h` or `.cc` (a C array).
-        input_shape: Sizes for a model that leaves them open, without the batch axis. Give a list
-            or a dict of shapes for several inputs.
-        batch_size: None leaves the batch free.
-        io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs. The
-            default is "int8". It is "float32" for TensorRT, and for a model that does not round an
-            input or an output, as when its first or last layer is skipped.
-        target: "litert", "micro", "micro-compressed", "ethos-u" or "edgetpu", and for ONNX
-            "onnxruntime", "onnxruntime-vnni" or "tensorrt": store the weights in forms that run
-            there, and refuse what will not. The default is the target that `q` was made for, or
-            else the format's first.
-            A C array must run on TFLite Micro, unless this says "litert".
-        example: For a C file, the input of its self-test: whatever `model.predict` takes, of which
-            it uses the first. The default is noise.
-        streaming: Write a file that takes one frame a call, and that takes and gives its states.
-            Axis 1 of the model's input is time.
+        input_shape: Sizes for a model that leaves them open, without the batch axis. Give a list or
+            a dict of shapes for several inputs.
+        batch_size: The number of examples that the file takes at once. None allows any number.
+        io_dtype: "int8", "uint8" or "float32": the type of the real-valued inputs and outputs. The
+            default is "int8". It is "float32" for a `.pb` file and for TensorRT. It is also
+            "float32" for a model that does not round an input or an output, as when its first or
+            last layer is skipped.
+        target: Where the file will run. kqat stores the weights in forms that run there, and
+            refuses a model that will not run. TFLite has "litert", "micro", "micro-compressed",
+            "ethos-u" and "edgetpu". ONNX has "onnxruntime", "onnxruntime-vnni" and "tensorrt". The
+            default is the target that `q` was made for, or else the first in the format's list. A C
+            array must run on TFLite Micro, unless this says "litert".
+        example: For a C file, the input of its self-test, in any form that `model.predict` takes.
+            Only the first example is used. The default is noise.
+        streaming: Write a file that takes a frame at each call, or a few if the model has strides.
+            Its states are further inputs and outputs. Axis 1 of the model's input must be time.
+
+    Raises:
+        KqatError: If an argument is not valid, or a layer cannot be written in this format or for
+            this target. An earlier file at `path` is then left as it was.
     """
     replay, suffix = Replay(q), Path(path).suffix.lower()
     check_target_name(target)
-    device = _target_for(replay, target, suffix)
-    only_floats = suffix == ".pb" or (device is not None and DEVICES[device].is_symmetric)
-    if io_dtype is None:
-        io_dtype = (
-            "float32" if suffix == ".pb" else default_io_dtype(replay, DEVICES[device or LITERT])
-        )
-    io_dtype = (
-        np.dtype(io_dtype).name
-        if isinstance(io_dtype, (type, np.dtype))
-        else getattr(io_dtype, "name", io_dtype)
-    )
     if suffix not in SUFFIXES:
         raise KqatError(
             f"Cannot tell a format from the name '{path}'. End it in one of {', '.join(SUFFIXES)}; "
             "q.save() writes .keras files."
         )
+    chosen = _choose_target(replay, target, suffix)
+    device = DEVICES[chosen or LITERT]
+    if io_dtype is None:
+        io_dtype = "float32" if suffix == ".pb" else default_io_dtype(replay, device)
+    elif isinstance(io_dtype, (type, np.dtype)):
+        io_dtype = np.dtype(io_dtype).name
+    else:
+        io_dtype = getattr(io_dtype, "name", io_dtype)  # a tf.DType, or a string
     if io_dtype not in IO_DTYPES:
         raise KqatError(f"io_dtype={io_dtype!r} is not valid. Choose from {', '.join(IO_DTYPES)}.")
     if example is not None and suffix not in C_SUFFIXES:
@@ -83,8 +89,8 @@ def export(
             "A .pb file takes and gives floats, and runs in TensorFlow. Leave out target and "
             "io_dtype, or export to .tflite."
         )
-    if only_floats and suffix != ".pb" and io_dtype != "float32":
-        raise KqatError(f"A file for {device} takes and gives floats. Leave out io_dtype.")
+    if device.is_symmetric and io_dtype != "float32":
+        raise KqatError(f"A file for {chosen} takes and gives floats. Leave out io_dtype.")
     _check_streaming(replay, streaming, suffix, batch_size)
     inputs = feeding.model_ports(q)[0]
     shapes: list[Any] = feeding.shapes_for(input_shape, inputs)
@@ -101,18 +107,21 @@ def export(
         if suffix == ".pb":
             content = pb_bytes(replay, shapes, batch_size)
         elif suffix == ONNX_SUFFIX:
-            content = onnx_bytes(replay, form, device or ONNX_RUNTIME)
+            content = onnx_bytes(replay, form, chosen or ONNX_RUNTIME)
         elif suffix in C_SUFFIXES:
-            content = c_bytes(replay, form, device, Path(path), example, target == LITERT)
+            content = c_bytes(replay, form, chosen, Path(path), example, target == LITERT)
         else:
-            content = tflite_bytes(replay, form, device)
+            content = tflite_bytes(replay, form, chosen)
         temporary.write_bytes(content)
 
 
-def _target_for(replay: Replay, target: str | None, suffix: str) -> str | None:
-    """The one given, or else the model's own if that reads this format."""
+def _choose_target(replay: Replay, target: str | None, suffix: str) -> str | None:
+    """Return the target that was given, or else the model's own if that reads this format.
+
+    None leaves the choice to the format's writer.
+    """
     name = target or replay.target
-    if name is None or suffix not in SUFFIXES or suffix == ".pb":
+    if name is None or suffix == ".pb":
         return None
     device = DEVICES[name]
     if device.reads_onnx == (suffix == ONNX_SUFFIX):
@@ -131,6 +140,7 @@ def _target_for(replay: Replay, target: str | None, suffix: str) -> str | None:
 
 
 def _check_streaming(replay: Replay, streaming: bool, suffix: str, batch_size: int | None) -> None:
+    """Refuse `streaming` where it cannot work, and require it for a stateful model."""
     if not isinstance(streaming, bool):
         raise KqatError(f"streaming={streaming!r} is not valid. Give True or False.")
     if streaming and (suffix == ".pb" or batch_size != 1):

@@ -1,4 +1,8 @@
-"""Adding tensors and operators to a file, for a fixed or a free batch size."""
+"""Adding tensors and operators to a file, for a fixed or a free batch size.
+
+A free batch is one whose size the file leaves open. `Builder` has what all formats share. Each back
+end subclasses it with the few operators that the code in this package needs between layers.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,28 +19,35 @@ from kqat.core.tensor_format import TensorFormat
 from kqat.formats.deployed.content import FREE, RESHAPE, File, Operator, Subgraph, Tensor, packed
 from kqat.ir.names import Names
 
-# A free batch is told from a constant by running the model at both of these sizes.
+# For a free batch, the model runs at both of these batch sizes. Whatever differs between the two
+# runs depends on the batch size, and is taken to be linear in it.
 PROBE_SIZES = (1, 3)
-# What those two suggest of sizes and slices is then checked at these, without any data.
+# That assumption is then checked at these batch sizes, on shapes and slices alone.
 CHECKED_SIZES = (2, 4, 7, 1021)
 
 
 class Fixed(NamedTuple):
-    """An operand that does not depend on the data's values, at each probed batch size."""
+    """An operand that does not depend on the data's values, such as a weight or a shape.
+
+    Attributes:
+        samples: Its value at each of `PROBE_SIZES`, or just one value if the batch size is fixed.
+    """
 
     samples: Sequence[np.ndarray]
 
     @property
     def value(self) -> np.ndarray:
+        """The value at the fixed batch size, or at a batch of 1."""
         return self.samples[0]
 
     @property
     def follows_batch(self) -> bool:
+        """Whether the value depends on the batch size."""
         small, large = self.samples[0], self.samples[-1]
         return not np.array_equal(small, large, equal_nan=small.dtype.kind == "f")
 
     def at(self, batch_size: int) -> np.ndarray:
-        """Its value at another size, if it grows evenly with the batch."""
+        """Extrapolate the value to another batch size, assuming that it is linear in that."""
         if not self.follows_batch:
             return self.value
         small, large = np.float64(self.samples[0]), np.float64(self.samples[-1])
@@ -45,7 +56,12 @@ class Fixed(NamedTuple):
 
 
 def with_shapes(tensor: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
-    """A new tensor like `tensor`, from its shape at each probed batch size."""
+    """Copy a tensor with a new shape.
+
+    Args:
+        tensor: Gives everything but the shape.
+        shapes: The shape at each probed batch size. A size that differs between them becomes FREE.
+    """
     sizes = tuple(a if a == b else FREE for a, b in zip(shapes[0], shapes[-1], strict=True))
     return replace(tensor, shape=tuple(shapes[0]), signature=sizes if FREE in sizes else None)
 
@@ -53,15 +69,18 @@ def with_shapes(tensor: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
 class Builder(ABC):
     """A file that is being written.
 
+    A method that takes an `output` adds the operators that compute that tensor, and returns it. A
+    `role` is the last part of a new tensor's name, as in "conv/bias".
+
     Attributes:
         file: Its content so far.
         graph: The subgraph that new operators go into.
         names: The tensors' names that are taken.
-        device: The target whose forms it stores the kernels in.
-        layer: The layer being lowered. New tensors, operators and errors carry its name.
+        device: The target, which decides how kernels are stored.
+        layer: The name of the layer being lowered. New tensors, operators and errors carry it.
     """
 
-    kind_of_file: str  # for errors
+    kind_of_file: str  # how errors name the format, such as "a .tflite file"
 
     def __init__(self, device: Device) -> None:
         self.file = File([Subgraph()])
@@ -69,7 +88,7 @@ class Builder(ABC):
         self.names = Names()
         self.device = device
         self.layer = ""
-        self._batch: Tensor | None = None
+        self._batch: Tensor | None = None  # the batch size, once this subgraph has computed it
 
     @contextmanager
     def inside(self, graph: Subgraph) -> Iterator[None]:
@@ -82,31 +101,43 @@ class Builder(ABC):
             self.graph, self._batch, self.layer = outer
 
     def refusal(self, reason: str) -> KqatError:
-        """The error for a layer that cannot be written."""
+        """Make the error for the current layer, which cannot be written for this reason."""
         return KqatError(f"Layer '{self.layer}' cannot be written to {self.kind_of_file}: {reason}")
 
     def batch_refusal(self, reason: str = "it depends on the batch size") -> KqatError:
-        """The error for a layer that would not be right at every size of a free batch."""
+        """Make the error for a layer that would not be right at every size of a free batch."""
         return self.refusal(f"{reason}. Export with a fixed batch_size.")
 
     def plain_type(self, dtype: str) -> str:
-        """The type in which the file holds integers that have this one in the model."""
+        """Return the file's type for unquantized values that have `dtype` in the model."""
         return "int32" if dtype == "int64" and not self.device.has_int64 else dtype
 
     def on_grid(self, name: str, packed_grid: Any, codes: TensorFormat) -> Tensor:
-        """A scalar of the file that holds codes of this grid."""
+        """Make a scalar tensor with a grid, to which the caller then gives a shape.
+
+        Args:
+            name: Its full name.
+            packed_grid: The grid as the layers pass it on, which `Grid.unpack` reads.
+            codes: Its format. Up to 8 bits are held as int8, and more as int16.
+        """
         grid = Grid.unpack(packed_grid)
-        scale, zero = (
-            np.array([grid.scale], "float32"),
-            np.array([zero_point(grid, codes)], "int64"),
-        )
+        scale = np.array([grid.scale], "float32")
+        zero = np.array([zero_point(grid, codes)], "int64")
         return Tensor(name, (), "int8" if codes.bits <= 8 else "int16", None, scale, zero)
 
     def name(self, role: str) -> str:
+        """Claim a new name for a tensor of the current layer."""
         return self.names.claim(f"{self.layer}/{role}")
 
     def like(self, tensor: Tensor, role: str, **changes: Any) -> Tensor:
-        """An intermediate tensor. An `open_shape` is taken from `tensor`'s number of elements."""
+        """Make an intermediate tensor with the type, grid and shape of another.
+
+        Args:
+            tensor: The one to copy. Its data is left out.
+            role: The last part of the new name.
+            **changes: Fields to replace. `open_shape` sets both the shape and the signature. One
+                FREE size in it is worked out from the number of elements, as in a reshape.
+        """
         if "open_shape" in changes:
             sizes = tuple(changes.pop("open_shape"))
             known = int(np.prod([size for size in sizes if size != FREE]))
@@ -116,7 +147,7 @@ class Builder(ABC):
         return replace(tensor, name=self.name(role), data=None, **changes)
 
     def resized(self, tensor: Tensor, role: str, sizes: Mapping[int, int]) -> Tensor:
-        """An intermediate tensor with other sizes on some axes."""
+        """Make an intermediate tensor like `tensor`, with the new `sizes` given by axis."""
 
         def changed(shape: Sequence[int]) -> tuple[int, ...]:
             return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
@@ -125,21 +156,26 @@ class Builder(ABC):
         return self.like(tensor, role, shape=changed(tensor.shape), signature=signature)
 
     def constant(self, role: str, values: Any, dtype: str = "int32", **grid: Any) -> Tensor:
+        """Make a constant of these values or codes. `grid` has any further fields of `Tensor`."""
         array = np.asarray(values)
         return Tensor(self.name(role), array.shape, dtype, data=packed(array, dtype), **grid)
 
     def codes_like(self, tensor: Tensor, role: str, codes: Any) -> Tensor:
-        """A constant of these codes, with the type and the grid of `tensor`."""
+        """Make a constant of these codes, with the type and the grid of `tensor`."""
         grid = {"scale": tensor.scale, "zero_point": tensor.zero_point}
         return self.constant(role, codes, tensor.dtype, **grid)
 
     def reshaped(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Return `x` in another shape, which may have one FREE size. A constant is just copied."""
         if x.data is not None:
             return replace(self.like(x, "constant", open_shape=sizes), data=x.data)
         return self.reshape(x, self.like(x, "reshaped", open_shape=sizes))
 
     def sizes(self, role: str, operand: Fixed) -> Tensor:
-        """Integers such as a target shape. The file computes those that follow the batch."""
+        """Make a tensor of integers, such as a target shape.
+
+        It is a constant, unless it depends on the batch size. The file then computes it.
+        """
         if not operand.follows_batch:
             return self.constant(role, operand.value)
         small, large = operand.samples
@@ -149,7 +185,15 @@ class Builder(ABC):
         return self.from_batch_size(role, slope, small - slope * PROBE_SIZES[0])
 
     def repeated(self, row: Tensor, operand: Fixed) -> Tensor:
-        """`row`, which holds the operand for one example, once for each example of the batch."""
+        """Repeat the constant `row` for each example, if `operand` has a row for each.
+
+        Args:
+            row: The operand at a batch of 1, as the file holds it.
+            operand: Its values at each probed batch size.
+
+        Raises:
+            KqatError: If the operand depends on the batch size in any other way.
+        """
         if not operand.follows_batch:
             return row
         small, large = operand.samples
@@ -160,25 +204,27 @@ class Builder(ABC):
         return self.broadcast(row, target, with_shapes(self.like(row, "repeated"), shapes))
 
     def zeros(self, output: Tensor) -> Tensor:
-        """Fill a tensor whose first axis is the batch, from a constant of one value."""
+        """Fill `output`, whose first axis is the batch, with the code of zero."""
         zero = self.codes_like(output, "zero", output.codes(np.zeros(1)))
         sizes = PROBE_SIZES if output.signature else output.shape[:1]
         shape = self.sizes("shape", Fixed([np.array([n, *output.shape[1:]]) for n in sizes]))
         return self.broadcast(zero, shape, output)
 
     def last_steps(self, rows: Tensor, output: Tensor) -> Tensor:
-        """The last of each example's rows."""
+        """Pick each example's last step from `rows`, whose first axis is examples times steps."""
         steps, size = rows.shape[0] // output.shape[0], int(np.prod(rows.shape[1:]))
         clips = self.reshaped(rows, (FREE, steps, size))
         last = self.slice(clips, [0, steps - 1, 0], self.resized(clips, "last", {1: 1}))
         return self.reshape(last, output)
 
     def joined(self, parts: Sequence[Tensor], axis: int, output: Tensor) -> Tensor:
+        """Concatenate one or more parts along an axis."""
         if len(parts) == 1:
             return self.reshape(parts[0], output)
         return self.concatenate(parts, axis, output)
 
     def reshape(self, x: Tensor, output: Tensor) -> Tensor:
+        """Reshape `x` to the shape of `output`, which may have at most one FREE size."""
         if output.open_shape.count(FREE) > 1:
             raise self.batch_refusal("two of its sizes follow the batch")
         target = self.constant("shape", np.array(output.open_shape, np.int32))
@@ -186,31 +232,45 @@ class Builder(ABC):
         return output
 
     def requantized(self, x: Tensor, output: Tensor) -> Tensor:
-        """`converted`, between two grids of any width."""
+        """Move `x` to the grid of `output`. Unlike in `converted`, any two widths are allowed."""
         return self.converted(x, output)
 
-    # What joins the layers, in the back end's own operators. Each returns its result.
+    # Each back end supplies these in its own operators. Those that take an `output` return it.
 
     @abstractmethod
-    def slice(self, x: Tensor, begin: Sequence[int], output: Tensor) -> Tensor: ...
+    def slice(self, x: Tensor, begin: Sequence[int], output: Tensor) -> Tensor:
+        """Cut out the block of `x` that starts at `begin` and has the shape of `output`."""
 
     @abstractmethod
-    def concatenate(self, parts: Sequence[Tensor], axis: int, output: Tensor) -> Tensor: ...
+    def concatenate(self, parts: Sequence[Tensor], axis: int, output: Tensor) -> Tensor:
+        """Concatenate two or more parts along an axis."""
 
     @abstractmethod
-    def broadcast(self, x: Tensor, shape: Tensor, output: Tensor) -> Tensor: ...
+    def broadcast(self, x: Tensor, shape: Tensor, output: Tensor) -> Tensor:
+        """Broadcast `x` to the sizes that the tensor `shape` holds."""
 
     @abstractmethod
-    def select(self, flag: Tensor, if_true: Tensor, if_false: Tensor, output: Tensor) -> Tensor: ...
+    def select(self, flag: Tensor, if_true: Tensor, if_false: Tensor, output: Tensor) -> Tensor:
+        """Choose each value from `if_true` or `if_false`, by a boolean `flag` that broadcasts."""
 
     @abstractmethod
     def converted(self, x: Tensor, output: Tensor, limits: Clamp = NO_CLAMP) -> Tensor:
-        """The values of `x` on the grid of `output`. Either may be a float."""
+        """Put the values of `x` on the grid of `output`. Either may be a float.
+
+        `limits` are real bounds for the result, where its type would allow more than its grid.
+        """
 
     @abstractmethod
     def from_batch_size(self, role: str, slope: np.ndarray, offset: np.ndarray) -> Tensor:
-        """The integers `slope * batch size + offset`."""
+        """Compute the integers `slope * batch size + offset` when the file runs."""
 
     @abstractmethod
     def has_run(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """For a state that starts at 0: its next value, which is 1, and whether it is 1 already."""
+        """Tell the first call of a streaming file from the later ones.
+
+        Args:
+            state: One int8 value that starts at 0.
+
+        Returns:
+            The state's next value, which is 1, and a boolean that says whether it is 1 already.
+        """

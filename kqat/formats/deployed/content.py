@@ -1,4 +1,8 @@
-"""A file's content, in any format, as plain objects that refer to each other."""
+"""The content of a file in any format, as plain objects that refer to each other.
+
+A back end builds these records when it exports a model, and then encodes them. It decodes a file
+into the same records to run, inspect or verify it.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,30 +18,45 @@ this number whenever a change gives the same model other operators, tensor names
 constants, in any format. `verify` can then tell a file of another release from a bad one.
 """
 
-FREE = -1  # a size that follows the batch
-RESHAPE = "RESHAPE"  # the kind of operator that the passes over any graph know
-# Folding on another processor can move a scale by a unit in the last place.
+FREE = -1  # in a shape, a size that depends on the batch size
+RESHAPE = "RESHAPE"  # the kind of a reshape, which is the same in every back end
+# The relative difference up to which two scales count as equal. Folding batch normalization on
+# another processor can move a scale by a unit in the last place.
 SCALE_TOLERANCE = 2.0**-22
 PACKED_BITS = {"int4": 4, "int2": 2}  # the types that NumPy lacks
 
 
 @dataclass(eq=False)
 class Tensor:
-    """An activation, or a constant if it has `data`. `axis` is that of a per-channel grid."""
+    """An activation, or a constant if it has `data`. Tensors compare by identity.
+
+    Attributes:
+        name: Its name in the file.
+        shape: Its sizes. If the batch is free, these are the sizes at a batch of 1.
+        dtype: NumPy's name for the type, or a key of `PACKED_BITS`.
+        signature: The shape with FREE for each size that depends on the batch. None if none does.
+        scale: A float32 vector, with one entry or one for each channel. None if there is no grid.
+        zero_point: An integer vector of the same length. None if there is no grid.
+        axis: The axis of the channels, if each has its own scale.
+        data: A constant's bytes, as the function `packed` lays them out.
+        is_variable: Whether the runtime keeps its values from one run to the next.
+        decoded_bits: The width in which a constant is stored, if an operator has to unpack it.
+    """
 
     name: str
     shape: tuple[int, ...]
-    dtype: str  # NumPy's name, or one of PACKED_BITS
-    signature: tuple[int, ...] | None = None  # the shape with FREE sizes, if it has any
-    scale: Any = None  # arrays, with one entry or one for each channel; None without a grid
+    dtype: str
+    signature: tuple[int, ...] | None = None
+    scale: Any = None
     zero_point: Any = None
     axis: int = 0
     data: bytes | None = None
     is_variable: bool = False
-    decoded_bits: int | None = None  # the width in which it is stored, if an operator unpacks it
+    decoded_bits: int | None = None
 
     @property
     def open_shape(self) -> tuple[int, ...]:
+        """The shape, with FREE for each size that depends on the batch."""
         return self.signature or self.shape
 
     @property
@@ -51,17 +70,21 @@ class Tensor:
         return -(-int(np.prod(self.shape)) * int(digits or 8) // 8)
 
     def array(self) -> np.ndarray:
+        """Return a constant's codes or values, in its shape."""
         assert self.data is not None
         return unpacked(self.data, self.dtype)[: int(np.prod(self.shape))].reshape(self.shape)
 
     def real(self, codes: np.ndarray) -> np.ndarray:
-        """The values that this activation's codes stand for."""
+        """Dequantize codes on this tensor's per-tensor grid. With no grid, they pass unchanged."""
         if self.scale is None or self.zero_point is None:
             return codes
         return (codes.astype(np.float32) - np.float32(self.zero_point[0])) * self.scale[0]
 
     def codes(self, values: np.ndarray) -> np.ndarray:
-        """Real values as this activation holds them, rounded as in training."""
+        """Quantize real values to this tensor's per-tensor grid, rounding as training does.
+
+        If the tensor has no grid, the values are only cast to its type.
+        """
         if self.scale is None or self.zero_point is None:
             return np.asarray(values).astype(self.dtype)
         units = np.floor(np.float32(values) * (1 / self.scale[0]) + 0.5) + self.zero_point[0]
@@ -70,7 +93,13 @@ class Tensor:
 
 
 def packed(values: np.ndarray, dtype: str) -> bytes:
-    """A constant's bytes. Narrow values share one, the first in its lowest bits."""
+    """Encode an array as the bytes of a constant.
+
+    Args:
+        values: An array of any shape, whose values fit the type.
+        dtype: NumPy's name for the type, or a key of `PACKED_BITS`. Values of those narrow types
+            share a byte, with the first in its lowest bits. Zeros fill the last byte.
+    """
     if dtype not in PACKED_BITS:
         return np.ascontiguousarray(values, dtype).tobytes()
     bits = PACKED_BITS[dtype]
@@ -81,7 +110,10 @@ def packed(values: np.ndarray, dtype: str) -> bytes:
 
 
 def unpacked(data: bytes, dtype: str) -> np.ndarray:
-    """The reverse, as a flat array that includes any padding."""
+    """Decode the bytes that `packed` gives into a flat array, which includes any padding.
+
+    Values of a narrow type come back as int8.
+    """
     if dtype not in PACKED_BITS:
         return np.frombuffer(data, dtype)
     bits = PACKED_BITS[dtype]
@@ -91,21 +123,36 @@ def unpacked(data: bytes, dtype: str) -> np.ndarray:
 
 @dataclass(eq=False)
 class Operator:
-    """One operator of the layer named `layer`. `in_island` is True if that is kept in float."""
+    """One operator of a file. Operators compare by identity.
 
-    kind: str  # in its back end's terms
+    Attributes:
+        kind: What it computes, in its back end's terms, such as "CONV_2D".
+        inputs: Its operands. None stands for an optional one that is left out.
+        outputs: Its results.
+        options: Its attributes, in its back end's terms.
+        version: TFLite's version of the operator. For one that kqat writes, this is None until the
+            file is complete.
+        layer: The name of the quantized model's layer that it belongs to.
+        in_island: Whether that layer is kept in float.
+        custom: Its name, if its kind is "CUSTOM".
+        source: The schema's object, for an operator that was read from a file.
+        intermediates: Empty tensors that state the inner grids of a fused kernel.
+    """
+
+    kind: str
     inputs: list[Tensor | None]
     outputs: list[Tensor]
-    options: Any = None  # likewise
-    version: int | None = None  # until the file is whole, for an operator that kqat writes
+    options: Any = None
+    version: int | None = None
     layer: str = ""
     in_island: bool = False
-    custom: str | None = None  # its name, if its kind is "CUSTOM"
-    source: Any = None  # the schema's object for an operator that was read from a file
-    intermediates: Sequence[Tensor] = ()  # empty tensors, which state a fused kernel's inner grids
+    custom: str | None = None
+    source: Any = None
+    intermediates: Sequence[Tensor] = ()
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The operands that are present, and then the results."""
         return [tensor for tensor in (*self.inputs, *self.outputs) if tensor is not None]
 
 
@@ -118,24 +165,31 @@ class Subgraph:
     operators: list[Operator] = field(default_factory=list)
 
     def tensors(self) -> list[Tensor]:
+        """List every tensor once, in the order of first use."""
         used = (x for op in self.operators for x in (*op.tensors, *op.intermediates))
         return list(dict.fromkeys([*self.inputs, *used, *self.outputs]))
 
     def merge_reshapes(self) -> dict[Tensor, Tensor]:
-        """Let no reshape read another, nor undo one. Returns what each result was made from."""
+        """Make each reshape read the start of its chain, and bypass those that change nothing.
+
+        This only rewires operands. `prune` then drops the reshapes that nothing reads.
+
+        Returns:
+            For the result of each reshape, the tensor that its chain starts from.
+        """
         origins: dict[Tensor, Tensor] = {}
-        idle: dict[Tensor | None, Tensor] = {}
+        undone: dict[Tensor | None, Tensor] = {}
         for operator in self.operators:
-            operator.inputs = [idle.get(x, x) for x in operator.inputs]
+            operator.inputs = [undone.get(x, x) for x in operator.inputs]
             if operator.kind == RESHAPE and not operator.in_island:
                 x, y = operator.tensors[0], operator.outputs[0]
                 operator.inputs[0] = origins[y] = origins.get(x, x)
                 if origins[y].open_shape == y.open_shape:
-                    idle[y] = origins[y]
+                    undone[y] = origins[y]
         return origins
 
     def prune(self) -> None:
-        """Drop the operators that no output depends on."""
+        """Drop the operators that no output depends on, except those of float layers."""
         needed, kept = set(self.outputs), []
         for operator in reversed(self.operators):
             if operator.in_island or needed.intersection(operator.outputs):
@@ -146,16 +200,20 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class Stream:
-    """How a streaming file takes a clip. Its inputs and outputs end in the states.
+    """How a streaming file takes a clip, which is a whole sequence of frames.
+
+    The file's inputs and outputs are the model's, followed by the states. This record is stored in
+    the file's metadata, so its field names cannot change.
 
     Attributes:
-        states: How many those are.
-        clip: The frames of the clips that the model takes. None if it takes any number.
-        inputs: For each of the model's, whether its axis 1 is time.
-        outputs: For each of the model's, its axis of time. None if it answers for the whole clip.
-        lengths: For each, its size on that axis in such a clip.
-        kept: The states that a stateful model keeps from one batch to the next.
-        batch: That model's batch size.
+        states: The number of states.
+        clip: The number of frames in the model's clips. None if it takes any number.
+        inputs: For each input of the model, whether its axis 1 is time.
+        outputs: For each output of the model, its axis of time. None for an output that sums up the
+            whole clip.
+        lengths: For each output, its size on that axis for a clip of `clip` frames, or None.
+        kept: The indices of the states that a stateful model keeps from one batch to the next.
+        batch: The batch size of a stateful model, or 0 for any other.
     """
 
     states: int
@@ -169,11 +227,19 @@ class Stream:
 
 @dataclass
 class File:
-    """The first subgraph is the model. Others are parts of its loops.
+    """The content of one exported file.
 
-    `target` is the one that kqat wrote it for, and `least_release` the oldest runtime for it.
-    `lowering_version` is the `LOWERING_VERSION` of the kqat that wrote it. Each of the three is
-    None if the file does not say.
+    Attributes:
+        subgraphs: The model, and then the parts of its loops.
+        input_names: The names by which a caller gives the inputs.
+        output_names: The names of the outputs.
+        producer: The program that wrote it.
+        target: The name of the target that kqat wrote it for. None if the file does not say.
+        least_release: The oldest release of the runtime that runs it. None if the file does not
+            say.
+        stream: How it takes a clip. None unless it is a streaming file.
+        lowering_version: The `LOWERING_VERSION` of the kqat that wrote it. None if the file does
+            not say, as with other producers and the earliest releases.
     """
 
     subgraphs: list[Subgraph]
@@ -199,5 +265,10 @@ class File:
 
 
 def for_kinds(kinds: str, entry: Any) -> dict[str, Any]:
-    """A part of a table of operators: the same entry for each of these space-separated kinds."""
+    """Make the rows of a table of operators that share one entry.
+
+    Args:
+        kinds: The keys, separated by spaces.
+        entry: The value for each of them.
+    """
     return dict.fromkeys(kinds.split(), entry)

@@ -1,10 +1,9 @@
-"""The findings of `inspect`."""
+"""The result of `kqat.inspect`, and the helpers with which each back end fills it in."""
 
-import dataclasses
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,26 +16,28 @@ _TIMING_SECONDS = 0.5
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
-    """What a file holds.
+    """What a file holds. It prints as tables.
 
     Attributes:
         bytes: The file's size.
-        operators: How many there are of each kind.
-        types: How many tensors there are of each type. ONNX's floats between a DequantizeLinear and
-            a QuantizeLinear do not count.
-        inputs: For each, its `name`, `dtype`, `shape`, `scale` and `zero_point`.
-        outputs: Likewise.
-        latency_ms: The median of a run on one thread of XNNPACK or ONNX Runtime. None if that
-            cannot run it.
+        operators: The number of operators of each kind.
+        types: The number of tensors of each type. In ONNX, the floats between a DequantizeLinear
+            and a QuantizeLinear do not count.
+        inputs: For each input, its `name`, `dtype`, `shape`, `scale` and `zero_point`.
+        outputs: For each output, the same keys as for an input.
+        latency_ms: The median time of a run on one thread of XNNPACK or ONNX Runtime. None if the
+            runtime cannot run the file.
         macs: The multiply-accumulates of a run, in convolutions and matrix products.
-        arena_bytes: The memory that TFLite Micro's reference kernels need. None if it lacks one of
-            the operators, or a loop has sizes that change.
-        layers: For each, its `name`, `operators`, the type of its `weights`, the `bytes` of its
-            constants and their scales, and its `macs`.
-        target: The one that kqat wrote it for, if it says.
-        min_runtime_version: The oldest TensorFlow, from 2.14 on, whose interpreter runs it right.
-        runs_on: The same in words, with what in the file needs that release.
-        kernels: For an ONNX file, the operators that ONNX Runtime makes of it here.
+        arena_bytes: The working memory that TFLite Micro's reference kernels need. None for ONNX,
+            if TFLite Micro lacks one of the operators, or if a loop has sizes that change.
+        layers: For each layer, its `name`, its `operators`, the type of its `weights`, the `bytes`
+            of its constants and their scales, and its `macs`.
+        target: The target that kqat wrote the file for. None if the file does not say.
+        min_runtime_version: The oldest TensorFlow, from 2.14 on, whose interpreter runs the file
+            correctly. Empty for ONNX.
+        runs_on: The runtime that the file needs, in words, with the reason for that release.
+        kernels: For an ONNX file, the number of operators of each kind after ONNX Runtime has fused
+            them on this machine.
     """
 
     bytes: int
@@ -47,11 +48,11 @@ class Inspection:
     latency_ms: float | None
     macs: int = 0
     arena_bytes: int | None = None
-    layers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    layers: list[dict[str, Any]] = field(default_factory=list)
     target: str | None = None
     min_runtime_version: str = ""
     runs_on: str = ""
-    kernels: dict[str, int] = dataclasses.field(default_factory=dict)
+    kernels: dict[str, int] = field(default_factory=dict)
 
     @property
     def integer_only(self) -> bool:
@@ -60,62 +61,58 @@ class Inspection:
 
     @property
     def headline(self) -> str:
-        """Its size, its work and its memory, in one line."""
+        """The file's size, multiply-accumulates and working memory, in one line."""
         kind = "integer only" if self.integer_only else "holds floats"
-        arena = (
-            f", an arena of {self.arena_bytes / 1000:,.1f} kB on TFLite Micro"
-            if self.arena_bytes
-            else ""
-        )
-        return f"{self.bytes / 1000:,.1f} kB, {kind}, {self.macs:,} multiply-accumulates{arena}"
+        text = f"{self.bytes / 1000:,.1f} kB, {kind}, {self.macs:,} multiply-accumulates"
+        if self.arena_bytes:
+            text += f", an arena of {self.arena_bytes / 1000:,.1f} kB on TFLite Micro"
+        return text
 
     def to_dict(self) -> dict[str, Any]:
-        """All of it, as data that JSON can hold."""
-        return {**dataclasses.asdict(self), "integer_only": self.integer_only}
+        """Return every attribute, as data that JSON can hold."""
+        return {**asdict(self), "integer_only": self.integer_only}
 
     def __repr__(self) -> str:
-        ends = [
-            [
-                role,
-                e["name"],
-                e["dtype"],
-                str(e["shape"]),
-                *(f"{e[k]:.6g}" if e["scale"] else "" for k in ("scale", "zero_point")),
-            ]
-            for role, group in (("input", self.inputs), ("output", self.outputs))
-            for e in group
-        ]
-        speed = (
-            "The runtime cannot run it here"
-            if self.latency_ms is None
-            else f"{self.latency_ms:.3g} ms a run on one thread"
-        )
-        layers = [
-            [
-                x["name"],
-                " ".join(dict.fromkeys(x["operators"])),
-                x["weights"] or "",
-                f"{x['bytes']:,}",
-                f"{x['macs']:,}",
-            ]
-            for x in self.layers
-        ]
-        kernels = [[kind, str(count)] for kind, count in self.kernels.items()]
+        speed = "The runtime cannot run it here"
+        if self.latency_ms is not None:
+            speed = f"{self.latency_ms:.3g} ms a run on one thread"
+        ports = [_port_row("input", x) for x in self.inputs]
+        ports += [_port_row("output", y) for y in self.outputs]
         rest = self.bytes - sum(x["bytes"] for x in self.layers)
+        layers = list(map(_layer_row, self.layers))
         layers.append(["(the graph and its names)", "", "", f"{rest:,}", ""])
-        return "\n\n".join(
-            [
-                f"{self.headline}\n{speed}\nNeeds {self.runs_on}",
-                table(["", "Name", "Type", "Shape", "Scale", "Zero point"], ends),
-                table(["Layer", "Operators", "Weights", "Bytes", "MACs"], layers),
-                table(["Operator", "Count"], [[k, str(n)] for k, n in self.operators.items()]),
-                table(["Tensor type", "Count"], [[k, str(n)] for k, n in self.types.items()]),
-                *[table(["Runs as", "Count"], kernels)] * bool(kernels),
-            ]
-        )
+        parts = [
+            f"{self.headline}\n{speed}\nNeeds {self.runs_on}",
+            table(["", "Name", "Type", "Shape", "Scale", "Zero point"], ports),
+            table(["Layer", "Operators", "Weights", "Bytes", "MACs"], layers),
+            _count_table("Operator", self.operators),
+            _count_table("Tensor type", self.types),
+        ]
+        if self.kernels:
+            parts.append(_count_table("Runs as", self.kernels))
+        return "\n\n".join(parts)
+
+
+def _port_row(role: str, port: dict[str, Any]) -> list[str]:
+    grid = [f"{port[key]:.6g}" if port["scale"] else "" for key in ("scale", "zero_point")]
+    return [role, port["name"], port["dtype"], str(port["shape"]), *grid]
+
+
+def _layer_row(layer: dict[str, Any]) -> list[str]:
+    kinds, weights = " ".join(dict.fromkeys(layer["operators"])), layer["weights"] or ""
+    return [layer["name"], kinds, weights, f"{layer['bytes']:,}", f"{layer['macs']:,}"]
+
+
+def _count_table(title: str, counts: dict[str, int]) -> str:
+    return table([title, "Count"], [[kind, str(count)] for kind, count in counts.items()])
 
 
 def described(name: str, tensor: Tensor) -> dict[str, Any]:
+    """Make the entry of `Inspection.inputs` or `Inspection.outputs` for a tensor with this name.
+
+    A size that depends on the batch is -1. The scale and the zero point are None if there is no
+    grid.
+    """
     has_grid = tensor.scale is not None and tensor.zero_point is not None
     return {
         "name": name,
@@ -127,7 +124,7 @@ def described(name: str, tensor: Tensor) -> dict[str, Any]:
 
 
 def median_milliseconds(run: Callable[[], Any]) -> float:
-    """Of the runs that fit in half a second."""
+    """Time a function: call it for half a second, from 3 to 1,000 times, and return the median."""
     times: list[float] = []
     while len(times) < 3 or (sum(times) < _TIMING_SECONDS and len(times) < 1000):
         start = time.perf_counter()

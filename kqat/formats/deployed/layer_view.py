@@ -1,4 +1,8 @@
-"""One call of a quantized layer as it is deployed: its operands, numbers, shapes and grids."""
+"""One call of a quantized layer as it is deployed: its operands, weights, shapes and grids.
+
+`lowering.py` makes a `LayerView` for each call, and a back end's lowerings read nothing else of the
+model.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,12 +26,15 @@ from kqat.layers.replay import LayerCall
 class LayerView:
     """What a back end needs to know of one call.
 
+    A call's inputs are the tensors that the Keras layer receives. Its operands are the arguments of
+    its operator, which also include constants such as axes and weights. An `index` counts operands.
+
     Attributes:
         builder: Adds to the file.
         call: The layer, and which of its calls this is.
         inputs: The file's tensor for each of the call's inputs. None for a tied weight.
-        signals: What the call read, at each probed batch size.
-        results: What it gave, likewise.
+        signals: For each probed batch size, the values and grids that the call read.
+        results: For each probed batch size, the values and grids that it gave.
     """
 
     builder: Builder
@@ -38,6 +45,7 @@ class LayerView:
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """The attributes of the call's operator."""
         return self.call.site.attrs
 
     @cached_property
@@ -53,14 +61,11 @@ class LayerView:
 
     @cached_property
     def _operands(self) -> list[list[Signal]]:
+        """For each probed batch size, every operand, with real constants rounded to their grids."""
         layer, site = self.call.layer, self.call.site_index
         if isinstance(layer, QuantizedOperator):
-            return [
-                layer.rounded_operands(signals, site, Mode.DEPLOYED) for signals in self.signals
-            ]
-        return [
-            [Signal(x, None) for x in layer.operands(signals, site)] for signals in self.signals
-        ]
+            return [layer.rounded_operands(probe, site, Mode.DEPLOYED) for probe in self.signals]
+        return [[Signal(x, None) for x in layer.operands(probe, site)] for probe in self.signals]
 
     @property
     def count(self) -> int:
@@ -68,26 +73,36 @@ class LayerView:
         return len(self.call.site.program.results)
 
     def computed(self, index: int) -> Tensor | None:
-        """The operand, if an earlier operator of the file gives it."""
+        """Return an operand's tensor if the file computes it, or None if it is a constant."""
         source = self.call.site.program.source(index % self.count)
         return None if source is None else self.inputs[source]
 
     def fixed(self, index: int) -> Fixed:
-        """The value of an operand that does not depend on the data."""
+        """Return an operand that does not depend on the data, at each probed batch size."""
         return Fixed([np.asarray(operands[index].values) for operands in self._operands])
 
     def value(self, index: int) -> Any:
-        """An operand that becomes one of the operator's options."""
+        """Return a constant operand as Python numbers, for use as an operator's option.
+
+        Raises:
+            KqatError: If it depends on the size of a free batch.
+        """
         if self.fixed(index).follows_batch:
             raise self.builder.batch_refusal()
         return self.fixed(index).value.tolist()
 
     def sizes(self, index: int, role: str) -> Tensor:
-        """An operand of integers, such as axes or a shape, as a tensor."""
+        """Return an operand of integers, such as a shape, as a tensor. `role` names a new one."""
         return self.computed(index) or self.builder.sizes(role, self.fixed(index))
 
     def tensor(self, index: int, dtype: str | None = None) -> Tensor:
-        """An operand with real values on its grid, or one with plain integers of `dtype`."""
+        """Return an operand as a tensor of the file, and make a constant for it if need be.
+
+        Args:
+            index: Which operand.
+            dtype: The type of a constant that has no grid, such as ids. None keeps its own. A
+                constant with a grid is always held as codes.
+        """
         if tensor := self.computed(index):
             return tensor
         site, operand = self.call.site, self.fixed(index)
@@ -102,43 +117,50 @@ class LayerView:
         return self.builder.repeated(row, operand)
 
     def rounded_constant(self) -> Tensor:
-        """The result of a call that only puts a constant on its grid."""
+        """Return the result of a call that only puts a constant on its grid."""
         rounded = Fixed([self.output.codes(results[0].values) for results in self.results])
         row = self.builder.codes_like(self.output, "constant", rounded.value)
         return self.builder.repeated(row, rounded)
 
     def spans(self) -> list[range | None]:
-        """The positions that a slice keeps on each axis. None where it keeps them all."""
+        """For a slice, list the positions that it keeps on each axis, or None for all of them."""
         shape_of_x = Fixed([np.array(operands[0].values.shape) for operands in self._operands])
         limits = [self.fixed(index) for index in range(1, self.count)]
         return kept_spans(self.builder, shape_of_x, limits, self.attrs)
 
     def weights(self) -> IntegerWeights:
-        """Those of a layer with a kernel."""
+        """Return the integer kernel and bias of a Dense or convolutional layer."""
         return self.call.layer.integers(self.signals[0], self.call.site_index)
 
     @property
     def is_bare_head(self) -> bool:
-        """Whether it reuses an embedding table as its kernel, and has no bias.
+        """Whether the layer reuses an embedding table as its kernel, and has no bias.
 
-        Zeros for a whole vocabulary would take a large part of what the sharing saves.
+        Such a layer gets no bias in the file. Zeros for a whole vocabulary would take a large part
+        of what the sharing saves.
         """
         return self.call.layer.rounder.format.is_table and self.count == 2
 
     def results_for(self, values: np.ndarray) -> np.ndarray:
-        """What a function of one value makes of these, as the file holds its result."""
+        """Apply an elementwise call to real `values`, and return the codes for a lookup table."""
         signal = Signal(tf.constant(values), self.signals[0][0].grid)
         return self.output.codes(np.nan_to_num(self.call.run([signal], Mode.DEPLOYED)[0].values))
 
     def limits(self, clamp: Clamp = NO_CLAMP) -> Clamp:
-        """The result's least and greatest value, each only if its type would allow more."""
+        """Find the real bounds that the file must enforce on the call's result.
+
+        Args:
+            clamp: The bounds of the layer's activation, with None for an open end.
+
+        Returns:
+            The least and the greatest value that both the clamp and the grid allow. Either is None
+            if the result's integer type saturates there anyway.
+        """
         if self.call.site.format is None:
             return clamp
-        scale, *ends, _ = np.asarray(self.results[0][0].grid).tolist()
-        low, high = (
-            end if x is None else min(max(x, ends[0]), ends[1])
-            for x, end in zip(clamp, ends, strict=True)
-        )
+        scale, first, last, _ = np.asarray(self.results[0][0].grid).tolist()
+        low = first if clamp[0] is None else min(max(clamp[0], first), last)
+        high = last if clamp[1] is None else min(max(clamp[1], first), last)
         if self.output.is_float:
             return low, high
         stored = np.iinfo(self.output.dtype)

@@ -1,8 +1,13 @@
-"""A recurrent layer's calls as one LOOP, whose body computes a single step."""
+"""Lowering the calls of a recurrent layer to one LOOP, whose body computes a single step.
+
+In the quantized model, the layers of a recurrent cell run on all frames at once, with a row for
+each frame of each example. A file has to run them a step at a time. `lowering.py` collects a cell's
+calls, and this module lowers them again on the rows of one step.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +22,11 @@ from kqat.formats.deployed.loops import LOOP, Loop, PlainLstm
 from kqat.layers.base import Signal
 from kqat.layers.replay import Key, LayerCall, Replay
 
+# The operators before a loop that treat each frame on its own, and so can move into its body.
 _ROW_BY_ROW = ("Linear", "Quantize", "Dropped", "StridedSlice")
+
+# A back end's function that adds the operators of one call, and returns its results.
+LowerCall = Callable[[LayerView], Sequence[Tensor]]
 
 
 @dataclass
@@ -25,11 +34,11 @@ class Cell:
     """The deployed calls that go into one loop.
 
     Attributes:
-        first: The one that gives the previous states.
-        lead: Those before it that only the loop reads, such as the product with the input. Inside
-            the loop, their wide results take the memory of one frame and not of all.
-        inner: Those after it.
-        slots: The key of each slot of the layer's wiring.
+        first: The call of the loop layer itself, which gives the previous states.
+        lead: The calls before it whose results only the loop reads, such as the product with the
+            input. Inside the loop, their wide results take the memory of one frame and not of all.
+        inner: The calls after it, which compute the next states.
+        slots: The key of the model's tensor for each slot of the layer's wiring.
     """
 
     first: LayerCall
@@ -43,11 +52,12 @@ class Cell:
 
     @property
     def feedbacks(self) -> list[Key]:
+        """The tensors that become the next states."""
         return [self.slots[slot] for slot in self.first.layer.wiring.feedbacks]
 
     @property
     def sequences(self) -> list[Key]:
-        """The rows that it reads from outside."""
+        """The tensors with a row for each frame that the loop reads from outside."""
         made = {key for call in self.calls for key in call.outputs}
         rows = {self.slots[slot] for slot in self.first.layer.wiring.sequences}
         read = [key for call in self.lead for key in call.reads[:1]]
@@ -55,7 +65,8 @@ class Cell:
         return [key for key in dict.fromkeys(read) if key not in made]
 
 
-def cells_of(replay: Replay) -> list[Cell]:
+def find_cells(replay: Replay) -> list[Cell]:
+    """Group the deployed calls of each recurrent layer into a `Cell`."""
     deployed = replay.deployed_calls()
     readers: dict[Key, set[LayerCall]] = defaultdict(set)
     for call in deployed:
@@ -77,14 +88,21 @@ def cells_of(replay: Replay) -> list[Cell]:
 
 
 def lower_loop(
-    cell: Cell,
-    views: Mapping[LayerCall, LayerView],
-    tensors: dict[Key, Tensor],
-    lower_call: Callable[[LayerView], Sequence[Tensor]],
+    cell: Cell, views: dict[LayerCall, LayerView], tensors: dict[Key, Tensor], lower_call: LowerCall
 ) -> tuple[Loop, dict[Key, Tensor]]:
-    """Add the LOOP, and its results to `tensors`. Also returns the tensors of one step.
+    """Add the LOOP operator for one cell.
 
-    `views` are those of the cell's calls on all the frames.
+    Args:
+        cell: The calls that go into the loop.
+        views: Each of those calls, as it ran on all frames.
+        tensors: The file's tensor for each of the model's. The loop's results are added to it.
+        lower_call: The back end's lowering of one call.
+
+    Returns:
+        The LOOP's options, and for each of the model's tensors in the cell, the body's.
+
+    Raises:
+        KqatError: If the batch is free, and the loop's examples are not those of the batch.
     """
     first = views[cell.first]
     b, wiring, b.layer = first.builder, cell.first.layer.wiring, cell.first.name
@@ -92,22 +110,21 @@ def lower_loop(
     if steps[0] != steps[-1] or (len(examples) > 1 and examples[0] != 1):
         raise b.batch_refusal("its loop does not run over the model's examples")
 
-    def on_one_step(call: LayerCall) -> LayerView:
-        def cut(probes: Sequence[Sequence[Signal]], keys: Sequence[Key]) -> list[list[Signal]]:
-            return [
-                [
-                    x._replace(values=x.values[:count]) if key in step or key in made else x
-                    for key, x in zip(keys, signals, strict=True)
-                ]
-                for signals, count in zip(probes, examples, strict=True)
-            ]
+    made = {key for call in cell.calls for key in call.outputs}
 
+    def one_step_of(key: Key, x: Signal, rows: int) -> Signal:
+        """Cut a tensor that has a row for each frame down to one row for each example."""
+        return x._replace(values=x.values[:rows]) if key in step or key in made else x
+
+    def on_one_step(call: LayerCall) -> LayerView:
         b.layer, view = call.name, views[call]
-        signals, results = cut(view.signals, call.inputs), cut(view.results, call.outputs)
+        signals, results = [], []
+        for read, given, rows in zip(view.signals, view.results, examples, strict=True):
+            signals.append([one_step_of(*x, rows) for x in zip(call.inputs, read, strict=True)])
+            results.append([one_step_of(*y, rows) for y in zip(call.outputs, given, strict=True)])
         return LayerView(b, call, [step.get(key) for key in call.inputs], signals, results)
 
-    made = {key for call in cell.calls for key in call.outputs}
-    sequences = [b.reshaped(tensors[key], _clip(tensors[key], steps[0])) for key in cell.sequences]
+    sequences = [_as_clips(b, tensors[key], int(steps[0])) for key in cell.sequences]
     frames = [b.resized(x, "frame", {1: 1}) for x in sequences]
     body, step = Subgraph(frames), dict[Key, Tensor]()
     states: dict[Key, Tensor] = {}
@@ -125,11 +142,11 @@ def lower_loop(
         pairs = zip(cell.feedbacks, previous, strict=True)
         body.outputs = [_as_state(b, step[key], state) for key, state in pairs]
         keys = [key for key in (cell.slots[slot] for slot in wiring.results) if key in step]
-        body.outputs += [b.reshaped(step[key], _clip(step[key], 1)) for key in keys]
+        body.outputs += [_as_clips(b, step[key], 1) for key in keys]
     body.inputs = [*previous, *frames]
 
     starts = [
-        None if given is None else _start(first, 1 + given, state)
+        None if given is None else _initial_state(first, 1 + given, state)
         for given, state in zip(wiring.initial, previous, strict=True)
     ]
     loop = Loop(body, len(previous), int(steps[0]), wiring.kept_examples, _plain_lstm(cell, views))
@@ -140,19 +157,21 @@ def lower_loop(
     return loop, step
 
 
-def _clip(rows: Tensor, steps: int) -> tuple[int, int, int]:
-    return FREE, int(steps), math.prod(rows.shape[1:])
+def _as_clips(b: Builder, rows: Tensor, steps: int) -> Tensor:
+    """Reshape a tensor with a row for each frame to [example, time, value]."""
+    return b.reshaped(rows, (FREE, steps, math.prod(rows.shape[1:])))
 
 
 def _as_state(b: Builder, x: Tensor, state: Tensor) -> Tensor:
-    """A tensor of its own, on the grid of `state`."""
+    """Copy `x` into a tensor of its own, on the grid of `state`."""
     is_alike = (x.dtype, x.scale, x.zero_point) == (state.dtype, state.scale, state.zero_point)
     if is_alike and x.data is None and x not in b.graph.inputs:
         return b.reshape(x, b.like(state, "state"))
     return b.requantized(x, b.like(state, "state"))
 
 
-def _start(view: LayerView, operand: int, state: Tensor) -> Tensor:
+def _initial_state(view: LayerView, operand: int, state: Tensor) -> Tensor:
+    """Return an operand that holds a state's first value, on the grid of that state."""
     b = view.builder
     if (given := view.computed(operand)) is not None:
         return _as_state(b, given, state)
@@ -160,17 +179,20 @@ def _start(view: LayerView, operand: int, state: Tensor) -> Tensor:
     return b.repeated(b.codes_like(state, "start", codes.value), codes)
 
 
-def _plain_lstm(cell: Cell, views: Mapping[LayerCall, LayerView]) -> PlainLstm | None:
+def _plain_lstm(cell: Cell, views: dict[LayerCall, LayerView]) -> PlainLstm | None:
+    """Return the cell's weights if a fused LSTM kernel can compute it, or else None.
+
+    That takes two per-tensor kernels that are stored in 8 bits, with results on the gates' grid.
+    """
     if not cell.first.site.attrs["is_plain_lstm"]:
         return None
     found = []
     for view in (views[call] for call in cell.calls if call.site.op == "Linear"):
         call = view.call
-        weights = view.weights()
-        facts = call.layer.kernel_facts(None, call.layer.kernel_format, True)
-        is_whole = view.builder.device.storage(facts) == Storage(8)
+        kernel = call.layer.kernel_facts(None, call.layer.kernel_format, True)
+        is_whole = view.builder.device.storage(kernel) == Storage(8)
         has_gate_scale = Grid.unpack(view.results[0][0].grid).scale == GATE_SCALE
-        if facts.format.per_channel or not is_whole or not has_gate_scale:
+        if kernel.format.per_channel or not is_whole or not has_gate_scale:
             return None
-        found.append(weights)
+        found.append(view.weights())
     return PlainLstm(*found) if len(found) == 2 else None

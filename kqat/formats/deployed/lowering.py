@@ -1,6 +1,11 @@
-"""The one walk over a quantized model from which every back end writes its operators."""
+"""The walk over a quantized model from which every back end writes its operators.
 
-from collections.abc import Callable, Sequence
+To lower a layer is to replace it by the operators of a file format. `lower_model` runs the model on
+made-up inputs, so that every shape and grid is known, and hands the back end one layer call at a
+time. It adds the file's inputs and outputs itself. The back end then encodes the result.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,37 +18,37 @@ from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import NO_CLAMP, Grid
 from kqat.core.targets import Device
 from kqat.formats.deployed.builder import PROBE_SIZES, Builder, with_shapes
-from kqat.formats.deployed.content import File, Tensor
-from kqat.formats.deployed.free_batch import check_any_batch
+from kqat.formats.deployed.checks import check_call
+from kqat.formats.deployed.content import File, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
-from kqat.formats.deployed.loop_lowering import Cell, cells_of, lower_loop
+from kqat.formats.deployed.loop_lowering import Cell, LowerCall, find_cells, lower_loop
 from kqat.formats.deployed.loops import LOOP, Loop
-from kqat.formats.deployed.streaming import Streamed, make_streaming
+from kqat.formats.deployed.streaming.rewrite import Streamed, Streamer
 from kqat.formats.deployed.streams import model_ends
 from kqat.formats.deployed.timing import TimeRules, Unstreamable
 from kqat.layers.base import Mode
 from kqat.layers.replay import Key, LayerCall, Replay
 
-# These leave nothing in a file: their result is their first operand.
+# The operators that leave nothing in a file: their result is their first operand.
 UNWRITTEN = (
     *("StopGradient", "CustomGradient", "TrainingOnly", "Passthrough"),
     *("Feedback", "OnGridOf", "Dropped"),
 )
-_UINT8_OFFSET = 128
-# Two such scales multiply to the end of float32. No model that still works comes near.
-_WILDEST_SCALE = 2.0**40
-# A stream of any length is worked out from a clip of this one, which the usual strides divide.
+_UINT8_OFFSET = 128  # from an int8 code to the uint8 code of the same value
+# A stream of any length is worked out from a clip of this many frames, which usual strides divide.
 _SAMPLE_CLIP = 2**7 * 3 * 5
-
-LowerCall = Callable[
-    [LayerView], Sequence[Tensor]
-]  # adds a call's operators, and gives its results
 
 
 class Form(NamedTuple):
-    """How a file takes its inputs. Their `shapes` lack the batch axis.
+    """How a file takes its inputs: the arguments of `kqat.export` that every format shares.
 
-    Only with `streaming` may a shape be open, in its first size.
+    Attributes:
+        shapes: The shape of each input, without the batch axis. Only with `streaming` may a size be
+            None, and then only the first.
+        batch_size: None allows any number of examples.
+        io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs. With "int8",
+            a port has its grid's own type, which is int16 for 16 bits.
+        streaming: Whether the file takes a frame at each call, and takes and gives its states.
     """
 
     shapes: Sequence[Sequence[Any]]
@@ -58,10 +63,11 @@ class Lowered:
 
     Attributes:
         file: The content.
-        tensors: What stands for each of the model's tensors, in a file for whole clips.
-        origins: For a reshaped tensor, which may be gone: one with its values.
-        loops: Each recurrent layer's, with what stands for the model's tensors in one step.
-        streamed: In a streaming file, the part of each clip's tensor that a call computes.
+        tensors: For each of the model's tensors, the one that stands for it in the file. For a
+            streaming file, these are the tensors of a whole clip, before the rewrite.
+        origins: For the result of a reshape, which may have been dropped, a tensor with its values.
+        loops: For each recurrent layer: its calls, its loop, and the tensors of one step.
+        streamed: In a streaming file, the part of each clip's tensor that one call computes.
     """
 
     file: File
@@ -70,9 +76,14 @@ class Lowered:
     loops: list[tuple[Cell, Loop, dict[Key, Tensor]]] = field(default_factory=list)
     streamed: dict[Tensor, Streamed] = field(default_factory=dict)
 
-    def tidy(self) -> None:
+    def graphs(self) -> list[Subgraph]:
+        """List the file's subgraphs, and the bodies of the LOOP operators that are left."""
         bodies = (op.options.body for op in self.file.main.operators if op.kind == LOOP)
-        for graph in (*self.file.subgraphs, *bodies):
+        return [*self.file.subgraphs, *bodies]
+
+    def tidy(self) -> None:
+        """Merge chains of reshapes, and drop the operators that no output needs."""
+        for graph in self.graphs():
             self.origins.update(graph.merge_reshapes())
             graph.prune()
 
@@ -80,9 +91,22 @@ class Lowered:
 def lower_model(
     replay: Replay, form: Form, builder: Builder, lower_call: LowerCall, time_rules: TimeRules
 ) -> Lowered:
-    """Give the back end each deployed call in turn, while the model runs on made-up inputs.
+    """Lower a quantized model into the builder's file, a layer call at a time.
 
-    Recurrent layers become LOOP operators, which are left for the back end to spell.
+    Args:
+        replay: The quantized model.
+        form: The shapes, batch size and types of the file's inputs.
+        builder: The back end's builder, with an empty file.
+        lower_call: Adds the operators of one call, and returns its results.
+        time_rules: How the back end's operators treat time. Only a streaming file needs them.
+
+    Returns:
+        The file, and its relation to the model. Recurrent layers are LOOP operators, which the back
+        end still has to lower. A streaming file has unrolled those that run over time.
+
+    Raises:
+        KqatError: If a layer cannot be written or streamed, or the model does not take these
+            shapes.
     """
     lowered = Lowered(builder.file)
     sized = [tuple(size or _SAMPLE_CLIP for size in shape) for shape in form.shapes]
@@ -91,7 +115,7 @@ def lower_model(
         lowered.tidy()
         is_open = any(None in shape for shape in form.shapes)
         try:
-            lowered.streamed = make_streaming(builder, time_rules, is_open)
+            lowered.streamed = Streamer(builder, time_rules, is_open).rewrite()
         except Unstreamable as fault:
             name = next((c.origin for c in replay.calls if c.name == fault.layer), fault.layer)
             raise KqatError(f"Layer '{name}' cannot run one frame at a time: {fault}") from None
@@ -101,6 +125,7 @@ def lower_model(
 def _lower_calls(
     replay: Replay, builder: Builder, lowered: Lowered, form: Form, lower_call: LowerCall
 ) -> None:
+    """Add the inputs, the operators of every call that an output needs, and the outputs."""
     shapes, batch_size, io_dtype, _ = form
     inputs, outputs = feeding.model_ports(replay.model)
     file, tensors = builder.file, lowered.tensors
@@ -114,7 +139,7 @@ def _lower_calls(
         file.main.inputs.append(tensors[key])
 
     needed = set(replay.deployed_calls())
-    cells = {call: cell for cell in cells_of(replay) for call in cell.calls}
+    cells = {call: cell for cell in find_cells(replay) for call in cell.calls}
     waiting: dict[LayerCall, LayerView] = {}  # a loop is lowered once all its calls have run
     # The results of float layers, each with the form that it takes as an integer output.
     output_forms: dict[Tensor, Tensor] = {}
@@ -124,22 +149,17 @@ def _lower_calls(
             calls, signals, results = zip(*passes, strict=True)
             call = calls[0]
             builder.layer = call.name
-            view = LayerView(
-                builder, call, [tensors.get(key) for key in call.inputs], signals, results
-            )
-            if call in needed and call.site.format is not None:
-                _check_grids(view)
-            if batch_size is None and call in needed and call not in cells:
-                check_any_batch(view)
-            if call in needed and call.site.op in ("Cast", "Equal", "NotEqual"):
-                _check_unrounded(view)
+            operands = [tensors.get(key) for key in call.inputs]
+            view = LayerView(builder, call, operands, signals, results)
+            if call in needed:
+                check_call(view, has_free_batch=batch_size is None and call not in cells)
             if (cell := cells.get(call)) is not None:
                 waiting[call] = view
                 if call is cell.inner[-1]:
                     views = {member: waiting.pop(member) for member in cell.calls}
                     lowered.loops.append((cell, *lower_loop(cell, views, tensors, lower_call)))
-            elif _takes_in(view):
-                tensors[call.outputs[0]] = _real_input(view, tensors[call.inputs[0]], io_dtype)
+            elif _rounds_input(view):
+                tensors[call.outputs[0]] = _lower_input(view, tensors[call.inputs[0]], io_dtype)
             elif call in needed and call.site.only_observes:
                 tensors[call.outputs[0]] = view.tensor(0)
                 output_forms[view.tensor(0)] = view.output
@@ -157,38 +177,10 @@ def _lower_calls(
         inner = tensors[key]
         if inner.is_float and io_dtype != "float32":
             inner = builder.converted(inner, builder.like(output_forms[inner], "rounded"))
-        file.main.outputs.append(_output(builder, inner, name, io_dtype))
+        file.main.outputs.append(_lower_output(builder, inner, name, io_dtype))
 
 
-def _check_grids(view: LayerView) -> None:
-    call = view.call
-    if call.site.op == "Linear":
-        kernel = call.layer.deployed(view.signals[0], call.site_index)
-        _check_scales(call.name, "weights", np.asarray(kernel.grid.scale))
-    _check_scales(call.name, "output", np.asarray(Grid.unpack(view.results[0][0].grid).scale))
-
-
-def _check_scales(layer: str, what: str, scales: np.ndarray) -> None:
-    """Refuse a grid that only a diverged training leaves behind."""
-    greatest = np.max(scales)
-    if not (np.min(scales) > 0 and greatest < _WILDEST_SCALE):
-        raise KqatError(
-            f"Training has diverged at layer '{layer}': the scale of its {what} is {greatest:.2g}. "
-            "Load a checkpoint from before that, and train with a lower learning rate."
-        )
-
-
-def _check_unrounded(view: LayerView) -> None:
-    """Refuse a cast of real values, or a test for one value, that would get integer codes."""
-    x = view.computed(0)
-    if x is not None and x.scale is not None and view.signals[0][0].values.dtype.is_floating:
-        raise view.builder.refusal(
-            "it needs the exact values of an input, which integer codes do not hold. Export with "
-            "io_dtype='float32', or give the model that column as an input of integers."
-        )
-
-
-def _takes_in(view: LayerView) -> bool:
+def _rounds_input(view: LayerView) -> bool:
     """Whether the call rounds an input of the model, which nothing has rounded before."""
     if view.call.site.op != "Quantize" or view.computed(0) not in view.builder.file.main.inputs:
         return False
@@ -196,7 +188,10 @@ def _takes_in(view: LayerView) -> bool:
     return values.dtype.is_floating and not Grid.unpack(grid).active
 
 
-def _outer_form(inner: Tensor, builder: Builder, io_dtype: str) -> dict[str, object]:
+def _port_fields(inner: Tensor, builder: Builder, io_dtype: str) -> dict[str, Any]:
+    """Return the type and the grid of the input or output that carries the codes of `inner`."""
+    if io_dtype == "int8":
+        return {"dtype": inner.dtype, "scale": inner.scale, "zero_point": inner.zero_point}
     if io_dtype == "float32":
         return {"dtype": "float32", "scale": None, "zero_point": None}
     if inner.dtype != "int8":
@@ -206,15 +201,10 @@ def _outer_form(inner: Tensor, builder: Builder, io_dtype: str) -> dict[str, obj
     return {"dtype": "uint8", "scale": inner.scale, "zero_point": inner.zero_point + _UINT8_OFFSET}
 
 
-def _real_input(view: LayerView, port: Tensor, io_dtype: str) -> Tensor:
+def _lower_input(view: LayerView, port: Tensor, io_dtype: str) -> Tensor:
+    """Give an input its type and grid, and return the tensor that the next layers read."""
     inner = view.output
-    form: dict[str, Any] = {
-        "dtype": inner.dtype,
-        "scale": inner.scale,
-        "zero_point": inner.zero_point,
-    }
-    if io_dtype != "int8":
-        form = _outer_form(inner, view.builder, io_dtype)
+    form = _port_fields(inner, view.builder, io_dtype)
     if port.scale is not None and not all(np.array_equal(vars(port)[k], form[k]) for k in form):
         raise view.builder.refusal(
             f"it rounds the input '{port.name}' to another grid than an earlier part does. Export "
@@ -226,19 +216,29 @@ def _real_input(view: LayerView, port: Tensor, io_dtype: str) -> Tensor:
     return view.builder.converted(port, inner, view.limits())
 
 
-def _output(builder: Builder, inner: Tensor, name: str, io_dtype: str) -> Tensor:
+def _lower_output(builder: Builder, inner: Tensor, name: str, io_dtype: str) -> Tensor:
+    """Return the file's output for a result of the model, converted to `io_dtype` if need be."""
     main = builder.file.main
     if inner.scale is not None and io_dtype != "int8":
-        outer = builder.like(inner, "output", **_outer_form(inner, builder, io_dtype))
+        outer = builder.like(inner, "output", **_port_fields(inner, builder, io_dtype))
         inner = builder.converted(inner, outer)
-    elif inner in main.inputs or inner in main.outputs:
+    elif inner in main.inputs or inner in main.outputs:  # each port needs a tensor of its own
         inner = builder.reshape(inner, builder.like(inner, "output"))
     inner.name = name
     return inner
 
 
 def default_io_dtype(replay: Replay, device: Device) -> str:
-    """Floats if the model leaves an input or an output unrounded, which integer ports would not."""
+    """Choose the type of a file's inputs and outputs, when the user names none.
+
+    Args:
+        replay: The quantized model.
+        device: The target.
+
+    Returns:
+        "float32" if the target needs it, or if the model leaves an input or an output unrounded,
+        which an integer port would round. Otherwise "int8".
+    """
     unrounded: set[Key] = set()
     for call in replay.deployed_calls():
         if call.site.only_observes or (call.op.passes_on and unrounded.intersection(call.reads)):
@@ -248,7 +248,7 @@ def default_io_dtype(replay: Replay, device: Device) -> str:
 
 
 def io_dtype_of(file: File) -> str:
-    """The `io_dtype` that a file was exported with."""
+    """Work out the `io_dtype` that a file was exported with, from its inputs and outputs."""
     if any(tensor.is_float for ends in model_ends(file) for tensor in ends):
         return "float32"
     is_shifted = (t.dtype == "uint8" and t.scale is not None for t in file.main.outputs)

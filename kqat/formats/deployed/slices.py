@@ -1,25 +1,39 @@
-"""TensorFlow's two slices as one plain range an axis, which every format can state."""
+"""TensorFlow's Slice and StridedSlice as one plain range for each axis.
+
+Every format can state such ranges, so no back end has to interpret StridedSlice's five masks.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 from kqat.formats.deployed.builder import CHECKED_SIZES, Builder, Fixed
 
-_HUGE_BATCH = 2**20
+_HUGE_BATCH = 2**20  # larger than any limit that a slice of the batch axis is likely to have
 
 
 def kept_spans(
     builder: Builder, shape: Fixed, limits: Sequence[Fixed], attrs: dict[str, Any]
 ) -> list[range | None]:
-    """The positions kept on each axis, or None for all. A plain Slice has two `limits`."""
+    """Work out which positions a slice keeps.
+
+    Args:
+        builder: Names the layer in an error.
+        shape: The shape of the sliced tensor.
+        limits: The begin and size of a Slice, or the begin, end and strides of a StridedSlice.
+        attrs: The masks of a StridedSlice.
+
+    Returns:
+        For each axis of the sliced tensor, a range, or None if the whole axis is kept.
+
+    Raises:
+        KqatError: If the positions depend on the size of a free batch.
+    """
     found = []
     for batch_size in (1, *CHECKED_SIZES, _HUGE_BATCH):
         values, sizes = [limit.at(batch_size) for limit in limits], shape.at(batch_size)
         if len(limits) == 2:
             triples = zip(*values, sizes, strict=True)
-            spans = [
-                range(first, end if count < 0 else first + count) for first, count, end in triples
-            ]
+            spans = [range(first, size if n < 0 else first + n) for first, n, size in triples]
         else:
             spans = _strided_spans(values, sizes, attrs)
         found.append([(span, span == range(size)) for span, size in zip(spans, sizes, strict=True)])
@@ -33,7 +47,7 @@ def kept_spans(
 
 
 def _strided_spans(limits: Any, shape: Any, attrs: dict[str, Any]) -> list[range]:
-    """The positions that a StridedSlice keeps along each axis of its operand."""
+    """List the positions that a StridedSlice keeps along each axis of its operand."""
     begin, end, strides = limits
 
     def has(flag: str, index: int) -> bool:

@@ -1,4 +1,7 @@
-"""Running a streaming file on whole clips."""
+"""Running a streaming file on whole clips, a call at a time.
+
+`running.py` and `kqat.verify` use this, so that a streaming file takes the same data as its model.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,45 +11,65 @@ import numpy as np
 from kqat.core.errors import KqatError
 from kqat.formats.deployed.content import File, Stream, Tensor
 
-# From the inputs of each run to its outputs. An input of None is the last run's output at the same
-# place, counted from the end.
+# A function that runs a file several times: from the inputs of each run to the outputs of each.
+# An input of None stands for the previous run's output at the same place, counted from the end.
+# That is how states pass from one run to the next.
 Runs = Callable[[Sequence[Sequence[Any]]], list[list[np.ndarray]]]
 Calls = list[list[np.ndarray]]  # the outputs of each call for one clip
 
 
 def carried(inputs: Sequence[Any], earlier: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """A run's inputs, with the last run's outputs in place of each None."""
+    """Return a run's inputs, with the `earlier` run's outputs in place of each None."""
     return [earlier[place] if x is None else x for place, x in enumerate(inputs, -len(inputs))]
 
 
+def padded_groups(count: int, size: int) -> np.ndarray:
+    """Split the indices below `count` into rows of `size`. The last index fills up the last row."""
+    return np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+
+
 def model_ends(file: File) -> tuple[list[Tensor], list[Tensor]]:
-    """The inputs and the outputs that are no states."""
+    """Return the file's input tensors and its output tensors, without a stream's states."""
     inputs, outputs = file.main.inputs, file.main.outputs
     states = file.stream.states if file.stream else 0
     return inputs[: len(inputs) - states], outputs[: len(outputs) - states]
 
 
 def first_states(file: File) -> list[np.ndarray]:
-    """Each at its zero point."""
+    """Return the codes with which a stream's states start: each is at its zero point."""
     return [x.codes(np.zeros(x.shape)) for x in file.main.inputs[len(model_ends(file)[0]) :]]
 
 
-def frames_in(stream: Stream, codes: Sequence[np.ndarray]) -> int:
+def _frame_count(stream: Stream, codes: Sequence[np.ndarray]) -> int:
+    """Count the frames in the clips of `codes`, which has an array for each input of the model."""
     return codes[list(stream.inputs).index(True)].shape[1]
 
 
 def run_clips(file: File, run: Runs, codes: Sequence[np.ndarray]) -> list[Calls]:
-    """`codes` has the model's inputs. `run` may give more outputs than the file, before its own."""
+    """Run a streaming file on each clip of a batch.
+
+    Args:
+        file: The streaming file.
+        run: Runs it. It may give more outputs than the file has, before the file's own.
+        codes: An array for each input of the model, of shape [example, time, ...] if it has time.
+
+    Returns:
+        For each example, the outputs of each call.
+
+    Raises:
+        KqatError: If the clips' length is neither the model's own, nor a whole number of calls.
+    """
     stream = file.stream
     assert stream is not None
-    frames, size = frames_in(stream, codes), file.main.inputs[stream.inputs.index(True)].shape[1]
+    frames, size = _frame_count(stream, codes), file.main.inputs[stream.inputs.index(True)].shape[1]
     if not frames or (frames % size and frames != stream.clip):
         raise KqatError(
             f"The file takes {size} frames a call, and the clips have {frames}. Give a multiple."
         )
-    picks = np.minimum(np.arange(-(-frames // size) * size), frames - 1).reshape(-1, size)
+    picks = padded_groups(frames, size)
     zeros, examples = first_states(file), len(codes[0])
     going_on = [None if index in stream.kept else x for index, x in enumerate(zeros)]
+    # In a stateful model, an example goes on from the one at its place in the batch before.
     order = sorted(range(examples), key=lambda example: example % (stream.batch or examples))
     calls = []
     for example in order:
@@ -59,9 +82,12 @@ def run_clips(file: File, run: Runs, codes: Sequence[np.ndarray]) -> list[Calls]
     return [results[start : start + len(picks)] for start in np.argsort(order) * len(picks)]
 
 
-def clip_outputs(stream: Stream, calls: Calls, frames: int) -> list[np.ndarray]:
-    """The model's outputs: the calls' side by side, or the last one's answer for the clip."""
-    outputs = []
+def clip_outputs(stream: Stream, calls: Calls, codes: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Assemble the model's outputs from the `calls` for one of the clips in `codes`.
+
+    An output with an axis of time joins those of all the calls. Any other is the last call's.
+    """
+    outputs, frames = [], _frame_count(stream, codes)
     for index, (axis, length) in enumerate(zip(stream.outputs, stream.lengths, strict=True)):
         y = calls[-1][index] if axis is None else np.concatenate([c[index] for c in calls], axis)
         outputs.append(y.take(range(length), axis) if length and frames == stream.clip else y)

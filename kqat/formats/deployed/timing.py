@@ -1,4 +1,8 @@
-"""Where time lies in each tensor of a file, and which earlier frames each operator reads."""
+"""Following time through a graph for whole clips, to plan its streaming form.
+
+`Timeline` finds each tensor's axis of time, and the earlier frames that each operator reads. It
+asks the back end's `TimeRules` about each operator. `rewrite.py` then carries out the plan.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,20 +12,21 @@ from typing import NamedTuple
 
 from kqat.formats.deployed.content import Operator, Subgraph, Tensor
 
+# Remedies, for the end of an error.
 CAUSAL = "Use padding='causal', or pad only the start."
 _WHOLE_CLIP = "Export without streaming, or replace the layer."
 
 
 @dataclass(frozen=True)
 class Timing:
-    """How a tensor of a clip comes about in a stream. A frame is one position on its axis.
+    """How a tensor of a clip is produced in a stream. A frame is one position on its axis of time.
 
     Attributes:
-        axis: That of time.
+        axis: The axis of time.
         stride: How many of the input's frames pass for each of its own.
-        lag: How many frames the stream gives before the clip's first. If that is negative, the
-            clip begins with as many frames of zeros, which the stream does not give.
-        cause: The layer that made the lag positive.
+        lag: How many frames the stream gives before the clip's first. If that is negative, the clip
+            begins with as many frames of zeros, which the stream does not give.
+        cause: The layer that made the lag positive, for errors.
     """
 
     axis: int
@@ -32,12 +37,13 @@ class Timing:
 
 @dataclass(frozen=True)
 class Reach:
-    """What an operator makes of operands that are streamed.
+    """Which frames an operator reads of its streamed operands, and when its results come.
 
     Attributes:
-        result: The timing of its results. None if it needs its operands' whole clip.
-        lag: It gets its operands with this lag, for which their earlier frames are kept.
-        overhang: And with this many frames more than a call brings.
+        result: The timing of its results. None if it needs the whole clip of its operands.
+        lag: The lag with which it must get its operands. States keep the frames that this delays.
+        overhang: How many frames it reads beyond those that one call brings. For a sliding window,
+            that is the window's size less its stride.
     """
 
     result: Timing | None
@@ -48,16 +54,24 @@ class Reach:
 class Timeline:
     """The timings in a graph for whole clips.
 
+    Args:
+        graph: The graph.
+        streamed: The inputs whose axis 1 is time.
+        rules: The back end's rules for its operators.
+
     Attributes:
-        timings: For each tensor that changes from frame to frame.
-        reaches: For each operator that reads one.
-        summaries: For each tensor that stands for the whole clip, the layer that made it so.
+        timings: The timing of each tensor that changes from frame to frame.
+        fields: The receptive field of each operator that reads such a tensor.
+        summaries: For each tensor that sums up the whole clip, the layer that made it so.
+
+    Raises:
+        Unstreamable: If an operator cannot work a frame at a time, or an output would come late.
     """
 
     def __init__(self, graph: Subgraph, streamed: Sequence[Tensor], rules: "TimeRules") -> None:
-        self._rules = rules.reaches
+        self._rules = rules.fields
         self.timings = {x: Timing(1) for x in streamed}
-        self.reaches: dict[Operator, Reach] = {}
+        self.fields: dict[Operator, Reach] = {}
         self.summaries: dict[Tensor, str] = {}
         for op in graph.operators:
             self._add(op)
@@ -67,30 +81,36 @@ class Timeline:
 
     @property
     def frames_a_call(self) -> int:
-        """The fewest with which every tensor gets whole frames."""
-        results = (reach.result for reach in self.reaches.values() if reach.result)
+        """The fewest input frames for one call with which every tensor gets whole frames."""
+        results = (field.result for field in self.fields.values() if field.result)
         return math.lcm(*(timing.stride.numerator for timing in results))
 
     def _add(self, op: Operator) -> None:
+        """Mark the operator's results as streamed, as summaries, or as independent of time."""
         read = {x: self.timings[x] for x in op.inputs if x is not None and x in self.timings}
         summary = next((self.summaries[x] for x in op.inputs if x in self.summaries), None)
         if read and summary is not None:
             raise Unstreamable(summary, f"needs the whole clip before '{op.layer}' can start on it")
         if read:
             if op.kind not in self._rules:
-                raise Unstreamable(
-                    op.layer, f"needs {op.kind}, which kqat cannot apply frame by frame"
-                )
-            reach = self.reaches[op] = self._rules[op.kind](op, read)
-            if reach.result is not None and op.outputs[0].shape[reach.result.axis] > 1:
-                self.timings.update(dict.fromkeys(op.outputs, reach.result))
+                reason = f"needs {op.kind}, which kqat cannot apply frame by frame"
+                raise Unstreamable(op.layer, reason)
+            field = self.fields[op] = self._rules[op.kind](op, read)
+            if field.result is not None and op.outputs[0].shape[field.result.axis] > 1:
+                self.timings.update(dict.fromkeys(op.outputs, field.result))
                 return
         if read or summary is not None:
             self.summaries.update(dict.fromkeys(op.outputs, summary or op.layer))
 
 
 class Unstreamable(Exception):
-    """`layer` is one of the quantized model's, and `reason` goes on from "it"."""
+    """A layer cannot run a frame at a time. `lower_model` turns this into a `KqatError`.
+
+    Args:
+        layer: Its name in the quantized model.
+        reason: A phrase that continues from "it", such as "needs frames from the future".
+        remedy: A sentence that says what the user can do.
+    """
 
     def __init__(self, layer: str, reason: str, remedy: str = _WHOLE_CLIP) -> None:
         super().__init__(f"it {reason}. {remedy}")
@@ -98,22 +118,24 @@ class Unstreamable(Exception):
 
 
 def check_no_lag(timing: Timing) -> None:
+    """Refuse a tensor whose frames come later than the input frames that they belong to."""
     if timing.lag > 0:
         raise Unstreamable(timing.cause, "needs frames from the future", CAUSAL)
 
 
-Read = dict[Tensor, Timing]
+Read = dict[Tensor, Timing]  # an operator's streamed operands, with their timings
 
 
 class TimeRules(NamedTuple):
-    """What a back end knows of its operators over time.
+    """How a back end's operators work on a stream.
 
     Attributes:
-        reaches: By kind, for those that can work frame by frame. `reaches.py` has the usual ones.
-        on_frames: Takes an operator whose tensors are now a call's frames, and its result's axis
-            of time. It gives the operator without any trace of the clip's length, or None if it
-            only reshapes.
+        fields: For each kind that can work frame by frame, the function that finds its receptive
+            field. `receptive_fields.py` has the usual ones.
+        on_frames: Takes an operator whose tensors now hold one call's frames, and its result's axis
+            of time. It returns the operator without any trace of the clip's length, or None if a
+            reshape can take its place.
     """
 
-    reaches: Mapping[str, Callable[[Operator, Read], Reach]]
+    fields: Mapping[str, Callable[[Operator, Read], Reach]]
     on_frames: Callable[[Operator, int], Operator | None]

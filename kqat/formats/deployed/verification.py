@@ -1,4 +1,10 @@
-"""The real runtime beside the trained model, a layer at a time."""
+"""Running a file in its real runtime beside the quantized model, a layer at a time.
+
+`kqat.verify` calls `verify_file`. The model is exported again, which shows the stored numbers that
+the file should have, and the name of each layer's result in it. Each layer of the model is then run
+on the runtime's own input to that layer. So rounding differences do not add up along the network,
+and a fault shows at the layer that has it.
+"""
 
 import dataclasses
 import os
@@ -20,37 +26,39 @@ from kqat.core.errors import KqatError
 from kqat.core.files import PathLike
 from kqat.core.numerics.grid import NARROW, Grid
 from kqat.core.numerics.histogram import Histogram
-from kqat.formats.deployed.content import FREE, File, Tensor
+from kqat.formats.deployed.content import FREE, LOWERING_VERSION, File, Tensor
 from kqat.formats.deployed.loop_lowering import Cell
 from kqat.formats.deployed.lowering import Form, Lowered, io_dtype_of
 from kqat.formats.deployed.probing import Probes, Seen
-from kqat.formats.deployed.report import LayerFindings, Report
+from kqat.formats.deployed.report import Report
 from kqat.formats.deployed.running import outputs_by_run, ports_of
-from kqat.formats.deployed.streams import Runs, model_ends
+from kqat.formats.deployed.streams import Runs, model_ends, padded_groups
+from kqat.formats.verification.findings import LayerFindings
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import Key, LayerCall, Replay
 
-_VALUES_AT_ONCE = 2**25
-_SAMPLE_SIZE = 64
-_BLAME_VALUES = 2**26
-_FLOAT_TOLERANCE = 1e-3
-_BEYOND_ANY_TOLERANCE = 2**16
+_VALUES_AT_ONCE = 2**25  # bounds the memory of a batch, for which every layer's values are held
+_SAMPLE_SIZE = 64  # the examples that are kept, to find the layers that cost the answers most
+_BLAME_VALUES = 2**26  # bounds the work of that search
+_FLOAT_TOLERANCE = 1e-3  # one "step" of a float tensor, as a share of its largest value
+_BEYOND_ANY_TOLERANCE = 2**16  # the steps that an error of 1 counts as, in ids and other integers
 
 
 @dataclasses.dataclass
 class Expected:
-    """A fresh export of the model, set against the file.
+    """A fresh export of the model, and how the file under test differs from it.
 
     Attributes:
-        lowered: Its content.
-        probes: By kernels, finds the file's values of its tensors.
-        operators: By layer, the kinds of its operators.
-        mismatches: By layer, where the file's numbers differ.
-        file_problems: The differences that belong to no one layer.
-        tolerances: By layer, the quantization steps that its kernels may be off, if more than one.
-        fused: The recurrent layers that run as one kernel.
+        lowered: The fresh export.
+        probes: For each set of kernels, finds the file's values of the export's tensors.
+        operators: For each layer, the kinds of its operators.
+        mismatches: For each layer, phrases that say where the file's stored numbers differ.
+        file_problems: Sentences on the differences that belong to no one layer.
+        tolerances: For each layer, the quantization steps that its kernels may be off. The default
+            is one.
+        fused: The names of the recurrent layers that run as one kernel.
     """
 
     lowered: Lowered
@@ -63,7 +71,14 @@ class Expected:
 
 
 class Subject(NamedTuple):
-    """The file under test, how to run it, and how to export the model in its format."""
+    """A file to verify, with the functions that its back end supplies.
+
+    Attributes:
+        path: The file's path, for messages.
+        file: Its content.
+        runs: Executes the file as it is.
+        expected: Exports the model again in the file's format, and compares the two.
+    """
 
     path: PathLike
     file: File
@@ -71,12 +86,27 @@ class Subject(NamedTuple):
     expected: Callable[[Replay, Form], Expected]
 
 
-def verified(replay: Replay, subject: Subject, data: Any, reference: Any) -> Report:
+def verify_file(replay: Replay, subject: Subject, data: Any, reference: Any) -> Report:
+    """Compare a file with the quantized model, on all of the data.
+
+    Args:
+        replay: The quantized model.
+        subject: The file.
+        data: Inputs, in any form that `model.predict` takes.
+        reference: The float model, whose answers the file must keep. With None, the quantized model
+            with its rounding turned off takes its place.
+
+    Returns:
+        The report. A file that differs gives a failed report, and no error.
+
+    Raises:
+        KqatError: If the file's inputs or outputs do not fit the model, or the runtime refuses it.
+    """
     with compat.in_full_precision():
         verifier = _Verifier(replay, subject, reference)
         for batch in verifier.chunks(data):
             verifier.add(batch)
-        return verifier.finished()
+        return verifier.finish()
 
 
 class _Verifier:
@@ -85,11 +115,10 @@ class _Verifier:
     Attributes:
         file: The file under test.
         ports: The model's inputs, with the file's sizes.
-        tensors: For each tensor of the model, the one that a fresh export would give it.
-        in_steps: For the calls in a loop, those tensors as one step has them.
-        findings: By call, the report's entries.
-        whole: Runs the file as it is.
-        probes: By kernels, finds the file's values of those tensors.
+        tensors: For each tensor of the model, the one that a fresh export gives it.
+        in_steps: For each call in a loop, those tensors as one step has them.
+        findings: The report's entry for each call.
+        probes: For each set of kernels, finds the file's values of those tensors.
     """
 
     def __init__(self, replay: Replay, subject: Subject, reference: Any) -> None:
@@ -99,20 +128,26 @@ class _Verifier:
         self._reference = (
             None if reference is None else Reference(reference, nesting, len(replay.outputs))
         )
-        path, self.file, self.whole = subject.path, subject.file, subject.runs
-        self.ports = self._input_ports(path)
+        self.file = subject.file
+        is_current = self.file.lowering_version == LOWERING_VERSION
+        self._has_other_lowering = self.file.producer == "kqat" and not is_current
+        self.ports = self._input_ports(subject.path)
         expected = self._pair_with([port.shape[1:] for port in self.ports])
         self.findings = self._blank_findings(expected)
         unclaimed = [f"At '{layer}', {m}." for layer, ms in expected.mismatches.items() for m in ms]
         problems = [*expected.file_problems, *unclaimed]
-        self.report = Report(os.fspath(path), list(self.findings.values()), problems)
+        self.report = Report(os.fspath(subject.path), list(self.findings.values()), problems)
         self._agreed = self._choices = 0  # the counts behind the top-1 agreement
 
     def _pair_with(self, shapes: Sequence[compat.Shape]) -> Expected:
+        """Export the model as the file was, for these input shapes, and note its tensors."""
         file, size = self.file, self.file.main.inputs[0].open_shape[0]
         form = Form(shapes, None if size == FREE else size, io_dtype_of(file), bool(file.stream))
         expected = self._subject.expected(self.replay, form)
         lowered, self.probes, self._shapes = expected.lowered, expected.probes, shapes
+        differs = expected.file_problems or any(expected.mismatches.values())
+        if differs and self._has_other_lowering:
+            self.probes = {}  # a name may mean another tensor there, even one of another shape
         self.tensors = lowered.tensors
         self.in_steps = {call: step for cell, _, step in lowered.loops for call in cell.calls}
         self._fused = [cell for cell, *_ in lowered.loops if cell.first.name in expected.fused]
@@ -123,12 +158,10 @@ class _Verifier:
         return self.in_steps.get(call, self.tensors).get(key)
 
     def _input_ports(self, path: PathLike) -> list[feeding.Port]:
+        """Return the model's inputs with the file's sizes, and refuse a file that does not fit."""
         ours, theirs = feeding.model_ports(self.replay.model), ports_of(self.file)
         for ports, others in zip(ours, theirs, strict=True):
-            pairs = zip(others, ports, strict=False)
-            if len(ports) != len(others) or not all(
-                _may_match(t.shape[1:], p.shape[1:]) for t, p in pairs
-            ):
+            if len(ports) != len(others) or not all(map(_shapes_fit, ports, others)):
                 raise KqatError(
                     f"'{path}' was exported from another model: it has inputs or outputs of shapes "
                     f"{[t.shape for t in others]}, not {[p.shape for p in ports]}."
@@ -140,12 +173,14 @@ class _Verifier:
         ]
 
     def _blank_findings(self, expected: Expected) -> dict[LayerCall, LayerFindings]:
+        """Make an entry for each call that leaves an operator or a grid in the file.
+
+        Each entry takes its layer's mismatches out of `expected`.
+        """
         findings = {}
         for call in self.replay.deployed_calls():
-            operators, is_linear = (
-                expected.operators.get(call.name, []),
-                isinstance(call.layer, QuantizedLinear),
-            )
+            operators = expected.operators.get(call.name, [])
+            is_linear = isinstance(call.layer, QuantizedLinear)
             is_written = self._tensor(call, call.outputs[0]) or call.layer is call.loop
             if is_written and (operators or call.grid is not None):
                 findings[call] = LayerFindings(
@@ -159,7 +194,10 @@ class _Verifier:
         return findings
 
     def chunks(self, data: Any) -> Iterator[list[np.ndarray]]:
-        """Batches that are small enough to hold every layer's values, and fill the file's batch."""
+        """Yield batches that are small enough to hold every layer's values.
+
+        Their size is a multiple of the file's batch size, where the data allows it.
+        """
         first = self.file.main.inputs[0]
         results = ((self._tensor(call, call.outputs[0]), call) for call in self.findings)
         values = sum(int(np.prod(y.shape)) * self._frames.get(call, 1) for y, call in results if y)
@@ -169,8 +207,9 @@ class _Verifier:
                 yield [array[start : start + size] for array in batch]
 
     def add(self, batch: list[np.ndarray]) -> None:
+        """Run the file and the model on one batch, and add what they show to the report."""
         count, size = len(batch[0]), self.file.main.inputs[0].shape[0]
-        rows = np.minimum(np.arange(-(-count // size) * size), count - 1)
+        rows = padded_groups(count, size).ravel()
         batch = [array[rows] for array in batch]
         codes = list(map(Tensor.codes, self.file.main.inputs, batch))
         shapes = [array.shape[1:] for array in batch]
@@ -197,24 +236,27 @@ class _Verifier:
         found = self._measure_outputs(ours, codes, count)
         exact_outputs = [unrounded[key] for key in self.replay.outputs]
         expected = self._reference(batch) if self._reference else exact_outputs
-        expected, found = (
-            [y[:count] if y.shape[:1] == rows.shape else y for y in ys] for ys in (expected, found)
-        )
-        self._answers.add(self._data.layouts, [x[:count] for x in batch], expected, found)
 
-    def finished(self) -> Report:
-        """The report, with what the file keeps of the answers."""
+        def unpadded(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+            return [y[:count] if y.shape[:1] == rows.shape else y for y in arrays]
+
+        self._answers.add(self._data.layouts, unpadded(batch), unpadded(expected), unpadded(found))
+
+    def finish(self) -> Report:
+        """Judge how well the file keeps the answers, and return the complete report."""
         answers, reference, data = self._answers, self._reference, self._data
         has_drifted = not answers.ok and reference is not None and reference.differs_from(data)
         self.report.answers = explained("the file", answers, data, has_drifted, _BLAME_VALUES)
         self.report.has_reference = reference is not None
+        self.report.has_other_lowering = self._has_other_lowering
         self.report.only_warns = self._may_differ_from_unrounded()
         return self.report
 
     def _may_differ_from_unrounded(self) -> bool:
-        """Whether the user chose few bits, or the model with nothing rounded is no float model.
+        """Whether the model may be far from itself with its rounding turned off, and still be good.
 
-        An untrained network has no answers, and training fits the weights to the rounding.
+        That is so if the user chose few bits. An untrained network has no answers to keep. Training
+        fits the weights to the rounding, so that without it they are no float model.
         """
         calls = self.replay.deployed_calls()
         widths = [x.weight_bits for x in self.report.layers] + [x.site.table_bits for x in calls]
@@ -226,7 +268,7 @@ class _Verifier:
     def _measure_fused(
         self, cell: Cell, read: dict[LayerCall, Sequence[Signal]], kernels: str, seen: Seen
     ) -> None:
-        """Each step of a fused LSTM, from the file's own input and its own last output."""
+        """Check each step of a fused LSTM, from the file's own input and previous output."""
         (source,), loop = cell.sequences, cell.first.layer
         x, y = self.tensors[source], self.tensors[cell.slots[loop.wiring.results[0]]]
         if x.name not in seen or y.name not in seen:
@@ -244,11 +286,13 @@ class _Verifier:
         previous = loop.previous_given(signals, tf.constant(y.real(made)))
         ours = loop.run_inner([*signals, *previous], Mode.DEPLOYED)[loop.wiring.feedbacks[0]]
         self.findings[cell.first].count(kernels, _distance(y.codes(ours.values), made, y))
-        self.findings[cell.first].values += made.size * (kernels == next(iter(self.probes)))
+        if kernels == next(iter(self.probes)):  # each value counts once
+            self.findings[cell.first].values += made.size
 
     def _measure_distance(
         self, call: LayerCall, signals: Sequence[Signal], result: Signal, kernels: str, seen: Seen
     ) -> None:
+        """Run one call on the file's values of its inputs, and compare the two results."""
         findings, output = self.findings[call], self._tensor(call, call.outputs[0])
         if not findings.operators or output is None or output.name not in seen:
             return
@@ -257,22 +301,26 @@ class _Verifier:
             return  # the loop keeps no other frames, and its own steps have been measured
         pairs = zip((*sources, output), (*signals, result), strict=True)
         shapes = {t.name: signal.values.shape for t, signal in pairs if t and t.name in seen}
-        for run in _runs(seen, shapes):
-            theirs = [
-                signal._replace(values=tf.cast(t.real(run[t.name]), signal.values.dtype))
-                if t and t.name in run
-                else signal
-                for t, signal in zip(sources, signals, strict=True)
-            ]
+        for run in _split_runs(seen, shapes):
+            theirs = list(signals)
+            for index, x in enumerate(sources):
+                if x and x.name in run:
+                    values = tf.cast(x.real(run[x.name]), signals[index].values.dtype)
+                    theirs[index] = signals[index]._replace(values=values)
             ours = output.codes(call.run(theirs, Mode.DEPLOYED)[0].values)
             findings.count(kernels, _distance(ours, run[output.name], output))
 
     def _measure_outputs(
         self, ours: list[np.ndarray], codes: list[np.ndarray], count: int
     ) -> list[np.ndarray]:
-        """Set the file's outputs against the model's, and return them."""
+        """Compare the file's outputs with the model's on the first `count` examples.
+
+        Returns:
+            The file's outputs as real values. For one that has no row for each example, the
+            model's.
+        """
         found = []
-        report, runs = self.report, outputs_by_run(self.file, self.whole, codes)
+        report, runs = self.report, outputs_by_run(self.file, self._subject.runs, codes)
         report.examples += count
         tensors = model_ends(self.file)[1]
         outputs = zip(self.replay.outputs, tensors, ours, zip(*runs, strict=True), strict=True)
@@ -285,10 +333,8 @@ class _Verifier:
             difference = float(np.abs(np.float64(expected) - np.float64(actual)).max())
             scale = self.tensors[key].scale
             report.largest_difference = max(report.largest_difference, difference)
-            if scale is not None:
-                report.largest_difference_steps = max(
-                    report.largest_difference_steps, difference / float(scale[0])
-                )
+            steps = 0.0 if scale is None else difference / float(scale[0])
+            report.largest_difference_steps = max(report.largest_difference_steps, steps)
             if expected.ndim > 1 and expected.shape[-1] > 1:
                 self._agreed += int(np.sum(expected.argmax(-1) == actual.argmax(-1)))
                 self._choices += expected[..., 0].size
@@ -296,13 +342,15 @@ class _Verifier:
         return found
 
 
-def _may_match(first: compat.Shape, second: compat.Shape) -> bool:
-    sizes = zip(first, second, strict=False)
-    return len(first) == len(second) and all(a == b or None in (a, b) for a, b in sizes)
+def _shapes_fit(first: feeding.Port, second: feeding.Port) -> bool:
+    """Whether two ports could take the same example. An open size fits any other."""
+    ours, theirs = first.shape[1:], second.shape[1:]
+    sizes = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(a == b or None in (a, b) for a, b in sizes)
 
 
-def _runs(seen: Seen, shapes: dict[str, tf.TensorShape]) -> list[dict[str, np.ndarray]]:
-    """The named tensors a run at a time; in one piece, if that gives the model's own `shapes`."""
+def _split_runs(seen: Seen, shapes: dict[str, tf.TensorShape]) -> list[dict[str, np.ndarray]]:
+    """Group the named tensors by run of the file, or join them if that gives their `shapes`."""
     joined = {name: np.concatenate(list(map(np.atleast_1d, seen[name]))) for name in shapes}
     if all(joined[name].shape == shape for name, shape in shapes.items()):
         return [joined]
@@ -311,7 +359,10 @@ def _runs(seen: Seen, shapes: dict[str, tf.TensorShape]) -> list[dict[str, np.nd
 
 
 def _distance(ours: np.ndarray, theirs: np.ndarray, tensor: Tensor) -> np.ndarray:
-    """In quantization steps. A float's is a small share of the largest; integers must be equal."""
+    """Return the distance of each value, in quantization steps.
+
+    For floats, a step is a small share of the largest value. Integers with no grid must be equal.
+    """
     difference = np.abs(ours.astype(np.float64) - theirs.reshape(ours.shape))
     if tensor.is_float:
         unit = _FLOAT_TOLERANCE * np.abs(ours).max(initial=1e-30)
@@ -320,21 +371,21 @@ def _distance(ours: np.ndarray, theirs: np.ndarray, tensor: Tensor) -> np.ndarra
 
 
 def _measure_noise(
-    findings: LayerFindings,
-    call: LayerCall,
-    signals: Sequence[Signal],
-    result: Signal,
-    exact: Signal,
+    findings: LayerFindings, call: LayerCall, read: Sequence[Signal], result: Signal, exact: Signal
 ) -> None:
+    """Add one batch to a layer's noise, histogram and clipping. This does not involve the file.
+
+    `read` and `result` come from the deployed model, and `exact` from the model with no rounding.
+    """
     findings.values += int(np.prod(result.values.shape))
     if call.site.placement is Placement.NONE:
         return
     findings.total.add(exact.values, result.values)
     if findings.histogram is None:
         return
-    unrounded = np.asarray(call.run(signals, Mode.CALIBRATING)[0].values)
+    unrounded = np.asarray(call.run(read, Mode.CALIBRATING)[0].values)
     has_weights = findings.weight_bits is not None or call.site.constants
-    ideal = call.run(signals, Mode.FLOAT)[0].values if has_weights else unrounded
+    ideal = call.run(read, Mode.FLOAT)[0].values if has_weights else unrounded
     findings.from_weights.add(ideal, unrounded)
     findings.from_activations.add(unrounded, result.values)
     findings.histogram.add(unrounded)

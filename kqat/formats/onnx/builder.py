@@ -1,7 +1,7 @@
-"""Gathering a model's operators for an ONNX file.
+"""Collecting a model's operators for an ONNX file, in the first stage of an export.
 
-They keep kqat's names and its layout, with the channels last, until `writer.py` spells them. Their
-options are a dict.
+These operators are not ONNX nodes yet. They keep kqat's names and its channels-last layout, and
+their options are a dict. `operators.ROWS` says how each kind then becomes nodes.
 """
 
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ from kqat.formats.deployed.content import Operator, Tensor
 
 
 class Builder(builder.Builder):
+    """An `.onnx` file that is being written. The base class documents the methods."""
+
     kind_of_file = "an .onnx file"
 
-    def add(
-        self, kind: str, inputs: Sequence[Tensor | None], output: Tensor, **options: Any
-    ) -> Tensor:
-        self.graph.operators.append(
-            Operator(kind, list(inputs), [output], options, layer=self.layer)
-        )
+    def add(self, kind: str, inputs: Sequence[Tensor], output: Tensor, **options: Any) -> Tensor:
+        """Add an operator of a kind in `operators.ROWS`, and return its `output`."""
+        operator = Operator(kind, list(inputs), [output], options, layer=self.layer)
+        self.graph.operators.append(operator)
         return output
 
     def on_grid(self, name: str, packed_grid: Any, codes: TensorFormat) -> Tensor:
@@ -33,12 +33,10 @@ class Builder(builder.Builder):
 
     def slice(self, x: Tensor, begin: Sequence[int], output: Tensor) -> Tensor:
         sizes = zip(begin, x.shape, output.shape, strict=True)
-        spans = [
-            None if size == whole else range(first, first + size) for first, whole, size in sizes
-        ]
-        return (
-            self.add("Slice", [x], output, spans=spans) if any(spans) else self.reshape(x, output)
-        )
+        spans = [None if n == whole else range(first, first + n) for first, whole, n in sizes]
+        if not any(spans):
+            return self.reshape(x, output)
+        return self.add("Slice", [x], output, spans=spans)
 
     def concatenate(self, parts: Sequence[Tensor], axis: int, output: Tensor) -> Tensor:
         return self.add("ConcatV2", parts, output, axis=axis)

@@ -1,6 +1,7 @@
-"""A function of tensors, such as a layer kept in float, as operators without any grid.
+"""Lowering a TensorFlow function, such as a layer that is kept in float, for an ONNX file.
 
-It is traced into TensorFlow's operators, and whatever does not depend on the data is worked out.
+The function is traced, and whatever does not depend on the data becomes a constant.
+`float_operators.py` lowers each of the remaining operations, to operators without any grid.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -12,21 +13,27 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.formats.deployed.builder import Fixed
-from kqat.formats.deployed.content import Tensor
+from kqat.formats.deployed.content import FREE, Tensor
 from kqat.formats.onnx.float_operators import FLOAT_LOWERINGS, Traced
-from kqat.formats.onnx.lowerings import View, looked_up
+from kqat.formats.onnx.lowerings import View, lookup_table
 from kqat.ir.node import post_order
 from kqat.ir.ops import op_named
 from kqat.layers.base import Mode, Signal
 
-# These have no jumps and no poles, so a runtime's last places change next to nothing.
-_SMOOTH = (
-    "AddV2 Sub Mul Neg Abs Maximum Minimum Relu Relu6 Sigmoid Tanh Softplus Softsign Erf Square"
-)
-_LEAVES = ("Input", "Const", "Identity")
+# These have no jumps and no poles, so a runtime's rounding errors change next to nothing.
+_SMOOTH = {
+    *("AddV2", "Sub", "Mul", "Neg", "Abs", "Maximum", "Minimum", "Relu", "Relu6", "Sigmoid"),
+    *("Tanh", "Softplus", "Softsign", "Erf", "Square", "Input", "Const", "Identity"),
+}
 
 
 def lower_float_layer(view: View) -> list[Tensor]:
+    """Add the operators of a layer that is kept in float, and return its results.
+
+    Raises:
+        KqatError: If the layer uses a TensorFlow operation that kqat has no ONNX form for.
+    """
+
     def results(signals: Sequence[Signal]) -> list[tf.Tensor]:
         return [result.values for result in view.call.run(signals, Mode.DEPLOYED)]
 
@@ -37,59 +44,59 @@ def lower_float_layer(view: View) -> list[Tensor]:
         floats = view.builder.like(x, "floats", dtype="float32", scale=None, zero_point=None)
         return view.builder.add("Fence", [x], floats)
 
-    return _expanded(replace(view, inputs=list(map(fenced, view.inputs))), results)
+    return _trace_and_lower(replace(view, inputs=list(map(fenced, view.inputs))), results)
 
 
 def lower_table(view: View) -> Tensor:
-    """Runtimes compute a smooth function sooner than they look it up."""
+    """Lower an elementwise function that would be a lookup table in an integer-only file.
+
+    A smooth one is written as its formula, which runtimes compute sooner than they look it up.
+    """
     call = view.call
     kinds = {step.op for step in call.site.program.instructions}
-    if call.site.format is None or not kinds <= {*_SMOOTH.split(), *_LEAVES}:
-        return looked_up(view)
-    return view.add(
-        "Quantize", _expanded(view, lambda x: call.layer.operands(x, call.site_index)[1:])
-    )
+    if call.site.format is None or not kinds <= _SMOOTH:
+        return lookup_table(view)
+    results = _trace_and_lower(view, lambda x: call.layer.operands(x, call.site_index)[1:])
+    return view.add("Quantize", results)
 
 
-def _expanded(view: View, function: Callable[[Sequence[Signal]], list[tf.Tensor]]) -> list[Tensor]:
-    b, given = view.builder, [index for index, x in enumerate(view.inputs) if x is not None]
+def _trace_and_lower(view: View, function: Callable[[list[Signal]], list[Any]]) -> list[Tensor]:
+    """Trace a function of the call's inputs, add its operators, and return its results."""
+    b, signals = view.builder, view.signals[0]
+    sources = {index: x for index, x in enumerate(view.inputs) if x is not None}
 
-    def on_given(*arguments: tf.Tensor) -> list[tf.Tensor]:
-        found = dict(zip(given, arguments, strict=True))
+    def on_sources(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        found = dict(zip(sources, arguments, strict=True))
+        traced = [x._replace(values=found.get(i, x.values)) for i, x in enumerate(signals)]
         with compat.functions_inlined():
-            return function(
-                [x._replace(values=found.get(i, x.values)) for i, x in enumerate(view.signals[0])]
-            )
+            return function(traced)
 
-    sources: Any = [view.inputs[index] for index in given]
-    specs = [
-        tf.TensorSpec(
-            [None if size < 0 else size for size in x.open_shape], view.signals[0][i].values.dtype
-        )
-        for i, x in zip(given, sources, strict=True)
-    ]
-    frozen = compat.frozen_function(on_given, specs)
-    tensors = {x.name: source for x, source in zip(frozen.inputs, sources, strict=True)}
-    order = _on_data(frozen.outputs, tensors)
+    specs = []
+    for index, x in sources.items():
+        shape = [None if size == FREE else size for size in x.open_shape]
+        specs.append(tf.TensorSpec(shape, signals[index].values.dtype))
+    frozen = compat.frozen_function(on_sources, specs)
+    tensors = dict(zip((x.name for x in frozen.inputs), sources.values(), strict=True))
+    order = _operations_on_data(frozen.outputs, tensors)
     for operation in order:
         if operation.type not in FLOAT_LOWERINGS:
             raise b.refusal(
                 f"it is kept in float, and kqat has no ONNX form for {operation.type} in it. "
                 "Replace the layer, or export to .tflite or .pb."
             )
+    # Running the trace at each probed batch size gives every shape, and every constant's value.
     met = (x for operation in order for x in (*operation.inputs, *operation.outputs))
     wanted = list({x.name: x for x in (*met, *frozen.outputs)}.values())
     run = frozen.prune(frozen.inputs, wanted)
-    probes = [run(*(signals[index].values for index in given)) for signals in view.signals]
-    values = {
-        x.name: Fixed(list(map(np.asarray, samples)))
-        for x, *samples in zip(wanted, *probes, strict=True)
-    }
+    probes = [run(*(probe[index].values for index in sources)) for probe in view.signals]
+    samples = zip(wanted, *probes, strict=True)
+    values = {x.name: Fixed(list(map(np.asarray, found))) for x, *found in samples}
     for operation in order:
-        results = FLOAT_LOWERINGS[operation.type](Traced(b, operation, tensors, values))
-        tensors.update(
-            zip((y.name for y in operation.outputs), tf.nest.flatten(results), strict=False)
-        )
+        op = Traced(b, operation, tensors, values)
+        if not op.attrs.get("data_format", "NHWC").endswith("C"):
+            raise op.refusal("with channels_first")
+        results = tf.nest.flatten(FLOAT_LOWERINGS[op.kind](op))
+        tensors.update(zip((y.name for y in operation.outputs), results, strict=False))
     if any(y.name not in tensors for y in frozen.outputs):
         raise b.refusal(
             "it is kept in float, and one of its results is a constant. Leave that out."
@@ -97,8 +104,10 @@ def _expanded(view: View, function: Callable[[Sequence[Signal]], list[tf.Tensor]
     return [tensors[y.name] for y in frozen.outputs]
 
 
-def _on_data(outputs: Sequence[tf.Tensor], inputs: Collection[str]) -> list[tf.Operation]:
-    """The operations that depend on the values of the inputs, in an order in which they can run."""
+def _operations_on_data(
+    outputs: Sequence[tf.Tensor], inputs: Collection[str]
+) -> list[tf.Operation]:
+    """List the operations that depend on the inputs' values, in an order in which they can run."""
     reached, found = set(inputs), []
     for operation in post_order([y.op for y in outputs], lambda op: [x.op for x in op.inputs]):
         reads_data = any(x.name in reached for x in operation.inputs)

@@ -1,8 +1,14 @@
-"""How each of TensorFlow's operators in a float layer becomes those that `writer.py` spells."""
+"""Lowering each TensorFlow operation in a float layer to the operators of `operators.ROWS`.
+
+`float_layers.py` traces the layer, and looks up each operation in `FLOAT_LOWERINGS`. The results
+are the same kinds of operator as a quantized layer gives, on tensors with no grid.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,7 +25,14 @@ from kqat.formats.onnx.pointwise import ON_FLOATS
 
 @dataclass
 class Traced:
-    """One operation. `tensors` has the computed ones by name, and `values` samples of them all."""
+    """One operation of a traced float layer. An `index` counts its operands.
+
+    Attributes:
+        builder: Adds to the file.
+        operation: The operation.
+        tensors: The file's tensor for each traced one that depends on the data, by name.
+        values: The values of every traced tensor at the probed batch sizes, by name.
+    """
 
     builder: Builder
     operation: tf.Operation
@@ -34,27 +47,32 @@ class Traced:
     def count(self) -> int:
         return len(self.operation.inputs)
 
-    def attr(self, name: str) -> Any:
-        value = self.operation.get_attr(name)
-        return value.decode() if isinstance(value, bytes) else value
-
-    def attrs(self, *names: str) -> dict[str, Any]:
-        return {name: self.attr(name) for name in names}
+    @cached_property
+    def attrs(self) -> dict[str, Any]:
+        """All the operation's attributes, with strings decoded."""
+        found = {x.name: self.operation.get_attr(x.name) for x in self.operation.op_def.attr}
+        return {name: x.decode() if isinstance(x, bytes) else x for name, x in found.items()}
 
     def is_computed(self, index: int) -> bool:
         return self.operation.inputs[index].name in self.tensors
 
     def fixed(self, index: int) -> Fixed:
+        """Return an operand at each probed batch size, and refuse one that depends on the data."""
         if self.is_computed(index):
             raise self.refusal("with sizes or weights that depend on the data")
         return self.values[self.operation.inputs[index].name]
 
     def value(self, index: int) -> np.ndarray:
+        """Return an operand that depends neither on the data nor on the batch size."""
         if self.fixed(index).follows_batch:
             raise self.builder.batch_refusal()
         return self.fixed(index).value
 
     def tensor(self, index: int) -> Tensor:
+        """Return an operand as a tensor of the file, and make a constant for it if need be.
+
+        Ids that the model takes as floats are integers in the file, so they are cast back.
+        """
         b, source = self.builder, self.operation.inputs[index]
         if self.is_computed(index):
             x = self.tensors[source.name]
@@ -64,22 +82,22 @@ class Traced:
         return b.repeated(b.constant("constant", fixed.value, _type_of(fixed)), fixed)
 
     def result(self, index: int = 0) -> Tensor:
+        """Make a new tensor with the type and the shape of one of the operation's results."""
         found = self.values[self.operation.outputs[index].name]
         blank = Tensor(self.builder.name(self.kind), (), _type_of(found))
         return with_shapes(blank, [sample.shape for sample in found.samples])
 
     def add(self, kind: str, inputs: Sequence[Tensor], **options: Any) -> Tensor:
+        """Add an operator whose result is like the operation's first."""
         return self.builder.add(kind, inputs, self.result(), **options)
 
-    def axes(self, index: int, of: int = 0) -> list[int]:
-        rank = self.values[self.operation.inputs[of].name].value.ndim
+    def axes(self, index: int) -> list[int]:
+        """Return an operand that lists axes of the first operand, as non-negative numbers."""
+        rank = self.values[self.operation.inputs[0].name].value.ndim
         return [int(axis) % rank for axis in self.value(index).ravel()]
 
-    def check_channels_last(self) -> None:
-        if not self.attr("data_format").endswith("C"):
-            raise self.refusal("with channels_first")
-
     def refusal(self, how: str) -> Exception:
+        """Make the error for a use of this operation that has no ONNX form."""
         return self.builder.refusal(
             f"it is kept in float, and uses {self.kind} {how}. Quantize the layer, or export to "
             ".tflite or .pb."
@@ -87,28 +105,17 @@ class Traced:
 
 
 def _type_of(fixed: Fixed) -> str:
+    """Return the file's type for a value. Every float, bfloat16 included, becomes float32."""
     return "float32" if fixed.value.dtype.kind in "fV" else fixed.value.dtype.name
 
 
-def _on_all(*attrs: str) -> Callable[[Traced], Tensor]:
-    return lambda op: op.add(op.kind, list(map(op.tensor, range(op.count))), **op.attrs(*attrs))
-
-
-def _windowed(*attrs: str) -> Callable[[Traced], Tensor]:
-    def lower(op: Traced) -> Tensor:
-        op.check_channels_last()
-        return _on_all(*attrs)(op)
-
-    return lower
+def _direct(op: Traced) -> Tensor:
+    """Lower an operation to one operator of the same kind, with the same attributes."""
+    return op.add(op.kind, list(map(op.tensor, range(op.count))), **op.attrs)
 
 
 def _reshape(op: Traced) -> Tensor:
     return op.builder.reshape(op.tensor(0), op.result())
-
-
-def _bias(op: Traced) -> Tensor:
-    op.check_channels_last()
-    return op.add("AddV2", [op.tensor(0), op.tensor(1)])
 
 
 def _sum_of_all(op: Traced) -> Tensor:
@@ -119,31 +126,29 @@ def _sum_of_all(op: Traced) -> Tensor:
 
 
 def _convolution(op: Traced) -> Tensor:
-    op.check_channels_last()
-    if op.attr("padding") == "EXPLICIT":
+    if op.attrs["padding"] == "EXPLICIT":
         raise op.refusal("with explicit padding")
     kinds: Any = {"DepthwiseConv2dNative": "depthwise", "Conv2DBackpropInput": "transposed"}
-    kind, strides = kinds.get(op.kind, "conv"), op.attr("strides")[1:-1]
-    form = Linear(kind, strides, op.attr("dilations")[1:-1], op.attr("padding"))
+    kind, strides = kinds.get(op.kind, "conv"), op.attrs["strides"][1:-1]
+    form = Linear(kind, strides, op.attrs["dilations"][1:-1], op.attrs["padding"])
     kernel = op.builder.constant("kernel", in_onnx_layout(form, op.value(1))[0], "float32")
     return op.add("Linear", [op.tensor(2 if kind == "transposed" else 0), kernel], form=form)
 
 
 def _batch_norm(op: Traced) -> Tensor:
-    op.check_channels_last()
-    if op.attr("is_training"):
+    """Lower an inference batch normalization to a product and a sum."""
+    if op.attrs["is_training"]:
         raise op.refusal("on the batch's own statistics")
     gamma, beta, mean, variance = map(op.value, range(1, 5))
-    gain = gamma / np.sqrt(variance + op.attr("epsilon"))
-    factors, offsets = (
-        op.builder.constant("norm", x, "float32") for x in (gain, beta - mean * gain)
-    )
+    gain = gamma / np.sqrt(variance + op.attrs["epsilon"])
+    factors = op.builder.constant("norm", gain, "float32")
+    offsets = op.builder.constant("norm", beta - mean * gain, "float32")
     return op.add("AddV2", [op.add("Mul", [op.tensor(0), factors]), offsets])
 
 
 def _product(op: Traced) -> Tensor:
     flags = ("transpose_a", "transpose_b") if op.kind == "MatMul" else ("adj_x", "adj_y")
-    adj_x, adj_y = map(op.attr, flags)
+    adj_x, adj_y = map(op.attrs.get, flags)
     return op.add("BatchMatMulV2", [op.tensor(0), op.tensor(1)], adj_x=adj_x, adj_y=adj_y)
 
 
@@ -157,30 +162,30 @@ def _concatenation(op: Traced) -> Tensor:
 
 def _pack(op: Traced) -> Tensor:
     b, y = op.builder, op.result()
-    axis = op.attr("axis") % len(y.shape)
+    axis = op.attrs["axis"] % len(y.shape)
     parts = [b.reshape(op.tensor(i), b.resized(y, "part", {axis: 1})) for i in range(op.count)]
     return b.joined(parts, axis, y)
 
 
 def _cut(op: Traced, x: Tensor, spans: Sequence[range | None], y: Tensor) -> Tensor:
+    """Slice `x` to these spans, with None for a whole axis, and reshape the result to `y`."""
     b, sizes = op.builder, {axis: len(span) for axis, span in enumerate(spans) if span is not None}
-    return b.reshape(
-        b.add("Slice", [x], b.resized(x, "sliced", sizes), spans=spans) if sizes else x, y
-    )
+    if sizes:
+        x = b.add("Slice", [x], b.resized(x, "sliced", sizes), spans=spans)
+    return b.reshape(x, y)
 
 
 def _slice(op: Traced) -> Tensor:
     shape = Fixed([np.array(x.shape) for x in op.values[op.operation.inputs[0].name].samples])
-    masks = (f"{flag}_mask" for flag in ("begin", "end", "ellipsis", "new_axis", "shrink_axis"))
-    attrs = op.attrs(*masks) if op.kind == "StridedSlice" else {}
-    spans = kept_spans(op.builder, shape, list(map(op.fixed, range(1, op.count))), attrs)
+    spans = kept_spans(op.builder, shape, list(map(op.fixed, range(1, op.count))), op.attrs)
     return _cut(op, op.tensor(0), spans, op.result())
 
 
 def _split(op: Traced) -> list[Tensor]:
+    """Lower a Split, SplitV or Unpack to a slice for each result."""
     place = int(op.kind == "Split")
     x, parts, first = op.tensor(place), [], 0
-    axis = op.attr("axis") if op.kind == "Unpack" else op.value(0 if place else 2).item()
+    axis = op.attrs["axis"] if op.kind == "Unpack" else op.value(0 if place else 2).item()
     axis %= len(x.shape)
     if x.open_shape[axis] == FREE:
         raise op.builder.batch_refusal("it splits the batch")
@@ -192,55 +197,46 @@ def _split(op: Traced) -> list[Tensor]:
 
 
 def _space_to_batch(op: Traced) -> Tensor:
-    """With `_batch_to_space`, how TensorFlow spells a dilated convolution."""
+    """Lower a SpaceToBatchND, with which TensorFlow begins a dilated convolution."""
     b, x, blocks = op.builder, op.tensor(0), op.value(1).tolist()
     spatial = range(1, 1 + len(blocks))
     paddings = np.pad(op.value(2), [(1, len(x.shape) - len(blocks) - 1), (0, 0)])
     sizes = {axis: x.shape[axis] + int(paddings[axis].sum()) for axis in spatial}
     x = b.add("Pad", [x], b.resized(x, "padded", sizes), paddings=paddings, mode=None)
-    split = [
-        n
-        for axis, block in zip(spatial, blocks, strict=True)
-        for n in (sizes[axis] // block, block)
-    ]
-    x = b.reshaped(x, (FREE, *split, math.prod(x.shape[spatial.stop :])))
-    order = [
-        *(2 * axis for axis in spatial),
-        0,
-        *(2 * axis - 1 for axis in spatial),
-        len(split) + 1,
-    ]
+    # Each spatial axis splits in two. The position within a block then moves before the batch.
+    pairs = [(sizes[axis] // block, block) for axis, block in zip(spatial, blocks, strict=True)]
+    x = b.reshaped(x, (FREE, *chain(*pairs), math.prod(x.shape[spatial.stop :])))
+    within, across = [2 * axis for axis in spatial], [2 * axis - 1 for axis in spatial]
+    order = [*within, 0, *across, len(x.shape) - 1]
     return b.reshape(_transposed(b, x, order), op.result())
 
 
 def _batch_to_space(op: Traced) -> Tensor:
+    """Lower a BatchToSpaceND, with which TensorFlow ends a dilated convolution."""
     b, x, blocks, y = op.builder, op.tensor(0), op.value(1).tolist(), op.result()
     rank = len(blocks)
     parts = b.reshaped(x, (*blocks, FREE, *x.shape[1 : 1 + rank], math.prod(x.shape[1 + rank :])))
     order = [rank, *(axis for i in range(rank) for axis in (rank + 1 + i, i)), 2 * rank + 1]
     sizes = {axis: x.shape[axis] * block for axis, block in enumerate(blocks, 1)}
     whole = b.reshape(_transposed(b, parts, order), b.resized(y, "uncropped", sizes))
-    spans = [
-        range(first, first + n) for (first, _), n in zip(op.value(2), y.shape[1:], strict=False)
-    ]
+    crops = zip(op.value(2), y.shape[1:], strict=False)
+    spans = [range(first, first + size) for (first, _), size in crops]
     return _cut(op, whole, [None, *spans], y)
 
 
 def _transposed(b: Builder, x: Tensor, order: list[int]) -> Tensor:
-    shape, signature = (
-        sizes and tuple(sizes[axis] for axis in order) for sizes in (x.shape, x.signature)
-    )
+    shape = tuple(x.shape[axis] for axis in order)
+    signature = x.signature and tuple(x.signature[axis] for axis in order)
     return b.add("Transpose", [x], b.like(x, "moved", shape=shape, signature=signature), axes=order)
 
 
 def _pad(op: Traced) -> Tensor:
-    mode = op.attr("mode") if op.kind == "MirrorPad" else None
     operands = list(map(op.tensor, range(0, op.count, 2)))
-    return op.add("Pad", operands, paddings=op.value(1), mode=mode)
+    return op.add("Pad", operands, paddings=op.value(1), mode=op.attrs.get("mode"))
 
 
 def _gather(op: Traced) -> Tensor:
-    options = {"axis": op.axes(2)[0], **op.attrs("batch_dims")}
+    options = {"axis": op.axes(2)[0], **op.attrs}
     return op.add("GatherV2", [op.tensor(0), op.tensor(1)], **options)
 
 
@@ -250,23 +246,20 @@ def _with_sizes(op: Traced) -> Tensor:
 
 def _resize(op: Traced) -> Tensor:
     op.value(1)  # which refuses sizes that change
-    return op.add(op.kind, [op.tensor(0)], **op.attrs("align_corners", "half_pixel_centers"))
+    return op.add(op.kind, [op.tensor(0)], **op.attrs)
 
 
+# For each type of TensorFlow operation, the function that adds its operators and gives its results.
 FLOAT_LOWERINGS: dict[str, Callable[[Traced], Tensor | list[Tensor]]] = {
-    **dict.fromkeys(ON_FLOATS, _on_all()),
-    **for_kinds("Softmax LogSoftmax", _on_all()),
+    **dict.fromkeys(ON_FLOATS, _direct),
+    **for_kinds("Softmax LogSoftmax LeakyRelu Einsum", _direct),
+    **for_kinds("MaxPool AvgPool DepthToSpace SpaceToDepth", _direct),
     **for_kinds("Identity StopGradient EnsureShape CheckNumerics", lambda op: op.tensor(0)),
     "IdentityN": lambda op: list(map(op.tensor, range(op.count))),
-    "LeakyRelu": _on_all("alpha"),
-    "Einsum": _on_all("equation"),
-    "BiasAdd": _bias,
-    "AddN": _sum_of_all,
+    **for_kinds("BiasAdd AddN", _sum_of_all),
     **for_kinds("Conv2D Conv3D DepthwiseConv2dNative Conv2DBackpropInput", _convolution),
     "FusedBatchNormV3": _batch_norm,
     **for_kinds("MatMul BatchMatMulV2", _product),
-    **for_kinds("MaxPool AvgPool", _windowed("ksize", "strides", "padding")),
-    **for_kinds("DepthToSpace SpaceToDepth", _windowed("block_size")),
     **for_kinds("Mean Sum Max Min All Any ArgMax ArgMin Transpose", _along_axes),
     **for_kinds("Reshape Squeeze ExpandDims", _reshape),
     "ConcatV2": _concatenation,

@@ -1,4 +1,4 @@
-"""What an `.onnx` file holds, and how fast it runs here."""
+"""What an `.onnx` file holds, and how fast it runs on this machine, for `kqat.inspect`."""
 
 import math
 import os
@@ -13,27 +13,34 @@ from kqat.core.errors import KqatError
 from kqat.core.files import PathLike, expanded
 from kqat.formats.deployed.content import File, Operator, Tensor
 from kqat.formats.deployed.inspection import Inspection, described, median_milliseconds
-from kqat.formats.onnx.reading import ends_of, graphs_in, load, operators_of
-from kqat.formats.onnx.runtime import runs_of, session_for
+from kqat.formats.onnx.reading import graphs_in, load, read_interface, read_operators
+from kqat.formats.onnx.runtime import open_session
 
 _WITH_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 
 
-def inspection(path: PathLike) -> Inspection:
+def inspect_onnx(path: PathLike) -> Inspection:
+    """Describe any `.onnx` file.
+
+    In a file from kqat, nodes are grouped into layers by name. In any other, each is its own layer.
+
+    Raises:
+        KqatError: If the file cannot be read.
+    """
     model = load(path)
-    file, runs = ends_of(model), operators_of(model)
-    makers = {y: op for op in runs for y in op.outputs}
+    file, runs = read_interface(model), read_operators(model)
+    producers = {y: op for op in runs for y in op.outputs}
     by_layer: dict[str, list[Operator]] = defaultdict(list)
     for op in runs:
         by_layer[op.layer].append(op)
 
     def kernels(operators: Any) -> list[Tensor]:
         found = (op.tensors[1] for op in operators if op.kind in _WITH_KERNELS)
-        sources = (makers[x].tensors[0] if x in makers else x for x in found)
+        sources = (producers[x].tensors[0] if x in producers else x for x in found)
         return [x for x in sources if x.data is not None]
 
-    counted: set[Tensor] = set()
+    counted: set[Tensor] = set()  # a shared constant counts for the first layer that reads it
 
     def own_bytes(operators: list[Operator]) -> int:
         constants = {x for op in operators for x in op.tensors} - counted
@@ -51,11 +58,10 @@ def inspection(path: PathLike) -> Inspection:
         for name, operators in by_layer.items()
     ]
     coded = [op.tensors[0] for op in runs if op.kind == "DequantizeLinear"]
-    tensors = {
-        x.name: x.dtype for x in (*coded, *kernels(runs), *file.main.inputs, *file.main.outputs)
-    }
+    typed = (*coded, *kernels(runs), *file.main.inputs, *file.main.outputs)
+    tensors = {x.name: x.dtype for x in typed}
     opset = max((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=1)
-    latency, fused = _as_run(path, model, file)
+    latency, fused = _run_here(path, model, file)
     return Inspection(
         expanded(path).stat().st_size,
         dict(Counter(op.kind for op in runs).most_common()),
@@ -72,6 +78,7 @@ def inspection(path: PathLike) -> Inspection:
 
 
 def _multiply_accumulates(op: Operator) -> int:
+    """Count the work of a convolution or a matrix product. It is 0 if the shapes are unknown."""
     if op.kind not in _WITH_KERNELS or not all(x.shape for x in op.tensors[:2]):
         return 0
     (x, kernel), y = op.tensors[:2], op.outputs[0]
@@ -80,15 +87,18 @@ def _multiply_accumulates(op: Operator) -> int:
     return math.prod(y.shape) * x.shape[0 if op.options.get("transA") else -1]
 
 
-def _as_run(
+def _run_here(
     path: PathLike, model: onnx.ModelProto, file: File
 ) -> tuple[float | None, dict[str, int]]:
-    """The latency, and the operators that the runtime makes of the file."""
+    """Time the file on one thread, and count the operators that the runtime fuses it into.
+
+    The time is None if the runtime cannot run the file.
+    """
     zeros = [np.zeros(x.shape, x.dtype) for x in file.main.inputs]
     with tempfile.TemporaryDirectory() as folder:
         optimized = os.path.join(folder, "optimized.onnx")
         try:
-            run = runs_of(session_for(path, model, threads=1, optimized_path=optimized))
+            run = open_session(path, model, threads=1, optimized_path=optimized)
         except KqatError:
             return None, {}
         nodes = (node for graph in graphs_in(onnx.load(optimized).graph) for node in graph.node)

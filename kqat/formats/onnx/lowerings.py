@@ -1,4 +1,9 @@
-"""From one call of a layer to operators, whose sizes and axes are options and not operands."""
+"""Lowering one call of a quantized layer, in the first stage of an ONNX export.
+
+`operators.LOWERINGS` says which function serves each of kqat's operators. Each takes a `View` of
+the call, adds operators of the kinds in `operators.ROWS`, and returns the result. Constant operands
+such as axes and paddings become options of those operators.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,15 +19,21 @@ from kqat.formats.deployed.content import FREE, Tensor
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.onnx.builder import Builder
 
-_PACKED = 4  # the narrowest width that most runtimes read
+_PACKED = 4  # the narrowest width, in bits, that most runtimes read
 
 
 @dataclass
 class View(LayerView):
+    """One call of a quantized layer, with the helpers that the ONNX lowerings share."""
+
     builder: Builder
 
+    @property
+    def kind(self) -> str:
+        return self.call.site.op
+
     def add(self, kind: str, inputs: list[Any], **options: Any) -> Tensor:
-        """Add the operator that makes the call's result."""
+        """Add the operator that makes the call's result, with the limits that it must enforce."""
         # Where an operator only moves values about, they are within their limits already.
         may_exceed = self.call.grid is not None or self.call.site.format is None
         if may_exceed or self.output.is_float:
@@ -30,12 +41,13 @@ class View(LayerView):
         return self.builder.add(kind, inputs, self.output, **options)
 
     def data(self) -> list[Tensor]:
-        """The operands with values, in one type. Ids that come as floats are integers in a file."""
+        """Return the operands that hold data, in one type. Float ids are integers in a file."""
         places = self.call.op.data.among(range(self.count))
         dtype = next((x.dtype for x in map(self.computed, places) if x), None)
         return [self.tensor(place, dtype) for place in places]
 
     def axes(self, index: int, rank: int) -> list[int]:
+        """Return an operand of axes as non-negative numbers, for a tensor of this rank."""
         return [int(axis) % rank for axis in np.ravel(self.value(index))]
 
     @property
@@ -46,26 +58,25 @@ class View(LayerView):
 Lowering = Callable[[View], Tensor]
 
 
-def as_it_is(view: View) -> Tensor:
-    """For an operator whose attributes say all."""
-    return view.add(view.call.site.op, view.data(), **view.attrs)
+def direct(view: View) -> Tensor:
+    """Lower a call to one operator of the same kind, with the same attributes."""
+    return view.add(view.kind, view.data(), **view.attrs)
 
 
-def on_all(view: View) -> Tensor:
-    """For one on integers, or on reals and their thresholds."""
-    places = range(view.count)
+def comparison(view: View) -> Tensor:
+    """Lower a comparison or a logical operator. A threshold for real values stays a float."""
+    b, places = view.builder, range(view.count)
     first = next(filter(None, map(view.computed, places)))
     if first.scale is None and not first.is_float:
-        return view.add(view.call.site.op, [view.tensor(i, first.dtype) for i in places])
-    operands = [
-        view.computed(i) or view.builder.constant("limit", view.value(i), "float32") for i in places
-    ]
-    return view.add(view.call.site.op, operands)
+        return view.add(view.kind, [view.tensor(i, first.dtype) for i in places])
+    operands = [view.computed(i) or b.constant("limit", view.value(i), "float32") for i in places]
+    return view.add(view.kind, operands)
 
 
 def along_axes(view: View) -> Tensor:
+    """Lower a reduction or a transpose, whose second operand lists axes."""
     x = view.tensor(0)
-    return view.add(view.call.site.op, [x], axes=view.axes(1, len(x.shape)))
+    return view.add(view.kind, [x], axes=view.axes(1, len(x.shape)))
 
 
 def concatenation(view: View) -> Tensor:
@@ -82,17 +93,17 @@ def last_step(view: View) -> Tensor:
 
 def sliced(view: View) -> Tensor:
     b, x, spans = view.builder, view.tensor(0), view.spans()
-    if not any(span is not None for span in spans):
+    sizes = {axis: len(span) for axis, span in enumerate(spans) if span is not None}
+    if not sizes:
         return reshape(view)
-    y = b.resized(
-        x, "sliced", {axis: len(span) for axis, span in enumerate(spans) if span is not None}
-    )
+    y = b.resized(x, "sliced", sizes)
     if y.shape == view.output.shape:
         return view.add("Slice", [x], spans=spans)
     return b.reshape(b.add("Slice", [x], y, spans=spans), view.output)
 
 
 def reverse(view: View) -> Tensor:
+    """Lower a reversal as a slice with a step of -1."""
     x = view.tensor(0)
     axes = view.axes(1, len(x.shape))
     if any(x.open_shape[axis] == FREE for axis in axes):
@@ -102,20 +113,19 @@ def reverse(view: View) -> Tensor:
 
 
 def pad(view: View) -> Tensor:
-    return view.add(
-        "Pad", view.data(), paddings=np.array(view.value(1)), mode=view.attrs.get("mode")
-    )
+    mode = view.attrs.get("mode")
+    return view.add("Pad", view.data(), paddings=np.array(view.value(1)), mode=mode)
 
 
 def with_sizes(view: View) -> Tensor:
-    """For an operator whose second operand may follow the batch."""
-    return view.add(view.call.site.op, [view.tensor(0), view.sizes(1, "sizes")])
+    """Lower a Tile or a BroadcastTo, whose sizes may depend on the batch size."""
+    return view.add(view.kind, [view.tensor(0), view.sizes(1, "sizes")])
 
 
 def resize(view: View) -> Tensor:
     if FREE in view.output.open_shape[1:]:
         raise view.builder.batch_refusal()
-    return as_it_is(view)
+    return direct(view)
 
 
 def select(view: View) -> Tensor:
@@ -123,9 +133,9 @@ def select(view: View) -> Tensor:
 
 
 def mask(view: View) -> Tensor:
-    lowest = view.builder.codes_like(
-        view.output, "masked", view.output.codes(np.array(view.input_grid.low))
-    )
+    """Lower an attention mask: a masked position gets the lowest value of the operand's grid."""
+    code = view.output.codes(np.array(view.input_grid.low))
+    lowest = view.builder.codes_like(view.output, "masked", code)
     return view.add("SelectV2", [view.tensor(1), view.tensor(0), lowest])
 
 
@@ -134,6 +144,7 @@ def quantize(view: View) -> Tensor:
 
 
 def inverse_root(view: View) -> Tensor:
+    """Lower an Rsqrt. Its operand counts as at least half a quantization step, and never as 0."""
     return view.add("Rsqrt", [view.tensor(0)], least=view.input_grid.scale / 2)
 
 
@@ -142,18 +153,18 @@ def inverse_deviation(view: View) -> Tensor:
     return view.add("InverseDeviation", [view.tensor(0)], **view.attrs, greatest=greatest)
 
 
-def looked_up(view: View) -> Tensor:
-    """A function of one value, by a table of its result for each point of its operand's grid."""
+def lookup_table(view: View) -> Tensor:
+    """Lower an elementwise function as a table, with an entry for each point of the input grid."""
     scale, low, high, _ = view.input_grid
     first, last = round(low / scale), round(high / scale)
     results = view.results_for(np.arange(first, last + 1, dtype=np.float32) * np.float32(scale))
     entries = view.builder.codes_like(view.output, "table", results)
-    return view.builder.add(
-        "Table", [view.tensor(0)], view.output, entries=entries, scale=scale, first=first
-    )
+    options = {"entries": entries, "scale": scale, "first": first}
+    return view.builder.add("Table", [view.tensor(0)], view.output, **options)
 
 
 def gather(view: View) -> Tensor:
+    """Lower a gather. An embedding's table becomes a constant of its trained codes and scales."""
     b, site = view.builder, view.call.site
     if site.table_bits:
         rows = view.call.layer.table(view.signals[0], view.call.site_index)
@@ -167,6 +178,7 @@ def gather(view: View) -> Tensor:
 
 
 def linear(view: View) -> Tensor:
+    """Lower a layer with a kernel, which becomes a constant of its trained codes and scales."""
     b, weights, form = view.builder, view.weights(), view.call.layer.linear
     codes, axis = in_onnx_layout(form, weights.kernel)
     grid = {"scale": weights.scale, "zero_point": weights.zero_point.astype(np.int64)}
@@ -183,7 +195,11 @@ def linear(view: View) -> Tensor:
 
 
 def in_onnx_layout(form: Linear, kernel: np.ndarray) -> tuple[np.ndarray, int]:
-    """A kernel from Keras's layout, and its axis of output channels."""
+    """Transpose a kernel from Keras's layout, and also return its axis of output channels.
+
+    A Dense kernel becomes [out, in], and a convolution's [out, in / groups, *window]. That of a
+    transposed convolution becomes [in, out, *window].
+    """
     if form.kind == "scale":
         return kernel, 0
     if form.kind == "dense":
@@ -194,6 +210,7 @@ def in_onnx_layout(form: Linear, kernel: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def _weight_type(b: Builder, bits: int) -> str:
+    """Choose the narrowest type for weights of this width that the target reads."""
     if bits <= _PACKED and _PACKED in b.device.widths:
         return "int4"
     return "int8" if bits <= NARROW else "int16"

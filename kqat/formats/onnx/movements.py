@@ -1,4 +1,8 @@
-"""The ONNX nodes of the operators that only move values about."""
+"""The ONNX nodes of the operators that move, copy or resize values.
+
+`operators.ROWS` names these functions. Where it can, each works in the layout that its operand
+already has, so that no Transpose is needed.
+"""
 
 from dataclasses import replace
 
@@ -7,26 +11,25 @@ import tensorflow as tf
 
 from kqat.core.errors import KqatError
 from kqat.formats.deployed.content import Operator, Tensor
-from kqat.formats.onnx.pointwise import cast, held_as, working_type
-from kqat.formats.onnx.writer import Stored, Writer, as_in_model, channels_first
+from kqat.formats.onnx.writer import Stored, Writer, as_in_model, channels_first, working_type
 
+# The end of a backward slice that includes position 0. In ONNX, -1 would mean the last position.
 _BEFORE_THE_FIRST = np.iinfo(np.int32).min
 
 
 def transpose(w: Writer, op: Operator) -> None:
-    """It writes nothing: the same stored values stand for the result, in another order."""
+    """Record a transpose without any node: the same stored value, with another layout."""
     x, y = op.tensors
     found = Stored(w.read(x), as_in_model(len(x.shape))) if x.data is not None else w.stored[x]
     w.stored[y] = replace(found, order=tuple(map(op.options["axes"].index, found.order)))
 
 
 def reshape(w: Writer, op: Operator) -> None:
+    """Write a reshape. If it keeps the batch and the channels, those may stay first."""
     x, y = op.tensors[0], op.outputs[0]
     ranks = len(x.shape), len(y.shape)
-    keeps_ends = min(ranks) > 2 and all(
-        x.open_shape[i] == y.open_shape[i] and x.shape[i] == y.shape[i] for i in (0, -1)
-    )
-    stays_first = keeps_ends and w.order_of(x) == channels_first(ranks[0])
+    same_ends = (x.open_shape[i] == y.open_shape[i] and x.shape[i] == y.shape[i] for i in (0, -1))
+    stays_first = min(ranks) > 2 and all(same_ends) and w.order_of(x) == channels_first(ranks[0])
     before, after = map(channels_first if stays_first else as_in_model, ranks)
     if x.open_shape == y.open_shape:
         w.stored[y] = Stored(w.read(x, w.order_of(x)), w.order_of(x))
@@ -35,113 +38,106 @@ def reshape(w: Writer, op: Operator) -> None:
 
 
 def concatenation(w: Writer, op: Operator) -> None:
-    order = w.order_of(*op.inputs)
-    parts = [w.read(x, order) for x in op.inputs]
+    order = w.order_of(*op.tensors[:-1])
+    parts = [w.read(x, order) for x in op.tensors[:-1]]
     w.finish(op, w.node("Concat", parts, axis=order.index(op.options["axis"])), order)
 
 
 def sliced(w: Writer, op: Operator) -> None:
-    order = w.order_of(op.inputs[0])
-    rows = [
-        (
-            span.start,
-            span.stop if span.stop >= 0 else _BEFORE_THE_FIRST,
-            order.index(axis),
-            span.step,
-        )
-        for axis, span in enumerate(op.options["spans"])
-        if span is not None
-    ]
+    x, y = op.tensors
+    order, rows = w.order_of(x), []
+    for axis, span in enumerate(op.options["spans"]):
+        if span is not None:
+            end = span.stop if span.stop >= 0 else _BEFORE_THE_FIRST
+            rows.append((span.start, end, order.index(axis), span.step))
     limits = map(w.integers, ("starts", "ends", "axes", "steps"), np.array(rows).T)
-    w.put(op.outputs[0], w.node("Slice", [w.read(op.inputs[0], order), *limits]), order)
+    w.put(y, w.node("Slice", [w.read(x, order), *limits]), order)
 
 
 def pad(w: Writer, op: Operator) -> None:
+    """Write a padding. Zeros around an image are left to the reader, such as a convolution."""
     (x, *fill, y), paddings, mode = op.tensors, op.options["paddings"], op.options["mode"]
     is_around_image = len(x.shape) > 2 and not paddings[[0, -1]].any()
-    if is_around_image and not fill and not mode:  # a convolution can take that over
-        order = w.order_of(x)
-        is_for_window = x.scale is not None and op.options.get("feeds_window")
-        order = channels_first(len(x.shape)) if is_for_window else order
+    order = w.order_of(x)
+    if is_around_image and not fill and not mode:
+        if x.scale is not None and op.options.get("feeds_window"):
+            order = channels_first(len(x.shape))
         w.stored[y] = Stored(w.read(x, order), order, paddings[list(order)])
         return
-    order = w.order_of(x)
     name = w.read(x, order)
     if mode == "SYMMETRIC":  # which ONNX lacks
         for axis in np.flatnonzero(paddings.any(1)):
-            name = _picked(
-                w,
-                name,
-                order.index(axis),
-                np.pad(range(x.shape[axis]), paddings[axis], "symmetric"),
-            )
+            positions = np.pad(range(x.shape[axis]), paddings[axis], "symmetric")
+            name = _gather_at(w, name, order.index(axis), positions)
     else:
         pads = w.integers("pads", paddings[list(order)].T.ravel())
-        name = w.node(
-            "Pad", [name, pads, *map(w.read, fill)], mode="reflect" if mode else "constant"
-        )
+        operands = [name, pads, *map(w.read, fill)]
+        name = w.node("Pad", operands, mode="reflect" if mode else "constant")
     w.put(y, name, order)
 
 
-def _picked(w: Writer, name: str, axis: int, positions: np.ndarray) -> str:
+def _gather_at(w: Writer, name: str, axis: int, positions: np.ndarray) -> str:
     return w.node("Gather", [name, w.integers("positions", positions)], axis=axis)
 
 
 def repeated(w: Writer, op: Operator) -> None:
+    """Write a Tile or a BroadcastTo."""
     x, sizes, y = op.tensors
     counts = w.read(sizes) if sizes.data is None else w.integers("sizes", sizes.array())
     w.put(y, w.node("Tile" if op.kind == "Tile" else "Expand", [w.read(x), counts]))
 
 
 def from_batch_size(w: Writer, op: Operator) -> None:
+    """Write the integers `slope * batch size + offset`, from the shape of an input."""
     x, y = op.tensors
     stored = w.stored[x]
-    size = _picked(w, w.node("Shape", [stored.name]), 0, np.array(stored.order.index(0)))
+    size = _gather_at(w, w.node("Shape", [stored.name]), 0, np.array(stored.order.index(0)))
     scaled = w.node("Mul", [size, w.integers("slope", op.options["slope"])])
     w.put(y, w.node("Add", [scaled, w.integers("offset", op.options["offset"])]))
 
 
 def gather(w: Writer, op: Operator) -> None:
+    """Write a gather, such as an embedding's lookup. One with batch axes needs GatherND."""
     (x, ids, _), axis = op.tensors, op.options["axis"]
     shared = op.options["batch_dims"] % len(ids.shape) if op.options["batch_dims"] else 0
-    indices = cast(w, w.read(ids), held_as(ids), "int64" if shared else working_type(ids))
+    indices = w.read_as(ids, "int64" if shared else working_type(ids))
     if shared and shared != axis:
         raise KqatError(
             f"Layer '{op.layer}' cannot be written to an .onnx file: it gathers with batch_dims "
             "on a later axis. Transpose that axis to follow the batch axes."
         )
     if shared:
-        columns = w.node("Unsqueeze", [indices, w.integers("axes", [-1])])
+        columns = w.unsqueezed(indices, [-1])
         name = w.node("GatherND", [w.read(x), columns], batch_dims=shared)
     elif x.data is not None and x.scale is not None and not w.device.is_symmetric:
-        name = _rows(w, x, indices, axis)
+        name = _look_up_rows(w, x, indices, axis)
     else:
         name = w.node("Gather", [w.read(x), indices], axis=axis)
     w.finish(op, name)
 
 
-def _rows(w: Writer, table: Tensor, indices: str, axis: int) -> str:
-    """Codes are looked up first, so that no runtime dequantizes the whole table at each run."""
+def _look_up_rows(w: Writer, table: Tensor, indices: str, axis: int) -> str:
+    """Gather a table's codes and then dequantize them, so that no run dequantizes it all."""
     codes = w.codes("table", table, table.array())
-    codes = (
-        cast(w, codes, "int4", "int8") if table.dtype == "int4" else codes
-    )  # Gather takes no int4
+    if table.dtype == "int4":  # which Gather does not take
+        codes = w.cast(codes, "int4", "int8")
     rows = w.node("Gather", [codes, indices], axis=axis)
     if len(table.scale) == 1 and table.dtype != "int4":
         return w.node("DequantizeLinear", [rows, *w.grid(table, role="table_")])
     scales = w.node("Gather", [w.scales("table_scale", table), indices])
-    scales = w.node("Unsqueeze", [scales, w.integers("axes", [-1])])
-    return w.node("Mul", [w.steps(rows, table), scales])
+    scales = w.unsqueezed(scales, [-1])
+    return w.node("Mul", [w.signed_floats(rows, table), scales])
 
 
 def blocks(w: Writer, op: Operator) -> None:
-    """DepthToSpace or SpaceToDepth."""
+    """Write a DepthToSpace or a SpaceToDepth."""
     order = channels_first(4)
-    name = w.node(op.kind, [w.read(op.inputs[0], order)], blocksize=op.options["block_size"])
+    name = w.node(op.kind, [w.read(op.tensors[0], order)], blocksize=op.options["block_size"])
     w.put(op.outputs[0], name, order)
 
 
 def resize(w: Writer, op: Operator) -> None:
+    """Write a nearest-neighbour or bilinear resize that samples where TensorFlow does."""
     (x, y), order, options = op.tensors, channels_first(4), op.options
     name, factors = w.read(x, order), np.divide(y.shape[1:3], x.shape[1:3])
     is_whole, is_nearest = not np.any(factors % 1), op.kind == "ResizeNearestNeighbor"
@@ -153,16 +149,14 @@ def resize(w: Writer, op: Operator) -> None:
             picks = tf.raw_ops.ResizeNearestNeighbor(
                 images=column, size=[new, 1], align_corners=corners, half_pixel_centers=centres
             )
-            name = _picked(w, name, axis, np.ravel(picks))
+            name = _gather_at(w, name, axis, np.ravel(picks))
         return w.put(y, name, order)
     if is_whole:
         target = [w.array("scales", [1, 1, *factors])]
     else:
-        leading = _picked(w, w.node("Shape", [name]), 0, np.arange(2))
+        leading = _gather_at(w, w.node("Shape", [name]), 0, np.arange(2))
         target = ["", w.node("Concat", [leading, w.integers("sizes", y.shape[1:3])], axis=0)]
-    mapping = (
-        "align_corners" if corners else "half_pixel" if centres and not is_nearest else "asymmetric"
-    )
-    how = {"mode": "nearest", "nearest_mode": "floor"} if is_nearest else {"mode": "linear"}
-    name = w.node("Resize", [name, "", *target], "", coordinate_transformation_mode=mapping, **how)
-    return w.put(y, name, order)
+    mapping = "half_pixel" if centres and not is_nearest else "asymmetric"
+    how = {"coordinate_transformation_mode": "align_corners" if corners else mapping}
+    how |= {"mode": "nearest", "nearest_mode": "floor"} if is_nearest else {"mode": "linear"}
+    return w.put(y, w.node("Resize", [name, "", *target], (), **how), order)

@@ -1,42 +1,46 @@
-"""kqat's operators in ONNX: a row for each, with its lowering, its nodes and its reach in time."""
+"""The tables of operators for an ONNX export, which `graphs.py` reads.
 
-import functools
+To support one more of kqat's operators, add it to `LOWERINGS`. If that gives a new kind of
+operator, add the kind to `ROWS`, or to `pointwise.FORMULAS` if it is elementwise.
+"""
+
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from kqat.formats.deployed import receptive_fields
+from kqat.formats.deployed import receptive_fields as fields
 from kqat.formats.deployed.content import RESHAPE, Operator, for_kinds, packed
 from kqat.formats.deployed.loops import LOOP
 from kqat.formats.deployed.timing import Reach, Read, TimeRules
 from kqat.formats.onnx import kernels, lowerings, movements, reductions
 from kqat.formats.onnx.float_layers import lower_table
-from kqat.formats.onnx.lowerings import Lowering, along_axes, as_it_is
+from kqat.formats.onnx.lowerings import Lowering, along_axes, direct
 from kqat.formats.onnx.pointwise import FORMULAS, pointwise
 from kqat.formats.onnx.writer import Writer
 
 
-@dataclass(frozen=True)
-class Row:
-    """One kind of operator between the lowering and the writer.
+class Row(NamedTuple):
+    """One kind of operator between the two stages of an export.
 
     Attributes:
-        write: Adds its nodes.
-        reach: What it makes of frames. None if it cannot be in a streaming file.
+        write: Adds its ONNX nodes.
+        field: Finds its receptive field in time. None if it cannot be in a streaming file.
     """
 
     write: Callable[[Writer, Operator], None]
-    reach: Callable[[Operator, Read], Reach] | None = None
+    field: Callable[[Operator, Read], Reach] | None = None
 
 
-# For each of kqat's operators, how a call of it becomes operators of `ROWS`.
+# The first stage: for each of kqat's operators, how a call of it becomes operators of `ROWS`.
 LOWERINGS: dict[str, Lowering] = {
     "Linear": lowerings.linear,
-    **for_kinds("AddV2 Sub Mul Maximum Minimum Prelu BatchMatMulV2 Cast TopK", as_it_is),
-    **for_kinds("Clamp LeakyRelu HardSwish Elu Gelu Sigmoid Tanh Softmax LogSoftmax", as_it_is),
-    **for_kinds("L2Normalize MaxPool AvgPool DepthToSpace SpaceToDepth", as_it_is),
-    **for_kinds("Equal NotEqual Less LessEqual Greater GreaterEqual", lowerings.on_all),
-    **for_kinds("LogicalAnd LogicalOr LogicalNot", lowerings.on_all),
+    **for_kinds("AddV2 Sub Mul Maximum Minimum Prelu BatchMatMulV2 Cast TopK", direct),
+    **for_kinds("Clamp LeakyRelu HardSwish Elu Gelu Sigmoid Tanh Softmax LogSoftmax", direct),
+    **for_kinds("L2Normalize MaxPool AvgPool DepthToSpace SpaceToDepth", direct),
+    **for_kinds("Equal NotEqual Less LessEqual Greater GreaterEqual", lowerings.comparison),
+    **for_kinds("LogicalAnd LogicalOr LogicalNot", lowerings.comparison),
     **for_kinds("Mean Sum Max Min All Any ArgMax ArgMin Transpose", along_axes),
     **for_kinds("Reshape Squeeze ExpandDims EveryStep", lowerings.reshape),
     **for_kinds("Slice StridedSlice", lowerings.sliced),
@@ -58,85 +62,73 @@ LOWERINGS: dict[str, Lowering] = {
 
 def _windowed(op: Operator, read: Read) -> Reach:
     windows = kernels.windows_of(op)
-    return receptive_fields.windowed(
-        op, read, [x.reach for x in windows], [x.stride for x in windows]
-    )
+    return fields.windowed(op, read, [x.reach for x in windows], [x.stride for x in windows])
 
 
 def _linear(op: Operator, read: Read) -> Reach:
     kind = op.options["form"].kind
     if kind == "transposed":
-        return receptive_fields.enlargement(op, read, 0, [x.reach for x in kernels.windows_of(op)])
-    return {"dense": receptive_fields.dense, "scale": receptive_fields.on_last_axis}.get(
-        kind, _windowed
-    )(op, read)  # type: ignore[operator]
+        return fields.enlargement(op, read, 0, [x.reach for x in kernels.windows_of(op)])
+    if kind == "dense":
+        return fields.dense(op, read)
+    return fields.on_last_axis(op, read) if kind == "scale" else _windowed(op, read)
 
 
 def _slice(op: Operator, read: Read) -> Reach:
     spans = [span or range(1) for span in op.options["spans"]]
-    return receptive_fields.sliced(op, read, [x.start for x in spans], [x.step for x in spans])
+    return fields.sliced(op, read, [x.start for x in spans], [x.step for x in spans])
 
 
 def _pad(op: Operator, read: Read) -> Reach:
     fill = "mirror" if op.options["mode"] else "value" if len(op.inputs) > 1 else "zero"
-    return receptive_fields.pad(op, read, op.options["paddings"], fill)
+    return fields.pad(op, read, op.options["paddings"], fill)
 
 
 def _resize(op: Operator, read: Read) -> Reach:
     interpolates = op.kind == "ResizeBilinear" or op.options["align_corners"]
-    return receptive_fields.enlargement(op, read, 0, [math.inf if interpolates else 1] * 2)
+    return fields.enlargement(op, read, 0, [math.inf if interpolates else 1] * 2)
 
 
-def _along_axes(op: Operator, read: Read) -> Reach:
-    return receptive_fields.reduction(op, read, op.options["axes"])
+def _with_options(rule: Callable[..., Reach], *names: str) -> Callable[[Operator, Read], Reach]:
+    """Make a rule take its further arguments from the operator's options of these names."""
+    return lambda op, read: rule(op, read, *(op.options[name] for name in names))
 
 
+_along_axes = _with_options(fields.reduction, "axes")
+
+
+# The second stage: for each kind of operator, its ONNX nodes and its receptive field in time.
 ROWS: dict[str, Row] = {
-    **dict.fromkeys(FORMULAS, Row(pointwise, receptive_fields.elementwise)),
-    **for_kinds(
-        "Quantize Fence",
-        Row(pointwise, functools.partial(receptive_fields.elementwise, keeps_zeros=True)),
-    ),
+    **dict.fromkeys(FORMULAS, Row(pointwise, fields.elementwise)),
+    **for_kinds("Quantize Fence", Row(pointwise, partial(fields.elementwise, keeps_zeros=True))),
     "Linear": Row(kernels.linear, _linear),
-    "BatchMatMulV2": Row(
-        kernels.product, lambda op, read: receptive_fields.product(op, read, op.options["adj_x"])
-    ),
+    "BatchMatMulV2": Row(kernels.product, _with_options(fields.product, "adj_x")),
     "Einsum": Row(kernels.einsum),
     **for_kinds("MaxPool AvgPool", Row(kernels.pool, _windowed)),
     **for_kinds("Mean Sum Max Min All Any", Row(reductions.reduction, _along_axes)),
     **for_kinds("ArgMax ArgMin", Row(reductions.position, _along_axes)),
-    **for_kinds("Softmax LogSoftmax", Row(reductions.softmax, receptive_fields.on_last_axis)),
-    "TopK": Row(reductions.top_k, receptive_fields.on_last_axis),
-    "L2Normalize": Row(reductions.unit_vector, receptive_fields.on_last_axis),
+    **for_kinds("Softmax LogSoftmax", Row(reductions.softmax, fields.on_last_axis)),
+    "TopK": Row(reductions.top_k, fields.on_last_axis),
+    "L2Normalize": Row(reductions.unit_vector, fields.on_last_axis),
     "InverseDeviation": Row(reductions.inverse_deviation, _along_axes),
-    RESHAPE: Row(movements.reshape, receptive_fields.reshape),
-    "Transpose": Row(
-        movements.transpose,
-        lambda op, read: receptive_fields.transpose(op, read, op.options["axes"]),
-    ),
-    "ConcatV2": Row(
-        movements.concatenation,
-        lambda op, read: receptive_fields.concatenation(op, read, op.options["axis"]),
-    ),
+    RESHAPE: Row(movements.reshape, fields.reshape),
+    "Transpose": Row(movements.transpose, _with_options(fields.transpose, "axes")),
+    "ConcatV2": Row(movements.concatenation, _with_options(fields.concatenation, "axis")),
     "Slice": Row(movements.sliced, _slice),
     "Pad": Row(movements.pad, _pad),
-    "GatherV2": Row(
-        movements.gather,
-        lambda op, read: receptive_fields.gather(
-            op, read, op.options["axis"], op.options["batch_dims"]
-        ),
-    ),
-    **for_kinds("Tile BroadcastTo", Row(movements.repeated, receptive_fields.rearrangement)),
-    **for_kinds("DepthToSpace SpaceToDepth", Row(movements.blocks, receptive_fields.rearrangement)),
+    "GatherV2": Row(movements.gather, _with_options(fields.gather, "axis", "batch_dims")),
+    **for_kinds("Tile BroadcastTo", Row(movements.repeated, fields.rearrangement)),
+    **for_kinds("DepthToSpace SpaceToDepth", Row(movements.blocks, fields.rearrangement)),
     **for_kinds("ResizeBilinear ResizeNearestNeighbor", Row(movements.resize, _resize)),
     "FromBatchSize": Row(movements.from_batch_size),
 }
 
 
 def _on_frames(op: Operator, axis: int) -> Operator | None:
+    """Fit an operator's options and constants to one call's frames. See `TimeRules.on_frames`."""
     x, y = op.tensors[0], op.outputs[0]
     if op.kind in FORMULAS or op.kind == "ConcatV2":
-        return receptive_fields.with_frame_constants(op, axis)
+        return fields.with_frame_constants(op, axis)
     if op.kind == "Pad":
         paddings = op.options["paddings"].copy()
         paddings[axis] = 0
@@ -151,7 +143,5 @@ def _on_frames(op: Operator, axis: int) -> Operator | None:
     return None if op.kind == RESHAPE else op
 
 
-TIME_RULES = TimeRules(
-    {LOOP: receptive_fields.loop, **{kind: row.reach for kind, row in ROWS.items() if row.reach}},
-    _on_frames,
-)
+_FIELDS = {kind: row.field for kind, row in ROWS.items() if row.field}
+TIME_RULES = TimeRules({LOOP: fields.loop, **_FIELDS}, _on_frames)

@@ -1,4 +1,7 @@
-"""The ONNX nodes of the operators that treat each value alike."""
+"""The ONNX nodes of the elementwise operators.
+
+`pointwise` does what they share: layouts, types and rounding. `FORMULAS` has the nodes of each.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,32 +10,35 @@ from typing import Any
 import numpy as np
 
 from kqat.formats.deployed.content import Operator, Tensor
-from kqat.formats.onnx.writer import Writer, type_code
+from kqat.formats.onnx.writer import Writer, held_as, working_type
 
-# From the writer, the operands' names and the operator's options, to the name of the result.
+# Adds the nodes of one operator. It takes the writer, the names of the operands and the operator's
+# options, and returns the name of the result.
 Formula = Callable[..., str]
-_WITH_GELU = 20  # the first opset that has it
-_NARROW_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16")  # which few kernels take
+_WITH_GELU = 20  # the first opset with a Gelu node
+# The operators that take their operands in the types that they have.
 _AS_STORED = ("Cast", "Quantize", "LogicalAnd", "LogicalOr", "LogicalNot")
 
 
 def _node(kind: str) -> Formula:
+    """Make the formula of an operator that is a single ONNX node with no attributes."""
     return lambda w, *operands, **_: w.node(kind, operands)
 
 
 def _with(w: Writer, kind: str, x: str, value: float) -> str:
+    """Add a node whose second operand is a float constant."""
     return w.node(kind, [x, w.array("constant", value)])
 
 
 def _clip(w: Writer, x: str, low: float | None, high: float | None, **_: Any) -> str:
     if (low, high) == (0, None):
         return w.node("Relu", [x])
-    return w.node(
-        "Clip", [x, *("" if end is None else w.array("limit", end) for end in (low, high))]
-    )
+    limits = ["" if end is None else w.array("limit", end) for end in (low, high)]
+    return w.node("Clip", [x, *limits])
 
 
 def _gelu(w: Writer, x: str, approximate: bool, **_: Any) -> str:
+    """Write GELU (Hendrycks and Gimpel, 2016, arXiv:1606.08415), exactly or in its tanh form."""
     if w.opset >= _WITH_GELU:
         return w.node("Gelu", [x], approximate="tanh" if approximate else "none")
     if approximate:
@@ -44,6 +50,7 @@ def _gelu(w: Writer, x: str, approximate: bool, **_: Any) -> str:
 
 
 def inverse_root(w: Writer, x: str, least: float = 0.0, **_: Any) -> str:
+    """Write `1 / sqrt(max(x, least))`, and return its name. A `least` of 0 adds no clamp."""
     return w.node("Reciprocal", [w.node("Sqrt", [_clip(w, x, least, None) if least else x])])
 
 
@@ -57,13 +64,15 @@ def _safe_division(w: Writer, x: str, y: str, **_: Any) -> str:
 
 
 def _table(w: Writer, x: str, entries: Tensor, scale: float, first: int, **_: Any) -> str:
+    """Look up each value in `entries`, which start at the grid point `first * scale`."""
     position = w.node("Round", [_with(w, "Sub", _with(w, "Div", x, scale), first)])
-    index = w.node("Cast", [position], to=type_code("int32"))
+    index = w.cast(position, "float32", "int32")
     dtype = "float32" if entries.scale is not None else entries.dtype
     return w.node("Gather", [w.array("table", entries.real(entries.array()), dtype), index])
 
 
-_ALIKE = (
+# The operators that have the same name in TensorFlow and in ONNX.
+_SAME_NAME = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Equal Erf Exp Floor Greater Less Log "
     "Mul Neg Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub "
     "Tan Tanh"
@@ -82,9 +91,9 @@ _RENAMED = {
     "IsNan": "IsNaN",
     "Rint": "Round",
 }
-# Those that TensorFlow has too, and that have no attributes there.
+# TensorFlow's elementwise operators that need no attributes. A float layer may use any of them.
 ON_FLOATS: dict[str, Formula] = {
-    **{kind: _node(kind) for kind in _ALIKE.split()},
+    **{kind: _node(kind) for kind in _SAME_NAME.split()},
     **{ours: _node(theirs) for ours, theirs in _RENAMED.items()},
     "Cast": lambda w, x, **_: x,
     "NotEqual": lambda w, x, y, **_: w.node("Not", [w.node("Equal", [x, y])]),
@@ -97,6 +106,7 @@ ON_FLOATS: dict[str, Formula] = {
     "Expm1": lambda w, x, **_: _with(w, "Sub", w.node("Exp", [x]), 1),
     "DivNoNan": _safe_division,
 }
+# Every elementwise operator, including kqat's own.
 FORMULAS: dict[str, Formula] = {
     **ON_FLOATS,
     "Quantize": ON_FLOATS["Cast"],
@@ -110,33 +120,21 @@ FORMULAS: dict[str, Formula] = {
 }
 
 
-def held_as(x: Tensor) -> str:
-    """The type of the value that `Writer.read` gives for a tensor."""
-    return "float32" if x.scale is not None else x.dtype
-
-
-def cast(w: Writer, name: str, dtype: str, wanted: str) -> str:
-    if dtype == "uint8" and wanted not in (dtype, "float32") and w.device.is_symmetric:
-        name = cast(w, name, dtype, "float32")  # TensorRT casts uint8 only to floats
-    return name if dtype == wanted else w.node("Cast", [name], to=type_code(wanted))
-
-
-def working_type(x: Tensor) -> str:
-    """The type in which to compute on a tensor."""
-    return "int32" if held_as(x) in _NARROW_INTEGERS else held_as(x)
-
-
 def pointwise(w: Writer, op: Operator) -> None:
+    """Write an elementwise operator, in the layout that its largest operand has.
+
+    ONNX needs operands of one type, so they are cast to a common one. The condition of a SelectV2
+    stays boolean.
+    """
     operands, y = op.tensors[:-1], op.outputs[0]
     order, conditions = w.order_of(*operands), int(op.kind == "SelectV2")
     names = [w.read(x, order) for x in operands]
     dtype = held_as(operands[-1])
     if op.kind not in _AS_STORED:
-        dtype = np.result_type(*map(working_type, operands[conditions:])).name.replace(
-            "float64", "float32"
-        )
+        common = np.result_type(*map(working_type, operands[conditions:])).name
+        dtype = "float32" if common == "float64" else common
         for place, x in enumerate(operands[conditions:], conditions):
-            names[place] = cast(w, names[place], held_as(x), dtype)
+            names[place] = w.cast(names[place], held_as(x), dtype)
     name = FORMULAS[op.kind](w, *names, **op.options)
     has_own_type = op.kind == "Table" or (y.dtype == "bool" and op.kind not in ("Cast", "SelectV2"))
-    w.finish(op, name if has_own_type else cast(w, name, dtype, held_as(y)), order)
+    w.finish(op, name if has_own_type else w.cast(name, dtype, held_as(y)), order)

@@ -1,5 +1,10 @@
-"""Reading any `.onnx` file: its inputs and outputs with their grids, and its nodes."""
+"""Reading any `.onnx` file into the records of `deployed/content.py`, and kqat's metadata.
 
+The file need not come from kqat. `runtime.py`, `inspection.py`, `verification.py` and
+`output_parts.py` all begin here.
+"""
+
+import dataclasses
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +18,18 @@ from kqat.core.errors import KqatError
 from kqat.core.files import PathLike, expanded
 from kqat.formats.deployed.content import FREE, File, Operator, Stream, Subgraph, Tensor
 
-TARGET_KEY, STREAM_KEY = "kqat.target", "kqat.stream"
+# The keys of kqat's entries in a model's metadata.
+_TARGET, _STREAM, _LOWERING = "kqat.target", "kqat.stream", "kqat.lowering"
+
+
+def metadata_of(file: File) -> dict[str, str]:
+    """Encode what kqat records about a file, as the entries that `read_interface` reads back."""
+    stream = {_STREAM: json.dumps(dataclasses.asdict(file.stream))} if file.stream else {}
+    return {_TARGET: str(file.target), _LOWERING: str(file.lowering_version), **stream}
 
 
 def load(path: PathLike) -> onnx.ModelProto:
+    """Parse a file. Raise a `KqatError` if it is missing, damaged, or has no graph."""
     if not expanded(path).is_file():
         raise KqatError(f"There is no file '{path}'. Write one with kqat.export.")
     try:
@@ -29,19 +42,23 @@ def load(path: PathLike) -> onnx.ModelProto:
 
 
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph and the bodies of its loops."""
+    """Yield the graph, and then the bodies of its loops."""
     yield graph
     for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
         yield from graphs_in(attribute.g)
 
 
-def type_name(code: int) -> str:
+def _type_name(code: int) -> str:
     return helper.tensor_dtype_to_np_dtype(code).name if code else "unknown"
 
 
-def ends_of(model: onnx.ModelProto) -> File:
-    """A file with only the inputs and the outputs."""
-    graph, facts = model.graph, {entry.key: entry.value for entry in model.metadata_props}
+def read_interface(model: onnx.ModelProto) -> File:
+    """Read a model's inputs, outputs and metadata, as a `File` with no operators.
+
+    The grid of an integer input or output comes from its annotation, or else from the
+    DequantizeLinear that reads it or the QuantizeLinear that writes it.
+    """
+    graph, metadata = model.graph, {entry.key: entry.value for entry in model.metadata_props}
     constants = {x.name: x for x in graph.initializer}
     grids: dict[str, Any] = {}
     for node in graph.node:
@@ -54,9 +71,8 @@ def ends_of(model: onnx.ModelProto) -> File:
 
     def port(value: onnx.ValueInfoProto) -> Tensor:
         x = _tensor(value)
-        grid = [
-            numpy_helper.to_array(constants[n]) for n in grids.get(x.name, ()) if n in constants
-        ]
+        names = [name for name in grids.get(x.name, ()) if name in constants]
+        grid = [numpy_helper.to_array(constants[name]) for name in names]
         if grid and not x.is_float:
             x.scale = grid[0].astype(np.float32).ravel()
             x.zero_point = grid[1].astype(np.int64).ravel() if grid[1:] else np.zeros(1, np.int64)
@@ -64,18 +80,27 @@ def ends_of(model: onnx.ModelProto) -> File:
 
     inputs = [port(x) for x in graph.input if x.name not in constants]
     outputs = list(map(port, graph.output))
+    version = metadata.get(_LOWERING, "")
     return File(
         [Subgraph(inputs, outputs)],
         [x.name for x in inputs],
         [y.name for y in outputs],
         model.producer_name,
-        facts.get(TARGET_KEY),
-        stream=Stream(**json.loads(facts[STREAM_KEY])) if STREAM_KEY in facts else None,
+        metadata.get(_TARGET),
+        stream=Stream(**json.loads(metadata[_STREAM])) if _STREAM in metadata else None,
+        lowering_version=int(version) if version.isdecimal() else None,
     )
 
 
-def operators_of(model: onnx.ModelProto) -> dict[Operator, int]:
-    """Each node, with its tensors' shapes where the free sizes are 1, and how often it runs."""
+def read_operators(model: onnx.ModelProto) -> dict[Operator, int]:
+    """Read every node as an `Operator`, including those in the body of a Scan.
+
+    Shapes are inferred with 1 for each size that the inputs leave open. A tensor that inference
+    does not get to has the type "unknown".
+
+    Returns:
+        For each operator, how often it executes in one run of the file.
+    """
     sized = onnx.ModelProto()
     sized.CopyFrom(model)
     for size in (size for x in sized.graph.input for size in x.type.tensor_type.shape.dim):
@@ -86,7 +111,7 @@ def operators_of(model: onnx.ModelProto) -> dict[Operator, int]:
         tensors |= {x.name: _tensor(x) for x in (*graph.input, *graph.value_info, *graph.output)}
         for x in graph.initializer:
             data = x.raw_data or numpy_helper.to_array(x).tobytes()
-            tensors[x.name] = Tensor(x.name, tuple(x.dims), type_name(x.data_type), data=data)
+            tensors[x.name] = Tensor(x.name, tuple(x.dims), _type_name(x.data_type), data=data)
 
     def named(name: str) -> Tensor:
         return tensors.setdefault(name, Tensor(name, (), "unknown"))
@@ -110,4 +135,4 @@ def _tensor(value: onnx.ValueInfoProto) -> Tensor:
     form = value.type.tensor_type
     sizes = tuple(size.dim_value if size.dim_value > 0 else FREE for size in form.shape.dim)
     shape = tuple(1 if size == FREE else size for size in sizes)
-    return Tensor(value.name, shape, type_name(form.elem_type), sizes if FREE in sizes else None)
+    return Tensor(value.name, shape, _type_name(form.elem_type), sizes if FREE in sizes else None)

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU, and `ONNXModel`, which takes and gives real values."""
+"""Running an `.onnx` file in ONNX Runtime on the CPU, and the public `ONNXModel`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,20 +11,34 @@ from kqat.core.files import PathLike
 from kqat.formats.deployed.running import FileModel
 from kqat.formats.deployed.streams import Runs, carried
 from kqat.formats.onnx import require
-from kqat.formats.onnx.reading import ends_of, load
+from kqat.formats.onnx.reading import load, read_interface
 
 KERNELS = ("onnxruntime", "reference")
-_ONLY_FATAL = 4  # its errors come as exceptions too
+_ONLY_FATAL = 4  # a log level. Other errors come as exceptions, and need not be printed too.
 
 
-def session_for(
+def open_session(
     path: PathLike,
     model: onnx.ModelProto,
     kernels: str = KERNELS[0],
     threads: int | None = None,
     optimized_path: str = "",
-) -> Any:
-    """A session that computes as a default one does. `path` names the file in an error."""
+) -> Runs:
+    """Load a model into a session that computes as a user's default one does.
+
+    Args:
+        path: Names the file in an error.
+        model: The model to run.
+        kernels: One of `KERNELS`. "reference" turns off all fusing and other optimization.
+        threads: How many threads to use. None lets the runtime choose.
+        optimized_path: Where the runtime saves its optimized graph. Empty for nowhere.
+
+    Returns:
+        The function that runs the model on its own types.
+
+    Raises:
+        KqatError: If `kernels` is not valid, or the runtime is missing or refuses the model.
+    """
     if kernels not in KERNELS:
         raise KqatError(f"kernels={kernels!r} is not valid. Choose from {', '.join(KERNELS)}.")
     require("onnxruntime")
@@ -35,40 +49,40 @@ def session_for(
     options.optimized_model_filepath = optimized_path
     if kernels == "reference":
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    providers = ["CPUExecutionProvider"]
     try:
-        return onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
     except Exception as error:  # its exceptions have no common base
         raise KqatError(f"ONNX Runtime cannot run '{path}': {error}") from None
-
-
-def runs_of(session: Any) -> Runs:
     names = [x.name for x in session.get_inputs()]
 
     def run(runs: Sequence[Sequence[Any]]) -> list[list[np.ndarray]]:
         results: list[list[np.ndarray]] = [[]]
         for inputs in runs:
-            results.append(
-                session.run(None, dict(zip(names, carried(inputs, results[-1]), strict=True)))
-            )
+            feed = dict(zip(names, carried(inputs, results[-1]), strict=True))
+            results.append(session.run(None, feed))
         return results[1:]
 
     return run
 
 
 class ONNXModel(FileModel):
-    """Any `.onnx` file, run by ONNX Runtime on the CPU. It works as `TFLiteModel` does.
+    """Any `.onnx` file, run by ONNX Runtime on the CPU.
+
+    Like `TFLiteModel`, it takes and gives real values, and has `predict` and `evaluate`.
 
     Args:
         path: The file.
         kernels: "onnxruntime", which fuses what it can into integer kernels, or "reference", which
             runs each node as it is written.
-        threads: How many threads the runtime may use.
+        threads: How many threads the runtime may use. None lets it choose.
+
+    Raises:
+        KqatError: If the file cannot be read, or ONNX Runtime is missing or refuses it.
     """
 
     def __init__(
         self, path: PathLike, kernels: str = "onnxruntime", threads: int | None = None
     ) -> None:
         model = load(path)
-        super().__init__(ends_of(model), runs_of(session_for(path, model, kernels, threads)))
+        super().__init__(read_interface(model), open_session(path, model, kernels, threads))

@@ -1,15 +1,20 @@
-"""NVIDIA's documented rules for explicit quantization, as far as a model can break them."""
+"""Checking a model against NVIDIA's documented rules for explicit quantization in TensorRT.
+
+`graphs.py` calls this between the two stages of an export. It covers only the rules that a model
+can break, since the writer follows the others.
+"""
 
 from collections.abc import Iterator, Sequence
 
 from kqat.core.errors import KqatError
 from kqat.formats.deployed.content import Operator
 
-_MOST_TOP_VALUES = 3839
-_SHOWN = 5
+_MOST_TOP_VALUES = 3839  # TensorRT limits the k of a TopK
+_SHOWN = 5  # the most layers that an error lists
 
 
 def check_for_tensorrt(operators: Sequence[Operator]) -> None:
+    """Raise a `KqatError` that names the layers whose operators TensorRT will not run."""
     faults = {op.layer: fault for op in operators for fault in _faults(op)}
     if faults:
         lines = "".join(f"\n  '{layer}' {fault}" for layer, fault in list(faults.items())[:_SHOWN])
@@ -21,6 +26,7 @@ def check_for_tensorrt(operators: Sequence[Operator]) -> None:
 
 
 def _faults(op: Operator) -> Iterator[str]:
+    """Yield each rule that an operator breaks, as a phrase that follows its layer's name."""
     # Other constants are written as floats where they have a zero point.
     kernels = op.tensors[1:2] if op.kind == "Linear" else []
     if any(x.scale is not None and x.zero_point.any() for x in (*op.outputs, *kernels)):

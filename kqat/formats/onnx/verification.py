@@ -1,4 +1,8 @@
-"""An `.onnx` file as `verify` needs it."""
+"""What `kqat.verify` needs for an `.onnx` file.
+
+This module compares the file's nodes and constants with those of a fresh export, and reads inner
+values out of ONNX Runtime. `kqat.formats.verification` does the rest.
+"""
 
 import functools
 from collections import defaultdict
@@ -15,25 +19,35 @@ from kqat.formats.deployed.content import SCALE_TOLERANCE, File
 from kqat.formats.deployed.lowering import Form
 from kqat.formats.deployed.probing import Probes, Ticks
 from kqat.formats.deployed.verification import Expected, Subject
-from kqat.formats.onnx.graphs import Written, written
-from kqat.formats.onnx.reading import ends_of, graphs_in, load
-from kqat.formats.onnx.runtime import KERNELS, runs_of, session_for
+from kqat.formats.onnx.graphs import Export, build_model
+from kqat.formats.onnx.reading import graphs_in, load, read_interface
+from kqat.formats.onnx.runtime import KERNELS, open_session
 from kqat.layers.replay import Replay
 
+# The nodes around every operator, which the report leaves out of a layer's list.
 _AROUND = ("QuantizeLinear", "DequantizeLinear", "Identity")
 
 
-def subject(path: PathLike, kernels: Sequence[str] | None) -> Subject:
+def prepare_onnx(path: PathLike, kernels: Sequence[str] | None) -> Subject:
+    """Read an `.onnx` file for verification.
+
+    Args:
+        path: The file.
+        kernels: Which of "onnxruntime" and "reference" to run it on. None means both.
+
+    Raises:
+        KqatError: If `kernels` is not valid, or the file cannot be read.
+    """
     names = [kernels] if isinstance(kernels, str) else list(KERNELS if kernels is None else kernels)
     if not names or not set(names) <= set(KERNELS):
         raise KqatError(
             f"kernels={kernels!r} is not valid for an ONNX file. Choose from {', '.join(KERNELS)}."
         )
     model = load(path)
-    file = ends_of(model)
+    file = read_interface(model)
 
     def expected(replay: Replay, form: Form) -> Expected:
-        fresh = written(replay, form, file.target if file.target in DEVICES else ONNX_RUNTIME)
+        fresh = build_model(replay, form, file.target if file.target in DEVICES else ONNX_RUNTIME)
         kinds = fresh.writer.kinds.items()
         return Expected(
             fresh.lowered,
@@ -42,15 +56,19 @@ def subject(path: PathLike, kernels: Sequence[str] | None) -> Subject:
             *_differences(fresh.model, model),
         )
 
-    opened = functools.cache(lambda: runs_of(session_for(path, model, names[0])))
+    # The session opens on first use, so that a file from another model is refused as that.
+    opened = functools.cache(lambda: open_session(path, model, names[0]))
     return Subject(path, file, lambda runs: opened()(runs), expected)
 
 
 class _Probes(Probes):
-    """The probes are dequantized values, so the runtime fuses the nodes as it does without them."""
+    """Executes a copy of the model whose outputs include each layer's result.
+
+    These probes are dequantized values, so the runtime fuses the nodes as it does without them.
+    """
 
     def __init__(
-        self, path: PathLike, model: onnx.ModelProto, file: File, fresh: Written, kernels: str
+        self, path: PathLike, model: onnx.ModelProto, file: File, fresh: Export, kernels: str
     ) -> None:
         super().__init__(file, fresh.lowered)
         stored = fresh.writer.stored
@@ -62,34 +80,35 @@ class _Probes(Probes):
         for node in probed.graph.node:
             self._shown |= {name: (name, False) for name in node.output if name in wanted}
             if node.op_type == "Scan":
-                self._shown |= _opened(node, wanted)
+                self._shown |= _expose_steps(node, wanted)
         del probed.graph.output[:]
-        probed.graph.output.extend(
-            [*(onnx.ValueInfoProto(name=x) for x in self._shown), *model.graph.output]
-        )
-        self._session = functools.cache(lambda: runs_of(session_for(path, probed, kernels)))
+        probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._shown)
+        probed.graph.output.extend(model.graph.output)
+        self._session = functools.cache(lambda: open_session(path, probed, kernels))
 
     def _ticks(self, codes: Sequence[np.ndarray]) -> list[Ticks]:
-        batches = []
-        for calls in self._calls(self._session(), codes):
-            values: Ticks = defaultdict(list)
-            for call in calls:
-                for (name, by_step), value in zip(
-                    self._shown.values(), call[len(self._file.main.inputs) :], strict=False
-                ):
-                    values[name] += list(value) if by_step else [value]
-            batches.append(
-                {
-                    x.name: [x.codes(stored.restored(value)) for value in values[stored.name]]
-                    for x, stored in self._stored.items()
-                    if stored.name in values
-                }
-            )
-        return batches
+        return [self._codes_in(calls) for calls in self._calls(self._session(), codes)]
+
+    def _codes_in(self, calls: Sequence[Sequence[np.ndarray]]) -> Ticks:
+        """Turn the probes of one batch's calls into codes, in the model's layout."""
+        values: Ticks = defaultdict(list)
+        for call in calls:
+            outputs = call[len(self._file.main.inputs) :]
+            for (name, by_step), value in zip(self._shown.values(), outputs, strict=False):
+                values[name] += list(value) if by_step else [value]
+        return {
+            x.name: [x.codes(stored.restore(value)) for value in values[stored.name]]
+            for x, stored in self._stored.items()
+            if stored.name in values
+        }
 
 
-def _opened(scan: onnx.NodeProto, wanted: set[str]) -> dict[str, tuple[str, bool]]:
-    """Make the wanted values of a loop's body further results of it."""
+def _expose_steps(scan: onnx.NodeProto, wanted: set[str]) -> dict[str, tuple[str, bool]]:
+    """Make the wanted values of a Scan's body further results of it, with a row for each step.
+
+    Returns:
+        The entries of `_Probes._shown` for the new results.
+    """
     attributes, shown = {a.name: a for a in scan.attribute}, {}
     body = attributes["body"].g
     for name in [*(x.name for x in body.input), *(y for node in body.node for y in node.output)]:
@@ -105,12 +124,13 @@ def _opened(scan: onnx.NodeProto, wanted: set[str]) -> dict[str, tuple[str, bool
 def _differences(
     expected: onnx.ModelProto, actual: onnx.ModelProto
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """By layer, and of the file as a whole. Nodes and initializers pair up by name."""
+    """Compare a file with a fresh export. Nodes and initializers pair up by name.
+
+    Returns:
+        The differences of each layer, and those of the file as a whole.
+    """
     found: dict[str, list[str]] = defaultdict(list)
-    ours, theirs = (
-        {node.output[0]: node for graph in graphs_in(x.graph) for node in graph.node}
-        for x in (expected, actual)
-    )
+    ours, theirs = _nodes_by_name(expected), _nodes_by_name(actual)
     for name, node in ours.items():
         twin, layer = theirs.get(name), name.rpartition("/")[0] or name
         if twin is None or twin.op_type != node.op_type:
@@ -124,19 +144,25 @@ def _differences(
         layer, _, role = x.name.rpartition("/")
         found[layer] += _constant_differences(role.replace("_", " "), x, constants.get(x.name))
     whole = [] if len(ours) == len(theirs) else [f"It has {len(theirs)} nodes, not {len(ours)}."]
-    for ends in ("input", "output"):
-        if getattr(expected.graph, ends) != getattr(actual.graph, ends):
-            whole.append(f"Its {ends}s have other names, types or another order than this model's.")
+    for side in ("input", "output"):
+        if getattr(expected.graph, side) != getattr(actual.graph, side):
+            whole.append(f"Its {side}s have other names, types or another order than this model's.")
     return found, whole
 
 
+def _nodes_by_name(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
+    return {node.output[0]: node for graph in graphs_in(model.graph) for node in graph.node}
+
+
 def _options(node: onnx.NodeProto) -> list:
+    """List a node's attributes. Of a loop's body only the ports count, as its nodes pair up too."""
     return [(a.g.input, a.g.output) if a.HasField("g") else a for a in node.attribute]
 
 
 def _constant_differences(
     role: str, ours: onnx.TensorProto, theirs: onnx.TensorProto | None
 ) -> Iterator[str]:
+    """Yield a phrase if the file's initializer differs. Floats may differ in the last place."""
     if theirs is None or (ours.data_type, ours.dims) != (theirs.data_type, theirs.dims):
         yield f"{role} type or shape differs"
     elif ours.raw_data != theirs.raw_data:
