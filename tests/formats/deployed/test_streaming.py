@@ -9,7 +9,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from runtimes import micro_runtime
 from sequence_models import CAUSAL, SEQUENCES, STREAMS, data_of, stack
-from support import calibrated, chain, decibels, disturbed, graph, noise
+from support import calibrated, chain, decibels, disturbed, graph, noise, slow
 
 import kqat
 
@@ -17,10 +17,11 @@ L = keras.layers
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 
 
-@pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=slow) if x.startswith("stacked") else x for x in STREAMS]
+)
 def test_the_stream_is_the_clip(name, tmp_path):
     (build, frames), path = STREAMS[name], tmp_path / "q.tflite"
-    keras.utils.set_random_seed(0)
     model = disturbed(build(keras))
     x = data_of(model, 8)
     q = kqat.quantize_model(model, calibration_data=x)

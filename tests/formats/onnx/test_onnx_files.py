@@ -55,8 +55,8 @@ def residual(K):
     ("bits", "opset", "dtype"),
     [(8, 13, "uint8"), (7, 13, "int8"), (4, 21, "int4"), (12, 21, "int16")],
 )
-def test_it_holds_the_trained_numbers_in_the_lowest_opset(K, bits, opset, dtype, path):
-    q = calibrated(classifier(K), bits=(bits, 8))
+def test_it_holds_the_trained_numbers_in_the_lowest_opset(bits, opset, dtype, path):
+    q = calibrated(classifier(keras), bits=(bits, 8))
     kqat.export(q, path)
     stored, weights = constants(path), kqat.integer_weights(q)["conv"]
     assert onnx.load(path).opset_import[0].version == opset

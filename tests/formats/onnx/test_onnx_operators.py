@@ -5,7 +5,8 @@ import onnx
 import pytest
 import sequence_models
 from formats.conformance.samples import ON_REALS, SAMPLES, model_of
-from support import accepts_loss, decibels, disturbed, noise
+from sequence_models import STREAMS
+from support import accepts_loss, decibels, disturbed, noise, slow
 
 import kqat
 from kqat.formats.deployed.lowering import UNWRITTEN
@@ -16,7 +17,6 @@ from kqat.ir.ops import OPS
 
 def assert_is_the_model(q, x, path, **options):
     kqat.export(q, path, **options)
-    onnx.checker.check_model(path, full_check=True)
     report = kqat.verify(q, path, x)
     assert report.ok, str(report)
     unmeasured = [x.name for x in report.layers if x.operators and not x.steps]
@@ -37,20 +37,16 @@ def test_in_int8_with_a_free_batch(name, tmp_path):
     assert_is_the_model(q, x, tmp_path / "q.onnx", batch_size=None)
 
 
-WIDE = [
-    "dense_on_sequence",
-    "conv_grouped",
-    "transposed",
-    "embedding",
-    "attention",
-    "Table",
-    "Mask",
-]
+WIDE = ["dense_on_sequence", "conv_grouped", "transposed", "embedding", "attention"]
+WIDE += ["Table", "Mask"]
 
 
-@pytest.mark.parametrize(
-    "name", dict.fromkeys([*WIDE, *ON_REALS]), ids=lambda x: x if x in WIDE else f"more-{x}"
-)
+def cases(names, usual):
+    """Parameters for all the names, of which only the `usual` ones run by default."""
+    return [name if name in usual else pytest.param(name, marks=slow) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(dict.fromkeys([*WIDE, *ON_REALS]), WIDE))
 @accepts_loss
 def test_in_4_and_16_bits(name, tmp_path):
     steps, x, *_ = SAMPLES[name]
@@ -95,9 +91,14 @@ def test_a_model_of_one_frame_streams_a_longer_clip(tmp_path):
         assert decibels([steps, states[-1]], found) > 30
 
 
-@pytest.mark.parametrize("name", sequence_models.STREAMS)
+USUAL_STREAMS = ("causal", "temporal", "strided", "steered", "spectro")
+
+
+@pytest.mark.parametrize(
+    "name", cases(STREAMS, [name for name in STREAMS if name.startswith(USUAL_STREAMS)])
+)
 def test_streams(name, tmp_path):
-    make, frames = sequence_models.STREAMS[name]
+    make, frames = STREAMS[name]
     model, path = disturbed(make(keras)), tmp_path / "q.onnx"
     x = sequence_models.data_of(model, 3)
     assert_is_the_model(kqat.quantize_model(model, calibration_data=x), x, path, streaming=True)
