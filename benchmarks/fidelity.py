@@ -22,7 +22,7 @@ from tflite_micro.python.tflite_micro import runtime
 import kqat
 from kqat.core import compat
 from kqat.formats.litert import flatbuffer
-from kqat.formats.litert.interpreter import Runner
+from kqat.formats.litert.running.interpreter import Runner
 
 KERNEL_OPERATORS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
 

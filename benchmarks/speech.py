@@ -21,8 +21,9 @@ import tensorflow as tf
 import kqat
 from kqat.core.tables import table
 from kqat.formats.deployed.running import outputs_by_run
-from kqat.formats.litert import flatbuffer, worker
-from kqat.formats.litert.kernel_sets import runs_on
+from kqat.formats.litert import flatbuffer
+from kqat.formats.litert.running import worker
+from kqat.formats.litert.running.kernel_sets import runs_on
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import spoken_digits

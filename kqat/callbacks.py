@@ -15,7 +15,7 @@ from kqat.core import compat
 from kqat.core.compat.training import loss_totals, next_learning_rate
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
-from kqat.formats.litert.runtime import TFLiteModel
+from kqat.formats.litert.running.runtime import TFLiteModel
 from kqat.layers.replay import Replay
 
 __all__ = ["Monitor", "TFLiteMetrics"]

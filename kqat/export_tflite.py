@@ -9,11 +9,11 @@ from typing import Any
 
 from kqat.core.errors import KqatError
 from kqat.core.targets import LITERT, MICRO
-from kqat.formats.deployed.lowering import Form
+from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.litert.firmware.c_array import c_source
 from kqat.formats.litert.firmware.self_test import input_codes
 from kqat.formats.litert.smoke_tests import check_runs, check_runs_on_micro
-from kqat.formats.litert.writing import BuiltFile, written
+from kqat.formats.litert.writing import BuiltFile, build_file
 from kqat.layers.replay import Replay
 
 _FOR_FIRMWARE = (
@@ -22,7 +22,7 @@ _FOR_FIRMWARE = (
 )
 
 
-def tflite_bytes(replay: Replay, form: Form, target: str | None) -> bytes:
+def tflite_bytes(replay: Replay, form: ExportSpec, target: str | None) -> bytes:
     """Build a `.tflite` file, run it once, and return its bytes.
 
     Args:
@@ -33,13 +33,13 @@ def tflite_bytes(replay: Replay, form: Form, target: str | None) -> bytes:
     Raises:
         KqatError: If a layer has no form in the file, or LiteRT or the target will not run it.
     """
-    built = written(replay, form, target or LITERT)
+    built = build_file(replay, form, target or LITERT)
     check_runs(*built)
     return built.content
 
 
 def c_bytes(
-    replay: Replay, form: Form, target: str | None, path: Path, example: Any, for_litert: bool
+    replay: Replay, form: ExportSpec, target: str | None, path: Path, example: Any, for_litert: bool
 ) -> bytes:
     """Build a `.tflite` file, run it once, and return C source that holds it.
 
@@ -54,18 +54,20 @@ def c_bytes(
     Raises:
         KqatError: If a layer has no form in the file, or the runtime will not run it.
     """
-    built = written(replay, form, LITERT) if for_litert else _build_for_micro(replay, form, target)
+    built = (
+        build_file(replay, form, LITERT) if for_litert else _build_for_micro(replay, form, target)
+    )
     check_runs(*built)
     return c_source(built.file, built.content, path, input_codes(built.file, example))
 
 
-def _build_for_micro(replay: Replay, form: Form, target: str | None) -> BuiltFile:
+def _build_for_micro(replay: Replay, form: ExportSpec, target: str | None) -> BuiltFile:
     """Build the file for a C array, which TFLite Micro must run whatever the target is."""
     is_chosen = target not in (None, LITERT)
-    result = written(replay, form, target if target and is_chosen else MICRO, is_chosen)
+    result = build_file(replay, form, target if target and is_chosen else MICRO, is_chosen)
     check_runs_on_micro(result.file, _FOR_FIRMWARE)
     if target == LITERT:  # the search may have fitted the model to a size in LiteRT's forms
-        limit = len(written(replay, form, LITERT).content)
+        limit = len(build_file(replay, form, LITERT).content)
         if len(result.content) > limit:
             raise KqatError(
                 f"The model was made for LiteRT, where it takes {limit:,} bytes. In the forms that "

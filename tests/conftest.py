@@ -13,7 +13,7 @@ import pytest
 from forking import forking_run
 
 from kqat.core import compat
-from kqat.formats.litert import worker
+from kqat.formats.litert.running import worker
 
 
 @pytest.fixture(autouse=True)

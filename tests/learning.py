@@ -51,7 +51,7 @@ def assert_learns_alike(model, q, x, loss=wavy, share=0.1, training=True, xla=Fa
 
 
 def is_random(model):
-    names = (type(layer).__name__ for layer in compat.parts(model))
+    names = (type(layer).__name__ for layer in compat.layer_tree(model))
     return any(word in name for name in names for word in ("Dropout", "Random", "Noise"))
 
 
@@ -67,7 +67,7 @@ def ranged_by(x, model, **scheme):
 
 def with_headroom(q):
     """Widen every range. A value that rounding pushes past an end would lose its gradient."""
-    for grid in compat.parts(q):
+    for grid in compat.layer_tree(q):
         if isinstance(grid, kqat.layers.ActivationGrid) and not grid.is_pinned:
             state = next(w for w in grid.weights if "range_state" in w.name)
             state.assign(state * np.float32([1.1, 1.1, *[1] * (state.shape[0] - 2)]))

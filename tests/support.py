@@ -55,7 +55,7 @@ def classifier(K):
 def disturbed(model, seed=0):
     """Move biases, gains and statistics off their neutral starts, which would hide mistakes."""
     random = np.random.default_rng(seed)
-    for facts in compat.weight_facts(model):
+    for facts in compat.describe_weights(model):
         shape = tuple(facts.variable.shape)
         if facts.name in ("bias", "beta", "moving_mean", "alpha"):
             facts.variable.assign(np.float32(random.normal(0, 0.3, shape)))
@@ -81,7 +81,7 @@ def data_for(model, count=16):
             return np.float32(random.uniform(-1, 1, shape))
         return random.integers(0, VOCABULARY, shape).astype(tf.as_dtype(x.dtype).name)
 
-    return tf.nest.map_structure(sample, compat.ends(model).inputs)
+    return tf.nest.map_structure(sample, compat.graph_io(model).inputs)
 
 
 def calibrated(model, **options):

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.blame import (
+from kqat.analysis.error_attribution import (
     BLAME_VALUES,
     CLIPPING,
     WEIGHTS,
@@ -16,7 +15,8 @@ from kqat.analysis.blame import (
     layer_costs,
     suggest_rules,
 )
-from kqat.analysis.figures import Figures
+from kqat.analysis.judging.answers import Answers
+from kqat.analysis.judging.figures import Figures
 from kqat.analysis.sensitivity import Probe
 from kqat.core import pages
 from kqat.core.files import PathLike
@@ -121,7 +121,7 @@ class Comparison:
         pages.write(path, "kqat compare", [pages.banner(self.verdict, self.ok), *self.markup()])
 
 
-def explained(
+def explain_answers(
     subject: str,
     answers: Answers,
     probe: Probe,

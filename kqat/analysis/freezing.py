@@ -90,13 +90,15 @@ def _with_known_grids(
     layer, index, bias = call.layer, call.site_index, None
     with tf.init_scope():
         grid = Grid(*given[0].grid.numpy())
-        weights = layer.deployed(read, index) if isinstance(layer, QuantizedLinear) else None
+        weights = (
+            layer.deployed_weights(read, index) if isinstance(layer, QuantizedLinear) else None
+        )
     if weights is None:
         operands = layer.rounded_operands(signals, index, Mode.DEPLOYED)
         z = layer.compute(operands, index, Mode.DEPLOYED)
     else:
         x = signals[call.site.program.source(0) or 0].values
-        kernel, bias = layer.marked(weights.kernel, weights.grid), weights.bias
+        kernel, bias = layer.with_fake_quant(weights.kernel, weights.grid), weights.bias
         z = layer.linear(tf.cast(x, tf.float32), kernel)
     values = fake_quant(biased_and_clamped(z, bias, call.site.clamp), grid, call.grid.format)
     return Signal(values, given[0].grid)

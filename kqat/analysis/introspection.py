@@ -13,7 +13,8 @@ from kqat.core.numerics.grid import Clamp, Grid, to_codes, zero_point
 from kqat.core.tables import Text, table
 from kqat.layers.base import Mode, Signal
 from kqat.layers.kept import KeptLayer
-from kqat.layers.linear import IntegerWeights, QuantizedLinear
+from kqat.layers.kernel_quantizer import IntegerWeights
+from kqat.layers.linear import QuantizedLinear
 from kqat.layers.operator import QuantizedOperator, constant_format
 from kqat.layers.replay import LayerCall, Replay
 
@@ -132,7 +133,7 @@ def integer_weights(q: compat.Model) -> dict[str, IntegerWeights]:
     found = _WeightsByLayer()
     for call, signals, _ in replay.sample_walk(Mode.DEPLOYED):
         if isinstance(call.layer, QuantizedLinear):
-            found[call.name] = call.layer.integers(signals, call.site_index)
+            found[call.name] = call.layer.integer_weights(signals, call.site_index)
         elif isinstance(call.layer, QuantizedOperator) and call.layer.own and call.site.constants:
             found[call.name] = _constant_integers(call, signals)
         else:

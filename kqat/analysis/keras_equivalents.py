@@ -10,8 +10,8 @@ import numpy as np
 
 from kqat.core import compat
 from kqat.core.numerics.grid import Clamp
-from kqat.layers.base import Site
 from kqat.layers.linear import QuantizedLinear
+from kqat.layers.site import Site
 
 _MERGES = {
     "AddV2": "Add",

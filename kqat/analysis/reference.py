@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.answers import Answers
+from kqat.analysis.judging.answers import Answers
 from kqat.analysis.sensitivity import Probe
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch
 from kqat.core.errors import KqatError
 from kqat.layers.base import Mode
-from kqat.layers.replay import is_flat_quantized
+from kqat.layers.layer_calls import is_flat_quantized
 
 _ENOUGH = 32  # examples to tell whether two models differ in more than rounding
 
@@ -36,7 +36,7 @@ class Reference:
 
     def __init__(self, model: Any, nesting: Any, outputs: int) -> None:
         check_is_reference(model)
-        ends = compat.ends(model)
+        ends = compat.graph_io(model)
         self._model, self._outputs = model, outputs
         self._nesting = nesting if ends is None else ends.inputs
         self._ports = None if ends is None else feeding.ports(ends.inputs)
@@ -47,7 +47,7 @@ class Reference:
         A stateful model starts from zero states, and gets its own back afterwards.
         """
         if self._ports is not None:
-            batch = feeding.conformed(batch, self._ports, "The data")
+            batch = feeding.conform_batch(batch, self._ports, "The data")
         states, count = compat.kept_states(self._model), len(batch[0])
         if not states:
             return self._run(batch)
@@ -83,7 +83,7 @@ class Reference:
             The figures of all the outputs.
         """
         answers = so_far or Answers()
-        with probe.replay.keeping_weights({}):
+        with probe.replay.caching_weights({}):
             for batch in batches:
                 ours = probe.replay.run(batch, mode)
                 answers.add(probe.layouts, batch, self(batch), ours)

@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.extremes import Extremes, Visit
-from kqat.analysis.output_parts import Layout, layouts
+from kqat.analysis.judging.answers import Answers
+from kqat.analysis.judging.output_parts import Layout, layouts
+from kqat.analysis.rare_examples import RareExampleFinder, Visit
 from kqat.core.data.sampling import Batch, Sample
 from kqat.core.numerics.grid import no_grid
 from kqat.layers.base import Mode, Signal
@@ -44,7 +44,7 @@ _Operands = dict[LayerCall, list[tf.Tensor]]  # each call's own copy of each of 
 
 
 @dataclass(frozen=True)
-class Slopes:
+class CallGradients:
     """One call in a run with nothing rounded, and the gradients around it.
 
     The gradients are those of the outputs' signed sum, which the module's docstring describes.
@@ -65,7 +65,7 @@ class Slopes:
 
 
 @dataclass
-class Damage:
+class ErrorShare:
     """The share of the outputs' signal that one source of error destroys, over some batches."""
 
     scattered: float = 0.0  # if each value's error were independent of the others
@@ -108,7 +108,9 @@ class Probe:
         extremes: If given, it looks for rare examples in the walks that `watching` sees.
     """
 
-    def __init__(self, replay: Replay, sample: Sample, extremes: Extremes | None = None) -> None:
+    def __init__(
+        self, replay: Replay, sample: Sample, extremes: RareExampleFinder | None = None
+    ) -> None:
         self.replay, self.sample, self.extremes = replay, sample, extremes
         # Each tensor's shape in a run on one batch, and the size of that batch.
         self._shapes: dict[Key, tf.TensorSpec] = {}
@@ -217,7 +219,7 @@ class Probe:
             answers.add(self.layouts, batch, exact, rounded)
         return answers
 
-    def slopes(self, answers: Answers, stop: int) -> Iterator[tuple[int, Iterable[Slopes]]]:
+    def slopes(self, answers: Answers, stop: int) -> Iterator[tuple[int, Iterable[CallGradients]]]:
         """Run a backward pass on each batch, with nothing rounded.
 
         Args:
@@ -234,12 +236,12 @@ class Probe:
 
     def _backward(
         self, batch: Batch, answers: Answers, random: np.random.Generator, kept: dict[Any, Any]
-    ) -> Iterator[Slopes]:
+    ) -> Iterator[CallGradients]:
         """Run one batch forward and backward. `kept` caches the folded weights between batches."""
         values = dict(zip(self.replay.inputs, map(tf.convert_to_tensor, batch), strict=True))
         operands: _Operands = {}
         tape = tf.GradientTape(watch_accessed_variables=False)
-        with self.replay.keeping_weights(kept), tape:
+        with self.replay.caching_weights(kept), tape:
             for call in self.replay.calls:
                 # A copy for each reader, to tell their gradients apart.
                 operands[call] = [tf.identity(values[key]) for key in call.inputs]
@@ -271,7 +273,7 @@ class Probe:
         for call in deployed:
             result, inputs = values[call.outputs[0]], operands[call]
             at_inputs = [gradient_at(x) for x in inputs]
-            yield Slopes(call, _bare(inputs), result, gradient_at(result), at_inputs)
+            yield CallGradients(call, _bare(inputs), result, gradient_at(result), at_inputs)
 
     def _signs(
         self, index: int, output: tf.Tensor, operands: _Operands, answers: Answers, random: Any

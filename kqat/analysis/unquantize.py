@@ -17,13 +17,15 @@ from kqat.core.data import feeding
 from kqat.core.numerics.grid import NO_CLAMP
 from kqat.ir.names import Names
 from kqat.ir.program import Instruction, Program
-from kqat.layers.base import QuantizedLayer, Site, Weights, name_variables
+from kqat.layers.base import QuantizedLayer
 from kqat.layers.float_operator import FloatOperator
 from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.layers.kept import KeptLayer, call_from_template
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.loop_wiring import InnerCall
 from kqat.layers.replay import LayerCall, Replay
+from kqat.layers.site import Site
+from kqat.layers.versioned import Weights, name_variables
 
 
 def to_float(q: compat.Model) -> compat.Model:
@@ -51,7 +53,7 @@ def to_float(q: compat.Model) -> compat.Model:
             tensors.update(zip(keys, results, strict=True))
     ports = feeding.model_ports(q)[1]
     outputs = list(map(builder.named, (tensors[key] for key in replay.outputs), ports))
-    structure = compat.ends(q).outputs  # type: ignore[union-attr]
+    structure = compat.graph_io(q).outputs  # type: ignore[union-attr]
     model = compat.functional_like(q, inputs, tf.nest.pack_sequence_as(structure, outputs))
     name_variables([layer for layer in model.layers if isinstance(layer, QuantizedLayer)], {})
     return model

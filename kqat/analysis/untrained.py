@@ -33,7 +33,7 @@ def untrained_depth(replay: Replay) -> int:
         The number of Dense and convolution layers. It is 0 if the model seems trained, or has no
         bias or normalization to tell by.
     """
-    weights = list(compat.weight_facts(replay.model))
+    weights = list(compat.describe_weights(replay.model))
     biases, norms = (
         [_is_as_it_started(np.ravel(x.variable.numpy())) for x in weights if x.name.endswith(names)]
         for names in ("bias", _OF_NORMS)

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.comparison import Comparison, explained
+from kqat.analysis.comparison import Comparison, explain_answers
+from kqat.analysis.judging.answers import Answers
 from kqat.analysis.reference import Reference, check_is_reference
 from kqat.analysis.sensitivity import Probe
 from kqat.core import compat
@@ -17,7 +17,7 @@ from kqat.core.data import feeding
 from kqat.core.data.sampling import Sample
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike
-from kqat.formats.onnx_file import backend_for
+from kqat.formats.backends import backend_for
 from kqat.layers.base import Mode
 from kqat.layers.replay import Replay
 
@@ -51,13 +51,13 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
         return _compare_file(model, other, data)
     replay = Replay(other)
     replay.check_deployable()
-    reference = Reference(model, compat.ends(other).inputs, len(replay.outputs))  # type: ignore[union-attr]
+    reference = Reference(model, compat.graph_io(other).inputs, len(replay.outputs))  # type: ignore[union-attr]
     probe = Probe(replay, Sample(_SAMPLE_SIZE))
     batches = feeding.batches(data, feeding.model_ports(other)[0], _DATA)
     batches = probe.sample.watching(probe.joined(batches))
     answers = reference.answers(probe, batches, Mode.DEPLOYED)
     has_drifted = not answers.ok and reference.differs_from(probe)
-    return explained("the quantized model", answers, probe, has_drifted)
+    return explain_answers("the quantized model", answers, probe, has_drifted)
 
 
 def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
@@ -65,10 +65,10 @@ def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
     backend = backend_for(path)
     file = backend.open(path)
     layouts = backend.output_layouts(path)[: len(file.outputs)]  # without a stream's states
-    answers, ends = Answers(), compat.ends(model)
+    answers, ends = Answers(), compat.graph_io(model)
     for x, _ in feeding.raw_batches(data, _DATA):
         ports = file.inputs if ends is None else feeding.ports(ends.inputs)
-        batch = feeding.conformed(x, ports, _DATA)
+        batch = feeding.conform_batch(x, ports, _DATA)
         expected = Reference(model, x, len(layouts))(batch)
         order = _positions_in_file(ports, [x.shape for x in batch], file.inputs)
         found = tf.nest.flatten(file.predict([batch[order.index(i)] for i in range(len(batch))]))

@@ -14,11 +14,11 @@ from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike, atomic_path
-from kqat.core.targets import DEVICES, LITERT, ONNX_RUNTIME, ONNX_SUFFIX, check_target_name
+from kqat.core.targets import LITERT, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS, find_target
 from kqat.export_tflite import c_bytes, tflite_bytes
-from kqat.formats.deployed.lowering import Form, default_io_dtype
+from kqat.formats.backends import onnx_bytes
+from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
 from kqat.formats.graphdef import pb_bytes
-from kqat.formats.onnx_file import onnx_bytes
 from kqat.layers.replay import Replay
 
 C_SUFFIXES = (".h", ".cc")
@@ -64,14 +64,14 @@ def export(
             this target. An earlier file at `path` is then left as it was.
     """
     replay, suffix = Replay(q), Path(path).suffix.lower()
-    check_target_name(target)
+    find_target(target)
     if suffix not in SUFFIXES:
         raise KqatError(
             f"Cannot tell a format from the name '{path}'. End it in one of {', '.join(SUFFIXES)}; "
             "q.save() writes .keras files."
         )
     chosen = _choose_target(replay, target, suffix)
-    device = DEVICES[chosen or LITERT]
+    device = TARGETS[chosen or LITERT]
     if io_dtype is None:
         io_dtype = "float32" if suffix == ".pb" else default_io_dtype(replay, device)
     elif isinstance(io_dtype, (type, np.dtype)):
@@ -101,7 +101,7 @@ def export(
                 "Pass input_shape, without the batch axis."
             )
     replay.check_deployable()
-    form = Form(shapes, batch_size, io_dtype, streaming)
+    form = ExportSpec(shapes, batch_size, io_dtype, streaming)
 
     with atomic_path(path) as temporary:
         if suffix == ".pb":
@@ -123,7 +123,7 @@ def _choose_target(replay: Replay, target: str | None, suffix: str) -> str | Non
     name = target or replay.target
     if name is None or suffix == ".pb":
         return None
-    device = DEVICES[name]
+    device = TARGETS[name]
     if device.reads_onnx == (suffix == ONNX_SUFFIX):
         return name
     wanted = ONNX_SUFFIX if device.reads_onnx else ".tflite"

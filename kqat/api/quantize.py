@@ -10,7 +10,7 @@ from typing import Any
 from kqat.analysis.untrained import SHALLOW, untrained_depth
 from kqat.annotate import Rule
 from kqat.core import compat
-from kqat.core.targets import check_target_name
+from kqat.core.targets import find_target
 from kqat.formats.trial_export import check_exportable
 from kqat.layers.replay import Replay
 from kqat.search import int8_check
@@ -65,7 +65,7 @@ def quantize_model(
     """
     converter = Converter(model, calibration_data, input_shape, rules, target, scheme)
     plain, batch = converter.convert(), converter.original.sample
-    limits = Limits(check_target_name(target), None, batch)
+    limits = Limits(find_target(target), None, batch)
     check_exportable(plain.q, batch, limits.named_target)
     depth = untrained_depth(Replay(plain.q))
     result, finding = plain, ""  # `finding` says what plain int8 would lose
@@ -87,4 +87,4 @@ def quantize_model(
     if finding:
         print(int8_check.describe_changes(result.q, finding), flush=True)
         warn_of_floats(result.q.name, floats)
-    return converter.finished(result)
+    return converter.final_model(result)

@@ -8,10 +8,10 @@ from typing import Any
 
 from kqat.core import compat
 from kqat.core.files import PathLike
+from kqat.formats.backends import backend_for
 from kqat.formats.deployed.inspection import Inspection
-from kqat.formats.deployed.report import Report
-from kqat.formats.deployed.verification import verify_file
-from kqat.formats.onnx_file import backend_for, is_onnx, opened  # noqa: F401
+from kqat.formats.verification.report import Report
+from kqat.formats.verification.verifier import verify_file
 from kqat.layers.replay import Replay
 
 

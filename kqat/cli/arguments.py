@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from kqat.cli.recipes import RECIPES
 from kqat.core.files import expanded
-from kqat.core.targets import DEVICES
+from kqat.core.targets import TARGETS
 from kqat.training.settings import PAIR, SAMPLE, Settings, flag
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "kib": 2**10, "mib": 2**20}
@@ -85,7 +85,7 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     _add_path(parser, "source", "a .keras or .h5 file, or a Keras SavedModel", metavar="MODEL")
     _add_path(parser, "data", "an .npy or .npz file, or a folder of images", metavar="DATA")
     _add_path(parser, "--out", "a .tflite, .onnx, .h or .cc file", required=True)
-    add("--target", choices=DEVICES, help="choose only what runs there")
+    add("--target", choices=TARGETS, help="choose only what runs there")
     add("--max-bytes", type=size, metavar="SIZE", help="the model's limit, such as 65000 or 65kB")
     # These two have a `dest`, so that `given_settings` does not take them for `kqat train`'s.
     steps_help = "steps of training toward the float model (0)"
@@ -127,7 +127,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=batch_size, default=1, metavar="N|free", help="the file's batch (1)")
     dtype_help = "type of the inputs and outputs (int8, unless the model needs floats there)"
     add("--io-dtype", choices=("int8", "uint8", "float32"), help=dtype_help)
-    add("--target", choices=DEVICES, help="check that it runs there")
+    add("--target", choices=TARGETS, help="check that it runs there")
     add("--streaming", action="store_true", help="one frame a call, with states")
 
 

@@ -11,13 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 import kqat
-from kqat.api.verify import opened
 from kqat.cli import arguments, process, unlabelled_data
 from kqat.cli.labelled_data import labelled_images
 from kqat.cli.outputs import Outcome, check_outputs
 from kqat.cli.quantize import quantize
 from kqat.core.errors import KqatError
 from kqat.core.files import is_same_file
+from kqat.formats.backends import open_file
 from kqat.training import evaluation, run_folder
 from kqat.training import run as training_run
 from kqat.training.model_files import load_model
@@ -87,7 +87,7 @@ def evaluate(args: Namespace) -> Outcome:
     """Measure the top-1 and top-5 accuracy of a Keras model or an exported file."""
     model: Any
     if args.file.suffix in (".tflite", ".onnx"):
-        model = opened(args.file, args.kernels)
+        model = open_file(args.file, args.kernels)
         if len(model.input_shapes) != 1:
             raise KqatError(
                 f"'{args.file}' takes several inputs. Use {type(model).__name__} in Python."
@@ -141,7 +141,7 @@ def verify(args: Namespace) -> Outcome:
             raise KqatError(f"'{args.source}' takes several inputs. Give them with --inputs.")
         shape = input_shape_of(model)
         if None in shape:  # the export has fixed what the model leaves open
-            shape = tuple(opened(args.file, "reference").input_shapes[0][1:])
+            shape = tuple(open_file(args.file, "reference").input_shapes[0][1:])
         examples = labelled_images(args, args.source, model, shape, args.examples)
         inputs = np.concatenate([images for images, _ in examples.batches])
     report = kqat.verify(model, args.file, inputs)

@@ -16,14 +16,14 @@ import tensorflow as tf
 
 import kqat
 from kqat.api.export import C_SUFFIXES
-from kqat.api.verify import is_onnx
 from kqat.cli import arguments, scale_check, unlabelled_data
 from kqat.cli.outputs import Outcome, check_outputs
 from kqat.core.errors import KqatError
 from kqat.core.files import atomic_path
-from kqat.core.targets import DEVICES, MICRO, ONNX_RUNTIME, ONNX_SUFFIX
+from kqat.core.targets import MICRO, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS
+from kqat.formats.backends import is_onnx
 from kqat.formats.deployed.inspection import Inspection
-from kqat.formats.deployed.report import Report
+from kqat.formats.verification.report import Report
 from kqat.training.model_files import load_any_model
 from kqat.training.record import find_record
 
@@ -95,7 +95,7 @@ def _check_outputs(args: Namespace) -> None:
     """Refuse `--out`, `--save` and `--html` now, if writing them would fail or lose an input."""
     if args.out.suffix.lower() not in (".tflite", *_USUAL_TARGETS):
         raise KqatError(f"--out '{args.out}' names no format. End it in .tflite, .onnx, .h or .cc.")
-    if args.target and DEVICES[args.target].reads_onnx != is_onnx(args.out):
+    if args.target and TARGETS[args.target].reads_onnx != is_onnx(args.out):
         wanted = ".tflite" if is_onnx(args.out) else ONNX_SUFFIX
         raise KqatError(f"--target {args.target} cannot read '{args.out}'. End --out in {wanted}.")
     if is_onnx(args.out):

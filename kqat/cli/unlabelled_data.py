@@ -106,7 +106,7 @@ def open_inputs(
     def read(rows: Sequence[int]) -> Any:
         batch = [array[list(rows)] for array in arrays]
         if ports:
-            batch = feeding.conformed(_nest_like_inputs(model, batch), ports, f"'{path}'")
+            batch = feeding.conform_batch(_nest_like_inputs(model, batch), ports, f"'{path}'")
         return _nest_like_inputs(model, batch)
 
     are_pixels = len(arrays) == 1 and arrays[0].dtype == np.uint8
@@ -138,13 +138,13 @@ def first_examples(path: Path, model: compat.Model, limit: int) -> Any:
 
 def _input_ports(model: compat.Model) -> list[feeding.Port]:
     """The name, shape and type of each input. A subclassed model declares none."""
-    ends = compat.ends(model)
+    ends = compat.graph_io(model)
     return [] if ends is None else feeding.ports(ends.inputs)
 
 
 def _nest_like_inputs(model: compat.Model, arrays: list[np.ndarray]) -> Any:
     """Pack one array for each input into the list or dict that the model takes."""
-    ends = compat.ends(model)
+    ends = compat.graph_io(model)
     return arrays[0] if ends is None else tf.nest.pack_sequence_as(ends.inputs, arrays)
 
 

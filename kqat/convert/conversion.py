@@ -79,7 +79,7 @@ class Conversion:
         again = _build(self.original, annotator, graph, self.results, rescale)
         return _with_parts(again, self.parts)
 
-    def factors(self) -> dict[int, np.ndarray]:
+    def weight_factors(self) -> dict[int, np.ndarray]:
         """Find what `rescale` multiplied the weights by, by running it on weights of 1.
 
         Returns:

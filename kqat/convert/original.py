@@ -17,8 +17,9 @@ from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
 from kqat.layers.base import Mode, Signal
+from kqat.layers.layer_calls import is_flat_quantized
 from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import LayerCall, Replay, check_finite, is_flat_quantized
+from kqat.layers.replay import LayerCall, Replay, check_finite
 
 _DATA = "The calibration data"
 
@@ -77,12 +78,12 @@ class Original:
 
     def __init__(self, model: Any, data: Any, input_shape: Any, inputs: Any = None) -> None:
         self.model, self.data = model, data
-        self.quantized_parts = [x for x in compat.parts(model) if is_flat_quantized(x)]
+        self.quantized_parts = [x for x in compat.layer_tree(model) if is_flat_quantized(x)]
         first = None if data is None else self._first_batch()
-        self._graph_io = compat.ends(model)
+        self._graph_io = compat.graph_io(model)
         self.inputs = self._new_inputs(first, input_shape) if inputs is None else inputs
         ports = feeding.ports(self.inputs)
-        self.first_batch = [] if first is None else feeding.conformed(first, ports, _DATA)
+        self.first_batch = [] if first is None else feeding.conform_batch(first, ports, _DATA)
         self.sample, self._expected = self._run_sample(input_shape)
         check_finite(model)
 
@@ -104,7 +105,7 @@ class Original:
         trace = tf.function(lambda x: self.model(x, training=False)).get_concrete_function
         symbolic = _first_arguments(layers, lambda: trace(specs))
         samples = _first_arguments(layers, lambda: self._predict(self.sample))
-        inside = {id(x) for layer in symbolic for x in compat.parts(layer)[1:]}
+        inside = {id(x) for layer in symbolic for x in compat.layer_tree(layer)[1:]}
         keras = compat.keras_of(self.model)
 
         def new_input(x: tf.Tensor) -> Any:
@@ -135,7 +136,7 @@ class Original:
                 f"Model '{self.model.name}' does not state its inputs. Pass input_shape=(...) "
                 "without the batch axis, or calibration_data."
             )
-        examples = first if input_shape is None else feeding.wrapped_shapes(input_shape)
+        examples = first if input_shape is None else feeding.shapes_as_specs(input_shape)
         dtypes = [] if first is None else [x.dtype for x in tf.nest.flatten(first)]
         flat = tf.nest.flatten(examples)
         names = ["input"] if len(flat) == 1 else [f"input_{i + 1}" for i in range(len(flat))]
@@ -153,7 +154,7 @@ class Original:
         ports = feeding.ports(self.inputs)
         size = ports[0].shape[0] or 2
         if not self.first_batch:
-            return feeding.trial_batches(ports, input_shape, size)
+            return feeding.random_batches(ports, input_shape, size)
         feeding.shapes_for(input_shape, ports)  # raises if input_shape contradicts the model
         return iter([[array[np.arange(size) % len(array)] for array in self.first_batch]])
 
@@ -174,7 +175,7 @@ class Original:
         """Run the float model for inference from its initial states, with no part rounding."""
         inputs = tf.nest.pack_sequence_as(self.inputs, [tf.constant(x) for x in sample])
         unrounded = ((part, "call", _unrounded_call(part)) for part in self.quantized_parts)
-        with compat.shadowed(unrounded), compat.from_zero_states(self.model):
+        with compat.patch_attributes(unrounded), compat.from_zero_states(self.model):
             outputs = tf.nest.flatten(compat.run_for_inference(self.model, inputs))
         return [np.asarray(y) for y in outputs]
 
@@ -205,10 +206,10 @@ class Original:
             self.sample = [x.round() if x.dtype.kind == "f" else x for x in self.sample]
         if appended or needs_flags:
             hooks = [(x, "call", _followed_by(x.call, after)) for x, after in appended.items()]
-            with compat.shadowed(hooks):
+            with compat.patch_attributes(hooks):
                 self._expected = self._predict(self.sample)
         found = [np.asarray(y) for y in replay.run(self.sample, Mode.FLOAT, _fit_weight_range)]
-        dtypes = {x.compute_dtype for x in compat.parts(self.model) if compat.is_layer(x)}
+        dtypes = {x.compute_dtype for x in compat.layer_tree(self.model) if compat.is_layer(x)}
         # A float model in half precision differs from the float32 replay by its own rounding.
         tolerance = 0.1 if dtypes & {"float16", "bfloat16"} else 5e-3
         if _agree(self._expected, found, tolerance):
@@ -235,7 +236,7 @@ def _unrounded_call(part: compat.Model) -> Callable:
         ports = feeding.model_ports(part)[0]
         tensors = feeding.in_order(inputs, ports, f"The call of '{part.name}'")
         outputs = Replay(part).run(tensors, Mode.FLOAT)
-        nesting = compat.ends(part).outputs  # type: ignore[union-attr]
+        nesting = compat.graph_io(part).outputs  # type: ignore[union-attr]
         is_single = len(outputs) == 1 and not isinstance(nesting, dict)
         return outputs[0] if is_single else tf.nest.pack_sequence_as(nesting, outputs)
 
@@ -264,7 +265,7 @@ def _first_arguments(layers: Sequence[compat.Layer], run: Callable[[], Any]) -> 
 
         return spy
 
-    with compat.shadowed((layer, "call", make_spy(layer, layer.call)) for layer in layers):
+    with compat.patch_attributes((layer, "call", make_spy(layer, layer.call)) for layer in layers):
         run()
     return {layer: argument for layer, argument in found.items() if layer not in given_more}
 

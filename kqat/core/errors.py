@@ -17,7 +17,7 @@ class AccuracyWarning(UserWarning):
 class NoIntegerForm(KqatError):
     """Some layers cannot be quantized, and keeping them in float might help.
 
-    `search/export_checks.py` catches this, and advises a skip only after it has tried one.
+    `search/float_advice.py` catches this, and advises a skip only after it has tried one.
 
     Attributes:
         cause: What is wrong with the layers.

@@ -19,7 +19,7 @@ ONNX_SUFFIX = ".onnx"
 DECODER_BYTES = 280  # what a decoding operator adds to a file, besides its table
 
 
-class Kernel(NamedTuple):
+class KernelDescription(NamedTuple):
     """What decides how a kernel is stored.
 
     Attributes:
@@ -51,39 +51,39 @@ class Storage(NamedTuple):
         return -(-size * self.bits // 8) + (DECODER_BYTES + 2**self.bits if self.is_decoded else 0)
 
 
-def _as_int4_or_int8(kernel: Kernel) -> Storage:
+def _as_int4_or_int8(kernel: KernelDescription) -> Storage:
     # LiteRT's 16-bit depthwise kernel takes an int4 tensor, and reads it as if it were int8.
     is_read = kernel.kind != "transposed" and not (kernel.kind == "depthwise" and kernel.is_wide)
     return Storage(4 if kernel.format.bits <= 4 and is_read else 8)
 
 
-def _with_int2(kernel: Kernel) -> Storage:
+def _with_int2(kernel: KernelDescription) -> Storage:
     # Of LiteRT's integer kernels, only FULLY_CONNECTED reads two bits.
     is_int2 = kernel.format.bits == 2 and kernel.kind in ("dense", "pointwise")
     return Storage(2) if is_int2 else _as_int4_or_int8(kernel)
 
 
-def _for_micro(kernel: Kernel) -> Storage:
+def _for_micro(kernel: KernelDescription) -> Storage:
     return Storage(8) if kernel.is_wide else _as_int4_or_int8(kernel)
 
 
-def _with_decoders(kernel: Kernel) -> Storage:
+def _with_decoders(kernel: KernelDescription) -> Storage:
     """The smaller of TFLite Micro's own form and one that is packed at the codes' exact width."""
     forms = [_for_micro(kernel)]
     forms += [Storage(kernel.format.bits, is_decoded=True)] if kernel.format.bits < 8 else []
     return min(forms, key=lambda form: form.bytes_for(kernel.size))
 
 
-def _with_int4(kernel: Kernel) -> Storage:
+def _with_int4(kernel: KernelDescription) -> Storage:
     return Storage(4 if kernel.format.bits <= 4 else 8)
 
 
-def _as_int8(_: Kernel) -> Storage:
+def _as_int8(_: KernelDescription) -> Storage:
     return Storage(8)
 
 
 @dataclass(frozen=True)
-class Device:
+class Target:
     """What kqat must know of a target before there is a file.
 
     Attributes:
@@ -110,7 +110,7 @@ class Device:
     name: str
     title: str
     costs: CostModel
-    storage: Callable[[Kernel], Storage] = _as_int8
+    storage: Callable[[KernelDescription], Storage] = _as_int8
     widths: tuple[int, ...] = (8,)
     has_floats: bool = True
     has_16_bits: bool = True
@@ -126,7 +126,7 @@ class Device:
     has_float_loops: bool = False
     keeps_16_bits_in_float: bool = False
 
-    def runs(self, kernel: Kernel) -> bool:
+    def runs(self, kernel: KernelDescription) -> bool:
         """Whether the target runs a kernel with this granularity."""
         return self.has_per_channel_dense or not (
             kernel.kind == "dense" and kernel.format.per_channel
@@ -134,7 +134,7 @@ class Device:
 
 
 _LOOKED_UP = ("Table", "Rsqrt", "Gelu", "Elu", "HardSwish")  # at 16 bits, each is an int16 GATHER
-_MICRO = Device(
+_MICRO = Target(
     MICRO,
     "TFLite Micro",
     INTEGER_COSTS,
@@ -147,21 +147,21 @@ _MICRO = Device(
     ),
     looked_up=("Gelu",),
 )
-_ONNX_RUNTIME = Device(
+_ONNX_RUNTIME = Target(
     ONNX_RUNTIME, "ONNX Runtime", FLOAT_FALLBACK_COSTS, _with_int4, widths=(8, 4), reads_onnx=True
 )
 _ALL = (
-    Device(LITERT, "LiteRT", LITERT_COSTS, _with_int2, widths=(8, 4, 2), has_many_runtimes=True),
+    Target(LITERT, "LiteRT", LITERT_COSTS, _with_int2, widths=(8, 4, 2), has_many_runtimes=True),
     _MICRO,
     replace(_MICRO, name=MICRO_COMPRESSED, storage=_with_decoders, widths=(8, 7, 6, 5, 4, 3, 2)),
-    Device(
+    Target(
         "ethos-u",
         "Ethos-U55 and U65",
         INTEGER_COSTS,
         has_floats=False,
         only_8_bits=(*_LOOKED_UP, "BatchMatMulV2", "ArgMax"),
     ),
-    Device(
+    Target(
         "edgetpu",
         "the Edge TPU",
         INTEGER_COSTS,
@@ -171,7 +171,7 @@ _ALL = (
     ),
     _ONNX_RUNTIME,
     replace(_ONNX_RUNTIME, name="onnxruntime-vnni", has_exact_sums=True),
-    Device(
+    Target(
         TENSORRT,
         "TensorRT",
         FLOAT_FALLBACK_COSTS,
@@ -182,10 +182,10 @@ _ALL = (
         keeps_16_bits_in_float=True,
     ),
 )
-DEVICES = {target.name: target for target in _ALL}
+TARGETS = {target.name: target for target in _ALL}
 
 
-def check_target_name(target: Any) -> Device | None:
+def find_target(target: Any) -> Target | None:
     """Look up the user's `target=` argument.
 
     Returns:
@@ -196,7 +196,7 @@ def check_target_name(target: Any) -> Device | None:
     """
     if target is None:
         return None
-    if not (isinstance(target, str) and target in DEVICES):
-        names = ", ".join(sorted(DEVICES, key=lambda name: name == LITERT))
+    if not (isinstance(target, str) and target in TARGETS):
+        names = ", ".join(sorted(TARGETS, key=lambda name: name == LITERT))
         raise KqatError(f"target={target!r} is not valid. Choose from {names}.")
-    return DEVICES[target]
+    return TARGETS[target]

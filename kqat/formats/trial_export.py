@@ -13,14 +13,14 @@ from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch
 from kqat.core.errors import KqatError
-from kqat.core.targets import Device
-from kqat.formats.deployed.lowering import Form, default_io_dtype
+from kqat.core.targets import Target
+from kqat.formats.backends import onnx_bytes
+from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
 from kqat.formats.graphdef import pb_bytes
-from kqat.formats.litert.builder import Trial
-from kqat.formats.litert.islands import Unconvertible, trial_of
-from kqat.formats.litert.smoke_tests import check_islands
-from kqat.formats.litert.writing import written
-from kqat.formats.onnx_file import onnx_bytes
+from kqat.formats.litert.lowerings.builder import FloatLayerTest
+from kqat.formats.litert.lowerings.float_layers import Unconvertible, convert_float_layer
+from kqat.formats.litert.smoke_tests import check_float_layers
+from kqat.formats.litert.writing import build_file
 from kqat.ir.ops import op_named
 from kqat.layers.base import Mode, Signal
 from kqat.layers.replay import LayerCall, Replay
@@ -36,8 +36,8 @@ _ALWAYS_CONVERTED = (
 
 
 def trial_file(
-    q: compat.Model, batch: Batch, target: Device, streaming: bool = False
-) -> tuple[bytes, Sequence[Trial]]:
+    q: compat.Model, batch: Batch, target: Target, streaming: bool = False
+) -> tuple[bytes, Sequence[FloatLayerTest]]:
     """Write the file that `export` would by default, for a model that may have no ranges yet.
 
     Args:
@@ -56,19 +56,19 @@ def trial_file(
     replay, weights = Replay(q), q.get_weights()
     streaming = streaming or bool(replay.stateful_layers)
     shapes = [array.shape[1:] for array in batch]
-    form = Form(shapes, 1, default_io_dtype(replay, target), streaming)
+    form = ExportSpec(shapes, 1, default_io_dtype(replay, target), streaming)
     try:
         # Which constants a file holds depends on the ranges, so a new model borrows some.
         with warnings.catch_warnings(action="ignore"):
             set_ranges(replay, iter([(batch,)]), "minmax", verbose=False, only_unseen=True)
         if target.reads_onnx:
             return onnx_bytes(replay, form, target.name), []
-        return written(replay, form, target.name)[1:]
+        return build_file(replay, form, target.name)[1:]
     finally:
         q.set_weights(weights)
 
 
-def check_exportable(q: compat.Model, batch: Batch, target: Device | None) -> None:
+def check_exportable(q: compat.Model, batch: Batch, target: Target | None) -> None:
     """Refuse a model that no format holds, or that the target will not run.
 
     It only warns if there is no target and a `.pb` file holds the model. The arguments and the
@@ -83,7 +83,7 @@ def check_exportable(q: compat.Model, batch: Batch, target: Device | None) -> No
 
 
 def tflite_obstacle(
-    q: compat.Model, batch: Batch, target: Device | None, tests_all: bool
+    q: compat.Model, batch: Batch, target: Target | None, tests_all: bool
 ) -> Unconvertible | None:
     """Find the float layer, if any, for whose sake a model can be exported only to `.pb`.
 
@@ -98,7 +98,7 @@ def tflite_obstacle(
     """
     if target is not None:
         try:
-            check_islands(trial_file(q, batch, target)[1])
+            check_float_layers(trial_file(q, batch, target)[1])
         except Unconvertible as fault:
             raise _no_file(fault, ".tflite file") from fault
         return None
@@ -107,12 +107,12 @@ def tflite_obstacle(
         return None
     size = feeding.model_ports(q)[0][0].shape[0] or 1
     smoke_tests = (
-        trial_of(call, [signals], [tuple(signal.values.shape) for signal in signals])
+        convert_float_layer(call, [signals], [tuple(signal.values.shape) for signal in signals])
         for call, signals, _ in replay.walk([array[:size] for array in batch], Mode.FLOAT)
         if call.name in replay.float_layers and (tests_all or _is_unusual(call, signals))
     )
     try:
-        check_islands(list(smoke_tests))
+        check_float_layers(list(smoke_tests))
     except Unconvertible as fault:
         try:
             pb_bytes(replay, [array.shape[1:] for array in batch], size)

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from kqat.core.errors import KqatError
-from kqat.core.numerics.deviation import inverse_deviation, within_reach
+from kqat.core.numerics.deviation import bound_factors, inverse_deviation
 from kqat.core.numerics.grid import clamped
 from kqat.core.numerics.recurrence import as_clips, dropout_factors, dropped
 from kqat.core.numerics.resizing import resize_for_training
@@ -74,11 +74,11 @@ class Op:
             table if it has no other integer form.
         only_reshapes: Whether it keeps the values and their order, and changes only the shape.
         reads_shape_only: Whether it ignores its operand's values.
-        passes_on: Whether the deployed operator just returns its first operand. The other operands
-            serve only training.
+        only_trains: Whether the deployed operator just returns its first operand. The
+            other operands serve only training.
         gives_probabilities: Whether it gives probabilities or their logarithms. At a model's
             output, losses get those before rounding.
-        notes_logits: Whether its result must carry its operand, as the logits that Keras's
+        exposes_logits: Whether its result must carry its operand, as the logits that Keras's
             cross-entropies look for.
         has_poles: Whether it may have no finite value or slope at a point where rounding puts its
             operand, as a logarithm at 0.
@@ -94,7 +94,7 @@ class Op:
         placement: Whether its result's grid is free, fixed or shared. None if it has no integer
             form for real-valued results.
         limits: The range of a fixed grid at 8 bits, as (least, greatest).
-        takes_clamp: Whether its kernel can apply a ReLU or another clamp to the result.
+        fuses_clamp: Whether its kernel can apply a ReLU or another clamp to the result.
         rounds: Whether results on a shared grid fall between the grid's points, as an average does,
             and so must be rounded.
         has_16_bits: Whether its kernel also takes 16-bit values.
@@ -122,9 +122,9 @@ class Op:
     pointwise: bool = False
     only_reshapes: bool = False
     reads_shape_only: bool = False
-    passes_on: bool = False
+    only_trains: bool = False
     gives_probabilities: bool = False
-    notes_logits: bool = False
+    exposes_logits: bool = False
     has_poles: bool = False
     inverts_variance: bool = False
 
@@ -133,7 +133,7 @@ class Op:
 
     placement: Placement | None = None
     limits: tuple[float, float] | None = None
-    takes_clamp: bool = False
+    fuses_clamp: bool = False
     rounds: bool = False
     has_16_bits: bool = True
     multiplier: Literal["first", "greatest", "product"] | None = None
@@ -206,10 +206,10 @@ _UNIT, _SIGNED_UNIT = (0, 255 / 256), (-1, 127 / 128)
 # fmt: off
 _RECORDS = [
     # Free grid: the result has a range of its own
-    Op("Linear", in_programs=False, placement=FREE, takes_clamp=True),
-    *_each("AddV2 Sub", pointwise=True, data=Data.FIRST_TWO, placement=FREE, takes_clamp=True,
+    Op("Linear", in_programs=False, placement=FREE, fuses_clamp=True),
+    *_each("AddV2 Sub", pointwise=True, data=Data.FIRST_TWO, placement=FREE, fuses_clamp=True,
            multiplier="greatest", on_integers=True),
-    Op("Mul", pointwise=True, data=Data.FIRST_TWO, placement=FREE, takes_clamp=True,
+    Op("Mul", pointwise=True, data=Data.FIRST_TWO, placement=FREE, fuses_clamp=True,
        multiplier="product", on_integers=True),
     Op("BatchMatMulV2", data=Data.FIRST_TWO, placement=FREE, multiplier="product"),
     Op("Prelu", lambda x, alpha: tf.nn.relu(x) - alpha * tf.nn.relu(-x), data=Data.FIRST_TWO,
@@ -225,15 +225,15 @@ _RECORDS = [
     Op("Gelu", lambda x, approximate: tf.nn.gelu(x, approximate), is_compound=True, pointwise=True,
        placement=FREE),
     Op("Rsqrt", pointwise=True, inverts_variance=True, placement=FREE),
-    Op("InverseDeviation", inverse_deviation, bounded=within_reach, placement=FREE),
+    Op("InverseDeviation", inverse_deviation, bounded=bound_factors, placement=FREE),
     # Any function of one value. The layer's program computes it, as the second operand.
     Op("Table", lambda x, result: result, has_poles=True, placement=FREE,
        on_integers=True, integers_from_reals=True),
 
     # Fixed grid: the integer kernel dictates the range
-    Op("Sigmoid", pointwise=True, gives_probabilities=True, notes_logits=True, placement=FIXED,
+    Op("Sigmoid", pointwise=True, gives_probabilities=True, exposes_logits=True, placement=FIXED,
        limits=_UNIT),
-    Op("Softmax", gives_probabilities=True, notes_logits=True, placement=FIXED, limits=_UNIT),
+    Op("Softmax", gives_probabilities=True, exposes_logits=True, placement=FIXED, limits=_UNIT),
     Op("LogSoftmax", gives_probabilities=True, placement=FIXED, limits=(-255 / 16, 0),
        has_16_bits=False),
     Op("Tanh", pointwise=True, placement=FIXED, limits=_SIGNED_UNIT),
@@ -260,10 +260,10 @@ _RECORDS = [
            on_integers=True),
     *_each("Reshape Squeeze ExpandDims", only_reshapes=True, placement=SHARED, on_integers=True),
     Op("StopGradient", pointwise=True, placement=SHARED),
-    Op("CustomGradient", _custom_gradient, program_attrs=("backward",), passes_on=True,
+    Op("CustomGradient", _custom_gradient, program_attrs=("backward",), only_trains=True,
        has_computed_parameters=True, placement=SHARED),
     Op("TrainingOnly", in_programs=False, has_computed_parameters=True, placement=SHARED),
-    Op("Passthrough", in_programs=False, passes_on=True, on_integers=True),
+    Op("Passthrough", in_programs=False, only_trains=True, on_integers=True),
 
     # For recurrent layers. These work on rows, which hold each example's frames in turn.
     Op("Previous", in_programs=False),
@@ -273,7 +273,7 @@ _RECORDS = [
     Op("LastStep", lambda rows, sizes, *_: as_clips(rows, sizes[1])[:, -1],
        has_computed_parameters=True, placement=SHARED),
     Op("DropoutFactors", dropout_factors, draws=True),
-    Op("Dropped", dropped, passes_on=True, has_computed_parameters=True, placement=SHARED),
+    Op("Dropped", dropped, only_trains=True, has_computed_parameters=True, placement=SHARED),
 
     # With integer or boolean results only
     *_each("ArgMax ArgMin", on_integers=True, integers_from_reals=True),

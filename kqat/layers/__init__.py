@@ -16,7 +16,8 @@ Layers with a kernel:
 
 Other layers:
     operator, decided_input: Operators without a kernel.
-    kept, secants: Layers of the float model that run as they are, and gradients for those.
+    kept, finite_differences: Layers of the float model that run as they are, and gradients for
+        those.
     passthrough: Outputs, with the losses, metrics and masks that Keras reads.
     recurrence, loop_wiring, compiled_loop, resetting: Recurrent layers.
     float_operator, float_recurrence: The layers of a model from `to_float`.

@@ -62,7 +62,7 @@ class ActivationGrid(VersionedLayer):
         self, quantizer: Any, shape: compat.Shape, calls_per_step: int = 1, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.quantizer = self.restored(quantizer)
+        self.quantizer = self.deserialize(quantizer)
         self.calls_per_step = calls_per_step
         self._shape = Untracked(tuple(shape))
         view = compat.TfmotView(self)
@@ -74,7 +74,7 @@ class ActivationGrid(VersionedLayer):
             self.seen = compat.add_variable(self, "seen", float(not self.custom.weights), False)
 
     def arguments(self) -> dict[str, Any]:
-        quantizer, shape = self.saved(self.quantizer), self._shape.value
+        quantizer, shape = self.serialize(self.quantizer), self._shape.value
         return {"quantizer": quantizer, "shape": shape, "calls_per_step": self.calls_per_step}
 
     def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
@@ -187,7 +187,7 @@ class ActivationGrid(VersionedLayer):
         Returns:
             The rounded signal, and live BN's mean and variance or else None.
         """
-        if mode is Mode.DEPLOYED and not tf.executing_eagerly() and compat.is_converting():
+        if mode is Mode.DEPLOYED and not tf.executing_eagerly() and compat.is_exporting():
             self._warn_if_unseen()
         if self.custom:
             unrounded, moments = apply_epilogue(None, z, mode, epilogue)

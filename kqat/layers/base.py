@@ -19,13 +19,9 @@ from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import Grid, no_grid
 from kqat.layers.resetting import ResetsStates
 from kqat.layers.site import Site
-from kqat.layers.versioned import (  # noqa: F401
-    FORMAT_VERSION,
+from kqat.layers.versioned import (
     Untracked,
     VersionedLayer,
-    Weights,
-    WeightSpec,
-    name_variables,
 )
 
 
@@ -76,11 +72,11 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
     ) -> None:
         super().__init__(**kwargs)
         self._sites = Untracked([Site.from_config(s) if isinstance(s, dict) else s for s in sites])
-        self.own = self.restored(own)
+        self.own = self.deserialize(own)
         for index, grid in enumerate(grids):
-            setattr(self, f"grid_{index}", self.restored(grid))
+            setattr(self, f"grid_{index}", self.deserialize(grid))
         self.calls = compat.add_variable(self, "calls", 0.0, False) if counts_steps else None
-        compat.held_metrics(self).extend(map(self.restored, metrics))
+        compat.held_metrics(self).extend(map(self.deserialize, metrics))
 
     @property
     def sites(self) -> list[Site]:
@@ -97,10 +93,10 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
     def arguments(self) -> dict[str, Any]:
         return {
             "sites": [site.get_config() for site in self.sites],
-            "grids": [self.saved(self.grid_at(site)) for site in range(len(self.sites))],
-            "own": self.saved(self.own),
+            "grids": [self.serialize(self.grid_at(site)) for site in range(len(self.sites))],
+            "own": self.serialize(self.own),
             "counts_steps": self.calls is not None,
-            "metrics": list(map(self.saved, compat.held_metrics(self))),
+            "metrics": list(map(self.serialize, compat.held_metrics(self))),
         }
 
     def output_specs(self, inputs: list[Any], site: int) -> list[tf.TensorSpec]:
@@ -160,7 +156,7 @@ class QuantizedLayer(VersionedLayer, ResetsStates):
         logits = compat.logits_of(exact) if logits is None else logits
         values = compat.with_logits(tf.ensure_shape(values, result.values.shape), logits)
         if not is_for_loss:
-            values = compat.unless_scored(tf.cast(result.values, tf.float32), values)
+            values = compat.swap_if_loss_follows(tf.cast(result.values, tf.float32), values)
         return result._replace(values=values)
 
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:

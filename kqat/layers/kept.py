@@ -19,7 +19,7 @@ from kqat.core import compat
 from kqat.core.numerics.grid import no_grid
 from kqat.core.numerics.structure import Structure
 from kqat.layers.base import Mode, QuantizedLayer, Signal
-from kqat.layers.secants import has_gradient, with_secants
+from kqat.layers.finite_differences import has_gradient, with_estimated_gradient
 from kqat.layers.versioned import Untracked
 
 TENSOR = "__tensor__"  # marks a tensor in a saved template of call arguments
@@ -59,7 +59,9 @@ def activity_regularizers_of(layer: compat.Layer) -> list[Any]:
 
     The list is empty if none of them has one.
     """
-    found = [x.activity_regularizer if compat.is_layer(x) else None for x in compat.parts(layer)]
+    found = [
+        x.activity_regularizer if compat.is_layer(x) else None for x in compat.layer_tree(layer)
+    ]
     return found if any(found) else []
 
 
@@ -84,28 +86,32 @@ class KeptLayer(QuantizedLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(sites, **kwargs)
-        self.layer = self.restored(layer)
+        self.layer = self.deserialize(layer)
         if compat.is_layer(self.layer) and not self.layer.built:
             specs = self.sites[0].attrs["specs"]
             inputs = [self.keras.Input(batch_shape=shape, dtype=dtype) for shape, dtype in specs]
             self.run(inputs, 0, False)
         found = [Structure.from_config(s) if isinstance(s, dict) else s for s in structures]
         self._structures = Untracked(found)
-        for structure, facts in zip(found, compat.weight_facts(self.layer), strict=False):
+        for structure, facts in zip(found, compat.describe_weights(self.layer), strict=False):
             if structure is not None:
                 compat.add_constraint(facts.variable, structure)
         # Most of tf_keras's layers leave the activity regularizer out of their configuration.
-        for regularizer, part in zip(activity_regularizers, compat.parts(self.layer), strict=False):
+        for regularizer, part in zip(
+            activity_regularizers, compat.layer_tree(self.layer), strict=False
+        ):
             if regularizer is not None and part.activity_regularizer is None:
-                part.activity_regularizer = self.restored(regularizer)
+                part.activity_regularizer = self.deserialize(regularizer)
 
     def arguments(self) -> dict[str, Any]:
         structures = [s and s.get_config() for s in self._structures.value]
         return {
             **super().arguments(),
-            "layer": self.saved(self.layer),
+            "layer": self.serialize(self.layer),
             "structures": structures,
-            "activity_regularizers": list(map(self.saved, activity_regularizers_of(self.layer))),
+            "activity_regularizers": list(
+                map(self.serialize, activity_regularizers_of(self.layer))
+            ),
         }
 
     @tf.autograph.experimental.do_not_convert
@@ -119,10 +125,14 @@ class KeptLayer(QuantizedLayer):
     def run(self, tensors: Sequence[Any], site: int, training: bool) -> Any:
         """Call the kept layer on these tensors, in the way that this site's template describes."""
         spec = self.sites[site]
-        metrics = [x for part in compat.parts(self.layer) for x in compat.held_metrics(part)]
+        metrics = [x for part in compat.layer_tree(self.layer) for x in compat.held_metrics(part)]
         muted = [(metric, "update_state", lambda *_, **__: None) for metric in metrics]
         # A replay or an export counts for no metric, and no file could hold the update.
-        with compat.shadowed(muted) if muted and not _CALLED_BY_KERAS.get() else nullcontext():
+        with (
+            compat.patch_attributes(muted)
+            if muted and not _CALLED_BY_KERAS.get()
+            else nullcontext()
+        ):
             training = training and spec.follows_training
             return call_from_template(self.layer, spec.attrs, tensors, training)
 
@@ -163,7 +173,7 @@ class FloatLayer(KeptLayer):
             if site not in known:
                 known[site] = has_gradient(function, operands)
             if not known[site]:
-                function = functools.partial(with_secants, function)
+                function = functools.partial(with_estimated_gradient, function)
         return [Signal(values, no_grid()) for values in function(operands)]
 
     def _results(self, site: int, training: bool, operands: Sequence[tf.Tensor]) -> list[tf.Tensor]:

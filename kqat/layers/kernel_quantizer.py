@@ -112,7 +112,7 @@ class KernelQuantizer:
         bias = weights.round_bias(bias, Grid.unpack(input_grid), grid.scale)
         return matrix, bias, weights.least_output_scale(input_grid, grid.scale)
 
-    def deployed(self, p: Parameters, packed: tf.Tensor) -> DeployedWeights:
+    def deployed_weights(self, p: Parameters, packed: tf.Tensor) -> DeployedWeights:
         """Fold and round the weights as a file holds them. `packed` is the input's grid."""
         input_grid = Grid.unpack(packed)
         gain, bias = fold(p)
@@ -124,9 +124,11 @@ class KernelQuantizer:
         bias = weights.round_bias(bias, input_grid, grid.scale)
         return DeployedWeights(kernel, grid, self.format, bias)
 
-    def integers(self, p: Parameters, packed: tf.Tensor, has_wide_input: bool) -> IntegerWeights:
+    def integer_weights(
+        self, p: Parameters, packed: tf.Tensor, has_wide_input: bool
+    ) -> IntegerWeights:
         """Convert the deployed weights to codes. An input of over 8 bits has an int64 bias."""
-        kernel, grid, form, bias = self.deployed(p, packed)
+        kernel, grid, form, bias = self.deployed_weights(p, packed)
         scale, zero = (np.atleast_1d(x) for x in (grid.scale, grids.zero_point(grid, form)))
         matrix = grids.to_codes(self._linear.as_matrix(kernel), scale, zero)
         codes = self.as_kernel(matrix).numpy().astype(np.int8 if form.bits <= 8 else np.int16)
@@ -148,7 +150,7 @@ class KernelQuantizer:
         if self.format.is_table:  # by a division, so that ties fall as in its embedding
             matrix = straight_through(grids.round_half_up(matrix / grid.scale) * grid.scale, matrix)
         if self._has_marker:
-            return self.marked(self.as_kernel(matrix), grid)
+            return self.with_fake_quant(self.as_kernel(matrix), grid)
         return self.as_kernel(straight_through(grids.snap(matrix, grid), matrix))
 
     @property
@@ -156,7 +158,7 @@ class KernelQuantizer:
         # The converter refuses a per-channel FakeQuant elsewhere, and finds the grid without one.
         return not self.format.per_channel or self._linear.kind in ("conv", "depthwise")
 
-    def marked(self, kernel: tf.Tensor, grid: Grid) -> tf.Tensor:
+    def with_fake_quant(self, kernel: tf.Tensor, grid: Grid) -> tf.Tensor:
         """Pass a kernel through the FakeQuant that shows TensorFlow's converter its scales."""
         options = {"num_bits": self.format.bits, "narrow_range": self.format.narrow}
         if not self._has_marker:

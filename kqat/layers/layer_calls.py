@@ -77,7 +77,7 @@ class LayerCall:
     def reads(self) -> Sequence[Key]:
         """The keys of the inputs that the result depends on."""
         program = self.site.program
-        results = program.results[:1] if self.op.passes_on else program.results
+        results = program.results[:1] if self.op.only_trains else program.results
         return [self.inputs[index] for index in program.inputs_of(results)]
 
     def run(self, signals: Sequence[Signal], mode: Mode) -> list[Signal]:
@@ -100,7 +100,7 @@ def is_quantized(model: Any) -> bool:
     Returns:
         False for a float model, and for anything that is no Keras model.
     """
-    return compat.is_model(model) and any(map(_is_quantized_layer, compat.parts(model)))
+    return compat.is_model(model) and any(map(_is_quantized_layer, compat.layer_tree(model)))
 
 
 def is_flat_quantized(model: Any) -> bool:
@@ -200,7 +200,7 @@ class CallGraph:
         return self._add_model(part, inputs, self._prefixes.claim(prefix + part.name) + "/")
 
     def _check_has_graph(self, model: compat.Model) -> None:
-        if compat.ends(model) is None:
+        if compat.graph_io(model) is None:
             raise self._refusal(model, "runs Python code around what is quantized")
 
     def _refusal(self, model: compat.Model, fault: str) -> KqatError:

@@ -18,7 +18,6 @@ from kqat.core.numerics.weights import Parameters, fold, least_output_scale, unf
 from kqat.core.numerics.xla import Tensors, run_small, shaped_like
 from kqat.layers.activation_grid import Epilogue, apply_epilogue, is_evaluation_graph
 from kqat.layers.base import Mode, Signal
-from kqat.layers.kernel_quantizer import IntegerWeights  # noqa: F401
 from kqat.layers.linear_weights import LinearWeights
 
 
@@ -33,7 +32,7 @@ class QuantizedLinear(LinearWeights):
         may_fuse = mode.learns or (mode is Mode.DEPLOYED and is_evaluation_graph())
         if mode is not Mode.TRAINING and (self.custom or not may_fuse):
             x, kernel, bias, floor = self._inference_operands(signals, site, mode)
-            is_kept = (site, mode) in (self.kept_weights.value or ())
+            is_kept = (site, mode) in (self.cached_weights.value or ())
             z = convolve_fixed(self.linear, x, kernel) if is_kept else self.linear(x, kernel)
         else:
             x, *weights = self.operands(signals, site)
@@ -49,7 +48,7 @@ class QuantizedLinear(LinearWeights):
 
     def _inference_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Any]:
         """Return the input, the folded kernel, the bias, and the least scale of the result."""
-        kept, program = self.kept_weights.value, self.sites[site].program
+        kept, program = self.cached_weights.value, self.sites[site].program
         if kept and (site, mode) in kept:
             return [tf.cast(signals[program.source(0) or 0].values, tf.float32), *kept[site, mode]]
         x, *weights = self.operands(signals, site)
@@ -58,7 +57,7 @@ class QuantizedLinear(LinearWeights):
             gain, bias = fold(p)
             found = [self._rounding.as_kernel(p.matrix * gain), bias, 0.0]
         else:
-            kernel, grid, _, bias = self._rounding.deployed(p, input_grid)
+            kernel, grid, _, bias = self._rounding.deployed_weights(p, input_grid)
             found = [kernel, bias, least_output_scale(input_grid, grid.scale)]
         if kept is not None and not mode.learns and self.is_fixed_at(site):
             kept[site, mode] = found
@@ -78,11 +77,11 @@ class QuantizedLinear(LinearWeights):
         if mode is Mode.FLOAT:
             return self._rounding.as_kernel(p.matrix), fold(p)[1]
         if self.custom or not mode.learns:
-            kernel, _, _, bias = self._rounding.deployed(p, input_grid)
+            kernel, _, _, bias = self._rounding.deployed_weights(p, input_grid)
             return kernel, bias
         calls: Any = self.calls
-        is_delayed = mode is Mode.TRAINING and self.rounder.delay
-        rounding = calls >= self.rounder.delay * len(self.sites) if is_delayed else True
+        is_delayed = mode is Mode.TRAINING and self.builtin_quantizer.delay
+        rounding = calls >= self.builtin_quantizer.delay * len(self.sites) if is_delayed else True
         matrix, bias, _ = self._rounding.for_training(p, input_grid, rounding=rounding)
         return self._rounding.as_kernel(matrix), bias
 
@@ -109,7 +108,7 @@ class QuantizedLinear(LinearWeights):
 
     def _train(self, x: tf.Tensor, p: Parameters, input_grid: tf.Tensor, site: int) -> Signal:
         """Run one call in training. It counts the step, and moves the range and BN's statistics."""
-        step, delay = self.count_step(), self.rounder.delay
+        step, delay = self.count_step(), self.builtin_quantizer.delay
         live = self._is_live(site, step)
         rounding = step is None or not delay or step >= delay
         matrix, bias, floor = self._rounding.for_training(p, input_grid, live, rounding)

@@ -19,7 +19,7 @@ from kqat.core.numerics.linear import Linear
 from kqat.core.numerics.structure import Structure
 from kqat.core.numerics.weights import Parameters, fold, weight_grid
 from kqat.core.quantizers import read
-from kqat.core.targets import Kernel
+from kqat.core.targets import KernelDescription
 from kqat.core.tensor_format import Granularity, TensorFormat
 from kqat.layers.base import QuantizedLayer, Signal
 from kqat.layers.kernel_quantizer import DeployedWeights, IntegerWeights, KernelQuantizer
@@ -46,8 +46,9 @@ class LinearWeights(QuantizedLayer):
         kernel_format: How the kernel is held. Read this, and not a quantizer's options.
         quantizer: The quantizer as it was given. It is saved with the layer.
         custom: The `CustomQuantizer` that wraps `quantizer`, or None if that is kqat's own.
-        rounder: `quantizer` if that is kqat's own, and otherwise a default `WeightQuantizer`.
-        kept_weights: A cache for `Replay.keeping_weights`. While its value is a dict, inference
+        builtin_quantizer: `quantizer` if that is kqat's own, and otherwise a default
+            `WeightQuantizer`.
+        cached_weights: A cache for `Replay.caching_weights`. While its value is a dict, inference
             folds and rounds the weights only once, and the kernel gets no gradient.
     """
 
@@ -66,24 +67,24 @@ class LinearWeights(QuantizedLayer):
         super().__init__(sites, **kwargs)
         self.linear = Linear(**self.sites[0].attrs)
         self.kernel_shape = tf.TensorShape(kernel_shape)
-        self.kept_weights = Untracked(None)
+        self.cached_weights = Untracked(None)
         self.freeze_bn = freeze_bn
         self.shows_matrix = shows_matrix
-        self.norm = self.restored(norm)
+        self.norm = self.deserialize(norm)
         if self.norm is not None and not self.norm.built:
             self.norm.build(self.sites[0].shape)
 
-        self.quantizer = self.restored(quantizer)
+        self.quantizer = self.deserialize(quantizer)
         self._rounding = KernelQuantizer(self)
-        self.custom, self.rounder = self._rounding.custom, self._rounding.builtin
+        self.custom, self.builtin_quantizer = self._rounding.custom, self._rounding.builtin
         self.kernel_format = self._rounding.format
 
     def arguments(self) -> dict[str, Any]:
         return {
             **super().arguments(),
-            "quantizer": self.saved(self.quantizer),
+            "quantizer": self.serialize(self.quantizer),
             "kernel_shape": self.kernel_shape.as_list(),
-            "norm": self.saved(self.norm),
+            "norm": self.serialize(self.norm),
             "freeze_bn": self.freeze_bn,
             "shows_matrix": self.shows_matrix,
         }
@@ -162,10 +163,10 @@ class LinearWeights(QuantizedLayer):
         """Round `stored_kernel` as training does, but with no BN folded in. It keeps its shape."""
         stored = tf.convert_to_tensor(self.stored_kernel)
         matrix = self.linear.as_matrix(tf.reshape(stored, self.kernel_shape))
-        rounded = self.rounder(matrix, True, self._rounding.variables)
+        rounded = self.builtin_quantizer(matrix, True, self._rounding.variables)
         return tf.reshape(self._rounding.as_kernel(rounded), stored.shape)
 
-    def folded(self, signals: Sequence[Signal]) -> tuple[np.ndarray, np.ndarray]:
+    def folded_matrix(self, signals: Sequence[Signal]) -> tuple[np.ndarray, np.ndarray]:
         """Fold BN into the kernel without rounding, given the inputs of the layer's first call.
 
         Returns:
@@ -175,7 +176,9 @@ class LinearWeights(QuantizedLayer):
         gain = fold(p)[0]
         return (p.matrix * gain).numpy(), gain.numpy()
 
-    def kernel_facts(self, channels: int | None, form: TensorFormat, is_wide: bool) -> Kernel:
+    def describe_kernel(
+        self, channels: int | None, form: TensorFormat, is_wide: bool
+    ) -> KernelDescription:
         """Describe the kernel, so that a target can say whether and how it stores it.
 
         Args:
@@ -192,7 +195,7 @@ class LinearWeights(QuantizedLayer):
             kind = "depthwise"
         if self.sites[0].shape[-1] == 1:
             form = form.resized(form.bits, Granularity.TENSOR)
-        return Kernel(kind, shape.num_elements(), form, is_wide)
+        return KernelDescription(kind, shape.num_elements(), form, is_wide)
 
     def kernel_steps(self, signals: Sequence[Signal]) -> tf.Tensor:
         """Compute, for each output channel, the change that moves a float weight by one code."""
@@ -201,19 +204,19 @@ class LinearWeights(QuantizedLayer):
         grid = weight_grid(p, gain, bias, Grid.unpack(signals[0].grid), self.kernel_format)
         return tf.math.divide_no_nan(grid.scale, tf.abs(gain))
 
-    def deployed(self, signals: Sequence[Signal], site: int = 0) -> DeployedWeights:
+    def deployed_weights(self, signals: Sequence[Signal], site: int = 0) -> DeployedWeights:
         """Fold and round the weights as a file holds them, from the inputs at `site`."""
-        return self._rounding.deployed(self._parameters_at(signals, site), signals[0].grid)
+        return self._rounding.deployed_weights(self._parameters_at(signals, site), signals[0].grid)
 
-    def integers(self, signals: Sequence[Signal], site: int) -> IntegerWeights:
+    def integer_weights(self, signals: Sequence[Signal], site: int) -> IntegerWeights:
         """Compute the codes and scales that a file holds, from the inputs at `site`."""
         is_wide = (self.sites[site].format or TensorFormat()).bits > 8
         p = self._parameters_at(signals, site)
-        return self._rounding.integers(p, signals[0].grid, is_wide)
+        return self._rounding.integer_weights(p, signals[0].grid, is_wide)
 
-    def marked(self, kernel: tf.Tensor, grid: Grid) -> tf.Tensor:
+    def with_fake_quant(self, kernel: tf.Tensor, grid: Grid) -> tf.Tensor:
         """Pass a kernel through the FakeQuant from which TensorFlow's converter takes its scales.
 
         The arguments are fields of `DeployedWeights`. The layer must have no custom quantizer.
         """
-        return self._rounding.marked(kernel, grid)
+        return self._rounding.with_fake_quant(kernel, grid)

@@ -96,7 +96,7 @@ class LoopLayer(QuantizedLayer):
     ) -> None:
         super().__init__(sites, **kwargs)
         self.wiring: Wiring = Wiring.from_config(wiring) if isinstance(wiring, dict) else wiring
-        self._inner = Untracked([self.restored(layer) for layer in inner])
+        self._inner = Untracked([self.deserialize(layer) for layer in inner])
         for index, layer in enumerate(self.inner):
             setattr(self, f"inner_{index}", layer)
         self.stateful = self.wiring.is_stateful
@@ -121,7 +121,7 @@ class LoopLayer(QuantizedLayer):
         return self.origin_states() if self.stateful else []
 
     def arguments(self) -> dict[str, Any]:
-        inner = [self.saved(layer) for layer in self.inner]
+        inner = [self.serialize(layer) for layer in self.inner]
         return {**super().arguments(), "inner": inner, "wiring": dataclasses.asdict(self.wiring)}
 
     def result_specs(self, site: int) -> list[tf.TensorSpec]:

@@ -49,7 +49,7 @@ class QuantizedOperator(QuantizedLayer):
         if spec.placement in (Placement.FREE, Placement.FIXED):
             epilogue = Epilogue(spec.clamp, _least_scale(spec, data))
             result = apply_epilogue(self.grid_at(site), z, mode, epilogue)[0]
-            if op.notes_logits:
+            if op.exposes_logits:
                 compat.with_logits(result.values, tf.cast(data[0].values, tf.float32))
             return result
         grid = data[0].grid

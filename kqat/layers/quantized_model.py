@@ -37,7 +37,7 @@ _CALLS: ContextVar[list[ModelCall] | None] = ContextVar("calls", default=None)
 
 
 @contextmanager
-def calls_noted() -> Iterator[list[ModelCall]]:
+def recording_calls() -> Iterator[list[ModelCall]]:
     """Collect each outermost `ModelCall` inside the `with` block, in the list that it gives."""
     calls: list[ModelCall] = []
     with compat.holding(_CALLS, calls):
@@ -45,7 +45,7 @@ def calls_noted() -> Iterator[list[ModelCall]]:
 
 
 def note(call: ModelCall) -> None:
-    """Add a call to the list of `calls_noted`. Outside such a block, this does nothing."""
+    """Add a call to the list of `recording_calls`. Outside such a block, this does nothing."""
     if (calls := _CALLS.get()) is not None:
         calls.append(call)
 
@@ -55,7 +55,7 @@ class QuantizedModel:
 
     keras: compat.Keras
 
-    @compat.unconverted
+    @compat.without_autograph
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         model: Any = self
         self._check_masks([*tf.nest.flatten(mask), *map(compat.mask_of, tf.nest.flatten(inputs))])
@@ -74,7 +74,7 @@ class QuantizedModel:
         """Refuse an input's mask if a recurrent layer would need it."""
         model: Any = self
         has_mask = any(mask is not None for mask in masks)
-        if has_mask and any(isinstance(layer, Recurrence) for layer in compat.parts(model)):
+        if has_mask and any(isinstance(layer, Recurrence) for layer in compat.layer_tree(model)):
             raise KqatError(
                 f"Model '{model.name}' got an input with a mask, which its quantized recurrent "
                 "layer would ignore. Quantize one model that also holds the Embedding or Masking "

@@ -27,7 +27,7 @@ def follow(replay: Replay, inputs: Sequence[tf.Tensor], calls: Collection[LayerC
         inputs: The batch, as the model's flat inputs.
         calls: The calls whose ranges move, from `calls_with_ranges`.
     """
-    with compat.untaped():
+    with compat.without_tape():
         for call, _, results in replay.walk(inputs, Mode.CALIBRATING):
             if call in calls:
                 call.grid.call(list(results[0]), training=True)
@@ -43,7 +43,7 @@ class RangeFollower:
     def __init__(self, model: compat.Model) -> None:
         self._replay = Replay(model)
         self._calls = calls_with_ranges(self._replay)
-        self._weights = [x.variable for x in compat.weight_facts(model) if x.learnable]
+        self._weights = [x.variable for x in compat.describe_weights(model) if x.learnable]
         self._last_sum = None
         if not tf.distribute.has_strategy():
             with tf.init_scope():
@@ -56,7 +56,7 @@ class RangeFollower:
         if self._last_sum is None or tf.distribute.has_strategy():
             move()  # replicas cannot agree on a range inside a branch
             return
-        with compat.untaped():
+        with compat.without_tape():
             sums = [tf.reduce_sum(tf.abs(tf.cast(x, tf.float64))) for x in self._weights]
             total = tf.add_n(sums)
             has_changed = tf.abs(total - self._last_sum) > 0  # not at first, as that is NaN

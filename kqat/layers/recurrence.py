@@ -79,7 +79,7 @@ class Recurrence(LoopLayer):
         carried.update(self.final_states(_values(slots), count))
         return previous
 
-    def previous_given(self, signals: Sequence[Signal], first: tf.Tensor) -> list[Signal]:
+    def states_given(self, signals: Sequence[Signal], first: tf.Tensor) -> list[Signal]:
         """Compute the deployed state before each step, with the first state's values prescribed.
 
         `verify` prescribes a runtime's own values, so that differences do not build up over time.
@@ -129,7 +129,7 @@ class Recurrence(LoopLayer):
     @property
     def _has_whole_gradient(self) -> bool:
         """Whether the compiled loop's gradient is complete. It has none for learned ranges."""
-        grids = (part for part in compat.parts(self) if isinstance(part, ActivationGrid))
+        grids = (part for part in compat.layer_tree(self) if isinstance(part, ActivationGrid))
         return not any(grid.trainable_weights for grid in grids)
 
     def _previous_states(

@@ -33,11 +33,13 @@ def check_finite(model: compat.Model) -> None:
     Raises:
         KqatError: A weight holds NaN or infinity. Ranges are not checked.
     """
-    for facts in compat.weight_facts(model):
+    for facts in compat.describe_weights(model):
         values = facts.variable.numpy()
         is_range = isinstance(facts.owner, ActivationGrid)
         if values.dtype.kind == "f" and not is_range and not np.isfinite(values).all():
-            holders = (x for x in model.layers if any(p is facts.owner for p in compat.parts(x)))
+            holders = (
+                x for x in model.layers if any(p is facts.owner for p in compat.layer_tree(x))
+            )
             raise KqatError(
                 f"The weight '{facts.name}' of layer '{next(holders, model).name}' holds NaN or "
                 "infinite values. Load a checkpoint from before training diverged."
@@ -155,7 +157,7 @@ class Replay:
             KqatError: The model has open dimensions, and runs on none of the sizes that were tried.
         """
         ports = feeding.model_ports(self.model)[0]
-        for batch in feeding.trial_batches(ports, None, ports[0].shape[0] or 1):
+        for batch in feeding.random_batches(ports, None, ports[0].shape[0] or 1):
             try:
                 return list(self.walk(batch, mode))
             except tf.errors.InvalidArgumentError as error:
@@ -174,7 +176,7 @@ class Replay:
         """
         return _with_caches({layer.carried: {} for layer in self.stateful_layers})
 
-    def keeping_weights(self, kept: dict[Any, Any]) -> AbstractContextManager[None]:
+    def caching_weights(self, kept: dict[Any, Any]) -> AbstractContextManager[None]:
         """Inside a `with` block, fold and round each kernel only once for all the walks.
 
         Args:
@@ -182,7 +184,7 @@ class Replay:
                 weight changes.
         """
         layers = [call.layer for call in self.calls if call.site.op == "Linear" and not call.loop]
-        return _with_caches({layer.kept_weights: kept.setdefault(layer, {}) for layer in layers})
+        return _with_caches({layer.cached_weights: kept.setdefault(layer, {}) for layer in layers})
 
     @property
     def float_inputs(self) -> list[str]:
@@ -191,7 +193,7 @@ class Replay:
         rounded, read = set(), set()
         for call in self.deployed_calls():
             sources = [origins[key] for key in call.reads if key in origins]
-            if sources and (call.site.only_observes or call.op.passes_on):
+            if sources and (call.site.only_observes or call.op.only_trains):
                 origins[call.outputs[0]] = sources[0]
             if call.site.op == "Quantize":
                 rounded.update(sources)

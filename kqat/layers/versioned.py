@@ -39,7 +39,7 @@ class VersionedLayer(compat.DeclaredLayer):
         return {}
 
     def get_config(self) -> dict[str, Any]:
-        paths = [compat.path_of(facts.variable) for facts in compat.weight_facts(self)]
+        paths = [compat.path_of(facts.variable) for facts in compat.describe_weights(self)]
         own = {"format": FORMAT_VERSION, "paths": paths}
         return {**super().get_config(), **own, **self.arguments()}
 
@@ -60,15 +60,15 @@ class VersionedLayer(compat.DeclaredLayer):
         layer = cls(**arguments)
         if paths is None:  # up to format 5
             name_variables([layer], {})
-        for facts, path in zip(compat.weight_facts(layer), paths or (), strict=False):
+        for facts, path in zip(compat.describe_weights(layer), paths or (), strict=False):
             compat.set_path(facts.variable, path)
         return layer
 
-    def restored(self, value: Any) -> Any:
+    def deserialize(self, value: Any) -> Any:
         """Deserialize a Keras object's configuration. Any other value is returned as it is."""
         return compat.deserialize(self.keras, value)
 
-    def saved(self, value: Any) -> Any:
+    def serialize(self, value: Any) -> Any:
         """Serialize a Keras object, such as an inner layer or a quantizer. None stays None."""
         return compat.serialize(self.keras, value)
 
@@ -84,7 +84,7 @@ def name_variables(layers: Sequence[compat.Layer], wanted: Mapping[int, str]) ->
     """
     taken: set[str] = set()
     for layer in layers:
-        held = {id(facts.variable): facts for facts in compat.weight_facts(layer)}
+        held = {id(facts.variable): facts for facts in compat.describe_weights(layer)}
         folders = (wanted[key].rpartition("/")[0] for key in held if key in wanted)
         home = next(folders, "") or layer.name
         for key, facts in held.items():
@@ -146,12 +146,12 @@ class Weights(VersionedLayer):
         return [_with_projected_gradient(x, spec.structure) for spec, x in self.entries]
 
     def _restore_spec(self, config: dict[str, Any]) -> WeightSpec:
-        objects = {key: self.restored(config[key]) for key in _KERAS_OBJECTS}
+        objects = {key: self.deserialize(config[key]) for key in _KERAS_OBJECTS}
         structure = config.get("structure") and Structure.from_config(config["structure"])
         return WeightSpec(**{**config, **objects, "structure": structure})
 
     def _save_spec(self, spec: WeightSpec) -> dict[str, Any]:
-        objects = {key: self.saved(getattr(spec, key)) for key in _KERAS_OBJECTS}
+        objects = {key: self.serialize(getattr(spec, key)) for key in _KERAS_OBJECTS}
         structure = spec.structure and spec.structure.get_config()
         return {**vars(spec), **objects, "structure": structure}
 

@@ -15,14 +15,16 @@ from kqat.convert.passes.equalizers import equalizer, split_activation, storable
 from kqat.convert.passes.overrides import Override
 from kqat.ir.node import Node
 from kqat.layers.replay import Key
-from kqat.search.equalization import repeated
-from kqat.search.flow import Flow, Link
-from kqat.search.formats import Formats
+from kqat.search.dataflow import Dataflow, Link
+from kqat.search.equalization import tile_to_link
 from kqat.search.planning import Plan
+from kqat.search.weight_formats import WeightFormats
 from kqat.tuning.kernel_edits import scale_inputs, scale_outputs
 
 
-def apply_plan(conversion: Conversion, flow: Flow, plan: Plan, formats: Formats) -> Conversion:
+def apply_plan(
+    conversion: Conversion, flow: Dataflow, plan: Plan, formats: WeightFormats
+) -> Conversion:
     """Build the model again with a plan's widths and factors. In float, it is the same function.
 
     Equalization divides each channel of a tensor by a factor, and multiplies the weights that read
@@ -74,8 +76,8 @@ def apply_plan(conversion: Conversion, flow: Flow, plan: Plan, formats: Formats)
     for link in flow.links:
         if link.reader is None:
             continue
-        if link.maker in plan.folded:
-            factors = repeated(on_outputs[nodes[link.maker]], flow, link)
+        if link.producer in plan.folded:
+            factors = tile_to_link(on_outputs[nodes[link.producer]], flow, link)
             if flow.takes_factors(link.reader):
                 on_inputs[nodes[link.reader]] = factors
             else:
@@ -84,10 +86,10 @@ def apply_plan(conversion: Conversion, flow: Flow, plan: Plan, formats: Formats)
             inverses = storable(1 / plan.scaled[link.key])
             insert_equalizer(link, inverses)
             on_inputs[nodes[link.reader]] = 1 / inverses
-        elif link.maker in plan.split:
-            on_inputs[nodes[link.reader]] = repeated(plan.split[link.maker][1], flow, link)
+        elif link.producer in plan.split:
+            on_inputs[nodes[link.reader]] = tile_to_link(plan.split[link.producer][1], flow, link)
         elif link.reader in plan.split:
-            on_outputs[nodes[link.maker]] = plan.split[link.reader][0]
+            on_outputs[nodes[link.producer]] = plan.split[link.reader][0]
     for call, (before, after) in plan.split.items():
         split_activation(nodes[call], before, after, overrides)
     for node in (*on_outputs, *(nodes[call] for call in plan.split)):

@@ -2,7 +2,8 @@
 
 `Search.best` tries all-integer candidates first, the cheapest first. If none keeps the answers, it
 falls back to keeping the worst layers in float, and searches again. `check_answers_kept` then
-raises or warns if even that has failed. `kqat.analysis.answers` defines what keeping them means.
+raises or warns if even that has failed. `kqat.analysis.judging.answers` defines what keeping them
+means.
 """
 
 import warnings
@@ -10,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kqat.analysis import blame
-from kqat.analysis.answers import Answers
+from kqat.analysis import error_attribution
+from kqat.analysis.judging.answers import Answers
 from kqat.analysis.sensitivity import Probe
 from kqat.convert.conversion import Conversion
 from kqat.core.data import feeding
@@ -20,8 +21,8 @@ from kqat.core.errors import AccuracyWarning, KqatError
 from kqat.core.numerics.grid import NARROW
 from kqat.layers.replay import Replay
 from kqat.search.converter import Converter
+from kqat.search.dataflow import Dataflow
 from kqat.search.examples import SAMPLE_SIZE, Examples
-from kqat.search.flow import Flow
 from kqat.search.limits import CandidateBuilder, Limits
 from kqat.search.measuring import Measurements
 from kqat.search.post_training import CHEAP_VALUES, PostTrainingTuner
@@ -54,21 +55,21 @@ class Candidate:
     floats: Sequence[str] = ()
 
     @cached_property
-    def flow(self) -> Flow:
-        return Flow(self.conversion, self.limits.target)
+    def flow(self) -> Dataflow:
+        return Dataflow(self.conversion, self.limits.target)
 
     @cached_property
     def probe(self) -> Probe:
         return Probe(self.flow.replay, self.examples.sample)
 
     @cached_property
-    def costs(self) -> list[blame.LayerCost]:
+    def costs(self) -> list[error_attribution.LayerCost]:
         """What each layer's rounding costs the outputs, the greatest first."""
         probe = self.probe
-        count = max(probe.examples_within(blame.BLAME_VALUES), 2)
+        count = max(probe.examples_within(error_attribution.BLAME_VALUES), 2)
         rare = self.examples.rare.part(0, min(_BLAMED_RARE, count // 2) * self.answers.has_rare)
         both = Sample(count, [*rare, *probe.sample])
-        return blame.layer_costs(Probe(probe.replay, both), self.answers, count)
+        return error_attribution.layer_costs(Probe(probe.replay, both), self.answers, count)
 
     @property
     def has_asked_for_loss(self) -> bool:
@@ -79,7 +80,7 @@ class Candidate:
         faults = [fault for layer in self.costs for fault in layer.faults]
         return sum(x.cost for x in faults if self._is_chosen(x)) >= sum(x.cost for x in faults) / 2
 
-    def _is_chosen(self, fault: blame.Fault) -> bool:
+    def _is_chosen(self, fault: error_attribution.Fault) -> bool:
         """Whether the user chose the rounding that this fault comes from."""
         nodes, call = self.flow.nodes, fault.call
         # A conversion between two grids has no node, and belongs to the layer that needs it.
@@ -88,7 +89,9 @@ class Candidate:
             return bool(call.prefix and self.conversion.original.quantized_parts)
         choice = self.flow.choices[node]
         return (
-            choice.has_chosen_weights if fault.cause == blame.WEIGHTS else choice.has_chosen_output
+            choice.has_chosen_weights
+            if fault.cause == error_attribution.WEIGHTS
+            else choice.has_chosen_output
         )
 
     @property
@@ -131,7 +134,7 @@ class Search:
         is_constrained = self.converter.has_chosen_bits or best.has_asked_for_loss
         # The search cannot change a part that was quantized on its own.
         if conversion.parts and not (best.answers.ok or is_constrained):
-            whole = self.converter.in_one_piece()
+            whole = self.converter.without_parts()
             return replace(self, converter=whole).best(whole.convert())
         for _ in range(_MOST_FLOAT_ROUNDS):
             if best.answers.ok or not (more := self._more_floats(latest)):
@@ -169,7 +172,9 @@ class Search:
         for built, answers in builder.models(plans, tuner.tune):
             tried.append(Candidate(built, examples, self.limits, answers, floats))
             yield tried[-1]
-            kernels = (x.layer.rounder for x in Replay(built.q).calls if x.site.op == "Linear")
+            kernels = (
+                x.layer.builtin_quantizer for x in Replay(built.q).calls if x.site.op == "Linear"
+            )
             if optimizes and any(kernel.bits < NARROW for kernel in kernels):
                 return  # the later plans only spend more on the activations
         closest = max(tried, key=lambda candidate: candidate.answers.worst.margin)
@@ -183,7 +188,7 @@ class Search:
             return []
         at_ends = self.limits.max_bytes is not None or candidate.has_asked_for_loss
         replay, costs = candidate.flow.replay, candidate.costs
-        names = blame.layers_to_keep_in_float(replay, costs, only_ends=at_ends)
+        names = error_attribution.layers_to_keep_in_float(replay, costs, only_at_ports=at_ends)
         return [] if any(map(candidate.conversion.annotator.has_request_for, names)) else names
 
 

@@ -14,14 +14,14 @@ from kqat.annotate import Rule
 from kqat.convert.conversion import Conversion, convert
 from kqat.convert.original import Original, check_is_float_model
 from kqat.convert.own_steps.model import carry_over
-from kqat.convert.own_steps.reading import OwnSteps
+from kqat.convert.own_steps.overrides import OwnSteps
 from kqat.convert.passes.choices import Annotator
 from kqat.convert.passes.overrides import Override
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.core.targets import check_target_name
+from kqat.core.targets import find_target
 from kqat.scheme import Scheme
-from kqat.search.export_checks import converted
+from kqat.search.float_advice import convert_with_advice
 
 
 class Converter:
@@ -58,7 +58,7 @@ class Converter:
         self._options = Scheme().updated(scheme)
         if not isinstance(rules, (list, tuple)) or not all(isinstance(r, Rule) for r in rules):
             raise KqatError(f"rules={rules!r} is not valid. Give a list of kqat.Rule.")
-        check_target_name(target)
+        find_target(target)
         check_is_float_model(model)
         self._model, self._rules, self._given = model, rules, scheme
         self.target, self.has_chosen_bits = target, "bits" in scheme
@@ -69,7 +69,7 @@ class Converter:
     @contextmanager
     def _tracing(self) -> Iterator[None]:
         """Hold the lock under which one conversion runs at a time, and bypass tfmot's wrappers."""
-        with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(self._model):
+        with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(self._model):
             yield
 
     def convert(self, floats: Sequence[str] = ()) -> Conversion:
@@ -93,7 +93,7 @@ class Converter:
             return convert(self.original, apart, annotator)
 
         with self._tracing():
-            conversion = converted(convert_with, self.target)
+            conversion = convert_with_advice(convert_with, self.target)
         overrides = conversion.annotator.overrides
         for node in conversion.graph.nodes() if floats else ():
             if node.op in ("Input", "Item"):
@@ -102,13 +102,13 @@ class Converter:
                 overrides[node] = Override(notes=("kept in float",))
         return conversion
 
-    def in_one_piece(self) -> "Converter":
+    def without_parts(self) -> "Converter":
         """Copy the converter, so that it makes no parts. The search cannot reach into a part."""
         whole = copy.copy(self)
         whole.has_parts = False
         return whole
 
-    def finished(self, conversion: Conversion) -> compat.Model:
+    def final_model(self, conversion: Conversion) -> compat.Model:
         """Return the conversion's model, after giving it the float model's own training steps."""
         if self._own_steps.names:
             carry_over(self._own_steps, conversion)

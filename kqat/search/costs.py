@@ -50,12 +50,12 @@ def _linear_times(
     costs: CostModel, layer: QuantizedLinear, signals: list[Signal], inputs: int, outputs: int
 ) -> Times:
     """The times of a layer with a kernel, which reads `inputs` values and gives `outputs`."""
-    matrix, kind, rates = np.abs(layer.folded(signals)[0]), layer.linear.kind, costs.rates
+    matrix, kind, rates = np.abs(layer.folded_matrix(signals)[0]), layer.linear.kind, costs.rates
     if kind in ("depthwise", "scale"):
         return rates["depthwise"].scaled(outputs * len(matrix))
     if kind == "transposed":
         return rates["product"].scaled(inputs * matrix.size / layer.kernel_shape[-1])
-    codes = matrix / np.maximum(matrix.max(0), 1e-30) * layer.rounder.format.highest
+    codes = matrix / np.maximum(matrix.max(0), 1e-30) * layer.builtin_quantizer.format.highest
     # Optimized rounding will move the codes a little.
     is_fast = kind == "dense" and has_short_sums(1.05 * codes, np.zeros(1))
     rate = rates["product with short sums" if is_fast else "product"]
@@ -66,7 +66,7 @@ def int8_bytes(call: LayerCall) -> float:
     """Estimate the bytes that a call takes in the file with 8-bit activations."""
     weights: float = _stored_values(call)
     if isinstance(call.layer, QuantizedLinear):
-        weights = weights * (0.5 if call.layer.rounder.bits <= 4 else 1)
+        weights = weights * (0.5 if call.layer.builtin_quantizer.bits <= 4 else 1)
         weights += BYTES_A_CHANNEL * (call.site.shape[-1] or 0)
     return OPERATOR_BYTES + weights
 

@@ -20,9 +20,9 @@ import tensorflow as tf
 from kqat.layers.base import Mode
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import Key, LayerCall
-from kqat.search.flow import Flow, Link
-from kqat.search.formats import Formats
+from kqat.search.dataflow import Dataflow, Link
 from kqat.search.measuring import ChannelValues, Measurements
+from kqat.search.weight_formats import WeightFormats
 
 _STRENGTHS = (0.5, 0.7, 0.9)  # exponents: 0 would change nothing, and 1 make all channels alike
 _FLOORS = (1.0, 1 / 16)  # as shares of the median channel's extreme: smaller ones count as that
@@ -56,7 +56,7 @@ class FactorSearch:
         is_optimized: Whether the kernels' rounding will be optimized, and not to the nearest codes.
     """
 
-    def __init__(self, measured: Measurements, formats: Formats, is_optimized: bool) -> None:
+    def __init__(self, measured: Measurements, formats: WeightFormats, is_optimized: bool) -> None:
         self._left = _LEFT_BY_ROUNDING if is_optimized else 1.0
         self._measured, self._formats, flow = measured, formats, measured.flow
         self._inputs = {link.reader: link.key for link in flow.links}
@@ -65,7 +65,7 @@ class FactorSearch:
             is_known = call in self._inputs and np.ndim(measured.result_sensitivity[call])
             is_known = is_known and flow.channels(self._inputs[call]) is not None
             if isinstance(call.layer, QuantizedLinear) and is_known:
-                self._magnitudes[call] = np.abs(call.layer.folded(signals)[0])
+                self._magnitudes[call] = np.abs(call.layer.folded_matrix(signals)[0])
 
     @property
     def plain_weight_noise(self) -> float:
@@ -82,7 +82,7 @@ class FactorSearch:
         layer = call.layer
         if call not in self._magnitudes:
             return 0.0
-        form = self._formats.get(layer, layer.rounder.format)
+        form = self._formats.get(layer, layer.builtin_quantizer.format)
         if layer.linear.kind == "scale" and form.per_channel:  # each weight is its own grid's end
             return 0.0
         squares = self._measured.channels[self._inputs[call]].mean_squares
@@ -118,8 +118,10 @@ class FactorSearch:
 
         def noise_with(factors: np.ndarray) -> tuple[dict[Link, float], float]:
             errors = _channel_errors(values, factors)
-            on_links = {x: float(sensitivity[x] @ repeated(errors, flow, x)) for x in weighed}
-            in_kernels = sum(self._weight_noise(c, repeated(factors, flow, x)) for c, x in readers)
+            on_links = {x: float(sensitivity[x] @ tile_to_link(errors, flow, x)) for x in weighed}
+            in_kernels = sum(
+                self._weight_noise(c, tile_to_link(factors, flow, x)) for c, x in readers
+            )
             in_kernels += self._weight_noise(producer, on_outputs=factors) if producer else 0
             return on_links, in_kernels
 
@@ -132,7 +134,7 @@ class FactorSearch:
         return max(options, key=lambda option: option.saving, default=None)
 
 
-def repeated(by_channel: np.ndarray, flow: Flow, link: Link) -> np.ndarray:
+def tile_to_link(by_channel: np.ndarray, flow: Dataflow, link: Link) -> np.ndarray:
     """Tile values of shape [producer's channels] to the channels that arrive by a link.
 
     Flattening an image repeats its channels, once for each position.

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.extremes import Extremes
+from kqat.analysis.judging.answers import Answers
+from kqat.analysis.rare_examples import RareExampleFinder
 from kqat.analysis.sensitivity import Probe
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch, Sample
@@ -77,9 +77,9 @@ class Examples:
         size = _MOST_HELD_OUT_OF_TRAINING * _ONE_HELD_OUT_IN if steps else SAMPLE_SIZE
         if feeding.is_read_once(data):  # so training has only what is kept of it now
             size = max(size, steps * feeding.BATCH_SIZE)
-        probe = Probe(replay, Sample(size), Extremes(replay))
+        probe = Probe(replay, Sample(size), RareExampleFinder(replay))
         batches = feeding.batches(data, feeding.model_ports(replay.model)[0], _DATA)
-        with replay.keeping_weights({}):
+        with replay.caching_weights({}):
             for batch in progress.stage(probe.joined(batches), "Reading the data"):
                 for call, signals, _ in probe.watching(batch, replay.walk(batch, Mode.FLOAT)):
                     if isinstance(call.layer, DecidedInput):
@@ -158,7 +158,7 @@ def _one_pass(
         filled = np.resize(order, (-(-len(order) // feeding.BATCH_SIZE), feeding.BATCH_SIZE))
         for rows in filled:
             picked = [array[rows] for array in tf.nest.flatten(arrays)]
-            yield feeding.conformed(tf.nest.pack_sequence_as(arrays, picked), ports, _DATA)
+            yield feeding.conform_batch(tf.nest.pack_sequence_as(arrays, picked), ports, _DATA)
 
 
 def _fingerprints(batch: Batch) -> list[bytes]:

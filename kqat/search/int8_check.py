@@ -11,12 +11,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.blame import BLAME_VALUES
-from kqat.analysis.comparison import explained
-from kqat.analysis.extremes import Extremes
-from kqat.analysis.figures import Aspect
-from kqat.analysis.output_parts import Layout
+from kqat.analysis.comparison import explain_answers
+from kqat.analysis.error_attribution import BLAME_VALUES
+from kqat.analysis.judging.answers import Answers
+from kqat.analysis.judging.figures import Aspect
+from kqat.analysis.judging.output_parts import Layout
+from kqat.analysis.rare_examples import RareExampleFinder
 from kqat.analysis.sensitivity import Probe
 from kqat.analysis.untrained import DEEP, SHALLOW
 from kqat.convert.conversion import Conversion
@@ -28,8 +28,8 @@ from kqat.layers.base import Mode
 from kqat.layers.replay import Replay
 from kqat.search.candidates import Candidate
 from kqat.search.converter import Converter
+from kqat.search.dataflow import Dataflow
 from kqat.search.examples import Examples, with_rare
-from kqat.search.flow import Flow
 from kqat.search.io_columns import plan_from_weights
 from kqat.search.limits import CandidateBuilder, Limits
 from kqat.search.post_training import CHEAP_VALUES
@@ -54,7 +54,7 @@ def protect_io_columns(
         come the names of the layers that were moved to float.
     """
     batch = converter.original.first_batch
-    plan, floats = plan_from_weights(Flow(plain, limits.target), batch)
+    plan, floats = plan_from_weights(Dataflow(plain, limits.target), batch)
     if any(map(plain.annotator.has_request_for, floats)):
         floats = []
     if not floats and not plan.widened:
@@ -91,7 +91,7 @@ def calibrate_and_check(
     if untrained_depth >= DEEP:  # its outputs are no answers yet
         set_ranges(replay, data, only_unseen=True)
         return None
-    probe = Probe(replay, Sample(_MOST_CHECKED), Extremes(replay))
+    probe = Probe(replay, Sample(_MOST_CHECKED), RareExampleFinder(replay))
     set_ranges(replay, data, only_unseen=True, probe=probe)
     examples = Examples(probe)
     answers = _measure_answers(probe, examples)
@@ -103,7 +103,7 @@ def _measure_answers(probe: Probe, examples: Examples) -> Answers:
     """Compare a calibrated model with its unrounded self, on a small share of the data."""
     share = int(probe.sample.seen * _CHECKED_SHARE)
     count = max(share, probe.examples_within(_FREE_VALUES), _FEWEST)
-    with probe.replay.keeping_weights({}):
+    with probe.replay.caching_weights({}):
         answers = probe.answers(probe.large_batches(stop=count))
         if _DOUBTFUL[0] < answers.worst.margin < _DOUBTFUL[1]:
             more = max(_ENOUGH, probe.examples_within(CHEAP_VALUES))
@@ -142,7 +142,7 @@ def _keeps_inputs(probe: Probe) -> bool:
 def warn_of_loss(lost: Candidate) -> None:
     """Warn of a loss that the user's own choices cause, with the rules that would remove it."""
     answers = lost.answers
-    result = explained("the quantized model", answers, lost.probe, values=BLAME_VALUES // 8)
+    result = explain_answers("the quantized model", answers, lost.probe, values=BLAME_VALUES // 8)
     warnings.warn(
         f"Rounding loses the answers of model '{lost.conversion.q.name}': on {answers.examples} "
         f"calibration examples, {answers.worst}. {result.advice}",

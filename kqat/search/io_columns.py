@@ -11,14 +11,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kqat.analysis.columns import FEW_COLUMNS
-from kqat.analysis.figures import LEAST_DECIBELS
+from kqat.analysis.judging.columns import FEW_COLUMNS
+from kqat.analysis.judging.figures import LEAST_DECIBELS
 from kqat.core.data.sampling import Batch
 from kqat.core.numerics.grid import NARROW, NO_CLAMP, WIDE
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall
-from kqat.search.flow import Flow, Link
+from kqat.search.dataflow import Dataflow, Link
 from kqat.search.planning import Plan
 
 _DEVIATIONS = 3.0  # how far from its mean a column's values are taken to reach
@@ -27,7 +27,7 @@ _DEAD = 1e-6  # Keras gives a constant column this deviation or less
 _MOVING = ("Quantize", "ConcatV2", "Pack")  # these only round or join the inputs
 
 
-def plan_from_weights(flow: Flow, first_batch: Batch) -> tuple[Plan, list[str]]:
+def plan_from_weights(flow: Dataflow, first_batch: Batch) -> tuple[Plan, list[str]]:
     """Choose what keeps every column of a model's inputs and outputs.
 
     Args:
@@ -66,7 +66,7 @@ def _is_kept(mean: np.ndarray, deviation: np.ndarray, bits: int) -> bool:
 
 
 def _known_columns(
-    flow: Flow, first_batch: Batch
+    flow: Dataflow, first_batch: Batch
 ) -> Iterator[tuple[list[LayerCall], Link, np.ndarray, np.ndarray]]:
     """Yield each input and output whose statistics the weights show.
 
@@ -75,24 +75,24 @@ def _known_columns(
     inputs = [
         (x, path) for x in flow.links if _is_scaling(x.reader) and (path := _from_inputs(flow, x))
     ]
-    outputs = [x for x in flow.links_to(None) if _is_affine(x.maker)]
+    outputs = [x for x in flow.links_to(None) if _is_affine(x.producer)]
     if not inputs and not outputs:
         return
     replay = flow.replay
     walk = replay.walk(first_batch, Mode.FLOAT) if first_batch else replay.sample_walk(Mode.FLOAT)
-    wanted = {link.reader for link, _ in inputs} | {link.maker for link in outputs}
+    wanted = {link.reader for link, _ in inputs} | {link.producer for link in outputs}
     read = {call: signals for call, signals, _ in walk if call in wanted}
     for link, path in inputs:
         assert link.reader is not None
         statistics = _input_statistics(link.reader.layer, read[link.reader], bool(first_batch))
         yield [*path, link.reader], link, *statistics
     for link in outputs:
-        layer, signals = link.maker.layer, read[link.maker]
-        deviation = np.linalg.norm(layer.folded(signals)[0], axis=0)
-        if _is_scaling(link.maker):
-            yield [link.maker], link, _bias(link.maker.layer, signals), deviation
+        layer, signals = link.producer.layer, read[link.producer]
+        deviation = np.linalg.norm(layer.folded_matrix(signals)[0], axis=0)
+        if _is_scaling(link.producer):
+            yield [link.producer], link, _bias(link.producer.layer, signals), deviation
         elif len(deviation) <= FEW_COLUMNS:  # its input's size is unknown, so only ratios tell
-            yield [link.maker], link, np.zeros_like(deviation), deviation
+            yield [link.producer], link, np.zeros_like(deviation), deviation
 
 
 def _is_scaling(call: LayerCall | None) -> bool:
@@ -107,12 +107,12 @@ def _is_affine(call: LayerCall) -> bool:
     return is_plain and call.layer.norm is None and not is_learned_gain
 
 
-def _from_inputs(flow: Flow, link: Link) -> list[LayerCall]:
+def _from_inputs(flow: Dataflow, link: Link) -> list[LayerCall]:
     """The calls that round and join the model's inputs into a link's tensor.
 
     The list is empty if any other call has a part in that tensor.
     """
-    producer, earlier = link.maker, flow.links_to(link.maker)
+    producer, earlier = link.producer, flow.links_to(link.producer)
     paths = [_from_inputs(flow, x) for x in earlier] if producer.site.op in _MOVING else [[]]
     is_input = set(producer.reads) <= set(flow.replay.inputs)
     return [*itertools.chain(*paths), producer] if all(paths) and (paths or is_input) else []
@@ -132,6 +132,6 @@ def _input_statistics(
             rows = np.reshape(signals[0].values, (-1, len(mean)))
             mean, variance = rows.mean(0), rows.var(0)
         return mean, np.sqrt(variance)
-    gain = np.ravel(layer.folded(signals)[0])
+    gain = np.ravel(layer.folded_matrix(signals)[0])
     inverse = np.divide(1, gain, out=np.zeros_like(gain), where=gain != 0)
     return -_bias(layer, signals) * inverse, np.abs(inverse)

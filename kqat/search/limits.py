@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kqat.analysis.answers import Answers
+from kqat.analysis.judging.answers import Answers
 from kqat.convert.conversion import Conversion
 from kqat.core import compat
 from kqat.core.data.sampling import Batch
 from kqat.core.errors import KqatError
-from kqat.core.targets import DEVICES, LITERT, MICRO, MICRO_COMPRESSED, Device
+from kqat.core.targets import LITERT, MICRO, MICRO_COMPRESSED, TARGETS, Target
 from kqat.core.tensor_format import TensorFormat
 from kqat.formats.trial_export import trial_file
 from kqat.search.applying import apply_plan
+from kqat.search.dataflow import Dataflow
 from kqat.search.equalization import FactorSearch
-from kqat.search.flow import Flow
-from kqat.search.formats import FormatOptions, Formats
 from kqat.search.measuring import Measurements
 from kqat.search.planning import NO_CHANGE, Allowance, Plan, plans_to_try
+from kqat.search.weight_formats import FormatOptions, WeightFormats
 from kqat.search.weight_noise import format_noise
 from kqat.tuning.progress import Progress
 
@@ -44,15 +44,15 @@ class Limits:
         streaming: Whether the limits are for the file of `export(streaming=True)`.
     """
 
-    named_target: Device | None
+    named_target: Target | None
     max_bytes: int | None
     batch: Batch
     streaming: bool = False
 
     @property
-    def target(self) -> Device:
+    def target(self) -> Target:
         """The target to choose forms for, which is LiteRT if the user named none."""
-        return self.named_target or DEVICES[LITERT]
+        return self.named_target or TARGETS[LITERT]
 
     def excess(self, q: compat.Model) -> int:
         """By how many bytes a model's file is too large. The result is 0 or less if it fits.
@@ -82,7 +82,7 @@ class CandidateBuilder:
 
     def __init__(self, conversion: Conversion, limits: Limits) -> None:
         self._conversion, self._limits = conversion, limits
-        self.flow = Flow(conversion, limits.target)
+        self.flow = Dataflow(conversion, limits.target)
         self._options = FormatOptions(self.flow)
         self._noise: dict[tuple[Any, TensorFormat], float] = {}
         self._room = math.inf  # for what `FormatOptions.bytes_of` counts
@@ -173,6 +173,6 @@ class CandidateBuilder:
                 raise self._too_small((self._limits.max_bytes or 0) + excess)
             room = options.bytes_of(formats) - excess
 
-    def _build(self, plan: Plan, formats: Formats) -> Conversion:
-        with compat.EXCLUSIVE, compat.tfmot_wrappers_bypassed(self._conversion.original.model):
+    def _build(self, plan: Plan, formats: WeightFormats) -> Conversion:
+        with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(self._conversion.original.model):
             return apply_plan(self._conversion, self.flow, plan, formats)

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.sensitivity import Damage, Probe
+from kqat.analysis.judging.answers import Answers
+from kqat.analysis.sensitivity import ErrorShare, Probe
 from kqat.core.data.sampling import Batch, Sample
 from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import NARROW
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode
 from kqat.layers.replay import Key, LayerCall
-from kqat.search.flow import Flow, Link
+from kqat.search.dataflow import Dataflow, Link
 from kqat.tuning.progress import Progress
 
 _SLOPE_VALUES = 2**29  # how many values a stage's backward passes may go through
@@ -88,13 +88,13 @@ class Measurements:
         KqatError: If a layer gives NaN or infinite values.
     """
 
-    def __init__(self, flow: Flow, probe: Probe, rare: Sample, progress: Progress) -> None:
+    def __init__(self, flow: Dataflow, probe: Probe, rare: Sample, progress: Progress) -> None:
         self.flow, self.probe, self.answers = flow, probe, Answers()
         self.channels: dict[Key, ChannelValues] = defaultdict(ChannelValues)
         self.link_sensitivity: dict[Link, Any] = defaultdict(float)
         self.result_sensitivity: dict[LayerCall, Any] = defaultdict(float)
-        self.rounding: dict[Link, Damage] = defaultdict(Damage)
-        with flow.replay.keeping_weights({}):
+        self.rounding: dict[Link, ErrorShare] = defaultdict(ErrorShare)
+        with flow.replay.caching_weights({}):
             for batch in progress.stage(probe.large_batches(), "Measuring the values"):
                 exact = self._measure_values(batch)
                 self.answers.add(probe.layouts, batch, exact, exact)
@@ -105,7 +105,7 @@ class Measurements:
     def _measure_values(self, batch: Batch) -> list[Any]:
         """Add a batch to `channels`, and return the model's outputs for it."""
         flow, replay = self.flow, self.flow.replay
-        wanted = {key for link in flow.links for key in (link.key, link.maker.outputs[0])}
+        wanted = {key for link in flow.links for key in (link.key, link.producer.outputs[0])}
         outputs: dict[Key, Any] = dict(zip(replay.inputs, batch, strict=True))
         for call, _, results in replay.walk(batch, Mode.FLOAT):
             if (key := call.outputs[0]) in wanted:
@@ -131,7 +131,7 @@ class Measurements:
         def add(link: Link, values: tf.Tensor, gradient: tf.Tensor | None, count: int) -> None:
             if gradient is not None:
                 self.link_sensitivity[link] += sensitivity(link.key, values, gradient)
-                if step := self._plain_step(link.maker):
+                if step := self._plain_step(link.producer):
                     error = np.atleast_1d(values) * (1 / step)
                     error = np.multiply(np.rint(error, out=error), step, out=error)
                     error -= np.asarray(values)

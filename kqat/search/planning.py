@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kqat.analysis.figures import LEAST_DECIBELS
+from kqat.analysis.judging.figures import LEAST_DECIBELS
 from kqat.convert.passes.equalizers import LINEAR_FROM
 from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.integer_program import IntegerProgram
 from kqat.layers.base import Mode
 from kqat.layers.replay import Key, LayerCall
 from kqat.search import costs
+from kqat.search.dataflow import Link
 from kqat.search.equalization import Equalization, FactorSearch
-from kqat.search.flow import Link
 from kqat.search.measuring import Measurements
 
 # Each price is the noise that a cost of 1 is worth, from nearly none to any.
@@ -114,7 +114,7 @@ def plans_to_try(
     # So the last resort is 16 bits wherever they are allowed.
     widened = frozenset(filter(flow.may_widen, flow.calls))
     leaving = (link for link in flow.links_to(None) if flow.may_widen_output(link))
-    outputs = frozenset(x.key for x in leaving if x.maker in widened or flow.is_wide(x.maker))
+    outputs = frozenset(x.key for x in leaving if x.producer in widened or flow.is_wide(x.producer))
     if allowance is None and (widened, outputs) != (chosen[-1].widened, chosen[-1].wide_outputs):
         chosen.append(Plan(widened, outputs))
     return chosen
@@ -151,7 +151,7 @@ class _Planner:
         self._remedies: dict[Link, dict[Hashable, float]] = defaultdict(dict)
 
         self._add_calls()
-        by_producer = {link.maker: flow.links_from(link.maker) for link in flow.links}
+        by_producer = {link.producer: flow.links_from(link.producer) for link in flow.links}
         for producer, links in by_producer.items():
             self._offer_fold(producer, links)
             self._offer_scaling(producer, links)
@@ -275,20 +275,20 @@ class _Planner:
 
     def _offer_split(self, into: Link, onward: list[Link]) -> None:
         """Offer factors on both sides of an activation, such as GELU, that stays in 8 bits."""
-        flow, measured, call = self._flow, self._measured, onward[0].maker
+        flow, measured, call = self._flow, self._measured, onward[0].producer
         if call.site.op not in LINEAR_FROM or flow.is_wide(call) or flow.is_chosen(call):
             return
         is_taken_up = all(x.keeps_channels and flow.takes_factors(x.reader) for x in onward)
-        source, result = into.maker.outputs[0], call.outputs[0]
-        if not (is_taken_up and flow.gives_factors(into.maker)) or flow.has_other_uses(result):
+        source, result = into.producer.outputs[0], call.outputs[0]
+        if not (is_taken_up and flow.gives_factors(into.producer)) or flow.has_other_uses(result):
             return
-        before = self._factors.best([into], source, into.maker)
+        before = self._factors.best([into], source, into.producer)
         after = self._factors.best(onward, result)
         if before is None or after is None or before.factors.size != after.factors.size:
             return
         name = ("split", call)
         self._program.add(name)
-        for excluded in (("wide", call), ("wide", into.maker)):
+        for excluded in (("wide", call), ("wide", into.producer)):
             self._program.at_most({name: 1, excluded: 1}, 1)
         self._splits[call] = before.factors, after.factors
         self._noise[name] = before.weight_noise + after.weight_noise
@@ -304,7 +304,7 @@ class _Planner:
 
     def _add_link(self, link: Link) -> None:
         """Add a link's conversion between widths, and its noise in each state that it can be in."""
-        program, producer = self._program, ("wide", link.maker)
+        program, producer = self._program, ("wide", link.producer)
         reader: Hashable = ("wide", link.reader)
         if link.reader is None:
             reader = ("output", link.key)
@@ -314,7 +314,7 @@ class _Planner:
         elif link.reader.site.format is None:  # a float layer or an argmax takes either width
             reader = producer
         else:
-            conversion = ("convert", link.maker, link.key)
+            conversion = ("convert", link.producer, link.key)
             program.add(conversion)
             program.at_most({producer: 1, reader: -1, conversion: -1}, 0)
             program.at_most({producer: -1, reader: 1, conversion: -1}, 0)

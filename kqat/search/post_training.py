@@ -11,13 +11,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from kqat.analysis.answers import Answers
+from kqat.analysis.judging.answers import Answers
 from kqat.analysis.reference import Reference
 from kqat.analysis.sensitivity import Probe
 from kqat.convert.conversion import Conversion
 from kqat.core.data.sampling import Sample
 from kqat.core.numerics.grid import NARROW
-from kqat.core.numerics.histogram import Steepness
+from kqat.core.numerics.histogram import GradientProfile
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode
 from kqat.layers.replay import Key, LayerCall, Replay
@@ -133,9 +133,9 @@ class PostTrainingTuner:
         return answers
 
 
-def _steepnesses(probe: Probe, answers: Answers, progress: Progress) -> dict[Any, Steepness]:
+def _steepnesses(probe: Probe, answers: Answers, progress: Progress) -> dict[Any, GradientProfile]:
     """For each free grid of up to 8 bits, measure the outputs' gradient at each of its values."""
-    found: dict[Any, Steepness] = {}
+    found: dict[Any, GradientProfile] = {}
     readers: dict[Key, list[LayerCall]] = defaultdict(list)
     for call in probe.replay.deployed_calls():
         for key in call.reads:
@@ -147,7 +147,7 @@ def _steepnesses(probe: Probe, answers: Answers, progress: Progress) -> dict[Any
             if grid is None or at.gradient is None or grid.is_pinned or grid.format.bits > NARROW:
                 continue
             if grid not in found:
-                found[grid] = Steepness(*_may_saturate(at.call, readers))
+                found[grid] = GradientProfile(*_may_saturate(at.call, readers))
             found[grid].add(at.values.numpy(), at.gradient.numpy())
     return found
 

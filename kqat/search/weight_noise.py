@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.sensitivity import Damage, Slopes
+from kqat.analysis.sensitivity import CallGradients, ErrorShare
 from kqat.core.data.sampling import Batch
 from kqat.core.numerics.gptq import error_after_feedback
 from kqat.core.numerics.grid import NARROW
@@ -22,8 +22,8 @@ from kqat.ir.program import apply
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall
-from kqat.search.formats import NARROW_TABLE_BITS, FormatOptions
 from kqat.search.measuring import Measurements, slope_examples
+from kqat.search.weight_formats import NARROW_TABLE_BITS, FormatOptions
 from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.moments import split_groups
 from kqat.tuning.progress import Progress
@@ -47,12 +47,12 @@ def format_noise(
     walk = probe.replay.walk(batch, Mode.FLOAT)
     for call, signals, _ in progress.stage(walk, "Sampling the kernels"):
         if call.layer in layers and isinstance(call.layer, QuantizedLinear):
-            matrices[call.layer] = call.layer.folded(signals)[0]
+            matrices[call.layer] = call.layer.folded_matrix(signals)[0]
             white = random.standard_normal(matrices[call.layer].shape, np.float32)
             errors[call.layer] = _simulated_error(call, signals, white)
 
     by_channel: dict[Any, Any] = defaultdict(float)
-    tables: dict[Any, Damage] = defaultdict(Damage)
+    tables: dict[Any, ErrorShare] = defaultdict(ErrorShare)
     examples = slope_examples(probe)
     slopes = probe.slopes(measured.answers, examples)
     for count, calls in progress.stage(slopes, "Weighing the kernels"):
@@ -97,7 +97,7 @@ def _simulated_error(
 
 
 def _channel_effects(
-    at: Slopes, error: np.ndarray, taken_up: np.ndarray, examples: int
+    at: CallGradients, error: np.ndarray, taken_up: np.ndarray, examples: int
 ) -> np.ndarray:
     """For each output channel, the squared effect of a kernel's error, summed over a batch."""
     layer = at.call.layer
@@ -113,7 +113,7 @@ def _channel_effects(
     return np.square(sums.numpy().astype(np.float64)).sum(0)
 
 
-def _table_error(at: Slopes) -> tf.Tensor:
+def _table_error(at: CallGradients) -> tf.Tensor:
     """The error in an embedding's result if its table were rounded to 4 bits."""
     table, *rest = at.call.layer.operands(at.signals, at.call.site_index)
     error = round_rows(table, NARROW_TABLE_BITS).values - table

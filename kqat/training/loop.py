@@ -108,7 +108,9 @@ def _unshared_statistics(model: Any) -> list[Any]:
     A quantized layer averages those of the normalization that it has folded in, so they are left
     out.
     """
-    folded = {id(part.norm) for part in compat.parts(model) if isinstance(part, QuantizedLinear)}
+    folded = {
+        id(part.norm) for part in compat.layer_tree(model) if isinstance(part, QuantizedLinear)
+    }
     norms = [norm for norm in unshared_norms(model) if id(norm) not in folded]
     return [variable for norm in norms for variable in (norm.moving_mean, norm.moving_variance)]
 

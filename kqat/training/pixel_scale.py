@@ -15,7 +15,8 @@ from kqat.core.data.feeding import model_ports
 from kqat.core.numerics.grid import NARROW
 from kqat.formats.deployed.running import FileModel
 from kqat.layers.base import Mode
-from kqat.layers.replay import Replay, is_flat_quantized
+from kqat.layers.layer_calls import is_flat_quantized
+from kqat.layers.replay import Replay
 from kqat.training import pipeline, statistics
 from kqat.training.data import Split
 from kqat.training.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
@@ -89,7 +90,7 @@ def scale_of_float_model(model: compat.Model, pixels: tf.Tensor) -> InferredScal
         The scale, or None if those layers leave any doubt.
     """
     shape = tuple(pixels.shape[1:])
-    ends = compat.ends(model)
+    ends = compat.graph_io(model)
     if ends and tf.as_dtype(tf.nest.flatten(ends.inputs)[0].dtype) == tf.uint8:
         return InferredScale(Preprocessing(shape, 255.0), "as the model takes bytes")
     if white := white_from_rescaling(model, shape):
@@ -121,7 +122,7 @@ def white_from_rescaling(model: compat.Model, shape: ImageShape) -> float | None
     normalization = compat.keras_of(model).layers.Normalization
     layers = [
         x
-        for x in compat.parts(model)
+        for x in compat.layer_tree(model)
         if compat.is_layer(x) and not compat.is_model(x)
         if isinstance(x, normalization) or any(len(w.shape) for w in x.weights if _is_float(w))
     ]

@@ -9,7 +9,7 @@ from kqat.core.errors import KqatError
 
 def policies_of(model: Any) -> set[str]:
     """The names of the dtype policies, such as "mixed_float16", of the layers with weights."""
-    layers = (layer for layer in compat.parts(model) if getattr(layer, "weights", None))
+    layers = (layer for layer in compat.layer_tree(model) if getattr(layer, "weights", None))
     return {layer.dtype_policy.name for layer in layers if not compat.is_model(layer)}
 
 
@@ -21,7 +21,7 @@ def with_precision(model: Any, policy: str | None) -> Any:
     """
     if policy is None or policies_of(model) - {"float32"} == {policy} - {"float32"}:
         return model
-    if kqat.is_quantized(model) or compat.ends(model) is None:
+    if kqat.is_quantized(model) or compat.graph_io(model) is None:
         raise KqatError(
             f"--precision cannot change a quantized or subclassed model to {policy}. Leave it out, "
             "or build the float model under that policy."
@@ -29,7 +29,7 @@ def with_precision(model: Any, policy: str | None) -> Any:
     keras = compat.keras_of(model)
 
     def clone(layer: Any) -> Any:
-        if compat.is_model(layer) and compat.ends(layer):
+        if compat.is_model(layer) and compat.graph_io(layer):
             return keras.models.clone_model(layer, clone_function=clone)
         config = layer.get_config()
         # A softmax in 16 bits rounds small probabilities to zero, and the loss to infinity.

@@ -122,7 +122,9 @@ def compare_with_training(model: compat.Model, inputs: Any) -> list[Comparison]:
         A comparison for each adapted `Normalization` layer and for the first trained BN, in the
         order in which they are called.
     """
-    known = {layer: found for layer in compat.parts(model) if (found := _stored_statistics(layer))}
+    known = {
+        layer: found for layer in compat.layer_tree(model) if (found := _stored_statistics(layer))
+    }
     exact = {layer for layer in known if not _is_batch_norm(layer)}
     seen = record_inputs(model, inputs, list(known), lambda layers: exact < set(layers))
     norms = [layer for layer in seen if layer not in exact]
@@ -162,12 +164,12 @@ def record_inputs(
 
     if not layers:
         return found
-    ends = compat.ends(model)
+    ends = compat.graph_io(model)
     if size := ends and tf.nest.flatten(ends.inputs)[0].shape[0]:  # a fixed batch
         inputs = tf.nest.map_structure(lambda x: np.asarray(x)[np.arange(size) % len(x)], inputs)
     hooks = ((layer, "call", recorder_for(layer, layer.call)) for layer in layers)
     with (
-        compat.shadowed(hooks),
+        compat.patch_attributes(hooks),
         compat.from_zero_states(model),
         contextlib.suppress(_StopForwardPass),
     ):

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from kqat.analysis.extremes import Visit
+from kqat.analysis.rare_examples import Visit
 from kqat.analysis.sensitivity import Probe
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch, Sample
 from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import WIDE
-from kqat.core.numerics.histogram import Histogram, Steepness, widest
+from kqat.core.numerics.histogram import GradientProfile, Histogram, widest
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
@@ -80,7 +80,7 @@ def set_ranges(
     *,
     only_unseen: bool = False,
     probe: Probe | None = None,
-    steepnesses: Mapping[Any, Steepness] | None = None,
+    steepnesses: Mapping[Any, GradientProfile] | None = None,
     headroom_16_bit: float = 1.0,
     exact_kernels: bool = False,
     rare: Iterable[Batch] = (),
@@ -119,7 +119,7 @@ def set_ranges(
     size = next((x.wiring.kept_examples for x in replay.stateful_layers), feeding.BATCH_SIZE)
     batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data", size)
     batches = Progress(q, verbose).bar(batches, feeding.batch_count(data))
-    with replay.carrying_states(), replay.keeping_weights({}):
+    with replay.carrying_states(), replay.caching_weights({}):
         for batch in batches if replay.stateful_layers else probe.joined(batches):
             before = None if first_size else check_norm
             first_size = first_size or len(batch[0])
@@ -143,7 +143,7 @@ def set_ranges(
         elif method == "mse":
             ranges[grid] = histogram.least_error_range(grid.format)
         elif percentile is None:
-            paying = histogram.paying_range(_USUAL_PERCENTILE, grid.format)
+            paying = histogram.bounded_percentile_range(_USUAL_PERCENTILE, grid.format)
             ranges[grid] = widest(paying, peaks[grid].rare_events())
         else:
             ranges[grid] = histogram.percentile_range(percentile)

@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.layers.base import Untracked
 from kqat.layers.replay import Replay
+from kqat.layers.versioned import Untracked
 
 # For a final softmax. It lets the likelier wrong classes count too, and not just the top one.
 _SOFTMAX_TEMPERATURE = 4.0

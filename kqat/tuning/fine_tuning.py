@@ -17,8 +17,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.figures import LEAST_DECIBELS
+from kqat.analysis.judging.answers import Answers
+from kqat.analysis.judging.figures import LEAST_DECIBELS
 from kqat.analysis.sensitivity import Probe
 from kqat.core import compat
 from kqat.core.data.sampling import Batch
@@ -145,7 +145,7 @@ def _find_scores(replay: Replay) -> dict[int, _Scores]:
     def trace_back(output: Key) -> _Scores:
         key, op = output, ""
         while op not in _SQUASHING and (call := producers.get(key)) and call.reads:
-            if not (call.op.passes_on or call.site.op == "Quantize"):
+            if not (call.op.only_trains or call.site.op == "Quantize"):
                 if call.site.op not in _SQUASHING and is_real(key):
                     break
                 op = call.site.op

@@ -162,7 +162,7 @@ def sampled_inputs(layer: QuantizedLinear, x: tf.Tensor) -> KernelInputs:
 
 def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor) -> None:
     """Round one layer's kernel anew and correct its bias. `exact_input` is its unrounded input."""
-    matrix, gain = layer.folded(signals)
+    matrix, gain = layer.folded_matrix(signals)
     inputs = KernelInputs(layer, signals[0].values, (exact_input, matrix))
     if inputs.positions < _FEWEST_EXAMPLES:  # a fit to so few would harm all other inputs
         return
@@ -170,7 +170,7 @@ def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor
     structure = layer.structure
     if structure is not None and structure.is_clustered:
         # Its weights cannot move one by one.
-        deployed = layer.linear.as_matrix(layer.deployed(signals).kernel)
+        deployed = layer.linear.as_matrix(layer.deployed_weights(signals).kernel)
         rounded = split_groups(deployed, inputs.groups)
         parts: Iterable[tuple[Moments, np.ndarray]] = ((m, rounded[:, m.rows]) for m in inputs)
     else:
@@ -207,16 +207,16 @@ def _move_kernel(
     is_pruned = layer.structure is not None
     start = kernel if is_pruned else wanted
     assign(start)
-    may_clip = clips_weights(layer, layer.rounder.bits, inputs.positions)
+    may_clip = clips_weights(layer, layer.builtin_quantizer.bits, inputs.positions)
     layer.fit_weight_range(signals, _WIDEST_RANGE, may_clip)
     scale, low, high = (
         split_groups(np.broadcast_to(field, (1, len(gain))), groups)
-        for field in layer.deployed(signals).grid[:3]
+        for field in layer.deployed_weights(signals).grid[:3]
     )
     # The grid follows each column's extremes, so those keep their values and nearest codes.
     least, greatest = start.min(1, keepdims=True), start.max(1, keepdims=True)
     stays = (start == least) | (start == greatest)
-    if layer.rounder.symmetric:
+    if layer.builtin_quantizer.symmetric:
         greatest = np.maximum(-least, greatest)
         least, stays = -greatest, np.abs(start) == greatest
     if is_pruned:
@@ -238,7 +238,7 @@ def _move_kernel(
             part = nearest(start[:, m.rows])
         else:
             part = round_with_feedback(goal, m.factors, rounder)
-        if is_pruned or layer.rounder.bits < 8:
+        if is_pruned or layer.builtin_quantizer.bits < 8:
             part = improve_by_descent(part, goal, m.gram, rounder)
         rounded[:, m.rows] = part
         yield m, part

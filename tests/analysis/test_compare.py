@@ -9,8 +9,8 @@ import pytest
 from support import boxes_and_scores, calibrated, chain, classifier, images, lossy, noise, sensor
 
 import kqat
-from kqat.analysis.answers import Answers
-from kqat.analysis.output_parts import Layout
+from kqat.analysis.judging.answers import Answers
+from kqat.analysis.judging.output_parts import Layout
 
 L = keras.layers
 

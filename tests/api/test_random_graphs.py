@@ -16,7 +16,7 @@ from support import data_for, decibels, disturbed, forks_workers, read, slow
 
 import kqat
 from kqat.core import compat
-from kqat.formats.litert.isolation import has_micro
+from kqat.formats.litert.running.isolation import has_micro
 
 pytestmark = forks_workers
 

@@ -13,9 +13,9 @@ from formats.conformance.samples import ON_INTEGERS, ON_REALS, X, model_of
 from support import operators, quick, read
 
 import kqat
-from kqat.formats.deployed.lowering import UNWRITTEN
+from kqat.formats.deployed.lowering import PASS_THROUGH_OPS
 from kqat.formats.litert.operators import BUILTINS
-from kqat.formats.litert.targets import TARGETS
+from kqat.formats.litert.targets import RUNTIME_RULES
 from kqat.ir.ops import OPS, Placement
 
 pytestmark = quick
@@ -24,7 +24,7 @@ DEPLOYABLE = {name for name, op in OPS.items() if op.is_deployable}
 
 
 def test_each_deployable_operator_has_one_lowering_and_a_sample():
-    lowered = [*UNWRITTEN, *(name for row in BUILTINS.values() for name in row.lowers)]
+    lowered = [*PASS_THROUGH_OPS, *(name for row in BUILTINS.values() for name in row.lowers)]
     assert sorted(lowered) == sorted(DEPLOYABLE) == sorted([*ON_REALS, *ON_INTEGERS])
 
 
@@ -36,7 +36,7 @@ def test_each_record_names_something_that_runs():
 
 def test_each_row_names_a_real_operator_and_real_targets():
     for row in BUILTINS.values():
-        assert hasattr(schema.BuiltinOperator, row.kind) and set(row.targets) <= set(TARGETS)
+        assert hasattr(schema.BuiltinOperator, row.kind) and set(row.targets) <= set(RUNTIME_RULES)
         assert row.versions or not (row.lowers or row.tolerance), row.kind
 
 

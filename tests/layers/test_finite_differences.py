@@ -7,7 +7,7 @@ import tensorflow as tf
 from support import chain, decibels, images
 
 import kqat
-from kqat.layers.secants import with_secants
+from kqat.layers.finite_differences import with_estimated_gradient
 
 
 def pasted(x):
@@ -38,7 +38,7 @@ def test_estimated_slopes_are_exact_for_few_values_and_of_the_right_size_for_man
     x, upstream = (tf.constant(images(8, (size,), seed)) for seed in range(2))
     with tf.GradientTape() as tape:
         tape.watch(x)
-        (y,) = with_secants(lambda operands: [pasted(operands[0])], [x])
+        (y,) = with_estimated_gradient(lambda operands: [pasted(operands[0])], [x])
     found, expected = tape.gradient(y, x, upstream), upstream.numpy()
     expected[:, -2:] += 2 * expected[:, :2]
     expected[:, :2] = 0

@@ -30,7 +30,7 @@ from support import (
 import kqat
 from kqat.core import compat
 from kqat.core.registration import SAVED_CLASSES
-from kqat.layers.base import FORMAT_VERSION
+from kqat.layers.versioned import FORMAT_VERSION
 
 SAVED = Path(__file__).parents[1] / "saved"
 

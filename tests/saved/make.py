@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import kqat
 from kqat.core import compat
-from kqat.layers.base import FORMAT_VERSION
+from kqat.layers.versioned import FORMAT_VERSION
 
 
 @tf.custom_gradient

@@ -23,7 +23,7 @@ from support import (
 
 import kqat
 from kqat.core.data.sampling import Sample
-from kqat.core.numerics.histogram import Histogram, Steepness
+from kqat.core.numerics.histogram import GradientProfile, Histogram
 from kqat.core.numerics.linear import Linear
 from kqat.core.tensor_format import TensorFormat
 
@@ -132,7 +132,7 @@ def test_factors_on_the_input_move_into_any_kernel(linear, shape):
 
 def test_a_range_leaves_out_what_the_reader_ignores():
     values = 10 * noise(100_000)
-    histogram, slopes = Histogram(), Steepness(True, True)
+    histogram, slopes = Histogram(), GradientProfile(True, True)
     histogram.add(values)
     slopes.add(values, np.float32(values > -4))
     low, high = histogram.least_effect_range(TensorFormat(), slopes)

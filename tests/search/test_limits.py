@@ -24,13 +24,13 @@ import kqat
 from kqat.convert.conversion import convert
 from kqat.convert.original import Original
 from kqat.convert.passes.choices import Annotator
-from kqat.core.targets import DEVICES
+from kqat.core.targets import TARGETS
 from kqat.layers.base import Mode
 from kqat.layers.replay import Replay
 from kqat.scheme import Scheme
 from kqat.search.costs import call_times
-from kqat.search.flow import Flow
-from kqat.search.formats import FormatOptions
+from kqat.search.dataflow import Dataflow
+from kqat.search.weight_formats import FormatOptions
 
 L = keras.layers
 X, UNSEEN = np.split(noise(600, 64), [400])
@@ -143,7 +143,7 @@ def test_a_format_that_only_16_bit_activations_need_has_a_cost():
     """Micro reads int4 only at 8 bits, so a widened layer's choice has formats of its own."""
     model = chain(keras, L.Dense(10, name="head"), shape=(64,))
     conversion = convert(Original(model, X, None), [], Annotator(Scheme(), []))
-    flow = Flow(conversion, DEVICES["micro-compressed"])
+    flow = Dataflow(conversion, TARGETS["micro-compressed"])
     narrow, wide = FormatOptions(flow), FormatOptions(flow, flow.calls)
     ((layer, form),) = wide.smallest.items()
     assert form != narrow.smallest[layer] and form in narrow.formats(layer)
@@ -152,7 +152,7 @@ def test_a_format_that_only_16_bit_activations_need_has_a_cost():
 def test_each_target_prices_16_bits_by_how_it_runs_them():
     q = kqat.quantize_model(chain(keras, L.Conv2D(64, 3), shape=(16, 16, 32)))
     call, signals, results = Replay(q).sample_walk(Mode.FLOAT)[-1]
-    times = {name: call_times(x.costs, call, signals, results[0]) for name, x in DEVICES.items()}
+    times = {name: call_times(x.costs, call, signals, results[0]) for name, x in TARGETS.items()}
     slowdown = {name: x.int16 / x.int8 for name, x in times.items()}
     assert slowdown["litert"] > 20 and 1.9 < slowdown["micro"] == slowdown["ethos-u"] <= 2
     assert times["onnxruntime"].baseline < times["onnxruntime"].int16 < times["litert"].int16 / 10

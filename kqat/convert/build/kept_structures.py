@@ -73,7 +73,7 @@ def _kernels(node: Node) -> Iterator[tuple[compat.Variable, bool]]:
             if source.is_float:
                 yield source.payload, node.op == "GatherV2"
     elif node.op == "FloatLayer" and not node.is_part:
-        for facts in compat.weight_facts(node.payload):
+        for facts in compat.describe_weights(node.payload):
             if facts.learnable:
                 yield facts.variable, facts.name == "embeddings"
 

@@ -18,11 +18,11 @@ from kqat.ir.node import Node
 from kqat.ir.ops import Placement
 from kqat.layers import kept
 from kqat.layers.activation_grid import ActivationGrid
-from kqat.layers.base import Site
 from kqat.layers.decided_input import DecidedInput
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.operator import QuantizedOperator
 from kqat.layers.passthrough import Passthrough
+from kqat.layers.site import Site
 
 _KEPT_WHOLE = {"FloatLayer": kept.FloatLayer, "TrainingOnly": kept.TrainingOnly}
 
@@ -96,7 +96,7 @@ class LayerFactory:
     def _kept_whole(self, node: Node, sites: list[Site], options: dict[str, Any]) -> Any:
         """Wrap a copy of a layer that runs unchanged: a float layer, a part, or a dropout."""
         kind = kept.QuantizedPart if node.is_part else _KEPT_WHOLE[node.op]
-        variables = [facts.variable for facts in compat.weight_facts(node.payload)]
+        variables = [facts.variable for facts in compat.describe_weights(node.payload)]
         structures = [self._weights.structures.get(id(variable)) for variable in variables]
         layer = kind.of(self._keras)(
             sites,

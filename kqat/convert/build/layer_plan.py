@@ -23,7 +23,7 @@ from kqat.layers.kept import TENSOR, fill
 class Reports:
     """The losses, metric updates and mask that an output's layer hands to Keras.
 
-    They are in the form that `layers/reports.py` reads.
+    They are in the form that `layers/passthrough.py` reads.
 
     Attributes:
         unused: The model's inputs that nothing reads. The layer takes them, to keep them connected.
@@ -145,7 +145,7 @@ def _tied_weights(layers: list[list[Node]]) -> set[Node]:
     users = Counter(variable for each in operands for variable in variables(each))
     owners = {id(node.payload) for node in users}
     for first in (nodes[0] for nodes in layers if nodes[0].payload is not None):
-        for variable in (facts.variable for facts in compat.weight_facts(first.payload)):
+        for variable in (facts.variable for facts in compat.describe_weights(first.payload)):
             if id(variable) in owners:
                 raise KqatError(
                     f"Layer '{first.payload.name}' is kept whole, but shares its weight "

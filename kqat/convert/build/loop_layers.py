@@ -14,8 +14,8 @@ from kqat.convert.passes.loops import previous_of
 from kqat.core.errors import KqatError
 from kqat.ir.inlining import compile_program, dependencies
 from kqat.ir.node import Graph, Node, post_order
-from kqat.layers.base import Site
 from kqat.layers.loop_wiring import InnerCall, Wiring
+from kqat.layers.site import Site
 
 
 @dataclass

@@ -17,9 +17,9 @@ from kqat.core import compat
 from kqat.ir.inlining import compile_program
 from kqat.ir.names import Names
 from kqat.ir.node import Node
-from kqat.layers.base import Site
 from kqat.layers.passthrough import Passthrough
 from kqat.layers.recurrence import Recurrence
+from kqat.layers.site import Site
 
 
 class ModelBuilder:

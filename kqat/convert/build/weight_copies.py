@@ -12,7 +12,7 @@ from kqat.core import compat
 from kqat.core.numerics.structure import Structure
 from kqat.ir.names import Names
 from kqat.ir.node import Node
-from kqat.layers.base import Weights, WeightSpec, name_variables
+from kqat.layers.versioned import Weights, WeightSpec, name_variables
 
 
 class OwnWeights(dict[Node, int]):
@@ -38,7 +38,7 @@ class WeightCopier:
 
     def __init__(self, model: compat.Model, structures: dict[int, Structure]) -> None:
         self.keras, self.structures = compat.keras_of(model), structures
-        self.facts = {id(facts.variable): facts for facts in compat.weight_facts(model)}
+        self.facts = {id(facts.variable): facts for facts in compat.describe_weights(model)}
         self.copies: dict[int, compat.Variable] = {}
         self._copier = compat.Copier(model)
 
@@ -79,9 +79,9 @@ class WeightCopier:
     def copy_state(self, source: compat.Layer, copy: compat.Layer) -> None:
         """Give `copy` the state of the like layer `source`, and pair their weights and metrics."""
         compat.copy_state(source, copy)
-        pairs = zip(compat.weight_facts(source), compat.weight_facts(copy), strict=True)
+        pairs = zip(compat.describe_weights(source), compat.describe_weights(copy), strict=True)
         self.copies.update({id(old.variable): new.variable for old, new in pairs})
-        for ours, theirs in zip(compat.parts(source), compat.parts(copy), strict=False):
+        for ours, theirs in zip(compat.layer_tree(source), compat.layer_tree(copy), strict=False):
             metrics = zip(compat.held_metrics(ours), compat.held_metrics(theirs), strict=False)
             self.copies.update({id(old): new for old, new in metrics if old.name == new.name})
 
@@ -98,7 +98,7 @@ def freeze_if_weights_are(layer: Any) -> Any:
     Its `trainable` flag then says so, and the user can change that flag.
     """
     holders = [layer.own, getattr(layer, "norm", None), getattr(layer, "layer", None)]
-    if _are_frozen([facts for holder in holders for facts in compat.weight_facts(holder)]):
+    if _are_frozen([facts for holder in holders for facts in compat.describe_weights(holder)]):
         layer.trainable = False
     return layer
 

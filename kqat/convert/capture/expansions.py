@@ -237,7 +237,7 @@ def _patches(c: Context, op: tf.Operation) -> Result:
     rows, columns = (Window(taps, stride, rate, is_padded) for taps, stride, rate in fields)
     padding = [(0, 0), rows.padding(x.shape[1]), columns.padding(x.shape[2]), (0, 0)]
     x = tf.pad(x, padding) if np.any(padding) else x
-    if all(window.stride == window.taps == window.reach for window in (rows, columns)):
+    if all(window.stride == window.taps == window.span for window in (rows, columns)):
         # The patches tile the image, so one transpose gathers them.
         if x.shape[1:3] != [height * rows.taps, width * columns.taps]:
             x = x[:, : height * rows.taps, : width * columns.taps]
@@ -245,7 +245,7 @@ def _patches(c: Context, op: tf.Operation) -> Result:
         return tf.reshape(tf.transpose(strips, [0, 2, 1, 3]), [-1, height, width, depth])
     for axis, window, count in ((2, columns, width), (1, rows, height)):
         span = (count - 1) * window.stride + 1
-        firsts = range(0, window.reach, window.dilation)
+        firsts = range(0, window.span, window.dilation)
         x = tf.concat([_slice_axis(x, axis, slice(i, i + span, window.stride)) for i in firsts], -1)
     return x
 

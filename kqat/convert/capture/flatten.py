@@ -42,7 +42,7 @@ def capture(model: compat.Model, inputs: Any, plan: Plan) -> tuple[Graph, Any]:
     """
     variables = {
         id(handle): weight.variable
-        for weight in compat.weight_facts(model)
+        for weight in compat.describe_weights(model)
         for handle in compat.handles(weight.variable)
     }
     traces = _traces(model, inputs, plan)
@@ -64,7 +64,7 @@ def _check_weights_found(model: compat.Model, graph: Graph, untracked: list[Node
     fine.
     """
     found = {id(node.payload) for node in graph.nodes() if node.op == "Variable"}
-    for weight in compat.weight_facts(model) if untracked else ():
+    for weight in compat.describe_weights(model) if untracked else ():
         if weight.learnable and id(weight.variable) not in found:
             values = constant(weight.variable.numpy()).payload
             if any(np.array_equal(values, node.payload) for node in untracked):

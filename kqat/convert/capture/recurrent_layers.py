@@ -200,7 +200,7 @@ def _generic_cell(
         hooks += masks
         takes_flag = "training" in inspect.signature(cell.call).parameters
         options = {"training": True} if takes_flag else {}
-    with compat.shadowed(hooks):
+    with compat.patch_attributes(hooks):
         output, following = cell(x, list(states), **options)
     return output, tf.nest.flatten(following)
 
@@ -217,7 +217,7 @@ def _dropout_layer_hooks(loop: _Loop, cell: Any) -> Iterator[tuple[Any, str, Any
         return tf.autograph.experimental.do_not_convert(call)
 
     plain = compat.keras_of(cell).layers.Dropout
-    for part in compat.parts(cell) if compat.is_layer(cell) else ():
+    for part in compat.layer_tree(cell) if compat.is_layer(cell) else ():
         if type(part) is plain and part.noise_shape is None:
             yield part, "call", hook(part)
 

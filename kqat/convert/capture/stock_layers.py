@@ -214,7 +214,7 @@ def _each_time_step(
     Keras 3 would call the inner layer anew for each step.
     """
     inner, norm = layer.layer, compat.keras_of(layer).layers.BatchNormalization
-    has_norm = any(isinstance(part, norm) for part in compat.parts(inner))
+    has_norm = any(isinstance(part, norm) for part in compat.layer_tree(inner))
     if has_norm or options.get("mask") is not None or None in inputs.shape[1:]:
         return type(layer).call(layer, inputs, **options)
     if recorder_for(inner) is _dense:

@@ -95,12 +95,12 @@ class Trace(Recording):
         self._kept: set[int] = set()
         self._kept_with_losses: set[int] = set()  # kept layers that added a loss or a metric
         hooks = self._hooks(model)
-        with self.graph.as_default(), compat.functions_inlined(), compat.shadowed(hooks):
+        with self.graph.as_default(), compat.functions_inlined(), compat.patch_attributes(hooks):
             inputs = tf.nest.map_structure(lambda s: placeholder(s.shape, s.dtype), specs)
             self.inputs = tf.nest.flatten(inputs)
             try:
                 self.outputs = model(inputs, training=training)
-                for part in compat.parts(model):
+                for part in compat.layer_tree(model):
                     self._add_loss(part, compat.deferred_losses(part))
             except Exception as error:
                 raise self._failure(model, error) from error
@@ -139,7 +139,7 @@ class Trace(Recording):
 
     def _hooks(self, model: compat.Model) -> Iterator[tuple[compat.Layer, str, Callable]]:
         """Yield (object, method name, replacement) for each method that the trace intercepts."""
-        for part in compat.parts(model):
+        for part in compat.layer_tree(model):
             yield part, "add_loss", functools.partial(self._add_loss, part)
             yield part, "add_metric", functools.partial(self._add_metric, part)
             for metric in compat.held_metrics(part):
@@ -211,7 +211,7 @@ class Trace(Recording):
             self._enter(outer)
             return result
 
-        return compat.unconverted(hook, original)
+        return compat.without_autograph(hook, original)
 
     def _run(self, layer: compat.Layer, call: Callable, bound: inspect.BoundArguments) -> Any:
         """Trace one call of a layer, in one of the five ways that the module's docstring lists."""
@@ -243,7 +243,7 @@ class Trace(Recording):
 
     def _keep_quantized(self, layer: compat.Layer, part: compat.Model, bound: Any) -> Any:
         """Record a call of `part`, the quantized model that `layer` is or that stands for it."""
-        self._kept.update(map(id, compat.parts(layer)))
+        self._kept.update(map(id, compat.layer_tree(layer)))
         flag = bound.arguments.get("training")
 
         def call(inputs: Any, training: Any = None) -> Any:
@@ -260,7 +260,7 @@ class Trace(Recording):
         only in a scratch graph, to show its results' shapes. `marks` join the leaf's attributes.
         """
         tensors, fields = _call_template(layer, bound)
-        self._kept.update(map(id, compat.parts(layer)))
+        self._kept.update(map(id, compat.layer_tree(layer)))
         with self._scratch_graph() as graph:
             results = _call_with_flag(call, bound, False)
         operators = [op_named(op.type) for op in graph.get_operations()]
@@ -297,7 +297,7 @@ class Trace(Recording):
         """
         if "training" not in bound.signature.parameters or not compat.is_layer(layer):
             return None
-        if layer.weights or len(compat.parts(layer)) > 1 or compat.is_model(layer):
+        if layer.weights or len(compat.layer_tree(layer)) > 1 or compat.is_model(layer):
             return None
         operators, results = [], []
         for training in (False, True):

@@ -7,7 +7,7 @@ use. It does nothing for a model that overrides none of Keras's steps.
 The hard case is a step that calls an inner layer directly, such as `self.encoder(x)`. Where it can,
 kqat quantizes such a layer apart, as a model of its own, and the attribute then holds that model.
 
-    reading.py     Finds the steps that a model overrides. It runs before the conversion.
+    overrides.py     Finds the steps that a model overrides. It runs before the conversion.
     dry_run.py     Traces those steps on a copy of the model, to see which layers they call.
     attributes.py  Finds the quantized model's counterpart of each layer and attribute.
     model.py       Gives the quantized model the user's class. It runs after the conversion.

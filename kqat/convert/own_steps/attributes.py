@@ -35,7 +35,7 @@ class Counterparts:
     def __init__(self, conversion: Conversion) -> None:
         model, q, variables = conversion.original.model, conversion.q, conversion.variables
         self._variables = variables
-        layers = [x for x in compat.parts(model)[1:] if compat.is_layer(x)]
+        layers = [x for x in compat.layer_tree(model)[1:] if compat.is_layer(x)]
         shared = [x for x in layers if any(id(weight) in variables for weight in x.weights)]
         apart = {x: part for x in shared if (part := self._part_for(x, q)) is not None}
         given = {**variables, id(model): q}
@@ -43,12 +43,12 @@ class Counterparts:
         self.tied = [self.copier(layer) for layer in shared if layer not in apart]
         self.extras = list(map(self.copier, self._outside_graph(model, shared)))
 
-        read, copies = _WeightReader(q, conversion.factors()), list(self.tied)
+        read, copies = _WeightReader(q, conversion.weight_factors()), list(self.tied)
         for layer, part in apart.items():
             copies.append(compat.Copier(model, given)(layer))
             part.stand_for(copies[-1])
-        ours = set(map(id, compat.parts(q)))
-        inside = (x for copy in copies for x in compat.parts(copy) if compat.is_layer(x))
+        ours = set(map(id, compat.layer_tree(q)))
+        inside = (x for copy in copies for x in compat.layer_tree(copy) if compat.is_layer(x))
         for copy in dict.fromkeys(x for x in inside if id(x) not in ours):
             if {id(weight) for weight in copy.weights} & set(map(id, variables.values())):
                 compat.set_dtype_policy(copy, "float32")  # `q`'s variables are never cast
@@ -65,7 +65,7 @@ class Counterparts:
     def _outside_graph(self, model: compat.Model, shared: list[compat.Layer]) -> Iterator[Any]:
         """Yield the variables, metrics and layers that the conversion did not copy into `q`."""
         holders = [model, *shared]
-        for info in compat.weight_facts(model):
+        for info in compat.describe_weights(model):
             if id(info.variable) not in self._variables and info.owner in holders:
                 yield info.variable
         for layer in shared:
@@ -85,14 +85,14 @@ class _WeightReader:
         self._factors = factors
         self._rounders = {
             id(layer.stored_kernel): layer
-            for layer in compat.parts(q)
+            for layer in compat.layer_tree(q)
             if isinstance(layer, QuantizedLinear) and layer.stored_kernel is not None
         }
 
     @contextmanager
     def in_place_of_variables(self, layer: compat.Layer) -> Iterator[None]:
         """Temporarily replace such variables, in the attributes of `layer`, by the tensors read."""
-        holders: list[Any] = [vars(x) for x in compat.parts(layer) if compat.is_layer(x)]
+        holders: list[Any] = [vars(x) for x in compat.layer_tree(layer) if compat.is_layer(x)]
         keys = {*self._rounders, *self._factors}
         found = [(held, name, x) for held in holders for name, x in held.items() if id(x) in keys]
         try:
@@ -120,4 +120,4 @@ def _tied_call(layer: compat.Layer, read: _WeightReader) -> Callable:
         with read.in_place_of_variables(layer):
             return (compat.with_autograph(call) if is_converted else call)(*args, **kwargs)
 
-    return compat.unconverted(tied, call)
+    return compat.without_autograph(tied, call)

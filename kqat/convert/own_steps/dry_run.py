@@ -1,6 +1,6 @@
 """Tracing a model's own steps on a copy of it, to see which of its layers they call.
 
-`reading.py` starts the dry run before the conversion, which quantizes those layers apart.
+`overrides.py` starts the dry run before the conversion, which quantizes those layers apart.
 `model.py` uses its other findings afterwards.
 """
 
@@ -64,7 +64,7 @@ class DryRun:
         self._depth = 0  # how many calls of layers are under way
         copier = compat.Copier(model)
         clone = copier(model)
-        layers = [x for x in compat.parts(model) if compat.is_layer(x)]
+        layers = [x for x in compat.layer_tree(model) if compat.is_layer(x)]
         spies = [(copier(x), "call", self._spy(x, copier(x).call, True)) for x in layers]
         spies += [(x, "call", self._spy(x, x.call, False)) for x in layers]
         _prepare(clone, {name: copier.method(member) for name, member in members.items()})
@@ -72,7 +72,7 @@ class DryRun:
             warnings.catch_warnings(action="ignore"),
             compat.new_graph("dry_run").as_default() as graph,
             compat.functions_inlined(),
-            compat.shadowed(spies),
+            compat.patch_attributes(spies),
         ):
             x = tf.nest.map_structure(lambda t: _placeholder(t.shape, t.dtype), inputs)
             self._inputs = tf.nest.flatten(x)
@@ -86,7 +86,7 @@ class DryRun:
             for name in () if outputs is _FAILED else names:
                 calls += self._best_run(getattr(clone, name), _batches(x, outputs), forward)
         read = {id(outer) for outer, _ in graph.captures} - known
-        weights = compat.weight_facts(model)
+        weights = compat.describe_weights(model)
         reached = [x.owner for x in weights if read & set(map(id, compat.handles(x.variable)))]
         reached += [x.layer for x in calls if x.is_direct and not x.is_copy and x.layer.weights]
         self.global_layers = [layer.name for layer in dict.fromkeys(reached)]
@@ -95,7 +95,7 @@ class DryRun:
         self.separable = []
         for layer in direct:
             has_one_signature = len(signatures[layer]) == 1 and None not in signatures[layer]
-            holds_another = any(inner in direct for inner in compat.parts(layer)[1:])
+            holds_another = any(inner in direct for inner in compat.layer_tree(layer)[1:])
             if layer.weights and has_one_signature and not holds_another:
                 self.separable.append(layer)
 
@@ -139,7 +139,7 @@ class DryRun:
             self._calls.append(_Call(layer, signature, not self._depth, is_copy))
             return result
 
-        return compat.unconverted(spy, call)
+        return compat.without_autograph(spy, call)
 
 
 def _signatures(calls: Iterable[_Call]) -> dict[compat.Layer, set[Any]]:

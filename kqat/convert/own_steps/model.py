@@ -18,14 +18,14 @@ import tensorflow as tf
 from kqat.convert.conversion import Conversion
 from kqat.convert.own_steps import saving
 from kqat.convert.own_steps.attributes import Counterparts
-from kqat.convert.own_steps.reading import STEPS, OwnSteps
+from kqat.convert.own_steps.overrides import STEPS, OwnSteps
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.layers.base import Untracked
 from kqat.layers.kept import QuantizedPart
-from kqat.layers.quantized_model import CLASSES, ModelCall, calls_noted, flat_inputs
+from kqat.layers.quantized_model import CLASSES, ModelCall, flat_inputs, recording_calls
 from kqat.layers.range_tracking import calls_with_ranges, follow
 from kqat.layers.replay import Replay
+from kqat.layers.versioned import Untracked
 
 # Two attributes that kqat adds. One stands for the float model's `layers`. The other holds the
 # layers, variables and metrics outside the graph, so that Keras trains and saves them.
@@ -86,8 +86,8 @@ class ModelWithOwnSteps:
         """The model's losses, with those that tied copies of layers have added in this step."""
         model, calls = _STEP.get()
         called = [call.layer for call in calls if model is self]
-        layers = dict.fromkeys(x for layer in called for x in compat.parts(layer))
-        ours = set(compat.parts(self)) if layers else set()
+        layers = dict.fromkeys(x for layer in called for x in compat.layer_tree(layer))
+        ours = set(compat.layer_tree(self)) if layers else set()
         added = [loss for x in layers if x not in ours for loss in compat.added_losses(x)]
         return [*super().losses, *added]  # type: ignore[misc]
 
@@ -190,7 +190,7 @@ def _is_in(q: compat.Model, value: Any) -> bool:
     flat = tf.nest.flatten(value)
     held = [*flat, *(w for x in flat if compat.is_layer(x) for w in x.weights)]
     parts = (layer.layer for layer in q.layers if isinstance(layer, QuantizedPart))
-    metrics = (x for part in compat.parts(q) for x in compat.held_metrics(part))
+    metrics = (x for part in compat.layer_tree(q) for x in compat.held_metrics(part))
     return not {id(x) for x in (q, *q.weights, *parts, *metrics)}.isdisjoint(map(id, held))
 
 
@@ -238,7 +238,7 @@ def _wrap_step(name: str, step: Callable) -> Callable:
 
     def wrapped(q: compat.Model, data: Any, *args: Any, **kwargs: Any) -> Any:
         purpose = compat.evaluating() if name == "test_step" else nullcontext()
-        with purpose, calls_noted() as calls, compat.holding(_STEP, (q, calls)):
+        with purpose, recording_calls() as calls, compat.holding(_STEP, (q, calls)):
             logs = step.__get__(q, type(q))(data, *args, **kwargs)
         if name == "train_step":
             _update_missed_ranges(q, calls, data)
@@ -254,7 +254,7 @@ def _update_missed_ranges(q: compat.Model, calls: list[ModelCall], data: Any) ->
     A step that calls inner layers directly changes the weights without running the whole graph. The
     other ranges would then fall behind those weights.
     """
-    moved = {id(x) for call in calls if call.moves_ranges for x in compat.parts(call.layer)}
+    moved = {id(x) for call in calls if call.moves_ranges for x in compat.layer_tree(call.layer)}
     if not calls or id(q) in moved:
         return
     replay = Replay(q)
@@ -271,7 +271,7 @@ def _model_inputs(q: compat.Model, calls: list[ModelCall], data: Any) -> list[tf
         for position, x in zip(positions, tf.nest.flatten(call.inputs), strict=False):
             if tf.is_tensor(x) and (not tf.is_symbolic_tensor(x) or x.graph is graph):
                 found.setdefault(position, x)
-    structure = compat.ends(q).inputs  # type: ignore[union-attr]
+    structure = compat.graph_io(q).inputs  # type: ignore[union-attr]
     if len(found) == len(q.inputs):
         in_order = [found[position] for position in sorted(found)]
         return flat_inputs(q, tf.nest.pack_sequence_as(structure, in_order))

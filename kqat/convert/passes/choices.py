@@ -19,12 +19,12 @@ from kqat.core import compat
 from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import NARROW, WIDE
 from kqat.core.quantizers import WeightQuantizer
-from kqat.core.targets import DEVICES, LITERT, Device
+from kqat.core.targets import LITERT, TARGETS, Target
 from kqat.core.tensor_format import TensorFormat
 from kqat.ir.inlining import dependencies
 from kqat.ir.node import Call, Graph, Node, Scope
 from kqat.ir.ops import Placement
-from kqat.layers.replay import is_flat_quantized
+from kqat.layers.layer_calls import is_flat_quantized
 from kqat.scheme import Scheme
 
 # TFLite's kernels for more than 8 bits have no zero point.
@@ -44,7 +44,7 @@ class Choice:
         is_explicit: Whether the user chose the range or the quantizer of this very result.
         has_chosen_bits: Whether the user gave `bits`, for the model or for this layer.
         has_chosen_granularity: Whether the user gave `per_channel`, for the model or this layer.
-        has_own_kernel_quantizer: Whether the user or the kind of kernel dictates the kernel's
+        has_dictated_kernel_quantizer: Whether the user or the kind of kernel dictates the kernel's
             quantizer, so that the search must leave it alone.
         target: The target's name as the user gave it, or None. It is saved with the layer.
         device: The target's record. It is LiteRT's if the user named no target.
@@ -58,9 +58,9 @@ class Choice:
     is_explicit: bool
     has_chosen_bits: bool
     has_chosen_granularity: bool
-    has_own_kernel_quantizer: bool
+    has_dictated_kernel_quantizer: bool
     target: str | None
-    device: Device
+    device: Target
     override: Override
 
     @property
@@ -115,7 +115,7 @@ class Annotator:
     ) -> None:
         self.scheme, self.rules = scheme, rules
         self._given = frozenset(given)
-        self._target, self._device = target, DEVICES[target or LITERT]
+        self._target, self._device = target, TARGETS[target or LITERT]
         self.overrides: Overrides = {}
         self.appended: dict[compat.Layer, Callable[[tf.Tensor], tf.Tensor]] = {}
         self.parts: dict[compat.Layer, compat.Model] = {}
@@ -233,7 +233,7 @@ class Annotator:
             is_explicit=is_explicit,
             has_chosen_bits="bits" in given,
             has_chosen_granularity="per_channel" in given,
-            has_own_kernel_quantizer=kernel is not usual,
+            has_dictated_kernel_quantizer=kernel is not usual,
             target=self._target,
             device=self._device,
             override=override,

@@ -81,4 +81,4 @@ def _may_share(head: Choice, lookup: Choice) -> bool:
         for x in (head.kernel_quantizer, lookup.kernel_quantizer)
     )
     is_alike = _table_width(head.scheme.bits[0]) == _table_width(lookup.scheme.bits[0])
-    return is_plain and is_alike and not head.has_own_kernel_quantizer
+    return is_plain and is_alike and not head.has_dictated_kernel_quantizer

@@ -178,7 +178,7 @@ def _fold_batch_norms(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> G
 def _fuse_clamp(node: Node, alone: Alone) -> Node | None:
     """Move a ReLU or another clamp into the operator before it, if that one's kernel can clamp."""
     x = node.inputs[0] if node.op == "Clamp" else None
-    if x is None or not x.record.takes_clamp or not alone(x) or x.clamp != NO_CLAMP:
+    if x is None or not x.record.fuses_clamp or not alone(x) or x.clamp != NO_CLAMP:
         return None
     clamp = (node.attrs["low"], node.attrs["high"])
     return x.but(clamp=clamp, absorbed=(*x.absorbed, *node.scopes), bits=node.bits or x.bits)

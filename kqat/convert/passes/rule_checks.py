@@ -18,7 +18,7 @@ from kqat.core.errors import KqatError
 from kqat.ir.inlining import dependencies
 from kqat.ir.node import Graph, Node
 from kqat.ir.ops import Placement
-from kqat.layers.replay import is_flat_quantized
+from kqat.layers.layer_calls import is_flat_quantized
 from kqat.scheme import Scheme
 
 
@@ -27,8 +27,8 @@ def check_rules_matched(annotator: Annotator, graph: Graph, model: compat.Model)
     for node in graph.inputs:
         annotator.record_call(node.scope)
     paths = set(annotator.paths)
-    layers = compat.parts(model)[1:]
-    done = {id(x) for layer in layers if is_flat_quantized(layer) for x in compat.parts(layer)}
+    layers = compat.layer_tree(model)[1:]
+    done = {id(x) for layer in layers if is_flat_quantized(layer) for x in compat.layer_tree(layer)}
     paths |= {(layer.name,) for layer in layers if id(layer) not in done}
     for rule in annotator.rules:
         if not any(map(rule.matches, paths)):
@@ -44,14 +44,14 @@ def check_rules_matched(annotator: Annotator, graph: Graph, model: compat.Model)
 
 def warn_of_partial_annotation(annotator: Annotator, model: compat.Model) -> None:
     """Warn if only some layers have tfmot's annotation. tfmot would leave the rest in float."""
-    layers = compat.parts(model)[1:]
+    layers = compat.layer_tree(model)[1:]
     annotations = [x for x in layers if isinstance(x, compat.TfmotAnnotation)]
     chosen = [*annotations, *(request.layer for request in annotator.decided)]
-    covered = {id(part) for layer in chosen for part in compat.parts(layer)}
+    covered = {id(part) for layer in chosen for part in compat.layer_tree(layer)}
     others = [
         x.name
         for x in layers
-        if annotations and id(x) not in covered and len(compat.parts(x)) == 1 and x.weights
+        if annotations and id(x) not in covered and len(compat.layer_tree(x)) == 1 and x.weights
     ]
     if others:
         warnings.warn(
@@ -120,7 +120,7 @@ def _demands(request: Request, base: Scheme) -> Iterator[tuple[Hashable, str]]:
             f"'{name}' has no real-valued output of its own in the quantized model. Give the range "
             "or the quantizer to the layer that makes those values.",
         )
-    for facts in compat.weight_facts(request.layer):
+    for facts in compat.describe_weights(request.layer):
         if id(facts.variable) in settings.weights:
             yield (
                 id(facts.variable),

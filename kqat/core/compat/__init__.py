@@ -41,19 +41,19 @@ from kqat.core.compat.calling import (
     has_custom_gradient,
     holding,
     in_quantized_model,
-    is_converting,
     is_evaluating,
+    is_exporting,
     is_in_quantized_model,
     is_metric_result,
     is_taping,
     logits_of,
     mask_of,
     set_mask,
-    unconverted,
-    unless_scored,
-    untaped,
+    swap_if_loss_follows,
     wants_only_shapes,
     with_logits,
+    without_autograph,
+    without_tape,
 )
 from kqat.core.compat.copying import Copier
 from kqat.core.compat.kerases import (
@@ -84,6 +84,7 @@ from kqat.core.compat.reading import (
     children,
     deferred_losses,
     depthwise_kernel,
+    describe_weights,
     graph_io,
     handles,
     held_metrics,
@@ -94,7 +95,6 @@ from kqat.core.compat.reading import (
     path_of,
     producer,
     untracked,
-    weight_facts,
 )
 from kqat.core.compat.serialization import deserialize, register, serialize
 from kqat.core.compat.states import first_states, from_zero_states, kept_states, run_for_inference
@@ -107,7 +107,7 @@ from kqat.core.compat.subclassing import (
     set_attribute,
 )
 from kqat.core.compat.tracing import (
-    EXCLUSIVE,
+    PROCESS_LOCK,
     frozen_function,
     functions_inlined,
     in_full_precision,
@@ -125,6 +125,4 @@ from kqat.core.compat.variables import (
     new_variable,
     set_path,
 )
-from kqat.core.compat.wrappers import shadowed, tfmot_wrappers_bypassed
-
-ends, parts = graph_io, layer_tree
+from kqat.core.compat.wrappers import patch_attributes, tfmot_wrappers_bypassed

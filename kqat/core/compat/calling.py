@@ -25,7 +25,8 @@ from kqat.core.compat.tracing import is_scratch_graph
 _EVALUATING = ContextVar("evaluating", default=False)
 _MODEL_KERAS: ContextVar[Keras | None] = ContextVar("model_keras", default=None)
 _NO_REPLICA = tf.distribute.get_replica_context()
-# The attribute of a graph that lists the pending (result, replacement) pairs of `unless_scored`.
+# The attribute of a graph that lists the pending (result, replacement) pairs of
+# `swap_if_loss_follows`.
 _FOR_LOSSES = "kqat_tensors_for_losses"
 
 
@@ -49,7 +50,7 @@ def wants_only_shapes() -> bool:
     return in_symbolic_scope() and not tf.executing_eagerly()
 
 
-def untaped() -> AbstractContextManager[None]:
+def without_tape() -> AbstractContextManager[None]:
     """Return a context in which no `tf.GradientTape` records."""
     return record.stop_recording()
 
@@ -74,7 +75,7 @@ def is_in_quantized_model() -> bool:
     return _MODEL_KERAS.get() is not None
 
 
-def is_converting() -> bool:
+def is_exporting() -> bool:
     """Tell whether the graph that is being traced may become a SavedModel or a converter's file.
 
     Keras 3 traces such a graph before it starts to save, and gives no sign of it. So for a
@@ -88,12 +89,13 @@ def is_converting() -> bool:
     return _MODEL_KERAS.get() is keras and not (is_in_step or is_scratch or is_taping())
 
 
-def unless_scored(deployed: tf.Tensor, for_losses: tf.Tensor) -> tf.Tensor:
+def swap_if_loss_follows(deployed: tf.Tensor, for_losses: tf.Tensor) -> tf.Tensor:
     """Return `deployed`, to be swapped for `for_losses` if the same graph later computes a loss.
 
     Keras calls a layer alike in `evaluate` and in `predict`. When a quantized model is nested in a
     model of the user's, only what happens afterwards tells the two apart: `evaluate` asks the
-    layers for their losses. `note_scoring` then rewires the graph. This works only while tracing.
+    layers for their losses. `note_loss_computed` then rewires the graph. This works only while
+    tracing.
 
     Args:
         deployed: The output as the exported model gives it.
@@ -105,8 +107,8 @@ def unless_scored(deployed: tf.Tensor, for_losses: tf.Tensor) -> tf.Tensor:
     return result
 
 
-def note_scoring() -> None:
-    """Note that the current graph computes a loss, and make the swaps of `unless_scored`."""
+def note_loss_computed() -> None:
+    """Note that the current graph computes a loss, and make the swaps of `swap_if_loss_follows`."""
     # tf_keras also reads the list of losses to add one, and in the graphs of a SavedModel.
     if not (tf.executing_eagerly() or is_in_quantized_model() or save_context.in_save_context()):
         graph = tf.compat.v1.get_default_graph()
@@ -115,7 +117,7 @@ def note_scoring() -> None:
         setattr(graph, _FOR_LOSSES, [])
 
 
-def unconverted(hook: Callable, like: Callable | None = None) -> Callable:
+def without_autograph(hook: Callable, like: Callable | None = None) -> Callable:
     """Prepare a function to serve as a layer's `call`, such that AutoGraph does not convert it.
 
     Args:

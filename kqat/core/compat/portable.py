@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 from tf_keras.src.engine.keras_tensor import KerasTensor as LegacyKerasTensor
 
-from kqat.core.compat.calling import note_scoring
+from kqat.core.compat.calling import note_loss_computed
 from kqat.core.compat.kerases import KERASES, Keras, Layer, Variable, tf_keras
 from kqat.core.compat.reading import depthwise_kernel
 from kqat.core.compat.variables import add_variable
@@ -93,13 +93,13 @@ class DeclaredLayer(PortableLayer):
 
     def _get_own_losses(self) -> list[tf.Tensor]:
         """Give Keras 3 the losses that a call added, and note that a loss is being computed."""
-        note_scoring()
+        note_loss_computed()
         return super()._get_own_losses()
 
     @property
     def _eager_losses(self) -> list[tf.Tensor]:
         """Give tf_keras the losses that a call added, and note that a loss is being computed."""
-        note_scoring()
+        note_loss_computed()
         return tf_keras.layers.Layer._eager_losses.fget(self) if self.keras is tf_keras else []
 
     @_eager_losses.setter

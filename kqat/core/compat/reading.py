@@ -41,7 +41,7 @@ def added_losses(layer: Layer) -> list[tf.Tensor]:
     return list(layer._get_own_losses() if is_keras3(keras_of(layer)) else layer._eager_losses)
 
 
-class WeightFacts(NamedTuple):
+class WeightInfo(NamedTuple):
     """A variable, the layer that holds it, and how it is trained.
 
     Attributes:
@@ -74,7 +74,7 @@ def _legacy_regularizer(loss: Callable[[], Any]) -> tuple[Variable, Any] | None:
     return None
 
 
-def weight_facts(model: Model | None) -> Iterator[WeightFacts]:
+def describe_weights(model: Model | None) -> Iterator[WeightInfo]:
     """Describe each variable in a model or layer, at any depth. Any other value yields nothing."""
     if model is None or not is_layer(model):
         return
@@ -89,7 +89,7 @@ def weight_facts(model: Model | None) -> Iterator[WeightFacts]:
             regularizers = {id(variable): regularizer for variable, regularizer in found}
         for variable in (*learnable, *fixed):
             learns = any(variable is other for other in learnable)
-            yield WeightFacts(
+            yield WeightInfo(
                 variable,
                 layer,
                 name=variable.name.split("/")[-1].split(":")[0],

@@ -18,7 +18,7 @@ from tensorflow.python.framework.function_def_to_graph import function_def_to_gr
 
 # Held while a setting of the whole process, or a layer of the user's, is changed for a while. Two
 # threads would otherwise each put back what the other had set.
-EXCLUSIVE = threading.RLock()
+PROCESS_LOCK = threading.RLock()
 
 
 class _ScratchGraph(tf.__internal__.FuncGraph):
@@ -107,7 +107,7 @@ def same_operator(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tens
 @contextmanager
 def _process_setting(read: Callable[[], Any], write: Callable, value: Any) -> Iterator[None]:
     """Set a process-wide setting to `value` for a `with` block, and hold the lock meanwhile."""
-    with EXCLUSIVE:
+    with PROCESS_LOCK:
         before = read()
         write(value)
         try:

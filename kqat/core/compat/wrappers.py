@@ -1,7 +1,7 @@
 """Temporarily changing how the user's layers run, and restoring them afterwards.
 
-Tracing and measuring put hooks on single layers with `shadowed`. The same means lets kqat see
-through tfmot's pruning and clustering wrappers.
+Tracing and measuring put hooks on single layers with `patch_attributes`. The same means lets kqat
+see through tfmot's pruning and clustering wrappers.
 """
 
 import inspect
@@ -11,11 +11,11 @@ from typing import Any
 
 from kqat.core.compat.kerases import Layer, Model, TfmotClustering, TfmotPruning, Variable
 from kqat.core.compat.reading import layer_tree
-from kqat.core.compat.tracing import EXCLUSIVE
+from kqat.core.compat.tracing import PROCESS_LOCK
 
 
 @contextmanager
-def shadowed(hooks: Iterable[tuple[Layer, str, Callable]]) -> Iterator[None]:
+def patch_attributes(hooks: Iterable[tuple[Layer, str, Callable]]) -> Iterator[None]:
     """Override attributes of single objects for a `with` block. Their classes are not touched.
 
     The process-wide lock is held meanwhile, so that two threads do not undo each other's hooks.
@@ -24,7 +24,7 @@ def shadowed(hooks: Iterable[tuple[Layer, str, Callable]]) -> Iterator[None]:
         hooks: Triples of (object, attribute name, replacement). A replacement for a method is set
             on the instance, so it receives no `self`.
     """
-    with EXCLUSIVE, ExitStack() as undo:
+    with PROCESS_LOCK, ExitStack() as undo:
         for layer, name, hook in hooks:
             attributes: Any = vars(layer)
             if name in attributes:
@@ -43,7 +43,7 @@ def tfmot_wrappers_bypassed(model: Model) -> Iterator[None]:
     and cannot enter a subclassed model.
     """
     wrappers = [x for x in layer_tree(model) if isinstance(x, (TfmotPruning, TfmotClustering))]
-    with EXCLUSIVE, ExitStack() as undo:
+    with PROCESS_LOCK, ExitStack() as undo:
 
         def assign(variable: Variable, value: Any) -> None:
             undo.callback(variable.assign, variable.numpy())
@@ -59,7 +59,9 @@ def tfmot_wrappers_bypassed(model: Model) -> Iterator[None]:
             for name, kernel in wrapper.original_clusterable_weights.items():
                 assign(kernel, wrapper.get_weight_from_layer(name))
                 wrapper.set_weight_to_layer(name, kernel)
-        with shadowed((wrapper, "call", _inner_call(wrapper.layer)) for wrapper in wrappers):
+        with patch_attributes(
+            (wrapper, "call", _inner_call(wrapper.layer)) for wrapper in wrappers
+        ):
             yield
 
 

@@ -60,7 +60,7 @@ def ports(structure: Any) -> list[Port]:
 
 def model_ports(model: compat.Model) -> tuple[list[Port], list[Port]]:
     """Return the input ports and the output ports of a functional model, each in flat order."""
-    ends = compat.ends(model)
+    ends = compat.graph_io(model)
     assert ends is not None
     return ports(ends.inputs), ports(ends.outputs)
 
@@ -172,10 +172,10 @@ def batches(
         KqatError: If the data is empty or does not fit the inputs.
     """
     for x, _ in raw_batches(data, what, size=size, most=most):
-        yield conformed(x, inputs, what)
+        yield conform_batch(x, inputs, what)
 
 
-def conformed(x: Any, inputs: Sequence[Port], what: str) -> list[np.ndarray]:
+def conform_batch(x: Any, inputs: Sequence[Port], what: str) -> list[np.ndarray]:
     """Match one batch to a model's inputs, check it, and convert it to their types.
 
     Args:
@@ -300,7 +300,7 @@ def shapes_for(input_shape: Any, inputs: Sequence[Port]) -> list[compat.Shape]:
     """
     if input_shape is None:
         return [port.shape[1:] for port in inputs]
-    given = in_order(wrapped_shapes(input_shape), inputs, "input_shape")
+    given = in_order(shapes_as_specs(input_shape), inputs, "input_shape")
     shapes = []
     for spec, port in zip(given, inputs, strict=True):
         shapes.append(tuple(spec.shape[1:]))
@@ -312,7 +312,7 @@ def shapes_for(input_shape: Any, inputs: Sequence[Port]) -> list[compat.Shape]:
     return shapes
 
 
-def wrapped_shapes(input_shape: Any) -> Any:
+def shapes_as_specs(input_shape: Any) -> Any:
     """Turn each shape in the user's `input_shape` into a float `TensorSpec` with a batch axis.
 
     `tf.nest` treats a spec as one leaf, whereas it would take a tuple of sizes apart.
@@ -323,16 +323,16 @@ def wrapped_shapes(input_shape: Any) -> Any:
     if _is_shape(input_shape):
         return tf.TensorSpec([None, *input_shape])
     if isinstance(input_shape, Mapping):
-        return {key: wrapped_shapes(shape) for key, shape in input_shape.items()}
+        return {key: shapes_as_specs(shape) for key, shape in input_shape.items()}
     if isinstance(input_shape, (list, tuple)) and not any(map(np.isscalar, input_shape)):
-        return [wrapped_shapes(shape) for shape in input_shape]
+        return [shapes_as_specs(shape) for shape in input_shape]
     raise KqatError(
         f"input_shape={input_shape!r} is not valid. Give sizes without the batch axis, such as "
         "(32, 32, 3), or a list or dict of such shapes."
     )
 
 
-def made_up_batch(
+def random_batch(
     inputs: Sequence[Port], shapes: Sequence[Sequence[int]], size: int
 ) -> list[np.ndarray]:
     """Make a repeatable random batch, with values from 0 to 1 that suit reals, ids and masks alike.
@@ -353,7 +353,7 @@ def made_up_batch(
     ]
 
 
-def trial_batches(
+def random_batches(
     inputs: Sequence[Port], input_shape: Any, size: int
 ) -> Iterator[list[np.ndarray]]:
     """Yield random batches for the caller to try in turn, until the model runs on one.
@@ -368,4 +368,4 @@ def trial_batches(
     """
     shapes = shapes_for(input_shape, inputs)
     for guess in (32, 64, 128, 256) if any(None in shape for shape in shapes) else (0,):
-        yield made_up_batch(inputs, [[n or guess for n in shape] for shape in shapes], size)
+        yield random_batch(inputs, [[n or guess for n in shape] for shape in shapes], size)

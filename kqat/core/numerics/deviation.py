@@ -31,7 +31,7 @@ def inverse_deviation(
     return tf.math.rsqrt(tf.maximum(variance, least) if least else variance)
 
 
-def within_reach(
+def bound_factors(
     factors: tf.Tensor,
     x: tf.Tensor,
     scale: tf.Tensor,

@@ -64,7 +64,7 @@ class Histogram:
         high = centres[::-1][np.searchsorted(np.cumsum(counts[::-1]), spared, "right")]
         return widest(np.zeros(2), np.array([low, high]))
 
-    def paying_range(self, percentile: float, form: TensorFormat) -> np.ndarray:
+    def bounded_percentile_range(self, percentile: float, form: TensorFormat) -> np.ndarray:
         """Find the percentile's range, but clip no more than lowers the squared error in `form`."""
         limits = self.percentile_range(percentile)
         if np.array_equal(limits, self.limits):
@@ -75,7 +75,7 @@ class Histogram:
         """Find the range with the least squared error from clipping and rounding to `form`."""
         return self._best_range(form, np.ones_like(self.bins()[0]), 1.0)
 
-    def least_effect_range(self, form: TensorFormat, steepness: "Steepness") -> np.ndarray:
+    def least_effect_range(self, form: TensorFormat, steepness: "GradientProfile") -> np.ndarray:
         """Find the range whose error changes the model's outputs least.
 
         Args:
@@ -132,7 +132,7 @@ class Histogram:
         return np.array([lows[low], highs[high]])
 
 
-class Steepness:
+class GradientProfile:
     """The typical size of the outputs' gradient, as a function of one activation's value.
 
     A saturating function such as tanh makes the outputs flat at large values, so clipping those is

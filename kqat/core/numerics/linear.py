@@ -131,7 +131,7 @@ class Linear:
         x = np.pad(x, [(0, 0), *padding, (0, 0)]) if np.any(padding) else x
         depth = 1 if self.kind == "depthwise" else shape[-2]
         grouped = np.moveaxis(x.reshape(*x.shape[:-1], -1, depth), -2, 0)
-        spans = [window.reach for window in windows]
+        spans = [window.span for window in windows]
         found = sliding_window_view(grouped, spans, tuple(range(2, 2 + rank)))
         steps = (slice(None, None, step) for step in (1, 1, *self.strides, 1, *self.dilations))
         by_tap = np.moveaxis(found[tuple(steps)], 2 + rank, -1)
@@ -145,7 +145,7 @@ class Linear:
     def output_sizes(self, sizes: Sequence[int], shape: tf.TensorShape) -> list[int]:
         """Compute the spatial sizes of a convolution's result from its input's and its kernel's."""
         pairs = zip(self.windows(shape), sizes, strict=True)
-        return [(size + sum(w.padding(size)) - w.reach) // w.stride + 1 for w, size in pairs]
+        return [(size + sum(w.padding(size)) - w.span) // w.stride + 1 for w, size in pairs]
 
     def depth_window(self, taps: int) -> Window:
         """Describe a 3-D convolution's kernel along the depth, where it has so many taps."""

@@ -26,7 +26,7 @@ class Window(NamedTuple):
     is_padded: bool
 
     @property
-    def reach(self) -> int:
+    def span(self) -> int:
         """How many input positions lie from the first tap to the last, both included."""
         return (self.taps - 1) * self.dilation + 1
 
@@ -34,7 +34,7 @@ class Window(NamedTuple):
         """Count the zeros that pad an input before and after. Its size `depth` may be a tensor."""
         if not self.is_padded:
             return 0, 0
-        missing = (-(-depth // self.stride) - 1) * self.stride + self.reach - depth
+        missing = (-(-depth // self.stride) - 1) * self.stride + self.span - depth
         total = (missing + abs(missing)) // 2
         return total // 2, total - total // 2
 
@@ -59,8 +59,8 @@ def stacked_planes(x: tf.Tensor, window: Window, group_size: int) -> tf.Tensor:
     batch, depth, height, width, channels = sizes_of(x)
     grouped = tf.reshape(x, [batch, depth, -1, group_size])
     padded = tf.pad(grouped, [(0, 0), window.padding(depth), (0, 0), (0, 0)])
-    starts = range(0, window.reach, window.dilation)
-    taps = [padded[:, i : i + 1 - window.reach or None : window.stride] for i in starts]
+    starts = range(0, window.span, window.dilation)
+    taps = [padded[:, i : i + 1 - window.span or None : window.stride] for i in starts]
     return tf.reshape(tf.concat(taps, -1), [-1, height, width, window.taps * channels])
 
 

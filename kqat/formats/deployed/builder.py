@@ -14,7 +14,7 @@ import numpy as np
 
 from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import NO_CLAMP, Clamp, Grid, zero_point
-from kqat.core.targets import Device
+from kqat.core.targets import Target
 from kqat.core.tensor_format import TensorFormat
 from kqat.formats.deployed.content import FREE, RESHAPE, File, Operator, Subgraph, Tensor, packed
 from kqat.ir.names import Names
@@ -26,7 +26,7 @@ PROBE_SIZES = (1, 3)
 CHECKED_SIZES = (2, 4, 7, 1021)
 
 
-class Fixed(NamedTuple):
+class StaticValue(NamedTuple):
     """An operand that does not depend on the data's values, such as a weight or a shape.
 
     Attributes:
@@ -82,7 +82,7 @@ class Builder(ABC):
 
     kind_of_file: str  # how errors name the format, such as "a .tflite file"
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Target) -> None:
         self.file = File([Subgraph()])
         self.graph = self.file.main
         self.names = Names()
@@ -171,7 +171,7 @@ class Builder(ABC):
             return replace(self.like(x, "constant", open_shape=sizes), data=x.data)
         return self.reshape(x, self.like(x, "reshaped", open_shape=sizes))
 
-    def sizes(self, role: str, operand: Fixed) -> Tensor:
+    def sizes(self, role: str, operand: StaticValue) -> Tensor:
         """Make a tensor of integers, such as a target shape.
 
         It is a constant, unless it depends on the batch size. The file then computes it.
@@ -184,7 +184,7 @@ class Builder(ABC):
         slope = (large - small) // np.ptp(PROBE_SIZES)
         return self.from_batch_size(role, slope, small - slope * PROBE_SIZES[0])
 
-    def repeated(self, row: Tensor, operand: Fixed) -> Tensor:
+    def repeated(self, row: Tensor, operand: StaticValue) -> Tensor:
         """Repeat the constant `row` for each example, if `operand` has a row for each.
 
         Args:
@@ -200,14 +200,14 @@ class Builder(ABC):
         if small.shape[:1] != (1,) or small.shape[1:] != large.shape[1:] or np.any(large != small):
             raise self.batch_refusal()
         shapes = [small.shape, large.shape]
-        target = self.sizes("shape", Fixed([np.array(shape) for shape in shapes]))
+        target = self.sizes("shape", StaticValue([np.array(shape) for shape in shapes]))
         return self.broadcast(row, target, with_shapes(self.like(row, "repeated"), shapes))
 
     def zeros(self, output: Tensor) -> Tensor:
         """Fill `output`, whose first axis is the batch, with the code of zero."""
         zero = self.codes_like(output, "zero", output.codes(np.zeros(1)))
         sizes = PROBE_SIZES if output.signature else output.shape[:1]
-        shape = self.sizes("shape", Fixed([np.array([n, *output.shape[1:]]) for n in sizes]))
+        shape = self.sizes("shape", StaticValue([np.array([n, *output.shape[1:]]) for n in sizes]))
         return self.broadcast(zero, shape, output)
 
     def last_steps(self, rows: Tensor, output: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import Grid
-from kqat.formats.deployed.builder import CHECKED_SIZES, Fixed
+from kqat.formats.deployed.builder import CHECKED_SIZES, StaticValue
 from kqat.formats.deployed.content import FREE
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.ir.ops import op_named
@@ -30,7 +30,7 @@ def check_call(view: LayerView, has_free_batch: bool) -> None:
     call = view.call
     if call.site.format is not None:
         if call.site.op == "Linear":
-            kernel = call.layer.deployed(view.signals[0], call.site_index)
+            kernel = call.layer.deployed_weights(view.signals[0], call.site_index)
             _check_scales(call.name, "weights", np.asarray(kernel.grid.scale))
         _check_scales(call.name, "output", np.asarray(Grid.unpack(view.results[0][0].grid).scale))
     if has_free_batch:
@@ -84,7 +84,7 @@ def _is_linear_in_batch(view: LayerView) -> bool:
     every = replace(program, results=range(len(program.instructions)))
     weights = own.tensors() if own else []
     probes = (every([signal.values for signal in signals], weights) for signals in view.signals)
-    values = [Fixed(list(map(np.asarray, samples))) for samples in zip(*probes, strict=True)]
+    values = [StaticValue(list(map(np.asarray, samples))) for samples in zip(*probes, strict=True)]
     follows: list[bool] = []
     for step, value in zip(program.instructions, values, strict=True):
         operands = [values[position] for position in step.operands]
@@ -96,11 +96,11 @@ def _is_linear_in_batch(view: LayerView) -> bool:
     return True
 
 
-def _keeps_shape(value: Fixed) -> bool:
+def _keeps_shape(value: StaticValue) -> bool:
     return value.samples[0].shape == value.samples[-1].shape
 
 
-def _is_linear(step: Instruction, operands: list[Fixed], result: Fixed) -> bool:
+def _is_linear(step: Instruction, operands: list[StaticValue], result: StaticValue) -> bool:
     """Whether one step of a program maps its extrapolated operands to its extrapolated result."""
     if not _keeps_shape(result) or not all(map(_keeps_shape, operands)):
         # A constant with a row for each example, which `Builder.repeated` checks.

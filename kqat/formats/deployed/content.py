@@ -133,7 +133,7 @@ class Operator:
         version: TFLite's version of the operator. For one that kqat writes, this is None until the
             file is complete.
         layer: The name of the quantized model's layer that it belongs to.
-        in_island: Whether that layer is kept in float.
+        in_float_layer: Whether that layer is kept in float.
         custom: Its name, if its kind is "CUSTOM".
         source: The schema's object, for an operator that was read from a file.
         intermediates: Empty tensors that state the inner grids of a fused kernel.
@@ -145,7 +145,7 @@ class Operator:
     options: Any = None
     version: int | None = None
     layer: str = ""
-    in_island: bool = False
+    in_float_layer: bool = False
     custom: str | None = None
     source: Any = None
     intermediates: Sequence[Tensor] = ()
@@ -181,7 +181,7 @@ class Subgraph:
         undone: dict[Tensor | None, Tensor] = {}
         for operator in self.operators:
             operator.inputs = [undone.get(x, x) for x in operator.inputs]
-            if operator.kind == RESHAPE and not operator.in_island:
+            if operator.kind == RESHAPE and not operator.in_float_layer:
                 x, y = operator.tensors[0], operator.outputs[0]
                 operator.inputs[0] = origins[y] = origins.get(x, x)
                 if origins[y].open_shape == y.open_shape:
@@ -192,7 +192,7 @@ class Subgraph:
         """Drop the operators that no output depends on, except those of float layers."""
         needed, kept = set(self.outputs), []
         for operator in reversed(self.operators):
-            if operator.in_island or needed.intersection(operator.outputs):
+            if operator.in_float_layer or needed.intersection(operator.outputs):
                 needed.update(operator.tensors)
                 kept.append(operator)
         self.operators = kept[::-1]

@@ -107,7 +107,7 @@ def _count_table(title: str, counts: dict[str, int]) -> str:
     return table([title, "Count"], [[kind, str(count)] for kind, count in counts.items()])
 
 
-def described(name: str, tensor: Tensor) -> dict[str, Any]:
+def describe_port(name: str, tensor: Tensor) -> dict[str, Any]:
     """Make the entry of `Inspection.inputs` or `Inspection.outputs` for a tensor with this name.
 
     A size that depends on the batch is -1. The scale and the zero point are None if there is no

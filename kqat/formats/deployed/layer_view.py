@@ -13,11 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
-from kqat.formats.deployed.builder import Builder, Fixed, with_shapes
+from kqat.formats.deployed.builder import Builder, StaticValue, with_shapes
 from kqat.formats.deployed.content import Tensor
 from kqat.formats.deployed.slices import kept_spans
 from kqat.layers.base import Mode, Signal
-from kqat.layers.linear import IntegerWeights
+from kqat.layers.kernel_quantizer import IntegerWeights
 from kqat.layers.operator import QuantizedOperator, constant_format
 from kqat.layers.replay import LayerCall
 
@@ -77,9 +77,9 @@ class LayerView:
         source = self.call.site.program.source(index % self.count)
         return None if source is None else self.inputs[source]
 
-    def fixed(self, index: int) -> Fixed:
+    def fixed(self, index: int) -> StaticValue:
         """Return an operand that does not depend on the data, at each probed batch size."""
-        return Fixed([np.asarray(operands[index].values) for operands in self._operands])
+        return StaticValue([np.asarray(operands[index].values) for operands in self._operands])
 
     def value(self, index: int) -> Any:
         """Return a constant operand as Python numbers, for use as an operator's option.
@@ -118,19 +118,21 @@ class LayerView:
 
     def rounded_constant(self) -> Tensor:
         """Return the result of a call that only puts a constant on its grid."""
-        rounded = Fixed([self.output.codes(results[0].values) for results in self.results])
+        rounded = StaticValue([self.output.codes(results[0].values) for results in self.results])
         row = self.builder.codes_like(self.output, "constant", rounded.value)
         return self.builder.repeated(row, rounded)
 
     def spans(self) -> list[range | None]:
         """For a slice, list the positions that it keeps on each axis, or None for all of them."""
-        shape_of_x = Fixed([np.array(operands[0].values.shape) for operands in self._operands])
+        shape_of_x = StaticValue(
+            [np.array(operands[0].values.shape) for operands in self._operands]
+        )
         limits = [self.fixed(index) for index in range(1, self.count)]
         return kept_spans(self.builder, shape_of_x, limits, self.attrs)
 
     def weights(self) -> IntegerWeights:
         """Return the integer kernel and bias of a Dense or convolutional layer."""
-        return self.call.layer.integers(self.signals[0], self.call.site_index)
+        return self.call.layer.integer_weights(self.signals[0], self.call.site_index)
 
     @property
     def is_bare_head(self) -> bool:
@@ -139,7 +141,7 @@ class LayerView:
         Such a layer gets no bias in the file. Zeros for a whole vocabulary would take a large part
         of what the sharing saves.
         """
-        return self.call.layer.rounder.format.is_table and self.count == 2
+        return self.call.layer.builtin_quantizer.format.is_table and self.count == 2
 
     def results_for(self, values: np.ndarray) -> np.ndarray:
         """Apply an elementwise call to real `values`, and return the codes for a lookup table."""

@@ -15,7 +15,7 @@ import numpy as np
 from kqat.core.numerics.grid import Grid
 from kqat.core.numerics.recurrence import GATE_SCALE
 from kqat.core.targets import Storage
-from kqat.formats.deployed.builder import Builder, Fixed
+from kqat.formats.deployed.builder import Builder, StaticValue
 from kqat.formats.deployed.content import FREE, Operator, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.deployed.loops import LOOP, Loop, PlainLstm
@@ -175,7 +175,7 @@ def _initial_state(view: LayerView, operand: int, state: Tensor) -> Tensor:
     b = view.builder
     if (given := view.computed(operand)) is not None:
         return _as_state(b, given, state)
-    codes = Fixed([state.codes(values) for values in view.fixed(operand).samples])
+    codes = StaticValue([state.codes(values) for values in view.fixed(operand).samples])
     return b.repeated(b.codes_like(state, "start", codes.value), codes)
 
 
@@ -189,7 +189,7 @@ def _plain_lstm(cell: Cell, views: dict[LayerCall, LayerView]) -> PlainLstm | No
     found = []
     for view in (views[call] for call in cell.calls if call.site.op == "Linear"):
         call = view.call
-        kernel = call.layer.kernel_facts(None, call.layer.kernel_format, True)
+        kernel = call.layer.describe_kernel(None, call.layer.kernel_format, True)
         is_whole = view.builder.device.storage(kernel) == Storage(8)
         has_gate_scale = Grid.unpack(view.results[0][0].grid).scale == GATE_SCALE
         if kernel.format.per_channel or not is_whole or not has_gate_scale:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kqat.formats.deployed.builder import Builder
 from kqat.formats.deployed.content import Operator, Subgraph, Tensor
-from kqat.layers.linear import IntegerWeights
+from kqat.layers.kernel_quantizer import IntegerWeights
 
 LOOP = "LOOP"
 
@@ -48,7 +48,7 @@ class Loop:
     copies: list[dict[Tensor, Tensor]] = field(default_factory=list)
 
 
-def written_out(
+def unroll_loop(
     b: Builder, loop: Loop, states: Sequence[Tensor], sequences: Sequence[Tensor]
 ) -> tuple[Sequence[Tensor], list[list[Tensor]]]:
     """Unroll a loop: add a copy of its body for each frame, and record them in `loop.copies`.
@@ -64,7 +64,7 @@ def written_out(
     """
     steps, results = sequences[0].shape[1], []
     for step in range(steps):
-        frames = [frames_of(b, x, 1, step, 1) for x in sequences]
+        frames = [slice_frames(b, x, 1, step, 1) for x in sequences]
         known = dict(zip(loop.body.inputs, [*states, *frames], strict=True))
         for op in loop.body.operators:
             for y in op.outputs:
@@ -79,7 +79,7 @@ def written_out(
     return states, [list(frames) for frames in zip(*results, strict=True)]
 
 
-def frames_of(b: Builder, x: Tensor, axis: int, first: int, count: int) -> Tensor:
+def slice_frames(b: Builder, x: Tensor, axis: int, first: int, count: int) -> Tensor:
     """Return `count` positions of `x` along an axis, from `first`. All of them need no operator."""
     if count == x.shape[axis]:
         return x
@@ -87,7 +87,7 @@ def frames_of(b: Builder, x: Tensor, axis: int, first: int, count: int) -> Tenso
     return b.slice(x, begin, b.resized(x, "frames", {axis: count}))
 
 
-def ends_of(op: Operator) -> tuple[list[Tensor | None], list[Tensor]]:
+def loop_operands(op: Operator) -> tuple[list[Tensor | None], list[Tensor]]:
     """Split a LOOP's inputs into the initial states, with None for zero, and the sequences."""
     count = op.options.states
     return op.inputs[:count], [x for x in op.inputs[count:] if x is not None]

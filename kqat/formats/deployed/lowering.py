@@ -16,21 +16,21 @@ from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import NO_CLAMP, Grid
-from kqat.core.targets import Device
+from kqat.core.targets import Target
 from kqat.formats.deployed.builder import PROBE_SIZES, Builder, with_shapes
 from kqat.formats.deployed.checks import check_call
 from kqat.formats.deployed.content import File, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.deployed.loop_lowering import Cell, LowerCall, find_cells, lower_loop
 from kqat.formats.deployed.loops import LOOP, Loop
+from kqat.formats.deployed.streaming.clips import io_tensors
 from kqat.formats.deployed.streaming.rewrite import Streamed, Streamer
-from kqat.formats.deployed.streams import model_ends
-from kqat.formats.deployed.timing import TimeRules, Unstreamable
+from kqat.formats.deployed.streaming.timing import TimeRules, Unstreamable
 from kqat.layers.base import Mode
 from kqat.layers.replay import Key, LayerCall, Replay
 
 # The operators that leave nothing in a file: their result is their first operand.
-UNWRITTEN = (
+PASS_THROUGH_OPS = (
     *("StopGradient", "CustomGradient", "TrainingOnly", "Passthrough"),
     *("Feedback", "OnGridOf", "Dropped"),
 )
@@ -39,7 +39,7 @@ _UINT8_OFFSET = 128  # from an int8 code to the uint8 code of the same value
 _SAMPLE_CLIP = 2**7 * 3 * 5
 
 
-class Form(NamedTuple):
+class ExportSpec(NamedTuple):
     """How a file takes its inputs: the arguments of `kqat.export` that every format shares.
 
     Attributes:
@@ -89,7 +89,7 @@ class Lowered:
 
 
 def lower_model(
-    replay: Replay, form: Form, builder: Builder, lower_call: LowerCall, time_rules: TimeRules
+    replay: Replay, form: ExportSpec, builder: Builder, lower_call: LowerCall, time_rules: TimeRules
 ) -> Lowered:
     """Lower a quantized model into the builder's file, a layer call at a time.
 
@@ -123,7 +123,7 @@ def lower_model(
 
 
 def _lower_calls(
-    replay: Replay, builder: Builder, lowered: Lowered, form: Form, lower_call: LowerCall
+    replay: Replay, builder: Builder, lowered: Lowered, form: ExportSpec, lower_call: LowerCall
 ) -> None:
     """Add the inputs, the operators of every call that an output needs, and the outputs."""
     shapes, batch_size, io_dtype, _ = form
@@ -143,7 +143,7 @@ def _lower_calls(
     waiting: dict[LayerCall, LayerView] = {}  # a loop is lowered once all its calls have run
     # The results of float layers, each with the form that it takes as an integer output.
     output_forms: dict[Tensor, Tensor] = {}
-    walks = [replay.walk(feeding.made_up_batch(inputs, shapes, n), Mode.DEPLOYED) for n in sizes]
+    walks = [replay.walk(feeding.random_batch(inputs, shapes, n), Mode.DEPLOYED) for n in sizes]
     try:
         for passes in zip(*walks, strict=True):
             calls, signals, results = zip(*passes, strict=True)
@@ -228,7 +228,7 @@ def _lower_output(builder: Builder, inner: Tensor, name: str, io_dtype: str) -> 
     return inner
 
 
-def default_io_dtype(replay: Replay, device: Device) -> str:
+def default_io_dtype(replay: Replay, device: Target) -> str:
     """Choose the type of a file's inputs and outputs, when the user names none.
 
     Args:
@@ -241,7 +241,7 @@ def default_io_dtype(replay: Replay, device: Device) -> str:
     """
     unrounded: set[Key] = set()
     for call in replay.deployed_calls():
-        if call.site.only_observes or (call.op.passes_on and unrounded.intersection(call.reads)):
+        if call.site.only_observes or (call.op.only_trains and unrounded.intersection(call.reads)):
             unrounded.update(call.outputs)
     has_floats = replay.float_inputs or unrounded.intersection(replay.outputs)
     return "float32" if has_floats or replay.needs_float_ports or device.is_symmetric else "int8"
@@ -249,7 +249,7 @@ def default_io_dtype(replay: Replay, device: Device) -> str:
 
 def io_dtype_of(file: File) -> str:
     """Work out the `io_dtype` that a file was exported with, from its inputs and outputs."""
-    if any(tensor.is_float for ends in model_ends(file) for tensor in ends):
+    if any(tensor.is_float for ends in io_tensors(file) for tensor in ends):
         return "float32"
     is_shifted = (t.dtype == "uint8" and t.scale is not None for t in file.main.outputs)
     return "uint8" if any(is_shifted) else "int8"

@@ -15,7 +15,13 @@ from kqat.analysis.scoring import score
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
 from kqat.formats.deployed.content import FREE, File, Tensor
-from kqat.formats.deployed.streams import Runs, clip_outputs, model_ends, padded_groups, run_clips
+from kqat.formats.deployed.streaming.clips import (
+    Runs,
+    clip_outputs,
+    io_tensors,
+    padded_groups,
+    run_clips,
+)
 
 _DATA = "The data"  # how errors name the argument
 Arrays = list[np.ndarray]  # one for each input, or for each output
@@ -34,7 +40,7 @@ def ports_of(file: File) -> tuple[list[feeding.Port], list[feeding.Port]]:
     A tensor with a grid counts as float32. A streaming file takes and gives whole clips here, and
     its states are left out.
     """
-    inputs, outputs = model_ends(file)
+    inputs, outputs = io_tensors(file)
     input_axes: Sequence[int | None] = [None] * len(inputs)
     output_axes: Sequence[int | None] = [None] * len(outputs)
     if file.stream is not None:
@@ -142,7 +148,7 @@ class FileModel:
                 raise KqatError("There are no labels. Pass y, or a data set of (inputs, labels).")
             if needs_labels:
                 labels.append(feeding.in_order(targets, self.outputs, "The labels"))
-            arrays = feeding.conformed(batch, self.inputs, _DATA)
+            arrays = feeding.conform_batch(batch, self.inputs, _DATA)
             if is_one_stream:
                 batches.append(arrays)
             else:

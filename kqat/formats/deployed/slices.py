@@ -6,13 +6,13 @@ Every format can state such ranges, so no back end has to interpret StridedSlice
 from collections.abc import Sequence
 from typing import Any
 
-from kqat.formats.deployed.builder import CHECKED_SIZES, Builder, Fixed
+from kqat.formats.deployed.builder import CHECKED_SIZES, Builder, StaticValue
 
 _HUGE_BATCH = 2**20  # larger than any limit that a slice of the batch axis is likely to have
 
 
 def kept_spans(
-    builder: Builder, shape: Fixed, limits: Sequence[Fixed], attrs: dict[str, Any]
+    builder: Builder, shape: StaticValue, limits: Sequence[StaticValue], attrs: dict[str, Any]
 ) -> list[range | None]:
     """Work out which positions a slice keeps.
 

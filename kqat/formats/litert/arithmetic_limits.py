@@ -38,7 +38,7 @@ def check_rescaling(operators: Sequence[Operator]) -> None:
 def check_sums(file: File) -> None:
     """Raise a KqatError that names the layer, if an accumulator could overflow on some input."""
     for op in file.operators():
-        if op.in_island or op.outputs[0].scale is None:
+        if op.in_float_layer or op.outputs[0].scale is None:
             continue
         if op.kind in _KERNEL_CHANNELS and _could_overflow(op):
             raise KqatError(

@@ -32,7 +32,7 @@ def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[st
     found: dict[str, list[str]] = defaultdict(list)
     for op in expected.operators():
         twin = by_output.get(op.outputs[0].name)
-        if op.in_island:
+        if op.in_float_layer:
             continue  # the converter's names are its own, so only the results are compared
         if is_older and (counts[op.layer] > 1 or (twin and _form(twin) != _form(op))):
             continue
@@ -58,7 +58,7 @@ def compare(expected: File, actual: File) -> tuple[dict[str, list[str]], list[st
 
 def _is_own(graph: Subgraph) -> bool:
     """Whether kqat wrote a subgraph, and not the converter."""
-    return not any(operator.in_island for operator in graph.operators)
+    return not any(operator.in_float_layer for operator in graph.operators)
 
 
 def _port_names(graph: Subgraph) -> list[str]:

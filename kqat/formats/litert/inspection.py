@@ -7,9 +7,9 @@ import numpy as np
 from kqat.core.files import PathLike, expanded
 from kqat.core.targets import MICRO
 from kqat.formats.deployed.content import File
-from kqat.formats.deployed.inspection import Inspection, described, median_milliseconds
+from kqat.formats.deployed.inspection import Inspection, describe_port, median_milliseconds
 from kqat.formats.litert import arena, compression, flatbuffer, footprint, releases, targets
-from kqat.formats.litert.interpreter import Runner
+from kqat.formats.litert.running.interpreter import Runner
 
 
 def inspection(path: PathLike) -> Inspection:
@@ -26,8 +26,8 @@ def inspection(path: PathLike) -> Inspection:
         expanded(path).stat().st_size,
         dict(Counter(op.custom or op.kind for op in stored.operators()).most_common()),
         dict(Counter(tensor.dtype for tensor in tensors).most_common()),
-        list(map(described, file.input_names, file.main.inputs)),
-        list(map(described, file.output_names, file.main.outputs)),
+        list(map(describe_port, file.input_names, file.main.inputs)),
+        list(map(describe_port, file.output_names, file.main.outputs)),
         _latency(file, content),
         sum(layer["macs"] for layer in layers),
         None if targets.faults_on(file, MICRO) else arena.arena_bytes(stored),

@@ -8,18 +8,18 @@ gives each operator its version.
 
 from collections.abc import Sequence
 
-from kqat.core.targets import DEVICES, LITERT, MICRO_COMPRESSED
+from kqat.core.targets import LITERT, MICRO_COMPRESSED, TARGETS
 from kqat.formats.deployed import layer_view
 from kqat.formats.deployed.content import File, Tensor
-from kqat.formats.deployed.lowering import UNWRITTEN, Form, Lowered, lower_model
-from kqat.formats.litert.builder import Builder, Trial
-from kqat.formats.litert.islands import lower_float_layer
+from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
 from kqat.formats.litert.lowerings import kernels, loops, time_rules, workarounds
+from kqat.formats.litert.lowerings.builder import Builder, FloatLayerTest
 from kqat.formats.litert.lowerings.codes import requantized
+from kqat.formats.litert.lowerings.float_layers import lower_float_layer
 from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.formats.litert.operators import row_for, version_of
 from kqat.formats.litert.releases import least_release
-from kqat.formats.litert.targets import TARGETS
+from kqat.formats.litert.targets import RUNTIME_RULES
 from kqat.layers.replay import LayerCall, Replay
 
 
@@ -33,14 +33,14 @@ class _Builder(Builder):
         return requantized(self, x, output)
 
 
-def lower(replay: Replay, form: Form, target: str) -> tuple[Lowered, list[Trial]]:
+def lower(replay: Replay, form: ExportSpec, target: str) -> tuple[Lowered, list[FloatLayerTest]]:
     """Lower a quantized model to LiteRT's operators.
 
     Args:
         replay: The model, whose ranges have seen data.
         form: The shapes, batch size and type of the file's inputs, and whether it streams.
-        target: A key of `TARGETS`. It decides how kernels are stored and which workarounds apply.
-            Whether the target runs the result is for `check_target` to say.
+        target: A key of `RUNTIME_RULES`. It decides how kernels are stored and which workarounds
+            apply. Whether the target runs the result is for `check_target` to say.
 
     Returns:
         The file's content with its map to the model's tensors, and a test for each float layer.
@@ -48,14 +48,14 @@ def lower(replay: Replay, form: Form, target: str) -> tuple[Lowered, list[Trial]
     Raises:
         KqatError: If a layer or the scheme has no form in a `.tflite` file.
     """
-    builder = _Builder(DEVICES[target])
+    builder = _Builder(TARGETS[target])
 
     def lower_call(seen: layer_view.LayerView) -> Sequence[Tensor]:
         view = LayerView(builder, seen.call, seen.inputs, seen.signals, seen.results)
         op = view.call.site.op
         if op == "FloatLayer":
             return lower_float_layer(view)
-        if op in UNWRITTEN:
+        if op in PASS_THROUGH_OPS:
             return [view.tensor(0)]
         row = row_for(op)
         view.kind = row.kind
@@ -68,8 +68,8 @@ def lower(replay: Replay, form: Form, target: str) -> tuple[Lowered, list[Trial]
     )
     if lowered.loops:
         lowered.tidy()
-        loops.lower_loops(builder, TARGETS[target].has("WHILE"))
-    workarounds.apply_workarounds(builder, TARGETS[target].rewrites)
+        loops.lower_loops(builder, RUNTIME_RULES[target].has("WHILE"))
+    workarounds.apply_workarounds(builder, RUNTIME_RULES[target].rewrites)
     lowered.tidy()
     for operator in file.operators():
         if operator.version is None:
@@ -95,6 +95,6 @@ def _check_activations(calls: Sequence[LayerCall], builder: Builder) -> None:
 
 def target_of(file: File) -> str:
     """The target that a file names. If it names none, one that stores kernels as the file does."""
-    if file.target in TARGETS:
+    if file.target in RUNTIME_RULES:
         return file.target
     return MICRO_COMPRESSED if any(x.decoded_bits for x in file.tensors()) else LITERT

@@ -61,7 +61,7 @@ def version_of(operator: Operator) -> int:
 
 
 def _tolerance_of(operator: Operator) -> int:
-    row = None if operator.in_island else BUILTINS[operator.kind]
+    row = None if operator.in_float_layer else BUILTINS[operator.kind]
     return row.tolerance(operator) if row and row.tolerance else 1
 
 

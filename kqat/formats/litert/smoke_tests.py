@@ -12,10 +12,11 @@ import numpy as np
 from kqat.core.errors import KqatError
 from kqat.core.targets import MICRO
 from kqat.formats.deployed.content import File, Operator, Subgraph
-from kqat.formats.litert import flatbuffer, isolation
+from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.arithmetic_limits import check_rescaling
-from kqat.formats.litert.builder import Trial
-from kqat.formats.litert.islands import Unconvertible
+from kqat.formats.litert.lowerings.builder import FloatLayerTest
+from kqat.formats.litert.lowerings.float_layers import Unconvertible
+from kqat.formats.litert.running import isolation
 from kqat.formats.litert.targets import check_target
 
 _FLOAT_TOLERANCE = 1e-3  # as a share of the output's greatest magnitude
@@ -23,7 +24,7 @@ _FLOAT_TOLERANCE = 1e-3  # as a share of the output's greatest magnitude
 _MOST_SHARE_APART = 0.05
 
 
-def check_runs(file: File, content: bytes, float_tests: Sequence[Trial]) -> None:
+def check_runs(file: File, content: bytes, float_tests: Sequence[FloatLayerTest]) -> None:
     """Check that LiteRT can load and run a file, and that its float layers are right.
 
     Args:
@@ -34,7 +35,7 @@ def check_runs(file: File, content: bytes, float_tests: Sequence[Trial]) -> None
     Raises:
         KqatError: If LiteRT refuses the file or crashes. It names the layer if it can.
     """
-    check_islands(float_tests)
+    check_float_layers(float_tests)
     if any(tensor.decoded_bits for tensor in file.tensors()):
         content = flatbuffer.encode(file)
     try:
@@ -93,7 +94,7 @@ def _culprit(file: File) -> str | None:
     return None
 
 
-def check_islands(tests: Sequence[Trial]) -> None:
+def check_float_layers(tests: Sequence[FloatLayerTest]) -> None:
     """Run each float layer's converted form, and compare its results with the Keras layer's.
 
     Raises:

@@ -12,7 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.core.errors import KqatError
-from kqat.core.targets import DEVICES, LITERT, MICRO, MICRO_COMPRESSED
+from kqat.core.targets import LITERT, MICRO, MICRO_COMPRESSED, TARGETS
 from kqat.formats.deployed.content import File, Operator
 from kqat.formats.litert.lowerings import workarounds
 from kqat.formats.litert.lowerings.ranks import FEW_AXES_KINDS, MOST_AXES, with_few_axes
@@ -117,7 +117,7 @@ def _edge_tpu_faults(op: Operator) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class Target:
+class RuntimeRules:
     """A runtime's limits and workarounds. The rows in `operators.py` say which operators it has.
 
     Attributes:
@@ -153,21 +153,21 @@ _FOR_MICRO = (
     workarounds.any_as_not_all,
     workarounds.frame_as_slice,
 )
-_MICRO = Target("micro", (*_FOR_MICRO, *_EVERYWHERE), ("int2",), _micro_faults)
+_MICRO = RuntimeRules("micro", (*_FOR_MICRO, *_EVERYWHERE), ("int2",), _micro_faults)
 _FOR_EDGE_TPU = (workarounds.groups_apart, workarounds.tile_as_concatenations, *_EVERYWHERE)
 
-TARGETS = {
-    LITERT: Target(None, (*_FOR_LITERT, *_EVERYWHERE)),
+RUNTIME_RULES = {
+    LITERT: RuntimeRules(None, (*_FOR_LITERT, *_EVERYWHERE)),
     MICRO: _MICRO,
     MICRO_COMPRESSED: _MICRO,
-    "ethos-u": Target("ethos-u", _EVERYWHERE, ("float32",), _ethos_u_faults),
-    "edgetpu": Target("edgetpu", _FOR_EDGE_TPU, ("int16", "float32"), _edge_tpu_faults),
+    "ethos-u": RuntimeRules("ethos-u", _EVERYWHERE, ("float32",), _ethos_u_faults),
+    "edgetpu": RuntimeRules("edgetpu", _FOR_EDGE_TPU, ("int16", "float32"), _edge_tpu_faults),
 }
 
 
 def faults_on(file: File, name: str) -> dict[str, str]:
     """For each layer that will not run on the target `name`, the reason. Empty if all will."""
-    target, faults = TARGETS[name], {}
+    target, faults = RUNTIME_RULES[name], {}
     if target.runtime is None:
         return {}
     # A free batch is taken at its stated size, but no other size can follow the data.
@@ -191,15 +191,15 @@ def check_target(file: File, name: str, remedy: str = _ON_THE_CPU) -> None:
 
     Args:
         file: The file's content.
-        name: The target, as a key of `TARGETS`.
+        name: The target, as a key of `RUNTIME_RULES`.
         remedy: The last sentences of the error.
 
     Raises:
         KqatError: If the target needs static shapes and the file has a free batch, or if some
             layers will not run. One error names all those layers.
     """
-    if TARGETS[name].runtime and any(tensor.signature for tensor in file.main.inputs):
+    if RUNTIME_RULES[name].runtime and any(tensor.signature for tensor in file.main.inputs):
         raise KqatError(f"target='{name}' needs static shapes. Export with batch_size=1.")
     if faults := faults_on(file, name):
         lines = "".join(f"\n  '{layer}' {reason}" for layer, reason in faults.items())
-        raise KqatError(f"These layers will not run on {DEVICES[name].title}:{lines}\n{remedy}")
+        raise KqatError(f"These layers will not run on {TARGETS[name].title}:{lines}\n{remedy}")

@@ -1,6 +1,6 @@
 """The part of `kqat.verify` that is particular to `.tflite` files.
 
-`formats/deployed/verification.py` drives the check. For it, this module exports the model again and
+`formats/verification/verifier.py` drives the check. For it, this module exports the model again and
 compares the result with the file, tensor by tensor (`differences.py`). It also runs copies of the
 file whose outputs are the inner tensors, so that each layer's results can be checked.
 """
@@ -14,20 +14,20 @@ import numpy as np
 
 from kqat.core.files import PathLike
 from kqat.formats.deployed.content import File, Operator, Subgraph, Tensor
-from kqat.formats.deployed.lowering import Form, Lowered
-from kqat.formats.deployed.probing import Probes, Ticks, with_inputs
-from kqat.formats.deployed.streams import Runs, model_ends
-from kqat.formats.deployed.verification import Expected, Subject
+from kqat.formats.deployed.lowering import ExportSpec, Lowered
+from kqat.formats.deployed.streaming.clips import Runs, io_tensors
 from kqat.formats.litert import flatbuffer, footprint
 from kqat.formats.litert.differences import compare
-from kqat.formats.litert.kernel_sets import chosen_kernels, runs_on
 from kqat.formats.litert.lowering import lower, target_of
 from kqat.formats.litert.lowerings.fused_lstm import FUSED_LSTM
 from kqat.formats.litert.operators import layer_tolerance
+from kqat.formats.litert.running.kernel_sets import chosen_kernels, runs_on
+from kqat.formats.verification.probing import Probes, Ticks, prepend_inputs
+from kqat.formats.verification.verifier import FileUnderTest, FreshExport
 from kqat.layers.replay import Replay
 
 
-def subject(path: PathLike, kernels: Sequence[str] | None) -> Subject:
+def subject(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest:
     """Open a `.tflite` file for verification.
 
     Args:
@@ -43,12 +43,12 @@ def subject(path: PathLike, kernels: Sequence[str] | None) -> Subject:
     file, content = flatbuffer.read(path)
     names = chosen_kernels(kernels, file)
 
-    def expected(replay: Replay, form: Form) -> Expected:
+    def expected(replay: Replay, form: ExportSpec) -> FreshExport:
         lowered, _ = lower(replay, form, target_of(file))
         by_layer: dict[str, list[Operator]] = defaultdict(list)
         for operator in lowered.file.operators():
             by_layer[operator.layer].append(operator)
-        return Expected(
+        return FreshExport(
             lowered,
             {name: _Probes(file, lowered, name, path) for name in names},
             {layer: [op.kind for op in operators] for layer, operators in by_layer.items()},
@@ -59,7 +59,7 @@ def subject(path: PathLike, kernels: Sequence[str] | None) -> Subject:
 
     # LiteRT loads it on first use, so that a file from another model is first refused for that.
     load = functools.cache(lambda: runs_on(names[0], path, file, content))
-    return Subject(path, file, lambda runs: load()(runs), expected)
+    return FileUnderTest(path, file, lambda runs: load()(runs), expected)
 
 
 class _Probes(Probes):
@@ -83,7 +83,7 @@ class _Probes(Probes):
             probed = File([dataclasses.replace(graph, outputs=outputs), *others])
             return outputs, runs_on(kernels, path, probed, flatbuffer.encode(probed))
 
-        self._main = probe(file.main, file.main.outputs[len(model_ends(file)[1]) :])
+        self._main = probe(file.main, file.main.outputs[len(io_tensors(file)[1]) :])
         self._bodies = [probe(self._body(op), self._body(op).outputs) for op in self._loops]
 
     def _body(self, op: Operator) -> Subgraph:
@@ -103,7 +103,7 @@ class _Probes(Probes):
             for ticks in found:
                 first = [x.array() if x.data else ticks[x.name][-1] for x in op.inputs if x]
                 runs += [first, *[[None] * len(first)] * (steps - 1)]
-            results = with_inputs(runs, run(runs))
+            results = prepend_inputs(runs, run(runs))
             for index, ticks in enumerate(found):
                 own = results[index * steps : (index + 1) * steps]
                 ticks.update(_by_name([*self._body(op).inputs, *probes], own))

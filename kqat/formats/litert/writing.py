@@ -9,10 +9,10 @@ from typing import NamedTuple
 from kqat.core import compat
 from kqat.core.errors import KqatError
 from kqat.formats.deployed.content import File
-from kqat.formats.deployed.lowering import Form
+from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.litert import arithmetic_limits, compression, flatbuffer, targets
-from kqat.formats.litert.builder import Trial
 from kqat.formats.litert.lowering import lower
+from kqat.formats.litert.lowerings.builder import FloatLayerTest
 from kqat.layers.replay import Replay
 
 # A flatbuffer's offsets reach 2 GiB. A mebibyte of that is left for the graph.
@@ -27,10 +27,12 @@ class BuiltFile(NamedTuple):
 
     file: File
     content: bytes
-    float_tests: Sequence[Trial]
+    float_tests: Sequence[FloatLayerTest]
 
 
-def written(replay: Replay, form: Form, target: str, checks_target: bool = True) -> BuiltFile:
+def build_file(
+    replay: Replay, form: ExportSpec, target: str, checks_target: bool = True
+) -> BuiltFile:
     """Build a `.tflite` file in memory, without running it.
 
     Args:
@@ -66,7 +68,7 @@ def _check_integer_only(file: File) -> None:
     Other operators may only convert floats, reshape them, read their shape or compare them.
     """
     for operator in file.operators():
-        is_expected = operator.in_island or operator.kind in _WITHOUT_ARITHMETIC
+        is_expected = operator.in_float_layer or operator.kind in _WITHOUT_ARITHMETIC
         is_expected |= operator.kind in _DECISIONS and not operator.outputs[0].is_float
         if not is_expected and any(tensor.is_float for tensor in operator.tensors):
             raise KqatError(

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core import compat
-from kqat.formats.deployed.builder import Fixed
+from kqat.formats.deployed.builder import StaticValue
 from kqat.formats.deployed.content import FREE, Tensor
 from kqat.formats.onnx.float_operators import FLOAT_LOWERINGS, Traced
 from kqat.formats.onnx.lowerings import View, lookup_table
@@ -90,7 +90,7 @@ def _trace_and_lower(view: View, function: Callable[[list[Signal]], list[Any]]) 
     run = frozen.prune(frozen.inputs, wanted)
     probes = [run(*(probe[index].values for index in sources)) for probe in view.signals]
     samples = zip(wanted, *probes, strict=True)
-    values = {x.name: Fixed(list(map(np.asarray, found))) for x, *found in samples}
+    values = {x.name: StaticValue(list(map(np.asarray, found))) for x, *found in samples}
     for operation in order:
         op = Traced(b, operation, tensors, values)
         if not op.attrs.get("data_format", "NHWC").endswith("C"):

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core.numerics.linear import Linear
-from kqat.formats.deployed.builder import Fixed, with_shapes
+from kqat.formats.deployed.builder import StaticValue, with_shapes
 from kqat.formats.deployed.content import FREE, Tensor, for_kinds
 from kqat.formats.deployed.slices import kept_spans
 from kqat.formats.onnx.builder import Builder
@@ -37,7 +37,7 @@ class Traced:
     builder: Builder
     operation: tf.Operation
     tensors: Mapping[str, Tensor]
-    values: Mapping[str, Fixed]
+    values: Mapping[str, StaticValue]
 
     @property
     def kind(self) -> str:
@@ -56,7 +56,7 @@ class Traced:
     def is_computed(self, index: int) -> bool:
         return self.operation.inputs[index].name in self.tensors
 
-    def fixed(self, index: int) -> Fixed:
+    def fixed(self, index: int) -> StaticValue:
         """Return an operand at each probed batch size, and refuse one that depends on the data."""
         if self.is_computed(index):
             raise self.refusal("with sizes or weights that depend on the data")
@@ -104,7 +104,7 @@ class Traced:
         )
 
 
-def _type_of(fixed: Fixed) -> str:
+def _type_of(fixed: StaticValue) -> str:
     """Return the file's type for a value. Every float, bfloat16 included, becomes float32."""
     return "float32" if fixed.value.dtype.kind in "fV" else fixed.value.dtype.name
 
@@ -176,7 +176,7 @@ def _cut(op: Traced, x: Tensor, spans: Sequence[range | None], y: Tensor) -> Ten
 
 
 def _slice(op: Traced) -> Tensor:
-    shape = Fixed([np.array(x.shape) for x in op.values[op.operation.inputs[0].name].samples])
+    shape = StaticValue([np.array(x.shape) for x in op.values[op.operation.inputs[0].name].samples])
     spans = kept_spans(op.builder, shape, list(map(op.fixed, range(1, op.count))), op.attrs)
     return _cut(op, op.tensor(0), spans, op.result())
 

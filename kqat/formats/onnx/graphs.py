@@ -14,11 +14,11 @@ from onnx import helper
 import kqat
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.core.targets import DEVICES, TENSORRT
+from kqat.core.targets import TARGETS, TENSORRT
 from kqat.formats.deployed.content import FREE, File, Operator, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
-from kqat.formats.deployed.loops import LOOP, ends_of
-from kqat.formats.deployed.lowering import UNWRITTEN, Form, Lowered, lower_model
+from kqat.formats.deployed.loops import LOOP, loop_operands
+from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
 from kqat.formats.onnx.builder import Builder
 from kqat.formats.onnx.float_layers import lower_float_layer
 from kqat.formats.onnx.lowerings import View
@@ -46,7 +46,7 @@ class Export(NamedTuple):
     writer: Writer
 
 
-def build_model(replay: Replay, form: Form, target: str) -> Export:
+def build_model(replay: Replay, form: ExportSpec, target: str) -> Export:
     """Convert a quantized model to an ONNX model, in the lowest opset that holds its types.
 
     Args:
@@ -57,13 +57,13 @@ def build_model(replay: Replay, form: Form, target: str) -> Export:
     Raises:
         KqatError: If a layer has no form in ONNX or on the target, or the weights exceed 2 GiB.
     """
-    builder = Builder(DEVICES[target])
+    builder = Builder(TARGETS[target])
 
     def lower_call(seen: LayerView) -> Sequence[Tensor]:
         view = View(builder, seen.call, seen.inputs, seen.signals, seen.results)
         if view.kind == "FloatLayer":
             return lower_float_layer(view)
-        return [view.tensor(0) if view.kind in UNWRITTEN else LOWERINGS[view.kind](view)]
+        return [view.tensor(0) if view.kind in PASS_THROUGH_OPS else LOWERINGS[view.kind](view)]
 
     with compat.in_full_precision():
         lowered = lower_model(replay, form, builder, lower_call, TIME_RULES)
@@ -161,7 +161,7 @@ def _write_scan(w: Writer, op: Operator) -> None:
 
     States and frames pass as floats, masks included, because TensorRT's Scan takes no other type.
     """
-    (starts, sequences), body, inner = ends_of(op), op.options.body, w.for_body()
+    (starts, sequences), body, inner = loop_operands(op), op.options.body, w.for_body()
 
     def start_of(state: Tensor, given: Tensor | None) -> str:
         if given is not None:

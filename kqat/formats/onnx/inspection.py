@@ -12,7 +12,7 @@ import onnx
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike, expanded
 from kqat.formats.deployed.content import File, Operator, Tensor
-from kqat.formats.deployed.inspection import Inspection, described, median_milliseconds
+from kqat.formats.deployed.inspection import Inspection, describe_port, median_milliseconds
 from kqat.formats.onnx.reading import graphs_in, load, read_interface, read_operators
 from kqat.formats.onnx.runtime import open_session
 
@@ -66,8 +66,8 @@ def inspect_onnx(path: PathLike) -> Inspection:
         expanded(path).stat().st_size,
         dict(Counter(op.kind for op in runs).most_common()),
         dict(Counter(tensors.values()).most_common()),
-        list(map(described, file.input_names, file.main.inputs)),
-        list(map(described, file.output_names, file.main.outputs)),
+        list(map(describe_port, file.input_names, file.main.inputs)),
+        list(map(describe_port, file.output_names, file.main.outputs)),
         latency,
         sum(layer["macs"] for layer in layers),
         layers=layers,

@@ -144,7 +144,7 @@ def _transposed(w: Writer, op: Operator) -> None:
     x, y, windows = op.tensors[0], op.outputs[0], windows_of(op)
     sizes = zip(windows, x.shape[1:-1], y.shape[1:-1], strict=True)
     # How much longer the full result is than the wanted one. ONNX's `pads` cut that off.
-    excess = np.array([(old - 1) * win.stride + win.reach - new for win, old, new in sizes])
+    excess = np.array([(old - 1) * win.stride + win.span - new for win, old, new in sizes])
     cut, order = np.maximum(excess, 0), channels_first(len(x.shape))
     attrs = {
         "strides": [window.stride for window in windows],

@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from kqat.formats.deployed import receptive_fields as fields
 from kqat.formats.deployed.content import RESHAPE, Operator, for_kinds, packed
 from kqat.formats.deployed.loops import LOOP
-from kqat.formats.deployed.timing import Reach, Read, TimeRules
+from kqat.formats.deployed.streaming import receptive_fields as fields
+from kqat.formats.deployed.streaming.timing import ReceptiveField, TimeRules, Timings
 from kqat.formats.onnx import kernels, lowerings, movements, reductions
 from kqat.formats.onnx.float_layers import lower_table
 from kqat.formats.onnx.lowerings import Lowering, along_axes, direct
@@ -30,7 +30,7 @@ class Row(NamedTuple):
     """
 
     write: Callable[[Writer, Operator], None]
-    field: Callable[[Operator, Read], Reach] | None = None
+    field: Callable[[Operator, Timings], ReceptiveField] | None = None
 
 
 # The first stage: for each of kqat's operators, how a call of it becomes operators of `ROWS`.
@@ -60,36 +60,38 @@ LOWERINGS: dict[str, Lowering] = {
 }
 
 
-def _windowed(op: Operator, read: Read) -> Reach:
+def _windowed(op: Operator, read: Timings) -> ReceptiveField:
     windows = kernels.windows_of(op)
-    return fields.windowed(op, read, [x.reach for x in windows], [x.stride for x in windows])
+    return fields.windowed(op, read, [x.span for x in windows], [x.stride for x in windows])
 
 
-def _linear(op: Operator, read: Read) -> Reach:
+def _linear(op: Operator, read: Timings) -> ReceptiveField:
     kind = op.options["form"].kind
     if kind == "transposed":
-        return fields.enlargement(op, read, 0, [x.reach for x in kernels.windows_of(op)])
+        return fields.enlargement(op, read, 0, [x.span for x in kernels.windows_of(op)])
     if kind == "dense":
         return fields.dense(op, read)
     return fields.on_last_axis(op, read) if kind == "scale" else _windowed(op, read)
 
 
-def _slice(op: Operator, read: Read) -> Reach:
+def _slice(op: Operator, read: Timings) -> ReceptiveField:
     spans = [span or range(1) for span in op.options["spans"]]
     return fields.sliced(op, read, [x.start for x in spans], [x.step for x in spans])
 
 
-def _pad(op: Operator, read: Read) -> Reach:
+def _pad(op: Operator, read: Timings) -> ReceptiveField:
     fill = "mirror" if op.options["mode"] else "value" if len(op.inputs) > 1 else "zero"
     return fields.pad(op, read, op.options["paddings"], fill)
 
 
-def _resize(op: Operator, read: Read) -> Reach:
+def _resize(op: Operator, read: Timings) -> ReceptiveField:
     interpolates = op.kind == "ResizeBilinear" or op.options["align_corners"]
     return fields.enlargement(op, read, 0, [math.inf if interpolates else 1] * 2)
 
 
-def _with_options(rule: Callable[..., Reach], *names: str) -> Callable[[Operator, Read], Reach]:
+def _with_options(
+    rule: Callable[..., ReceptiveField], *names: str
+) -> Callable[[Operator, Timings], ReceptiveField]:
     """Make a rule take its further arguments from the operator's options of these names."""
     return lambda op, read: rule(op, read, *(op.options[name] for name in names))
 

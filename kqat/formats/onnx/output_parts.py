@@ -1,14 +1,14 @@
 """Finding the concatenated parts of an `.onnx` file's outputs, for `kqat.compare`.
 
 Each part is judged on its own, so that large values such as boxes cannot hide the loss of small
-ones such as scores. This module describes ONNX's nodes to `kqat.analysis.output_parts`.
+ones such as scores. This module describes ONNX's nodes to `kqat.analysis.judging.output_parts`.
 """
 
 from functools import partial
 
 import numpy as np
 
-from kqat.analysis.output_parts import Layout, Step, Values, layout_of
+from kqat.analysis.judging.output_parts import Layout, TensorOrigin, ValueKind, trace_layout
 from kqat.core.files import PathLike
 from kqat.formats.deployed.content import Tensor
 from kqat.formats.onnx.reading import load, read_operators
@@ -16,8 +16,8 @@ from kqat.formats.onnx.reading import load, read_operators
 _COPIES = ("QuantizeLinear", "DequantizeLinear", "Identity")
 # The nodes that leave each value at its position.
 _IN_PLACE = (*_COPIES, "Sigmoid", "Tanh", "Relu", "Clip", "Add", "Sub", "Mul")
-# What a node's values are, as for `Step.gives`.
-_GIVES = {**dict.fromkeys(_COPIES), "Sigmoid": Values.SIGMOID, "Softmax": Values.SOFTMAX}
+# What a node's values are, as for `TensorOrigin.gives`.
+_GIVES = {**dict.fromkeys(_COPIES), "Sigmoid": ValueKind.SIGMOID, "Softmax": ValueKind.SOFTMAX}
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
@@ -31,14 +31,14 @@ def output_layouts(path: PathLike) -> list[Layout]:
         is_dequantized = x in producers and producers[x].kind == "DequantizeLinear"
         return (producers[x].tensors[0] if is_dequantized else x).data is None
 
-    def step_for(y: Tensor) -> Step:
+    def step_for(y: Tensor) -> TensorOrigin:
         op = producers.get(y)
         if op is None:
-            return Step(y.name, y.shape)
+            return TensorOrigin(y.name, y.shape)
         operands = [x for x in op.inputs if x is not None]
         data = list(filter(is_computed, operands))
-        gives = _GIVES.get(op.kind, Values.ANY)
-        step = partial(Step, op.layer, y.shape)
+        gives = _GIVES.get(op.kind, ValueKind.ANY)
+        step = partial(TensorOrigin, op.layer, y.shape)
         if not any(x.signature or x.dtype == "unknown" for x in op.tensors):
             if op.kind == "Concat":
                 return step(operands, lambda xs: np.concatenate(xs, op.options["axis"]))
@@ -53,4 +53,4 @@ def output_layouts(path: PathLike) -> list[Layout]:
         return step(scores_classes=scores_classes, gives=gives)
 
     outputs = (by_name.get(y.name) or Tensor(y.name, (), "unknown") for y in model.graph.output)
-    return [layout_of(y.name, y, step_for) for y in outputs]
+    return [trace_layout(y.name, y, step_for) for y in outputs]

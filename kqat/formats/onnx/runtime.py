@@ -9,7 +9,7 @@ import onnx
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike
 from kqat.formats.deployed.running import FileModel
-from kqat.formats.deployed.streams import Runs, carried
+from kqat.formats.deployed.streaming.clips import Runs, carried
 from kqat.formats.onnx import require
 from kqat.formats.onnx.reading import load, read_interface
 

@@ -14,21 +14,21 @@ from onnx import numpy_helper
 
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike
-from kqat.core.targets import DEVICES, ONNX_RUNTIME
+from kqat.core.targets import ONNX_RUNTIME, TARGETS
 from kqat.formats.deployed.content import SCALE_TOLERANCE, File
-from kqat.formats.deployed.lowering import Form
-from kqat.formats.deployed.probing import Probes, Ticks
-from kqat.formats.deployed.verification import Expected, Subject
+from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.onnx.graphs import Export, build_model
 from kqat.formats.onnx.reading import graphs_in, load, read_interface
 from kqat.formats.onnx.runtime import KERNELS, open_session
+from kqat.formats.verification.probing import Probes, Ticks
+from kqat.formats.verification.verifier import FileUnderTest, FreshExport
 from kqat.layers.replay import Replay
 
 # The nodes around every operator, which the report leaves out of a layer's list.
 _AROUND = ("QuantizeLinear", "DequantizeLinear", "Identity")
 
 
-def prepare_onnx(path: PathLike, kernels: Sequence[str] | None) -> Subject:
+def prepare_onnx(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest:
     """Read an `.onnx` file for verification.
 
     Args:
@@ -46,10 +46,10 @@ def prepare_onnx(path: PathLike, kernels: Sequence[str] | None) -> Subject:
     model = load(path)
     file = read_interface(model)
 
-    def expected(replay: Replay, form: Form) -> Expected:
-        fresh = build_model(replay, form, file.target if file.target in DEVICES else ONNX_RUNTIME)
+    def expected(replay: Replay, form: ExportSpec) -> FreshExport:
+        fresh = build_model(replay, form, file.target if file.target in TARGETS else ONNX_RUNTIME)
         kinds = fresh.writer.kinds.items()
-        return Expected(
+        return FreshExport(
             fresh.lowered,
             {name: _Probes(path, model, file, fresh, name) for name in names},
             {layer: [x for x in found if x not in _AROUND] or found[:1] for layer, found in kinds},
@@ -58,7 +58,7 @@ def prepare_onnx(path: PathLike, kernels: Sequence[str] | None) -> Subject:
 
     # The session opens on first use, so that a file from another model is refused as that.
     opened = functools.cache(lambda: open_session(path, model, names[0]))
-    return Subject(path, file, lambda runs: opened()(runs), expected)
+    return FileUnderTest(path, file, lambda runs: opened()(runs), expected)
 
 
 class _Probes(Probes):

@@ -16,7 +16,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from kqat.core.numerics.grid import NO_CLAMP
-from kqat.core.targets import Device
+from kqat.core.targets import Target
 from kqat.formats.deployed.content import FREE, Operator, Tensor
 from kqat.ir.names import Names
 
@@ -97,7 +97,7 @@ class Writer:
     """
 
     opset: int
-    device: Device
+    device: Target
     names: Names
     initializers: list[onnx.TensorProto] = field(default_factory=list)
     stored: dict[Tensor, Stored] = field(default_factory=dict)

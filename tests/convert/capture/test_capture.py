@@ -43,13 +43,15 @@ def test_threads_leave_no_switch_changed_and_no_hook_behind(K):
 
     shared = chain(K, classifier(K), Slow())
     models = [shared, shared, chain(K, classifier(K), Slow())]
-    before = [set(vars(part)) for part in compat.parts(shared)]
+    before = [set(vars(part)) for part in compat.layer_tree(shared)]
     limit = sys.getrecursionlimit()
     with ThreadPoolExecutor(len(models)) as pool:
         results = list(pool.map(kqat.quantize_model, models))
     assert not tf.config.functions_run_eagerly() and sys.getrecursionlimit() == limit
     hooks = {"call", "add_loss", "add_metric"}
-    assert [set(vars(part)) & hooks for part in compat.parts(shared)] == [b & hooks for b in before]
+    assert [set(vars(part)) & hooks for part in compat.layer_tree(shared)] == [
+        b & hooks for b in before
+    ]
     for model, q in zip(models, results, strict=True):
         assert decibels(model(images()), q(images())) > 35
 

@@ -131,7 +131,7 @@ def test_tf_keras_still_asks_a_layer_for_its_outputs_by_this_name():
 
 
 def test_tf_keras_still_keeps_regularizers_where_kqat_finds_them():
-    kernel, bias = kqat.core.compat.weight_facts(compiled(tf_keras))
+    kernel, bias = kqat.core.compat.describe_weights(compiled(tf_keras))
     assert isinstance(kernel.regularizer, tf_keras.regularizers.L2) and bias.regularizer is None
 
 

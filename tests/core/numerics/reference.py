@@ -16,7 +16,7 @@ def rounded(x, scale, low, high):
     return np.floor(np.clip(x, low, high) / scale + 0.5) * scale
 
 
-def folded(kernel, bias, gamma, beta, mean, variance, epsilon):
+def folded_matrix(kernel, bias, gamma, beta, mean, variance, epsilon):
     gain = gamma / np.sqrt(variance + epsilon)
     return kernel * gain, beta + gain * (bias - mean)
 

@@ -17,7 +17,7 @@ import kqat
 from kqat.convert.conversion import convert
 from kqat.convert.original import Original
 from kqat.convert.passes.choices import Annotator
-from kqat.formats.deployed.lowering import Form
+from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.compression import with_decoders
 from kqat.formats.litert.lowering import lower
@@ -80,7 +80,7 @@ class Case(NamedTuple):
 
 def case_of(q, x, target, batch_size=1):
     replay = Replay(q)
-    lowered, _ = lower(replay, Form([x.shape[1:]], batch_size), target)
+    lowered, _ = lower(replay, ExportSpec([x.shape[1:]], batch_size), target)
     file = lowered.file
     try:
         check_target(file, target)

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 SECONDS = 10
-WORKER = runpy.run_path(str(Path(__file__).parents[3] / "kqat/formats/litert/worker.py"))
+WORKER = runpy.run_path(str(Path(__file__).parents[3] / "kqat/formats/litert/running/worker.py"))
 
 
 def plain(arrays):

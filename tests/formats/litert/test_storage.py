@@ -8,7 +8,7 @@ from support import accepts_loss, calibrated, chain, data_for, decibels, disturb
 
 import kqat
 from kqat.formats.deployed.content import packed, unpacked
-from kqat.formats.litert.interpreter import Runner
+from kqat.formats.litert.running.interpreter import Runner
 
 L = keras.layers
 

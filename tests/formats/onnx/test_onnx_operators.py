@@ -9,7 +9,7 @@ from sequence_models import STREAMS
 from support import accepts_loss, decibels, disturbed, noise, slow
 
 import kqat
-from kqat.formats.deployed.lowering import UNWRITTEN
+from kqat.formats.deployed.lowering import PASS_THROUGH_OPS
 from kqat.formats.onnx.operators import LOWERINGS
 from kqat.formats.onnx.reading import graphs_in
 from kqat.ir.ops import OPS
@@ -25,7 +25,7 @@ def assert_is_the_model(q, x, path, **options):
 
 
 def test_each_deployable_operator_has_one_lowering():
-    assert sorted([*UNWRITTEN, *LOWERINGS]) == sorted(x for x in OPS if OPS[x].is_deployable)
+    assert sorted([*PASS_THROUGH_OPS, *LOWERINGS]) == sorted(x for x in OPS if OPS[x].is_deployable)
 
 
 @pytest.mark.parametrize("name", SAMPLES)

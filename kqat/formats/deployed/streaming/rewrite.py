@@ -15,8 +15,14 @@ import numpy as np
 from kqat.core.errors import KqatError
 from kqat.formats.deployed.builder import Builder
 from kqat.formats.deployed.content import Operator, Stream, Tensor
-from kqat.formats.deployed.loops import LOOP, Loop, ends_of, frames_of, written_out
-from kqat.formats.deployed.timing import Reach, Timeline, TimeRules, Timing, Unstreamable
+from kqat.formats.deployed.loops import LOOP, Loop, loop_operands, slice_frames, unroll_loop
+from kqat.formats.deployed.streaming.timing import (
+    ReceptiveField,
+    Timeline,
+    TimeRules,
+    Timing,
+    Unstreamable,
+)
 
 
 class Streamed(NamedTuple):
@@ -72,8 +78,8 @@ class Streamer:
         for op in operators:
             b.layer, start = op.layer, len(graph.operators)
             self._add(op)
-            for added in graph.operators[start:] if op.in_island else ():
-                added.in_island = True
+            for added in graph.operators[start:] if op.in_float_layer else ():
+                added.in_float_layer = True
         clips = graph.outputs
         graph.outputs = [self._output(y) for y in clips]
         parts = self._streamed
@@ -136,13 +142,13 @@ class Streamer:
         b, (x, timing) = self.b, part
         axis, past = timing.axis, lag - timing.lag
         if past <= 0:
-            return frames_of(b, x, axis, -past, count)
+            return slice_frames(b, x, axis, -past, count)
         if (x, past) not in self._windows:
             history = b.resized(x, "history", {axis: past})
             window = b.resized(x, "window", {axis: past + x.shape[axis]})
             self._windows[x, past] = b.joined([history, x], axis, window)
-            self._states.append((history, frames_of(b, window, axis, x.shape[axis], past)))
-        return frames_of(b, self._windows[x, past], axis, 0, count)
+            self._states.append((history, slice_frames(b, window, axis, x.shape[axis], past)))
+        return slice_frames(b, self._windows[x, past], axis, 0, count)
 
     def _whole_clip(self, part: Streamed, length: int) -> Tensor:
         """Return the `length` frames that a tensor has for the clip that ends with this call."""
@@ -161,7 +167,7 @@ class Streamer:
         if field is None:
             is_one_step = op.kind == LOOP and op.outputs[0].shape[1] == self._clip == 1
             if is_one_step or (op.kind == LOOP and op.options.kept_examples):
-                self._add_loop(op, ends_of(op)[1], op.outputs)
+                self._add_loop(op, loop_operands(op)[1], op.outputs)
             else:
                 b.graph.operators.append(op)
         elif field.result is None:
@@ -180,7 +186,7 @@ class Streamer:
             return x
         return self._whole_clip(self._streamed[x], x.shape[self._streamed[x].timing.axis])
 
-    def _add_on_frames(self, op: Operator, field: Reach, outputs: list[Tensor]) -> None:
+    def _add_on_frames(self, op: Operator, field: ReceptiveField, outputs: list[Tensor]) -> None:
         """Add an operator that works on one call's frames, and on the earlier ones it reads."""
         b, y = self.b, outputs[0]
         assert field.result is not None
@@ -201,9 +207,9 @@ class Streamer:
         b, loop = self.b, op.options
         assert isinstance(loop, Loop)
         before = [b.like(state, "state") for state in loop.body.inputs[: loop.states]]
-        starts, first = ends_of(op)[0], len(self._states)
+        starts, first = loop_operands(op)[0], len(self._states)
         states = self._select_initial(before, starts) if any(starts) else before
-        after, results = written_out(b, loop, states, sequences)
+        after, results = unroll_loop(b, loop, states, sequences)
         for frames, y in zip(results, outputs, strict=True):
             b.joined(frames, 1, y)
         self._states += zip(before, after, strict=True)

@@ -15,7 +15,7 @@ import numpy as np
 
 from kqat.core.targets import MICRO
 from kqat.formats.deployed.content import File, Tensor
-from kqat.formats.deployed.streams import first_states, model_ends
+from kqat.formats.deployed.streaming.clips import initial_states, io_tensors
 from kqat.formats.litert.arena import arena_bytes
 from kqat.formats.litert.compression import DECODER, with_decoders
 from kqat.formats.litert.firmware.self_test import expected_outputs
@@ -184,9 +184,9 @@ def _add_stream_functions(source: _Source, file: File) -> None:
 
     The states cannot stay in the arena, as that reuses an input's memory during a call.
     """
-    first_input, first_output = map(len, model_ends(file))
+    first_input, first_output = map(len, io_tensors(file))
     resets, loads, stores, offset = [], [], [], 0
-    for index, codes in enumerate(first_states(file)):
+    for index, codes in enumerate(initial_states(file)):
         place, size = f"state + {offset}", codes.nbytes
         # A state of more than a byte has the zero point 0.
         resets.append(f"memset({place}, {int(codes.flat[0])}, {size});")

@@ -11,9 +11,9 @@ import numpy as np
 from kqat.core.data import feeding
 from kqat.formats.deployed.content import File, Tensor
 from kqat.formats.deployed.running import ports_of
-from kqat.formats.deployed.streams import first_states, model_ends
+from kqat.formats.deployed.streaming.clips import initial_states, io_tensors
 from kqat.formats.litert import flatbuffer
-from kqat.formats.litert.interpreter import Runner
+from kqat.formats.litert.running.interpreter import Runner
 
 # The tolerance comes from this many runs, each with this share of its input codes nudged.
 _NUDGED_RUNS, _NUDGED_SHARE = 8, 1 / 256
@@ -32,7 +32,7 @@ def input_codes(file: File, example: Any) -> list[np.ndarray]:
         An array for each of the file's inputs, in that input's shape and type. The states of a
         streaming file have their first values.
     """
-    tensors, states = model_ends(file)[0], first_states(file)
+    tensors, states = io_tensors(file)[0], initial_states(file)
     if example is not None:
         arrays = next(feeding.batches(example, ports_of(file)[0], "The example"))
         if file.stream is not None:  # its first frames

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kqat.formats.deployed.content import FREE, Tensor
-from kqat.formats.litert.builder import Builder
+from kqat.formats.litert.lowerings.builder import Builder
 
 # A factor is stored as this code, which keeps the kernels' own rescaling within their limits.
 _FACTOR_CODE = 64

@@ -10,10 +10,10 @@ from ai_edge_litert import schema_py_generated as schema
 
 from kqat.core.numerics.recurrence import GATE_SCALE
 from kqat.formats.deployed.content import Operator, Tensor
-from kqat.formats.deployed.loops import Loop, ends_of
-from kqat.formats.litert.builder import Builder
+from kqat.formats.deployed.loops import Loop, loop_operands
+from kqat.formats.litert.lowerings.builder import Builder
 from kqat.formats.litert.lowerings.codes import centred_grid
-from kqat.layers.linear import IntegerWeights
+from kqat.layers.kernel_quantizer import IntegerWeights
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _GATES = ("input", "forget", "cell", "output")
@@ -29,7 +29,7 @@ def as_fused_lstm(b: Builder, op: Operator) -> bool:
     cell state. Otherwise it adds nothing, and returns False.
     """
     loop: Loop = op.options
-    starts, (x, *others) = ends_of(op)
+    starts, (x, *others) = loop_operands(op)
     if loop.lstm is None or any(starts) or others or x.signature or len(op.outputs) != 1:
         return False
     (h, c), y = loop.body.inputs[:2], op.outputs[0]

@@ -17,12 +17,12 @@ from kqat.core.numerics.linear import Linear
 from kqat.core.numerics.volumes import Window, plane_kernel
 from kqat.core.numerics.weights import has_short_sums, sums_fit_32_bits
 from kqat.core.targets import Storage
-from kqat.formats.deployed.builder import Fixed
+from kqat.formats.deployed.builder import StaticValue
 from kqat.formats.deployed.content import FREE, Tensor
-from kqat.formats.litert.builder import Builder
+from kqat.formats.litert.lowerings.builder import Builder
 from kqat.formats.litert.lowerings.codes import centred_grid, requantized
 from kqat.formats.litert.lowerings.layer_view import LayerView
-from kqat.layers.linear import IntegerWeights
+from kqat.layers.kernel_quantizer import IntegerWeights
 
 PB_ONLY = "Export to .pb or .onnx, which hold any scheme."
 _ALL_BUT_DEPTH = 0b1101  # a STRIDED_SLICE's mask for the axes that it keeps to their end
@@ -36,8 +36,8 @@ def lower_linear(view: LayerView) -> Tensor:
     """
     b, layer = view.builder, view.call.layer
     weights = view.weights()
-    is_narrow = layer.custom is not None or layer.rounder.narrow_range
-    is_symmetric = layer.custom is not None or layer.rounder.symmetric
+    is_narrow = layer.custom is not None or layer.builtin_quantizer.narrow_range
+    is_symmetric = layer.custom is not None or layer.builtin_quantizer.symmetric
     if weights.bits > 8 or weights.zero_point.any() or not (is_narrow and is_symmetric):
         raise b.refusal(
             "TFLite's weights have at most 8 bits, and are symmetric with a narrow range. "
@@ -50,7 +50,7 @@ def lower_linear(view: LayerView) -> Tensor:
     if is_wide_dense and has_short_sums(weights.kernel, weights.bias):
         weights = weights._replace(bias=weights.bias.astype(np.int32))
 
-    description = layer.kernel_facts(x.shape[-1], layer.kernel_format, x.dtype == "int16")
+    description = layer.describe_kernel(x.shape[-1], layer.kernel_format, x.dtype == "int16")
     storage = b.device.storage(description)
     kernel, stored = weights.kernel, functools.partial(_weights, b, weights, storage)
 
@@ -137,7 +137,7 @@ def _convolve(
     if linear.kind == "transposed":
         codes, bias = stored(kernel.transpose(2, 0, 1, 3), 0)
         shapes = [np.array([r[0].values.shape[0], *output.shape[1:]]) for r in view.results]
-        operands = [b.sizes("shape", Fixed(shapes)), codes, x, bias]
+        operands = [b.sizes("shape", StaticValue(shapes)), codes, x, bias]
         b.add("TRANSPOSE_CONV", operands, output, **options)
         return
     options.update(dilationHFactor=linear.dilations[0], dilationWFactor=linear.dilations[1])
@@ -162,7 +162,7 @@ def _stacked_planes(b: Builder, x: Tensor, window: Window, group_size: int) -> T
         paddings = b.constant("paddings", [(0, 0), padding, (0, 0), (0, 0)])
         depth += sum(padding)
         grouped = b.add("PAD", [grouped, paddings], b.resized(grouped, "padded", {1: depth}))
-    span = depth - window.reach + 1
+    span = depth - window.span + 1
     count = len(range(0, span, window.stride))
 
     def tap(first: int) -> Tensor:
@@ -171,7 +171,7 @@ def _stacked_planes(b: Builder, x: Tensor, window: Window, group_size: int) -> T
         planes = b.resized(grouped, "planes", {1: count})
         return b.add("STRIDED_SLICE", [grouped, *operands], planes, endMask=_ALL_BUT_DEPTH)
 
-    stacked, *others = taps = list(map(tap, range(0, window.reach, window.dilation)))
+    stacked, *others = taps = list(map(tap, range(0, window.span, window.dilation)))
     if others:
         stacked = b.resized(stacked, "stacked", {3: window.taps * group_size})
         b.concatenate(taps, 3, stacked)

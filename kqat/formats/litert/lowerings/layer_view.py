@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
 from kqat.formats.deployed import layer_view
 from kqat.formats.deployed.content import Tensor
-from kqat.formats.litert.builder import Builder
+from kqat.formats.litert.lowerings.builder import Builder
 
 # The clamps that an operator can apply itself, as its fused activation.
 _FUSED = {

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from kqat.formats.deployed.content import Operator, Subgraph, Tensor
-from kqat.formats.deployed.loops import LOOP, Loop, ends_of, frames_of, written_out
-from kqat.formats.litert.builder import Builder
+from kqat.formats.deployed.loops import LOOP, Loop, loop_operands, slice_frames, unroll_loop
+from kqat.formats.litert.lowerings.builder import Builder
 from kqat.formats.litert.lowerings.codes import UNIT_GRID, from_unit_grid, on_unit_grid
 from kqat.formats.litert.lowerings.fused_lstm import as_fused_lstm
 
@@ -71,12 +71,12 @@ def _unrolled(b: Builder, op: Operator, last_only: Sequence[Tensor]) -> dict[Ten
 
     The results in `last_only` are not joined into sequences. It returns the last frame of each.
     """
-    starts, sequences = ends_of(op)
+    starts, sequences = loop_operands(op)
     states = [
         start or b.codes_like(state, "start", state.codes(np.zeros(state.shape)))
         for start, state in zip(starts, op.options.body.inputs, strict=False)
     ]
-    results = dict(zip(op.outputs, written_out(b, op.options, states, sequences)[1], strict=True))
+    results = dict(zip(op.outputs, unroll_loop(b, op.options, states, sequences)[1], strict=True))
     for y, frames in results.items():
         if y not in last_only:
             b.joined(frames, 1, y)
@@ -90,7 +90,7 @@ def _as_while(b: Builder, op: Operator, last_only: Sequence[Tensor]) -> dict[Ten
     the results in `last_only`, it keeps just the newest frame, and returns the tensor of each.
     """
     loop: Loop = op.options
-    (starts, sequences), step = ends_of(op), loop.body
+    (starts, sequences), step = loop_operands(op), loop.body
     states, frames = step.inputs[: loop.states], step.inputs[loop.states :]
     results = [b.resized(y, "last", {1: 1}) if y in last_only else y for y in op.outputs]
     # The variables' values before the first step.
@@ -164,4 +164,4 @@ def _shifted(b: Builder, frames: Tensor, newest: Tensor) -> Tensor:
     count = frames.shape[1] - 1
     if not count:
         return newest
-    return b.joined([frames_of(b, frames, 1, 1, count), newest], 1, b.like(frames, "shifted"))
+    return b.joined([slice_frames(b, frames, 1, 1, count), newest], 1, b.like(frames, "shifted"))

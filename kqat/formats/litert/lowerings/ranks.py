@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from kqat.formats.deployed.content import FREE, Operator, Tensor, for_kinds
-from kqat.formats.litert.builder import Builder
+from kqat.formats.litert.lowerings.builder import Builder
 
 MOST_AXES = 4
 Groups = list[list[int]]  # runs of axes, each of which becomes one

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from kqat.formats.deployed.content import FREE, Tensor
-from kqat.formats.litert.builder import Builder
 from kqat.formats.litert.lowerings import general
+from kqat.formats.litert.lowerings.builder import Builder
 from kqat.formats.litert.lowerings.codes import centred_grid
 from kqat.formats.litert.lowerings.layer_view import LayerView
 

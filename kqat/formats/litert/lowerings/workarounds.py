@@ -15,7 +15,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.formats.deployed.content import FREE, Operator, Tensor, packed
-from kqat.formats.litert.builder import Builder
+from kqat.formats.litert.lowerings.builder import Builder
 
 Workaround = Callable[[Builder, Operator], bool]
 
@@ -34,7 +34,7 @@ def apply_workarounds(b: Builder, workarounds: Sequence[Workaround]) -> None:
         with b.inside(graph):
             for op in operators:
                 b.layer = op.layer
-                if op.in_island or not workaround(b, op):
+                if op.in_float_layer or not workaround(b, op):
                     graph.operators.append(op)
 
 

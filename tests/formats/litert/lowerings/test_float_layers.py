@@ -23,7 +23,7 @@ from support import (
 )
 
 import kqat
-from kqat.formats.litert import islands
+from kqat.formats.litert.lowerings import float_layers
 
 pytestmark = forks_workers
 
@@ -66,14 +66,14 @@ def test_many_inputs_and_outputs_keep_their_order(batch_size, tmp_path):
 
 
 def test_export_checks_each_float_layer_against_the_model(monkeypatch, tmp_path):
-    def shuffled(content, in_order=islands._in_order):
+    def shuffled(content, in_order=float_layers._in_order):
         file = in_order(content)
         file.main.outputs.reverse()
         return file
 
     model, x = graph(keras, as_layer(lambda x: [x * 2, -x], "odd"), (6,)), noise(8, 6)
     q = kqat.quantize_model(model, calibration_data=x, rules=SKIP)
-    monkeypatch.setattr(islands, "_in_order", shuffled)
+    monkeypatch.setattr(float_layers, "_in_order", shuffled)
     with pytest.raises(kqat.KqatError, match=r"'odd'.*gives other results"):
         kqat.export(q, tmp_path / "q.tflite", io_dtype="float32")
 

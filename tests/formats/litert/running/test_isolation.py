@@ -5,8 +5,8 @@ import pytest
 from support import chain, noise
 
 import kqat
-from kqat.formats.litert import isolation
 from kqat.formats.litert.lowerings import activations
+from kqat.formats.litert.running import isolation
 
 L = keras.layers
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from kqat.annotate import Rule
 from kqat.convert.conversion import Conversion
 from kqat.core.errors import KqatError, NoIntegerForm
-from kqat.core.targets import check_target_name
+from kqat.core.targets import find_target
 from kqat.formats.trial_export import tflite_obstacle
 
 _Convert = Callable[[Sequence[Rule]], Conversion]
 
 
-def converted(convert: _Convert, target: str | None) -> Conversion:
+def convert_with_advice(convert: _Convert, target: str | None) -> Conversion:
     """Convert a model. If a layer has no integer form, raise an error with tested advice.
 
     Args:
@@ -41,7 +41,7 @@ def _advice(convert: _Convert, layers: Sequence[str], target: str | None) -> str
     try:
         skipped = convert([Rule(pattern, skip=True) for pattern in patterns])
         batch = skipped.original.sample
-        fault = tflite_obstacle(skipped.q, batch, check_target_name(target), tests_all=True)
+        fault = tflite_obstacle(skipped.q, batch, find_target(target), tests_all=True)
     except NoIntegerForm as error:
         if more := [name for name in error.layers if name not in layers]:
             return _advice(convert, [*layers, *more], target)

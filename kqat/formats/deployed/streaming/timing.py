@@ -36,7 +36,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Reach:
+class ReceptiveField:
     """Which frames an operator reads of its streamed operands, and when its results come.
 
     Attributes:
@@ -71,7 +71,7 @@ class Timeline:
     def __init__(self, graph: Subgraph, streamed: Sequence[Tensor], rules: "TimeRules") -> None:
         self._rules = rules.fields
         self.timings = {x: Timing(1) for x in streamed}
-        self.fields: dict[Operator, Reach] = {}
+        self.fields: dict[Operator, ReceptiveField] = {}
         self.summaries: dict[Tensor, str] = {}
         for op in graph.operators:
             self._add(op)
@@ -123,7 +123,7 @@ def check_no_lag(timing: Timing) -> None:
         raise Unstreamable(timing.cause, "needs frames from the future", CAUSAL)
 
 
-Read = dict[Tensor, Timing]  # an operator's streamed operands, with their timings
+Timings = dict[Tensor, Timing]  # an operator's streamed operands, with their timings
 
 
 class TimeRules(NamedTuple):
@@ -137,5 +137,5 @@ class TimeRules(NamedTuple):
             reshape can take its place.
     """
 
-    fields: Mapping[str, Callable[[Operator, Read], Reach]]
+    fields: Mapping[str, Callable[[Operator, Timings], ReceptiveField]]
     on_frames: Callable[[Operator, int], Operator | None]

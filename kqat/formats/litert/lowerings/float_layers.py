@@ -16,7 +16,7 @@ from kqat.core.errors import KqatError
 from kqat.formats.deployed.builder import with_shapes
 from kqat.formats.deployed.content import FREE, File, Tensor
 from kqat.formats.litert import flatbuffer
-from kqat.formats.litert.builder import Trial
+from kqat.formats.litert.lowerings.builder import FloatLayerTest
 from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.layers.base import Mode, Signal
 from kqat.layers.replay import LayerCall
@@ -45,7 +45,7 @@ def lower_float_layer(view: LayerView) -> list[Tensor]:
     pairs = zip(view.inputs, view.signals[0], strict=True)
     inputs = [x and _in_own_type(view, x, signal) for x, signal in pairs]
     shapes = [x.open_shape if x else None for x in inputs]
-    b.float_tests.append(trial_of(view.call, view.signals, shapes))
+    b.float_tests.append(convert_float_layer(view.call, view.signals, shapes))
     converted = flatbuffer.decode(b.float_tests[-1].content)
     # The small file's inputs become the model's tensors, and its other tensors get unique names.
     known = dict(zip(converted.main.inputs, filter(None, inputs), strict=True))
@@ -53,7 +53,7 @@ def lower_float_layer(view: LayerView) -> list[Tensor]:
         if tensor not in known:
             tensor.name = b.name(tensor.name.rsplit("/", 1)[-1])
     for operator in converted.operators():
-        operator.layer, operator.in_island = b.layer, True
+        operator.layer, operator.in_float_layer = b.layer, True
         operator.inputs = [known.get(x, x) for x in operator.inputs]  # type: ignore[arg-type]
         # Its subgraphs will follow the file's own, so their indices move.
         for field in flatbuffer.SUBGRAPH_FIELDS:
@@ -77,7 +77,7 @@ def _in_own_type(view: LayerView, x: Tensor, signal: Signal) -> Tensor:
     own = view.builder.like(x, "input", dtype=dtype, scale=None, zero_point=None)
     dequantizes = x.scale is not None and own.is_float
     view.builder.add("DEQUANTIZE" if dequantizes else "CAST", [x], own)
-    view.builder.file.main.operators[-1].in_island = True
+    view.builder.file.main.operators[-1].in_float_layer = True
     return own
 
 
@@ -85,9 +85,9 @@ def _type_of(signal: Signal) -> str:
     return "float32" if signal.values.dtype.is_floating else signal.values.dtype.name
 
 
-def trial_of(
+def convert_float_layer(
     call: LayerCall, probes: Sequence[Sequence[Signal]], shapes: Sequence[Sequence[int] | None]
-) -> Trial:
+) -> FloatLayerTest:
     """Convert one call of a float layer to a file of its own, and record what it must give.
 
     Args:
@@ -132,7 +132,9 @@ def trial_of(
         for _ in range(2)
     )
     is_random = any(a.tobytes() != b.tobytes() for a, b in zip(expected[0], again[0], strict=True))
-    return Trial(call.origin, file, flatbuffer.encode(file), runs, None if is_random else expected)
+    return FloatLayerTest(
+        call.origin, file, flatbuffer.encode(file), runs, None if is_random else expected
+    )
 
 
 def _in_order(content: bytes) -> File:

@@ -11,8 +11,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike
-from kqat.formats.deployed.streams import Runs
-from kqat.formats.litert.worker import in_turn, on_interpreter
+from kqat.formats.deployed.streaming.clips import Runs
+from kqat.formats.litert.running.worker import in_turn, on_interpreter
 
 KERNELS = {"xnnpack": OpResolverType.AUTO, "reference": OpResolverType.BUILTIN_REF}
 

@@ -15,8 +15,8 @@ from kqat.formats.deployed.content import File, Tensor
 from kqat.formats.deployed.loops import Loop
 from kqat.formats.deployed.lowering import Lowered
 from kqat.formats.deployed.running import in_batches
+from kqat.formats.deployed.streaming.clips import Calls, Runs, carried, run_clips
 from kqat.formats.deployed.streaming.rewrite import Streamed
-from kqat.formats.deployed.streams import Calls, Runs, carried, run_clips
 
 # By a tensor's name: its value for each of the file's batches, in the model's shape.
 Seen = dict[str, list[np.ndarray]]
@@ -107,14 +107,14 @@ class Probes(ABC):
         """Run the file. For each of its batches, list each call's inputs and then its outputs."""
 
         def recording(runs: Sequence[Sequence]) -> list[list[np.ndarray]]:
-            return with_inputs(runs, run(runs))
+            return prepend_inputs(runs, run(runs))
 
         if self._file.stream is None:
             return [[outputs] for outputs in recording(in_batches(self._file, codes))]
         return run_clips(self._file, recording, codes)
 
 
-def with_inputs(runs: Sequence[Sequence], results: list[list[np.ndarray]]) -> list[list]:
+def prepend_inputs(runs: Sequence[Sequence], results: list[list[np.ndarray]]) -> list[list]:
     """Put each run's inputs before its outputs.
 
     Args:

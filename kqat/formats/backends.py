@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kqat.analysis.output_parts import Layout
+from kqat.analysis.judging.output_parts import Layout
 from kqat.core.files import PathLike
 from kqat.core.targets import ONNX_SUFFIX
 from kqat.formats.deployed.inspection import Inspection
-from kqat.formats.deployed.lowering import Form
+from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.deployed.running import FileModel
-from kqat.formats.deployed.verification import Subject
 from kqat.formats.litert import flatbuffer
-from kqat.formats.litert.file_parts import file_layouts
 from kqat.formats.litert.inspection import inspection
-from kqat.formats.litert.runtime import TFLiteModel
+from kqat.formats.litert.output_layouts import file_layouts
+from kqat.formats.litert.running.runtime import TFLiteModel
 from kqat.formats.litert.verification import subject
+from kqat.formats.verification.verifier import FileUnderTest
 from kqat.layers.replay import Replay
 
 
@@ -36,7 +36,7 @@ class Backend(NamedTuple):
     """
 
     open: Callable[..., FileModel]
-    prepare_verification: Callable[[PathLike, Sequence[str] | None], Subject]
+    prepare_verification: Callable[[PathLike, Sequence[str] | None], FileUnderTest]
     inspect: Callable[[PathLike], Inspection]
     output_layouts: Callable[[PathLike], list[Layout]]
 
@@ -65,7 +65,7 @@ def backend_for(path: PathLike) -> Backend:
     return Backend(TFLiteModel, subject, inspection, lambda p: file_layouts(flatbuffer.read(p)[0]))
 
 
-def opened(path: PathLike, kernels: str | None = None) -> FileModel:
+def open_file(path: PathLike, kernels: str | None = None) -> FileModel:
     """Load a `.tflite` or `.onnx` file into its runtime.
 
     Args:
@@ -79,7 +79,7 @@ def opened(path: PathLike, kernels: str | None = None) -> FileModel:
     return load(path, kernels) if kernels else load(path)
 
 
-def onnx_bytes(replay: Replay, form: Form, target: str) -> bytes:
+def onnx_bytes(replay: Replay, form: ExportSpec, target: str) -> bytes:
     """Export a quantized model to ONNX, and check the result against ONNX's rules.
 
     Args:

@@ -14,7 +14,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
-from kqat.core.targets import Device
+from kqat.core.targets import Target
 from kqat.formats.deployed import builder
 from kqat.formats.deployed.content import File, Operator, Tensor, for_kinds
 
@@ -30,7 +30,7 @@ _OPTIONS_NAMES = {
 _ALWAYS_WITH_OPTIONS = ("ADD", "SUB", "MUL", "GATHER", "FULLY_CONNECTED", "L2_NORMALIZATION")
 
 
-class Trial(NamedTuple):
+class FloatLayerTest(NamedTuple):
     """A float layer as a file of its own, with the data to test it on.
 
     Attributes:
@@ -57,9 +57,9 @@ class Builder(builder.Builder):
 
     kind_of_file = "a .tflite file"
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Target) -> None:
         super().__init__(device)
-        self.float_tests: list[Trial] = []
+        self.float_tests: list[FloatLayerTest] = []
 
     def add(
         self, kind: str, inputs: Sequence[Tensor | None], output: Tensor, **options: Any

@@ -3,7 +3,7 @@
 from kqat.core.files import PathLike
 from kqat.formats.deployed.running import FileModel
 from kqat.formats.litert import flatbuffer
-from kqat.formats.litert.interpreter import litert_runs
+from kqat.formats.litert.running.interpreter import litert_runs
 
 
 class TFLiteModel(FileModel):

@@ -10,13 +10,13 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from kqat.convert.passes.choices import Choice
-from kqat.convert.passes.placement import is_embedding
+from kqat.convert.passes.embeddings import is_embedding
 from kqat.core.numerics.integer_program import IntegerProgram
 from kqat.core.tensor_format import Granularity, TensorFormat
 from kqat.ir.node import Node
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import LayerCall
-from kqat.search.flow import Flow
+from kqat.search.dataflow import Dataflow
 
 _SCALE_BYTES = 8  # of each channel: its kernel's scale and its bias's
 _ZERO_POINT_BYTES = 8  # all the kernels with as many channels share one list of these
@@ -24,7 +24,7 @@ _FINEST_FIRST = (Granularity.CHANNEL, Granularity.TENSOR)
 _UNPACKING_BYTES = 1500  # the operators and constants that a narrow table needs
 NARROW_TABLE_BITS = 4  # the one width below 8 that an embedding table can have
 
-Formats = dict[Any, TensorFormat]  # a format for each layer with weights
+WeightFormats = dict[Any, TensorFormat]  # a format for each layer with weights
 
 
 class FormatOptions:
@@ -36,7 +36,7 @@ class FormatOptions:
             matters because some targets store a kernel differently then.
     """
 
-    def __init__(self, flow: Flow, widened: Collection[LayerCall] = ()) -> None:
+    def __init__(self, flow: Dataflow, widened: Collection[LayerCall] = ()) -> None:
         self._target = flow.target
         by_layer: dict[Any, list[LayerCall]] = defaultdict(list)
         for call, node in flow.nodes.items():
@@ -58,7 +58,7 @@ class FormatOptions:
         self, layer: QuantizedLinear, node: Node, choice: Choice, is_wide: bool
     ) -> dict[TensorFormat, int]:
         """The bytes of each format that the target runs, if it saves any over a wider one."""
-        own, is_open = layer.rounder.format, not choice.has_own_kernel_quantizer
+        own, is_open = layer.builtin_quantizer.format, not choice.has_dictated_kernel_quantizer
         is_open &= layer.linear.kind != "scale"
         channels = layer.sites[0].shape[-1] or 1
         widths = self._target.widths if is_open and not choice.has_chosen_bits else (own.bits,)
@@ -68,7 +68,7 @@ class FormatOptions:
         found: dict[TensorFormat, int] = {}
         granularities = _FINEST_FIRST if is_free else (own.granularity,)
         for form in (own.resized(bits, x) for bits in widths for x in granularities):
-            kernel = layer.kernel_facts(node.inputs[0].shape[-1], form, is_wide)
+            kernel = layer.describe_kernel(node.inputs[0].shape[-1], form, is_wide)
             size = self._target.storage(kernel).bytes_for(kernel.size)
             size += _SCALE_BYTES * channels if kernel.format.per_channel else 0
             saves = all(size < n for x, n in found.items() if x.per_channel == form.per_channel)
@@ -100,16 +100,16 @@ class FormatOptions:
         return {layer for layer, sizes in self._bytes.items() if len(sizes) > 1}
 
     @property
-    def finest(self) -> Formats:
+    def finest(self) -> WeightFormats:
         """The most accurate format of each layer."""
         return {layer: next(iter(sizes)) for layer, sizes in self._bytes.items()}
 
     @property
-    def smallest(self) -> Formats:
+    def smallest(self) -> WeightFormats:
         """The format of each layer that takes the fewest bytes."""
         return {layer: min(sizes, key=sizes.__getitem__) for layer, sizes in self._bytes.items()}
 
-    def bytes_of(self, formats: Formats) -> int:
+    def bytes_of(self, formats: WeightFormats) -> int:
         """The part of the file's size that depends on the formats."""
         lists = {self._zero_points(*pair) for pair in formats.items()}
         sizes = (self._bytes[layer][form] for layer, form in formats.items())
@@ -121,7 +121,9 @@ class FormatOptions:
         has_list = isinstance(layer, QuantizedLinear) and form.per_channel
         return (layer.sites[0].shape[-1] or 0) if has_list else 0
 
-    def best_within(self, room: float, noise: Mapping[tuple[Any, TensorFormat], float]) -> Formats:
+    def best_within(
+        self, room: float, noise: Mapping[tuple[Any, TensorFormat], float]
+    ) -> WeightFormats:
         """The least noisy formats whose `bytes_of` is at most `room`, or else the smallest ones.
 
         `noise` is by layer and format. A pair that it lacks counts as 0.

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.figures import LEAST_DECIBELS
-from kqat.analysis.sensitivity import Damage, Probe, Slopes
+from kqat.analysis.judging.answers import Answers
+from kqat.analysis.judging.figures import LEAST_DECIBELS
+from kqat.analysis.sensitivity import CallGradients, ErrorShare, Probe
 from kqat.core.data import feeding
 from kqat.core.numerics.grid import NARROW, WIDE, Grid
 from kqat.core.targets import LITERT
@@ -100,7 +100,7 @@ def layer_costs(probe: Probe, answers: Answers, examples: int) -> list[LayerCost
         call: ([signal.grid for signal in signals], results[0].grid)
         for call, signals, results in probe.replay.walk(first, Mode.DEPLOYED)
     }
-    damages: dict[tuple[LayerCall, str], Damage] = defaultdict(Damage)
+    damages: dict[tuple[LayerCall, str], ErrorShare] = defaultdict(ErrorShare)
     wide: dict[LayerCall, float] = defaultdict(float)
     for count, calls in probe.slopes(answers, examples):
         for at in calls:
@@ -125,7 +125,9 @@ def layer_costs(probe: Probe, answers: Answers, examples: int) -> list[LayerCost
     return sorted(layers.values(), key=lambda layer: -layer.cost)
 
 
-def _errors(at: Slopes, input_grids: Sequence[tf.Tensor], packed: tf.Tensor) -> dict[str, Any]:
+def _errors(
+    at: CallGradients, input_grids: Sequence[tf.Tensor], packed: tf.Tensor
+) -> dict[str, Any]:
     """What a call's own rounding adds to its exact result, by cause. `packed` is its grid."""
     call, errors, unrounded = at.call, {}, at.values
     signals = [x._replace(grid=grid) for x, grid in zip(at.signals, input_grids, strict=True)]
@@ -191,7 +193,7 @@ def suggest_rules(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
 
 
 def layers_to_keep_in_float(
-    replay: Replay, layers: Sequence[LayerCost], only_ends: bool
+    replay: Replay, layers: Sequence[LayerCost], only_at_ports: bool
 ) -> list[str]:
     """Choose the few layers that most of the error comes from, to fall back to float.
 
@@ -200,8 +202,8 @@ def layers_to_keep_in_float(
     Args:
         replay: The quantized model.
         layers: Its layers' costs, from `layer_costs`.
-        only_ends: Whether to consider only the costliest layer, and only if that lies at an input
-            or an output and causes a good part of the error.
+        only_at_ports: Whether to consider only the costliest layer, and only if that lies at an
+            input or an output and causes a good part of the error.
 
     Returns:
         The layers' names, as a `Rule` takes them. There may be none.
@@ -218,7 +220,7 @@ def layers_to_keep_in_float(
             calls += [call for call in sharing if call.site.placement is Placement.SHARED]
         names = [x for call in calls for x in call.site.origins if x not in unquantized]
         is_narrow = fault.cause == WEIGHTS and _weight_bits(fault.call) < NARROW
-        if only_ends:
+        if only_at_ports:
             is_due = layer.share >= _GOOD_PART and not is_narrow
             at_ports = _layers_at_ports(replay)
             return [x for x in dict.fromkeys(names) if x in at_ports and is_due]
@@ -246,7 +248,7 @@ def _layers_at_ports(replay: Replay) -> set[str]:
 
 
 def _weight_bits(call: LayerCall) -> int:
-    return call.layer.rounder.bits if isinstance(call.layer, QuantizedLinear) else NARROW
+    return call.layer.builtin_quantizer.bits if isinstance(call.layer, QuantizedLinear) else NARROW
 
 
 def _widths(call: LayerCall) -> list[int]:
@@ -265,5 +267,5 @@ def _sharing_grid(replay: Replay, producer: LayerCall) -> list[LayerCall]:
         if keys.intersection(call.reads):
             found.append(call)
             passes = call.site.placement is Placement.SHARED or call.site.op == "Quantize"
-            keys.update(call.outputs if passes or call.op.passes_on else ())
+            keys.update(call.outputs if passes or call.op.only_trains else ())
     return [call for call in found if call.site.format is not None]

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kqat.formats.deployed.content import File
-from kqat.formats.litert import flatbuffer, worker
+from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.arena import arena_bytes
 from kqat.formats.litert.compression import with_decoders
 from kqat.formats.litert.footprint import multiply_accumulates, runs_of
+from kqat.formats.litert.running import worker
 
 _LEAST_SECONDS = 120
 _SLOWEST_MACS = 1e7  # a second: far below any kernel's, so that only a hang meets the limit

@@ -30,7 +30,7 @@ def has_gradient(function: Function, operands: Tensors) -> bool:
         return False
 
 
-def with_secants(function: Function, operands: Tensors) -> list[tf.Tensor]:
+def with_estimated_gradient(function: Function, operands: Tensors) -> list[tf.Tensor]:
     """Compute `function(operands)`, with a gradient that is estimated by central differences.
 
     The estimate is exact for a linear function of at most 16 values an example. Larger operands are

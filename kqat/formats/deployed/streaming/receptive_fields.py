@@ -14,11 +14,18 @@ from fractions import Fraction
 import numpy as np
 
 from kqat.formats.deployed.content import Operator, Tensor, packed
-from kqat.formats.deployed.loops import ends_of
-from kqat.formats.deployed.timing import CAUSAL, Reach, Read, Timing, Unstreamable, check_no_lag
+from kqat.formats.deployed.loops import loop_operands
+from kqat.formats.deployed.streaming.timing import (
+    CAUSAL,
+    ReceptiveField,
+    Timing,
+    Timings,
+    Unstreamable,
+    check_no_lag,
+)
 
 
-def _data_operand(op: Operator, read: Read, position: int = 0) -> tuple[Tensor, Timing]:
+def _data_operand(op: Operator, read: Timings, position: int = 0) -> tuple[Tensor, Timing]:
     """Return the operand that holds the data, and its timing. No other may be streamed."""
     x = op.tensors[position]
     if list(read) != [x]:
@@ -30,17 +37,17 @@ def _mixes_frames(op: Operator) -> Unstreamable:
     return Unstreamable(op.layer, "needs frames from the future")
 
 
-def _per_frame(timing: Timing, axis: int) -> Reach:
+def _per_frame(timing: Timing, axis: int) -> ReceptiveField:
     """Make the field of an operator that treats each frame on its own, with time then on `axis`.
 
     It may turn zeros into something else. So the zeros that a negative lag implies must really be
     fed to it, and its lag is at least 0.
     """
     lag = max(timing.lag, 0)
-    return Reach(replace(timing, axis=axis, lag=lag), lag)
+    return ReceptiveField(replace(timing, axis=axis, lag=lag), lag)
 
 
-def elementwise(op: Operator, read: Read, keeps_zeros: bool = False) -> Reach:
+def elementwise(op: Operator, read: Timings, keeps_zeros: bool = False) -> ReceptiveField:
     """Find the field of an operator that broadcasts its operands, and works value by value.
 
     Operands that are not streamed must be the same for every frame. `keeps_zeros` says that zeros
@@ -56,21 +63,21 @@ def elementwise(op: Operator, read: Read, keeps_zeros: bool = False) -> Reach:
         if own >= 0 and x.shape[own] > 1 and not (x.data and _is_uniform(x.array(), own)):
             reason = "has a value of its own for each position in the clip"
             raise Unstreamable(op.layer, reason)
-    return Reach(latest, latest.lag) if keeps_zeros else _per_frame(latest, axis)
+    return ReceptiveField(latest, latest.lag) if keeps_zeros else _per_frame(latest, axis)
 
 
 def _is_uniform(values: np.ndarray, axis: int) -> bool:
     return bool(np.all(values == values.take([0], axis)))
 
 
-def concatenation(op: Operator, read: Read, axis: int) -> Reach:
+def concatenation(op: Operator, read: Timings, axis: int) -> ReceptiveField:
     """Find the field of a concatenation along `axis`, which must not be time."""
     if any(axis % len(x.shape) == timing.axis for x, timing in read.items()):
         raise Unstreamable(op.layer, "joins clips one after another")
     return elementwise(op, read)
 
 
-def reshape(op: Operator, read: Read) -> Reach:
+def reshape(op: Operator, read: Timings) -> ReceptiveField:
     """Find the field of a reshape. It may stack or split frames, or flatten the whole clip."""
     (x, timing), y = _data_operand(op, read), op.outputs[0]
     before = math.prod(x.shape[: timing.axis])
@@ -78,20 +85,22 @@ def reshape(op: Operator, read: Read) -> Reach:
         if size > 1 and math.prod(y.shape[:axis]) == before:
             ratio = Fraction(size, x.shape[timing.axis])
             lag = math.ceil(Fraction(timing.lag, ratio.denominator)) * ratio.denominator
-            return Reach(Timing(axis, timing.stride / ratio, int(lag * ratio), timing.cause), lag)
+            return ReceptiveField(
+                Timing(axis, timing.stride / ratio, int(lag * ratio), timing.cause), lag
+            )
     if y.shape == (1, math.prod(x.shape)):
-        return Reach(None)
+        return ReceptiveField(None)
     raise Unstreamable(op.layer, "mixes time with other axes")
 
 
-def transpose(op: Operator, read: Read, order: Sequence[int]) -> Reach:
+def transpose(op: Operator, read: Timings, order: Sequence[int]) -> ReceptiveField:
     """Find the field of a transpose, whose `order` has the operand's axis for each result axis."""
     _, timing = _data_operand(op, read)
     axis = list(order).index(timing.axis)
-    return Reach(replace(timing, axis=axis), timing.lag)
+    return ReceptiveField(replace(timing, axis=axis), timing.lag)
 
 
-def pad(op: Operator, read: Read, paddings: np.ndarray, fill: str) -> Reach:
+def pad(op: Operator, read: Timings, paddings: np.ndarray, fill: str) -> ReceptiveField:
     """Find the field of a padding. In time, only zeros at the start are allowed.
 
     `paddings` has the shape [rank, 2]. `fill` is "zero", "value" or "mirror".
@@ -99,16 +108,22 @@ def pad(op: Operator, read: Read, paddings: np.ndarray, fill: str) -> Reach:
     _, timing = _data_operand(op, read)
     before, after = map(int, paddings[timing.axis])
     if not before and not after:
-        return Reach(timing, timing.lag) if fill == "zero" else _per_frame(timing, timing.axis)
+        return (
+            ReceptiveField(timing, timing.lag)
+            if fill == "zero"
+            else _per_frame(timing, timing.axis)
+        )
     if after or fill == "mirror":
         raise Unstreamable(op.layer, "pads the clip's end, or with frames from the future", CAUSAL)
     if fill != "zero":
         raise Unstreamable(op.layer, "pads with another value than zero, at which a state starts")
     check_no_lag(timing)
-    return Reach(replace(timing, lag=timing.lag - before), timing.lag)
+    return ReceptiveField(replace(timing, lag=timing.lag - before), timing.lag)
 
 
-def sliced(op: Operator, read: Read, firsts: Sequence[int], steps: Sequence[int]) -> Reach:
+def sliced(
+    op: Operator, read: Timings, firsts: Sequence[int], steps: Sequence[int]
+) -> ReceptiveField:
     """Find the field of a slice, from its first position and its step on each axis."""
     _, timing = _data_operand(op, read)
     first, step = int(firsts[timing.axis]), int(steps[timing.axis])
@@ -119,7 +134,7 @@ def sliced(op: Operator, read: Read, firsts: Sequence[int], steps: Sequence[int]
     return replace(field, lag=field.lag - first)
 
 
-def _sliding_window(op: Operator, timing: Timing, window: int, stride: int) -> Reach:
+def _sliding_window(op: Operator, timing: Timing, window: int, stride: int) -> ReceptiveField:
     """Make the field of a window that starts at every `stride`-th frame.
 
     Each result comes as soon as its last frame has.
@@ -127,10 +142,12 @@ def _sliding_window(op: Operator, timing: Timing, window: int, stride: int) -> R
     lag = max(math.ceil((timing.lag + window - stride) / stride), 0)
     cause = (timing.cause or op.layer) if lag else ""
     result = Timing(timing.axis, timing.stride * stride, lag, cause)
-    return Reach(result, lag * stride, window - stride)
+    return ReceptiveField(result, lag * stride, window - stride)
 
 
-def windowed(op: Operator, read: Read, spans: Sequence[int], strides: Sequence[int]) -> Reach:
+def windowed(
+    op: Operator, read: Timings, spans: Sequence[int], strides: Sequence[int]
+) -> ReceptiveField:
     """Find the field of a convolution or a pool.
 
     `spans` and `strides` are those of its window, on each axis between the batch and the channels.
@@ -147,7 +164,9 @@ def windowed(op: Operator, read: Read, spans: Sequence[int], strides: Sequence[i
     return _sliding_window(op, timing, window, stride)
 
 
-def enlargement(op: Operator, read: Read, position: int, spreads: Sequence[float]) -> Reach:
+def enlargement(
+    op: Operator, read: Timings, position: int, spreads: Sequence[float]
+) -> ReceptiveField:
     """Find the field of a resize or a transposed convolution.
 
     Each frame of the result must come from a single frame of the operand at `position`. `spreads`
@@ -161,18 +180,18 @@ def enlargement(op: Operator, read: Read, position: int, spreads: Sequence[float
     if rest or not is_apart or timing.axis == len(x.shape) - 1:
         raise Unstreamable(op.layer, "spreads each frame over its neighbours")
     lag = max(timing.lag, 0)
-    return Reach(replace(timing, stride=timing.stride / factor, lag=lag * factor), lag)
+    return ReceptiveField(replace(timing, stride=timing.stride / factor, lag=lag * factor), lag)
 
 
-def dense(op: Operator, read: Read, keeps_rank: bool = True) -> Reach:
+def dense(op: Operator, read: Timings, keeps_rank: bool = True) -> ReceptiveField:
     """Find the field of a Dense layer. Without `keeps_rank`, it flattens the leading axes."""
     x, timing = _data_operand(op, read)
     if timing.axis == len(x.shape) - 1:
-        return Reach(None)
+        return ReceptiveField(None)
     return _per_frame(timing, timing.axis if keeps_rank else 0)
 
 
-def on_last_axis(op: Operator, read: Read) -> Reach:
+def on_last_axis(op: Operator, read: Timings) -> ReceptiveField:
     """Find the field of an operator that mixes the values on the last axis, such as a softmax."""
     x, timing = _data_operand(op, read)
     if timing.axis == len(x.shape) - 1:
@@ -180,7 +199,7 @@ def on_last_axis(op: Operator, read: Read) -> Reach:
     return _per_frame(timing, timing.axis)
 
 
-def product(op: Operator, read: Read, turns_left: bool) -> Reach:
+def product(op: Operator, read: Timings, turns_left: bool) -> ReceptiveField:
     """Find the field of a batched matrix product. `turns_left` transposes its first operand."""
     if all(timing.axis < len(x.shape) - 2 for x, timing in read.items()):
         return elementwise(op, read)
@@ -189,17 +208,17 @@ def product(op: Operator, read: Read, turns_left: bool) -> Reach:
     return on_last_axis(op, read)
 
 
-def reduction(op: Operator, read: Read, reduced: Sequence[int]) -> Reach:
+def reduction(op: Operator, read: Timings, reduced: Sequence[int]) -> ReceptiveField:
     """Find the field of a reduction over the axes `reduced`. Over time, it needs the whole clip."""
     x, timing = _data_operand(op, read)
     axes = {int(axis) % len(x.shape) for axis in reduced}
     if timing.axis in axes:
-        return Reach(None)
+        return ReceptiveField(None)
     drops = len(op.outputs[0].shape) < len(x.shape)
     return _per_frame(timing, timing.axis - drops * sum(axis < timing.axis for axis in axes))
 
 
-def gather(op: Operator, read: Read, axis: int, shared: int) -> Reach:
+def gather(op: Operator, read: Timings, axis: int, shared: int) -> ReceptiveField:
     """Find the field of a gather along `axis`, with `shared` batch axes in table and indices."""
     table, indices = op.tensors[:2]
     if all(timing.axis < shared for timing in read.values()) and len(read) == 2:
@@ -212,7 +231,7 @@ def gather(op: Operator, read: Read, axis: int, shared: int) -> Reach:
     return _per_frame(timing, timing.axis + (len(indices.shape) - 1) * (timing.axis > axis))
 
 
-def rearrangement(op: Operator, read: Read, reversed_axes: Sequence[int] = ()) -> Reach:
+def rearrangement(op: Operator, read: Timings, reversed_axes: Sequence[int] = ()) -> ReceptiveField:
     """Find the field of an operator that tiles, reverses or moves axes other than time."""
     (x, timing), y = _data_operand(op, read), op.outputs[0]
     axis = timing.axis + len(y.shape) - len(x.shape)
@@ -221,9 +240,9 @@ def rearrangement(op: Operator, read: Read, reversed_axes: Sequence[int] = ()) -
     return _per_frame(timing, axis)
 
 
-def loop(op: Operator, read: Read) -> Reach:
+def loop(op: Operator, read: Timings) -> ReceptiveField:
     """Find the field of a LOOP, which must run forward over the time of a single example."""
-    sequences = ends_of(op)[1]
+    sequences = loop_operands(op)[1]
     if set(read) - set(sequences) or any(t.axis != 1 or x.shape[0] > 1 for x, t in read.items()):
         raise Unstreamable(op.layer, "runs over another axis than time")
     for timing in read.values():

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.answers import Answers
-from kqat.analysis.comparison import explained
+from kqat.analysis.comparison import explain_answers
+from kqat.analysis.judging.answers import Answers
 from kqat.analysis.reference import Reference
 from kqat.analysis.sensitivity import Probe
 from kqat.analysis.untrained import SHALLOW, untrained_depth
@@ -28,12 +28,12 @@ from kqat.core.numerics.grid import NARROW, Grid
 from kqat.core.numerics.histogram import Histogram
 from kqat.formats.deployed.content import FREE, LOWERING_VERSION, File, Tensor
 from kqat.formats.deployed.loop_lowering import Cell
-from kqat.formats.deployed.lowering import Form, Lowered, io_dtype_of
-from kqat.formats.deployed.probing import Probes, Seen
-from kqat.formats.deployed.report import Report
+from kqat.formats.deployed.lowering import ExportSpec, Lowered, io_dtype_of
 from kqat.formats.deployed.running import outputs_by_run, ports_of
-from kqat.formats.deployed.streams import Runs, model_ends, padded_groups
+from kqat.formats.deployed.streaming.clips import Runs, io_tensors, padded_groups
 from kqat.formats.verification.findings import LayerFindings
+from kqat.formats.verification.probing import Probes, Seen
+from kqat.formats.verification.report import Report
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
@@ -47,7 +47,7 @@ _BEYOND_ANY_TOLERANCE = 2**16  # the steps that an error of 1 counts as, in ids 
 
 
 @dataclasses.dataclass
-class Expected:
+class FreshExport:
     """A fresh export of the model, and how the file under test differs from it.
 
     Attributes:
@@ -70,7 +70,7 @@ class Expected:
     fused: Collection[str] = ()
 
 
-class Subject(NamedTuple):
+class FileUnderTest(NamedTuple):
     """A file to verify, with the functions that its back end supplies.
 
     Attributes:
@@ -83,10 +83,10 @@ class Subject(NamedTuple):
     path: PathLike
     file: File
     runs: Runs
-    expected: Callable[[Replay, Form], Expected]
+    expected: Callable[[Replay, ExportSpec], FreshExport]
 
 
-def verify_file(replay: Replay, subject: Subject, data: Any, reference: Any) -> Report:
+def verify_file(replay: Replay, subject: FileUnderTest, data: Any, reference: Any) -> Report:
     """Compare a file with the quantized model, on all of the data.
 
     Args:
@@ -121,10 +121,10 @@ class _Verifier:
         probes: For each set of kernels, finds the file's values of those tensors.
     """
 
-    def __init__(self, replay: Replay, subject: Subject, reference: Any) -> None:
+    def __init__(self, replay: Replay, subject: FileUnderTest, reference: Any) -> None:
         self.replay, self._subject = replay, subject
         self._answers, self._data = Answers(), Probe(replay, Sample(_SAMPLE_SIZE))
-        nesting = compat.ends(replay.model).inputs  # type: ignore[union-attr]
+        nesting = compat.graph_io(replay.model).inputs  # type: ignore[union-attr]
         self._reference = (
             None if reference is None else Reference(reference, nesting, len(replay.outputs))
         )
@@ -139,10 +139,12 @@ class _Verifier:
         self.report = Report(os.fspath(subject.path), list(self.findings.values()), problems)
         self._agreed = self._choices = 0  # the counts behind the top-1 agreement
 
-    def _pair_with(self, shapes: Sequence[compat.Shape]) -> Expected:
+    def _pair_with(self, shapes: Sequence[compat.Shape]) -> FreshExport:
         """Export the model as the file was, for these input shapes, and note its tensors."""
         file, size = self.file, self.file.main.inputs[0].open_shape[0]
-        form = Form(shapes, None if size == FREE else size, io_dtype_of(file), bool(file.stream))
+        form = ExportSpec(
+            shapes, None if size == FREE else size, io_dtype_of(file), bool(file.stream)
+        )
         expected = self._subject.expected(self.replay, form)
         lowered, self.probes, self._shapes = expected.lowered, expected.probes, shapes
         differs = expected.file_problems or any(expected.mismatches.values())
@@ -172,7 +174,7 @@ class _Verifier:
             for p, t in zip(ours[0], theirs[0], strict=True)
         ]
 
-    def _blank_findings(self, expected: Expected) -> dict[LayerCall, LayerFindings]:
+    def _blank_findings(self, expected: FreshExport) -> dict[LayerCall, LayerFindings]:
         """Make an entry for each call that leaves an operator or a grid in the file.
 
         Each entry takes its layer's mismatches out of `expected`.
@@ -186,7 +188,7 @@ class _Verifier:
                 findings[call] = LayerFindings(
                     call.name,
                     operators,
-                    weight_bits=call.layer.rounder.bits if is_linear else None,
+                    weight_bits=call.layer.builtin_quantizer.bits if is_linear else None,
                     allowed_steps=expected.tolerances.get(call.name, 1),
                     mismatches=expected.mismatches.pop(call.name, []),
                     histogram=Histogram() if call.grid is not None else None,
@@ -246,7 +248,7 @@ class _Verifier:
         """Judge how well the file keeps the answers, and return the complete report."""
         answers, reference, data = self._answers, self._reference, self._data
         has_drifted = not answers.ok and reference is not None and reference.differs_from(data)
-        self.report.answers = explained("the file", answers, data, has_drifted, _BLAME_VALUES)
+        self.report.answers = explain_answers("the file", answers, data, has_drifted, _BLAME_VALUES)
         self.report.has_reference = reference is not None
         self.report.has_other_lowering = self._has_other_lowering
         self.report.only_warns = self._may_differ_from_unrounded()
@@ -283,7 +285,7 @@ class _Verifier:
         for call in cell.lead:
             values[call.outputs[0]] = call.run(signals_of(call), Mode.DEPLOYED)[0].values
         signals = signals_of(cell.first)
-        previous = loop.previous_given(signals, tf.constant(y.real(made)))
+        previous = loop.states_given(signals, tf.constant(y.real(made)))
         ours = loop.run_inner([*signals, *previous], Mode.DEPLOYED)[loop.wiring.feedbacks[0]]
         self.findings[cell.first].count(kernels, _distance(y.codes(ours.values), made, y))
         if kernels == next(iter(self.probes)):  # each value counts once
@@ -322,7 +324,7 @@ class _Verifier:
         found = []
         report, runs = self.report, outputs_by_run(self.file, self._subject.runs, codes)
         report.examples += count
-        tensors = model_ends(self.file)[1]
+        tensors = io_tensors(self.file)[1]
         outputs = zip(self.replay.outputs, tensors, ours, zip(*runs, strict=True), strict=True)
         for key, tensor, expected, parts in outputs:
             actual = tensor.real(np.concatenate([np.atleast_1d(part) for part in parts]))

@@ -25,7 +25,7 @@ from kqat.layers.replay import Key, Replay
 _MOVING = ("ConcatV2", "Transpose", "StridedSlice", "Slice", "ReverseV2")
 
 
-class Values(Enum):
+class ValueKind(Enum):
     """Whether values are probabilities, and of which sort."""
 
     ANY = 0
@@ -33,11 +33,11 @@ class Values(Enum):
     SOFTMAX = 2
 
 
-_PROBABILITIES = {"Sigmoid": Values.SIGMOID, "Softmax": Values.SOFTMAX}
+_PROBABILITIES = {"Sigmoid": ValueKind.SIGMOID, "Softmax": ValueKind.SOFTMAX}
 
 
 @dataclass(frozen=True)
-class Step:
+class TensorOrigin:
     """How one tensor is made, as far as that says where its values come from.
 
     Attributes:
@@ -54,7 +54,7 @@ class Step:
     sources: Sequence[Any] = ()
     arrange: Callable[[list[np.ndarray]], np.ndarray] = lambda arrays: arrays[0]
     scores_classes: bool = False
-    gives: Values | None = None
+    gives: ValueKind | None = None
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,14 @@ class Layout:
     name: str
     parts: dict[str, np.ndarray]
     has_classes: bool = False
-    values: dict[str | None, Values] = field(default_factory=dict)
+    values: dict[str | None, ValueKind] = field(default_factory=dict)
 
-    def values_of(self, part: str | None) -> Values:
+    def values_of(self, part: str | None) -> ValueKind:
         """The sort of a part's values, or with None of the whole output's. A mix counts as ANY."""
-        return self.values.get(part, Values.ANY)
+        return self.values.get(part, ValueKind.ANY)
 
 
-def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> Layout:
+def trace_layout(name: str, output: Hashable, step_for: Callable[[Any], TensorOrigin]) -> Layout:
     """Follow an output back through the operators that only move values about.
 
     Each tensor where that ends is filled with a label. The labels are then moved forward as the
@@ -93,7 +93,7 @@ def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> L
     Returns:
         The output's parts, and what their values are.
     """
-    steps: dict[Any, Step] = {}
+    steps: dict[Any, TensorOrigin] = {}
 
     def sources(tensor: Any) -> Sequence[Any]:
         return steps.setdefault(tensor, step_for(tensor)).sources
@@ -110,7 +110,7 @@ def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> L
         if step.sources and step.gives is None:
             sorts[tensor] = step.arrange([sorts[source] for source in step.sources])
         else:
-            sorts[tensor] = np.full(step.shape, (step.gives or Values.ANY).value, "float32")
+            sorts[tensor] = np.full(step.shape, (step.gives or ValueKind.ANY).value, "float32")
     first: Any = labels[output][0] if labels[output].ndim > 1 else np.zeros(())
     parts = {layer: first == label for layer, label in names.items() if np.any(first == label)}
     leaves = [step for step in steps.values() if not step.sources]
@@ -118,7 +118,7 @@ def layout_of(name: str, output: Hashable, step_for: Callable[[Any], Step]) -> L
     parts = parts if len(parts) > 1 else {}
     found: dict[str | None, np.ndarray] = {None: sorts[output]}
     found |= {layer: sorts[output][0][where] for layer, where in parts.items()}
-    values = {part: Values(x.flat[0]) for part, x in found.items() if len(np.unique(x)) == 1}
+    values = {part: ValueKind(x.flat[0]) for part, x in found.items() if len(np.unique(x)) == 1}
     return Layout(name, parts, has_classes and first.shape[-1] > 1, values)
 
 
@@ -126,10 +126,10 @@ def layouts(replay: Replay, shapes: dict[Key, tf.TensorSpec]) -> list[Layout]:
     """Describe each output of a quantized model. `shapes` has each tensor's spec for one batch."""
     producers = {key: call for call in replay.calls for key in call.outputs}
 
-    def step_for(key: Key) -> Step:
+    def step_for(key: Key) -> TensorOrigin:
         call, shape = producers.get(key), tuple(shapes[key].shape)
         if call is None:
-            return Step("input", shape)
+            return TensorOrigin("input", shape)
         op, site = call.op, call.site
         reals = [x for x in dict.fromkeys(call.reads) if shapes[x].dtype.is_floating]
         if site.op in _MOVING or op.only_reshapes:
@@ -144,15 +144,17 @@ def layouts(replay: Replay, shapes: dict[Key, tf.TensorSpec]) -> list[Layout]:
                     signals = [Signal(tf.convert_to_tensor(x), no_grid()) for x in values]
                     return call.run(signals, Mode.FLOAT)[0].values.numpy()
 
-                return Step(call.origin, shape, moved, arrange)
-        keeps_values = op.passes_on or site.op in ("Quantize", "TrainingOnly")
+                return TensorOrigin(call.origin, shape, moved, arrange)
+        keeps_values = op.only_trains or site.op in ("Quantize", "TrainingOnly")
         keeps_places = keeps_values or op.pointwise or site.attrs.get("kind") == "scale"
-        gives = None if keeps_values else _PROBABILITIES.get(site.op, Values.ANY)
+        gives = None if keeps_values else _PROBABILITIES.get(site.op, ValueKind.ANY)
         if keeps_places and len(reals) == 1 and shapes[reals[0]] == shapes[key]:
-            return Step(call.origin, shape, reals, gives=gives)
+            return TensorOrigin(call.origin, shape, reals, gives=gives)
         is_dense = site.attrs.get("kind") == "dense" and len(shape) == 2
         scores_classes = is_dense or site.op.endswith("Softmax")
-        return Step(call.origin, shape, scores_classes=scores_classes, gives=gives)
+        return TensorOrigin(call.origin, shape, scores_classes=scores_classes, gives=gives)
 
     ports = feeding.model_ports(replay.model)[1]
-    return [layout_of(p.name, key, step_for) for p, key in zip(ports, replay.outputs, strict=True)]
+    return [
+        trace_layout(p.name, key, step_for) for p, key in zip(ports, replay.outputs, strict=True)
+    ]

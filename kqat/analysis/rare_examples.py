@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from kqat.analysis.columns import FEW_COLUMNS
+from kqat.analysis.judging.columns import FEW_COLUMNS
 from kqat.core.data.feeding import BATCH_SIZE
 from kqat.core.data.sampling import Batch, Sample
 from kqat.layers.base import Signal
@@ -65,7 +65,7 @@ class _Records:
         return [(rarity[*at], self._holders[*at]) for at in places]
 
 
-class Extremes:
+class RareExampleFinder:
     """Watches walks through a quantized model, and keeps the examples that set its records."""
 
     def __init__(self, replay: Replay) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from kqat.convert.conversion import Conversion
 from kqat.core.numerics.grid import NARROW, NO_CLAMP
-from kqat.core.targets import Device
+from kqat.core.targets import Target
 from kqat.ir.node import Node
 from kqat.ir.ops import Placement
 from kqat.layers.linear import QuantizedLinear
@@ -28,19 +28,19 @@ class Link:
     """A tensor on its way from the call that rounds it to one that computes with it.
 
     Attributes:
-        maker: The call that rounds it.
+        producer: The call that rounds it.
         key: The tensor as it arrives, after any pools and reshapes.
         reader: The call that computes with it, or None if it is an output of the model.
         keeps_channels: Whether factors on the producer's channels arrive on the last axis.
     """
 
-    maker: LayerCall
+    producer: LayerCall
     key: Key
     reader: LayerCall | None
     keeps_channels: bool
 
 
-class Flow:
+class Dataflow:
     """The links of a converted model, and what the search may change in it.
 
     Attributes:
@@ -52,7 +52,7 @@ class Flow:
         choices: What the user asked for each node.
     """
 
-    def __init__(self, conversion: Conversion, target: Device) -> None:
+    def __init__(self, conversion: Conversion, target: Target) -> None:
         self.replay, self.target = Replay(conversion.q), target
         self.choices = conversion.annotator.choices(conversion.graph)
         deployed = self.replay.deployed_calls()
@@ -94,7 +94,11 @@ class Flow:
         sources = [program.source(index) for index in call.op.data.among(program.results)]
         converts = site.op == "Quantize" and call not in self.nodes and not call.grid.is_pinned
         keeps = site.placement is Placement.SHARED and self._has_16_bits(call)
-        if len(sources) != 1 or sources[0] is None or not (converts or keeps or call.op.passes_on):
+        if (
+            len(sources) != 1
+            or sources[0] is None
+            or not (converts or keeps or call.op.only_trains)
+        ):
             return None
         key = call.inputs[sources[0]]
         producer = self._producers.get(key)
@@ -115,7 +119,7 @@ class Flow:
 
     def links_from(self, producer: LayerCall) -> list[Link]:
         """The links that carry a call's result."""
-        return [link for link in self.links if link.maker is producer]
+        return [link for link in self.links if link.producer is producer]
 
     def links_to(self, reader: LayerCall | None) -> list[Link]:
         """The links that a call reads. With None, those that are the model's outputs."""
@@ -149,7 +153,10 @@ class Flow:
 
     def may_widen_output(self, link: Link) -> bool:
         """Whether the user has left the width of this output open."""
-        return link.maker in self.nodes and not self.choices[self.nodes[link.maker]].has_chosen_bits
+        return (
+            link.producer in self.nodes
+            and not self.choices[self.nodes[link.producer]].has_chosen_bits
+        )
 
     def takes_factors(self, call: LayerCall | None) -> bool:
         """Whether a factor on each channel of the call's input can go into its kernel."""

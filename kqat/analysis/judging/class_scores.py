@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kqat.analysis.columns import FEW_COLUMNS, Sums
-from kqat.analysis.figures import LEAST_DECIBELS
-from kqat.analysis.output_parts import Values
+from kqat.analysis.judging.columns import FEW_COLUMNS, Sums
+from kqat.analysis.judging.figures import LEAST_DECIBELS
+from kqat.analysis.judging.output_parts import ValueKind
 
 # With this many classes, most scores are far from being chosen, and their errors change no answer.
 # The top five are judged then, if at least half of `_MANY_WINNERS` classes win at some time.
@@ -20,13 +20,13 @@ MANY_CLASSES, _LEADERS, _MANY_WINNERS = 50, 5, 20
 # thousand normal values has about 3.2.
 _CLEAR_LEAD = 5.0
 # Probabilities are decisive if they are this far from even odds, as a share of the farthest.
-_DECISIVE = {Values.SOFTMAX: 0.5, Values.SIGMOID: 0.75}
+_DECISIVE = {ValueKind.SOFTMAX: 0.5, ValueKind.SIGMOID: 0.75}
 # Decisive ones hardly vary among the examples of one class. They count as varying this many times
 # as much, plus what lets them be one step of their grid off, plus one doubtful example's worth.
 _ONE_CLASS, _ONE_STEP, _ONE_DOUBT = 5.0, 10 ** (LEAST_DECIBELS / 10) / 256**2, 0.5
 
 
-def signal_of_probabilities(sums: Sums, values: Values, is_vector: bool) -> float:
+def signal_of_probabilities(sums: Sums, values: ValueKind, is_vector: bool) -> float:
     """The energy that confident probabilities are credited with. It is 0 for any other values.
 
     Args:
@@ -34,9 +34,9 @@ def signal_of_probabilities(sums: Sums, values: Values, is_vector: bool) -> floa
         values: Whether the values come from a softmax, a sigmoid or neither.
         is_vector: Whether each example has one row of them, and not a map or a sequence.
     """
-    if values is Values.ANY:
+    if values is ValueKind.ANY:
         return 0.0
-    is_softmax, count = values is Values.SOFTMAX, sums.rows * sums.columns
+    is_softmax, count = values is ValueKind.SOFTMAX, sums.rows * sums.columns
     even, choices = (1 / sums.columns, sums.rows) if is_softmax else (0.5, count)
     from_even = float(sums.energy.sum() - 2 * even * sums.total.sum() + even**2 * count)
     if from_even < _DECISIVE[values] * choices * (1 - even if is_softmax else even**2):

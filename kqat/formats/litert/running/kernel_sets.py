@@ -12,9 +12,9 @@ from kqat.core.errors import KqatError
 from kqat.core.files import PathLike
 from kqat.core.targets import MICRO, MICRO_COMPRESSED
 from kqat.formats.deployed.content import File
-from kqat.formats.deployed.streams import Runs
-from kqat.formats.litert.interpreter import KERNELS, litert_runs
-from kqat.formats.litert.isolation import JobFailed, has_micro, micro_job, run_isolated
+from kqat.formats.deployed.streaming.clips import Runs
+from kqat.formats.litert.running.interpreter import KERNELS, litert_runs
+from kqat.formats.litert.running.isolation import JobFailed, has_micro, micro_job, run_isolated
 
 
 def chosen_kernels(kernels: Sequence[str] | None, file: File) -> list[str]:

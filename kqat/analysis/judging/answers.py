@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kqat.analysis.class_scores import MANY_CLASSES, Leaders, signal_of_probabilities
-from kqat.analysis.columns import FEW_COLUMNS, ROUND_OFF, Sums, Tally, joined
-from kqat.analysis.figures import LEAST_DECIBELS, LEAST_EQUAL, Aspect, Figures, in_decibels
-from kqat.analysis.output_parts import Layout, Values
+from kqat.analysis.judging.class_scores import MANY_CLASSES, Leaders, signal_of_probabilities
+from kqat.analysis.judging.columns import FEW_COLUMNS, ROUND_OFF, Sums, Tally, joined
+from kqat.analysis.judging.figures import LEAST_DECIBELS, LEAST_EQUAL, Aspect, Figures, in_decibels
+from kqat.analysis.judging.output_parts import Layout, ValueKind
 from kqat.core.errors import KqatError
 
 _MASKED = 1e8  # a logit of this size stands for "never", and a file holds its lowest code there
@@ -56,7 +56,7 @@ class _Part:
         values: Whether its values are probabilities, and of which sort.
     """
 
-    def __init__(self, output: str, name: str | None, values: Values) -> None:
+    def __init__(self, output: str, name: str | None, values: ValueKind) -> None:
         self.output, self.name, self.values = output, name, values
         self.leaders = Leaders()
         self._is_real, self._is_vector = True, True
@@ -144,7 +144,7 @@ class _Part:
             beyond_a_factor = difference - shared**2 / energy if energy else 0.0
             if beyond_a_factor > _COPY * variation.sum() > _COPY * difference:
                 yield detail(Aspect.DIFFERENCE, "the difference from the input", ..., difference)
-        if self.values is Values.ANY:
+        if self.values is ValueKind.ANY:
             for group in sums.small_groups():
                 count = len(group)
                 name = f"a group of {count} columns" if count > 1 else f"column {group[0]}"
@@ -152,11 +152,11 @@ class _Part:
                 is_steady = sums.energy[group].mean() > _LARGE * sums.energy.mean()
                 aspect = Aspect.COLUMN if is_steady else Aspect.SMALL_COLUMNS
                 yield detail(aspect, name, group, variation[group].sum())
-        elif self.values is Values.SIGMOID or sums.columns <= FEW_COLUMNS:
+        elif self.values is ValueKind.SIGMOID or sums.columns <= FEW_COLUMNS:
             signals = np.maximum(variation, _FEWEST_EVENTS)
             worst = int(np.argmax(sums.gross_error / signals))
             yield detail(Aspect.EVENTS, f"column {worst}", worst, signals[worst])
-        if self.values is not Values.SOFTMAX and sums.has_few_columns and sums.columns > 1:
+        if self.values is not ValueKind.SOFTMAX and sums.has_few_columns and sums.columns > 1:
             for column in sums.live_columns():
                 signal = self._signal(sums.of_column(column))
                 yield detail(Aspect.COLUMN, f"column {column}", column, signal)
@@ -324,7 +324,7 @@ class Answers:
 
         This is a weaker test than `ok`, which sets the error against the values' variation.
         """
-        sums = (part.sums for part in self._parts.values() if part.values is Values.ANY)
+        sums = (part.sums for part in self._parts.values() if part.values is ValueKind.ANY)
         return all(in_decibels(x.energy.sum(), x.error.sum()) >= LEAST_DECIBELS for x in sums)
 
     @property

@@ -28,16 +28,16 @@ def padded_groups(count: int, size: int) -> np.ndarray:
     return np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
 
 
-def model_ends(file: File) -> tuple[list[Tensor], list[Tensor]]:
+def io_tensors(file: File) -> tuple[list[Tensor], list[Tensor]]:
     """Return the file's input tensors and its output tensors, without a stream's states."""
     inputs, outputs = file.main.inputs, file.main.outputs
     states = file.stream.states if file.stream else 0
     return inputs[: len(inputs) - states], outputs[: len(outputs) - states]
 
 
-def first_states(file: File) -> list[np.ndarray]:
+def initial_states(file: File) -> list[np.ndarray]:
     """Return the codes with which a stream's states start: each is at its zero point."""
-    return [x.codes(np.zeros(x.shape)) for x in file.main.inputs[len(model_ends(file)[0]) :]]
+    return [x.codes(np.zeros(x.shape)) for x in file.main.inputs[len(io_tensors(file)[0]) :]]
 
 
 def _frame_count(stream: Stream, codes: Sequence[np.ndarray]) -> int:
@@ -67,7 +67,7 @@ def run_clips(file: File, run: Runs, codes: Sequence[np.ndarray]) -> list[Calls]
             f"The file takes {size} frames a call, and the clips have {frames}. Give a multiple."
         )
     picks = padded_groups(frames, size)
-    zeros, examples = first_states(file), len(codes[0])
+    zeros, examples = initial_states(file), len(codes[0])
     going_on = [None if index in stream.kept else x for index, x in enumerate(zeros)]
     # In a stateful model, an example goes on from the one at its place in the batch before.
     order = sorted(range(examples), key=lambda example: example % (stream.batch or examples))
