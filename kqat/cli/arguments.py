@@ -11,14 +11,18 @@ import re
 from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from types import NoneType
+from typing import Any, NoReturn, get_args
 
 from kqat.cli.recipes import RECIPES
 from kqat.core.files import expanded
 from kqat.core.targets import TARGETS
-from kqat.training.settings import PAIR, SAMPLE, Settings, flag
+from kqat.training.settings import SAMPLE, Settings, flag
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "kib": 2**10, "mib": 2**20}
+_METAVARS = {int: "N", float: "X"}
+# The argparse options of a flag that takes one value for weights and one for activations.
+_PAIR: dict[str, Any] = {"nargs": 2, "metavar": ("WEIGHTS", "ACTIVATIONS")}
 _PIXEL_SETTINGS = ("image_size", "white", "mean", "std")
 _DATA_SETTINGS = ("dataset", "data_dir", "split", *_PIXEL_SETTINGS)
 _RUN_HELP = "the run.json that gives the data and its preprocessing (the one beside the model)"
@@ -90,7 +94,7 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     # These two have a `dest`, so that `given_settings` does not take them for `kqat train`'s.
     steps_help = "steps of training toward the float model (0)"
     add("--steps", dest="training_steps", type=count, default=0, metavar="N", help=steps_help)
-    add("--bits", dest="bit_widths", type=int, help="fix the widths", **PAIR)
+    add("--bits", dest="bit_widths", type=int, help="fix the widths", **_PAIR)
     add("--streaming", action="store_true", help="one frame a call, with states")
     add("--trust-data", action="store_true", help="take data that the model's statistics oppose")
     _add_path(parser, "--html", "also write a report page")
@@ -159,29 +163,42 @@ def _add_settings(parser: argparse.ArgumentParser, only: Collection[str] | None 
 
     The help shows a default only for the full set, as other commands take theirs from a run.
     """
-    groups: dict[str, Any] = {}
     for field in dataclasses.fields(Settings):
+        if section := field.metadata["section"]:
+            group = parser.add_argument_group(section)  # `--help` leaves out an empty one
         if only is not None and field.name not in only:
             continue
-        metadata, options = field.metadata, dict(field.metadata["argparse"])
-        if isinstance(field.default, bool):
-            options["action"] = argparse.BooleanOptionalAction
-        elif options.get("type") in (int, float):
-            options.setdefault("metavar", "N" if options["type"] is int else "X")
         values = field.default if isinstance(field.default, tuple) else (field.default,)
         shown = " ".join(str(value).lower() for value in values if value is not None)
-        if metadata["group"] not in groups:
-            groups[metadata["group"]] = parser.add_argument_group(metadata["group"])
-        groups[metadata["group"]].add_argument(
+        group.add_argument(
             flag(field.name),
             default=argparse.SUPPRESS,  # so that a flag can be told from a default
-            help=metadata["help"] + (f" ({shown})" if shown and only is None else ""),
-            **options,
+            help=field.metadata["help"] + (f" ({shown})" if shown and only is None else ""),
+            **_options_for(field.type) | field.metadata["argparse"],
         )
+
+
+def _options_for(annotation: Any) -> dict[str, Any]:
+    """The options of `add_argument` that parse a type such as `int | None` or `tuple[int, int]`."""
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    kind, *rest = get_args(annotation) or (annotation,)
+    if rest == [NoneType]:
+        return _options_for(kind)
+    options = {"type": boolean if kind is bool else kind, "metavar": _METAVARS.get(kind)}
+    if rest:
+        options |= {"nargs": "+"} if rest == [...] else _PAIR
+    return options
 
 
 # The functions below convert a flag's text. argparse quotes their names in its errors, as in
 # "invalid size value".
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError(text)
+    return text.lower() == "true"
 
 
 def positive(text: str) -> int:

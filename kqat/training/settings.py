@@ -16,8 +16,6 @@ from kqat.scheme import Scheme
 SAMPLE = "sample"  # the name of the bundled data set
 NETWORKS = ("lenet5", "resnet50", "mobilenetv2", "lenet-prelu")
 _SCHEME = Scheme()
-# The argparse options of a flag that takes one value for weights and one for activations.
-PAIR: dict[str, Any] = {"nargs": 2, "metavar": ("WEIGHTS", "ACTIVATIONS")}
 
 # A test of one value, and the words for the values that pass it.
 Check = tuple[Callable[[Any], bool], str]
@@ -28,32 +26,26 @@ _FINITE: Check = (math.isfinite, "finite")
 _SEED: Check = (lambda value: 0 <= value < 2**31, "from 0 to 2147483647")
 
 
-def boolean(text: str) -> bool:
-    """Convert a flag's "true" or "false". argparse quotes this function's name in its errors."""
-    if text.lower() not in ("true", "false"):
-        raise ValueError(text)
-    return text.lower() == "true"
-
-
 def _setting(
     default: Any,
-    group: str,
     help: str,
     check: Check | None = None,
     may_change: bool = False,
+    section: str | None = None,
     **argparse_options: Any,
 ) -> Any:
     """Declare a field of `Settings`.
 
     Args:
         default: The value if no flag gives one.
-        group: The heading that `--help` lists the flag under.
         help: The flag's help text.
         check: The test that each of its values must pass, if any.
         may_change: Whether a resumed run may give it another value.
-        **argparse_options: For `add_argument`, such as `type`, `nargs` and `choices`.
+        section: A heading of `--help`, for this flag and those after it, up to the next heading.
+        **argparse_options: For `add_argument`, such as `choices`. The field's annotation gives the
+            type and the number of values.
     """
-    metadata = {"group": group, "help": help, "check": check, "may_change": may_change}
+    metadata = {"help": help, "check": check, "may_change": may_change, "section": section}
     return dataclasses.field(default=default, metadata={**metadata, "argparse": argparse_options})
 
 
@@ -67,117 +59,96 @@ class Settings:
     """
 
     dataset: str = _setting(
-        SAMPLE, "data", "'sample', a name of tensorflow-datasets, or the path of IDX files, "
-        "CIFAR-10 batches, an .npz file or class folders", may_change=True, metavar="NAME|PATH")
+        SAMPLE, "'sample', a name of tensorflow-datasets, or the path of IDX files, "
+        "CIFAR-10 batches, an .npz file or class folders", may_change=True, metavar="NAME|PATH",
+        section="data")
     data_dir: str | None = _setting(
-        None, "data", "where tensorflow-datasets keeps its data", may_change=True, metavar="DIR")
+        None, "where tensorflow-datasets keeps its data", may_change=True, metavar="DIR")
     split: str | None = _setting(
-        None, "data", "what to evaluate on (val, else test, else a held-out tenth)",
+        None, "what to evaluate on (val, else test, else a held-out tenth)",
         choices=("val", "test", "train", "holdout"))
-    classes: int | None = _setting(
-        None, "data", "number of classes (as in the data)", _POSITIVE, type=int)
+    classes: int | None = _setting(None, "number of classes (as in the data)", _POSITIVE)
     image_size: tuple[int, ...] | None = _setting(
-        None, "data", "side, or height and width, to resize to", _POSITIVE, type=int, nargs="+",
-        metavar="PIXELS")
+        None, "side, or height and width, to resize to", _POSITIVE, metavar="PIXELS")
     white: float | None = _setting(
-        None, "data", "scale pixels to 0..WHITE, such as 1 or 255, before mean and deviation",
-        _POSITIVE, type=float, metavar="WHITE")
+        None, "scale pixels to 0..WHITE, such as 1 or 255, before mean and deviation", _POSITIVE,
+        metavar="WHITE")
     mean: tuple[float, ...] | None = _setting(
-        None, "data", "mean to subtract: one, or one a channel", _FINITE, type=float, nargs="+")
-    std: tuple[float, ...] | None = _setting(
-        None, "data", "deviation to divide by", _POSITIVE, type=float, nargs="+")
+        None, "mean to subtract: one, or one a channel", _FINITE)
+    std: tuple[float, ...] | None = _setting(None, "deviation to divide by", _POSITIVE)
     crop_padding: int = _setting(
-        0, "data", "augment: pad by this many pixels, then crop at random", _NOT_NEGATIVE, type=int)
-    flip: bool = _setting(False, "data", "augment: flip left to right at random")
+        0, "augment: pad by this many pixels, then crop at random", _NOT_NEGATIVE)
+    flip: bool = _setting(False, "augment: flip left to right at random")
 
     model: str = _setting(
-        "lenet5", "model", f"{', '.join(NETWORKS)}, or a .keras file such as a checkpoint",
-        metavar="NAME|FILE")
+        "lenet5", f"{', '.join(NETWORKS)}, or a .keras file such as a checkpoint",
+        metavar="NAME|FILE", section="model")
     weights: str | None = _setting(
-        None, "model", "'imagenet' or a weights file, for a named network", metavar="NAME|FILE")
+        None, "'imagenet' or a weights file, for a named network", metavar="NAME|FILE")
     precision: str | None = _setting(
-        None, "model", "dtype policy (the model's own)",
+        None, "dtype policy (the model's own)",
         choices=("float32", "mixed_float16", "mixed_bfloat16"))
-    loss_scale: float = _setting(
-        2.0**15, "model", "first loss scale under mixed_float16", _POSITIVE, type=float)
+    loss_scale: float = _setting(2.0**15, "first loss scale under mixed_float16", _POSITIVE)
 
     float_epochs: int | None = _setting(
-        None, "training", "epochs in float before quantizing (5 from scratch, else 0)",
-        _NOT_NEGATIVE, type=int)
+        None, "epochs in float before quantizing (5 from scratch, else 0)", _NOT_NEGATIVE,
+        section="training")
     float_learning_rate: float = _setting(
-        3e-3, "training", "peak rate of those epochs", _POSITIVE, type=float, metavar="RATE")
-    epochs: int = _setting(
-        3, "training", "epochs with quantization", _NOT_NEGATIVE, may_change=True, type=int)
+        3e-3, "peak rate of those epochs", _POSITIVE, metavar="RATE")
+    epochs: int = _setting(3, "epochs with quantization", _NOT_NEGATIVE, may_change=True)
     steps: int | None = _setting(
-        None, "training", "steps with quantization, in place of --epochs", _NOT_NEGATIVE,
-        may_change=True, type=int)
-    learning_rate: float = _setting(
-        1e-4, "training", "peak rate with quantization", _POSITIVE, type=float, metavar="RATE")
-    float_only: bool = _setting(False, "training", "do not quantize: train --epochs in float too")
+        None, "steps with quantization, in place of --epochs", _NOT_NEGATIVE, may_change=True)
+    learning_rate: float = _setting(1e-4, "peak rate with quantization", _POSITIVE, metavar="RATE")
+    float_only: bool = _setting(False, "do not quantize: train --epochs in float too")
     max_steps: int | None = _setting(
-        None, "training", "stop each phase at this step, without shortening its schedule",
-        _POSITIVE, may_change=True, type=int)
-    batch_size: int = _setting(
-        32, "training", "examples a step, over all devices", _POSITIVE, type=int)
+        None, "stop each phase at this step, without shortening its schedule", _POSITIVE,
+        may_change=True)
+    batch_size: int = _setting(32, "examples a step, over all devices", _POSITIVE)
     accumulate: int = _setting(
-        1, "training", "work through a batch in this many parts, to save memory", _POSITIVE,
-        type=int)
-    optimizer: str = _setting("adam", "training", "optimizer", choices=("adam", "sgd"))
-    momentum: float = _setting(0.9, "training", "momentum of sgd", _FRACTION, type=float)
+        1, "work through a batch in this many parts, to save memory", _POSITIVE)
+    optimizer: str = _setting("adam", "optimizer", choices=("adam", "sgd"))
+    momentum: float = _setting(0.9, "momentum of sgd", _FRACTION)
     schedule: str = _setting(
-        "cosine", "training", "decay of the rate over each phase",
+        "cosine", "decay of the rate over each phase",
         choices=("constant", "cosine", "polynomial", "linear", "steps"))
-    warmup_steps: int = _setting(
-        0, "training", "steps of linear warm-up", _NOT_NEGATIVE, type=int)
-    weight_decay: float = _setting(
-        0.0, "training", "L2 decay of kernels, added to the gradient", _NOT_NEGATIVE, type=float)
-    label_smoothing: float = _setting(
-        0.0, "training", "probability taken from the true class", _FRACTION, type=float)
-    seed: int = _setting(0, "training", "seed of weights, order and augmentation", _SEED, type=int)
+    warmup_steps: int = _setting(0, "steps of linear warm-up", _NOT_NEGATIVE)
+    weight_decay: float = _setting(0.0, "L2 decay of kernels, added to the gradient", _NOT_NEGATIVE)
+    label_smoothing: float = _setting(0.0, "probability taken from the true class", _FRACTION)
+    seed: int = _setting(0, "seed of weights, order and augmentation", _SEED)
 
-    bits: tuple[int, int] = _setting(_SCHEME.bits, "quantization", "bit widths", type=int, **PAIR)
-    per_channel: tuple[bool, bool] = _setting(
-        _SCHEME.per_channel, "quantization", "a scale for each channel", type=boolean, **PAIR)
-    symmetric: tuple[bool, bool] = _setting(
-        _SCHEME.symmetric, "quantization", "zero point of 0", type=boolean, **PAIR)
-    narrow_range: tuple[bool, bool] = _setting(
-        _SCHEME.narrow_range, "quantization", "leave out the lowest code", type=boolean, **PAIR)
-    bn_fold: bool = _setting(_SCHEME.bn_fold, "quantization", "quantize the BN-folded kernel")
-    quant_delay: tuple[int, int] = _setting(
-        _SCHEME.quant_delay, "quantization", "steps before rounding starts", type=int, **PAIR)
+    bits: tuple[int, int] = _setting(_SCHEME.bits, "bit widths", section="quantization")
+    per_channel: tuple[bool, bool] = _setting(_SCHEME.per_channel, "a scale for each channel")
+    symmetric: tuple[bool, bool] = _setting(_SCHEME.symmetric, "zero point of 0")
+    narrow_range: tuple[bool, bool] = _setting(_SCHEME.narrow_range, "leave out the lowest code")
+    bn_fold: bool = _setting(_SCHEME.bn_fold, "quantize the BN-folded kernel")
+    quant_delay: tuple[int, int] = _setting(_SCHEME.quant_delay, "steps before rounding starts")
     freeze_bn: int | None = _setting(
-        None, "quantization", "step from which BN statistics stand still", type=int, metavar="STEP")
-    freeze_ranges: int | None = _setting(
-        None, "quantization", "step from which ranges stand still", type=int, metavar="STEP")
-    learned_ranges: bool = _setting(False, "quantization", "train the step sizes by gradient")
+        None, "step from which BN statistics stand still", metavar="STEP")
+    freeze_ranges: int | None = _setting(None, "step from which ranges stand still", metavar="STEP")
+    learned_ranges: bool = _setting(False, "train the step sizes by gradient")
     keep_structure: bool = _setting(
-        _SCHEME.keep_structure, "quantization", "keep pruned zeros and clustered values")
-    skip: tuple[str, ...] = _setting(
-        (), "quantization", "keep these layers in float", nargs="+", metavar="PATTERN")
+        _SCHEME.keep_structure, "keep pruned zeros and clustered values")
+    skip: tuple[str, ...] = _setting((), "keep these layers in float", metavar="PATTERN")
 
     distribute: str = _setting(
-        "off", "distribution", "several devices here, or the workers of TF_CONFIG",
-        may_change=True, choices=("off", "mirrored", "multi-worker"))
+        "off", "several devices here, or the workers of TF_CONFIG", may_change=True,
+        choices=("off", "mirrored", "multi-worker"), section="distribution")
     devices: int | None = _setting(
-        None, "distribution", "devices to mirror over (every GPU, else one CPU)", _POSITIVE,
-        may_change=True, type=int)
-    sync_bn: bool = _setting(False, "distribution", "take BN statistics over all devices")
+        None, "devices to mirror over (every GPU, else one CPU)", _POSITIVE, may_change=True)
+    sync_bn: bool = _setting(False, "take BN statistics over all devices")
 
     checkpoint_every: float = _setting(
-        1.0, "output", "epochs between checkpoints; may be a fraction", _POSITIVE,
-        may_change=True, type=float, metavar="EPOCHS")
-    keep_checkpoints: int = _setting(
-        3, "output", "checkpoints to keep", _POSITIVE, may_change=True, type=int)
+        1.0, "epochs between checkpoints; may be a fraction", _POSITIVE, may_change=True,
+        metavar="EPOCHS", section="output")
+    keep_checkpoints: int = _setting(3, "checkpoints to keep", _POSITIVE, may_change=True)
     log_interval: float = _setting(
-        5.0, "output", "seconds between step lines; 0 prints every step", _NOT_NEGATIVE,
-        may_change=True, type=float, metavar="SECONDS")
-    evaluate: bool = _setting(True, "output", "measure accuracy", may_change=True)
-    eval_examples: int | None = _setting(
-        None, "output", "evaluate on this many examples (all)", _POSITIVE, type=int)
+        5.0, "seconds between step lines; 0 prints every step", _NOT_NEGATIVE, may_change=True,
+        metavar="SECONDS")
+    evaluate: bool = _setting(True, "measure accuracy", may_change=True)
+    eval_examples: int | None = _setting(None, "evaluate on this many examples (all)", _POSITIVE)
     formats: tuple[str, ...] = _setting(
-        ("pb", "tflite"), "output", "files to export", may_change=True, nargs="+",
-        choices=("pb", "tflite"))
-    free_batch: bool = _setting(False, "output", "export with a free batch axis", may_change=True)
+        ("pb", "tflite"), "files to export", may_change=True, choices=("pb", "tflite"))
+    free_batch: bool = _setting(False, "export with a free batch axis", may_change=True)
     # fmt: on
 
     def __post_init__(self) -> None:
