@@ -111,9 +111,8 @@ def open_inputs(
 
     are_pixels = len(arrays) == 1 and arrays[0].dtype == np.uint8
     if not flags:
-        return Inputs(
-            count, read, f"examples from {source}", _nest_like_inputs(model, arrays), are_pixels
-        )
+        whole = _nest_like_inputs(model, arrays)
+        return Inputs(count, read, f"examples from {source}", whole, are_pixels)
     if not are_pixels or "image_size" in flags:
         raise KqatError(
             f"{flag('image_size' if are_pixels else next(iter(flags)))} is for a folder of images, "
@@ -131,9 +130,8 @@ def open_inputs(
 
 def first_examples(path: Path, model: compat.Model, limit: int) -> Any:
     """The first `limit` examples in a NumPy file, nested as the model's inputs are."""
-    return _nest_like_inputs(
-        model, [array[:limit] for array in _match_arrays(path, model).values()]
-    )
+    arrays = _match_arrays(path, model).values()
+    return _nest_like_inputs(model, [array[:limit] for array in arrays])
 
 
 def _input_ports(model: compat.Model) -> list[feeding.Port]:

@@ -19,6 +19,7 @@ from kqat.core.errors import KqatError
 
 # Gradients travel in packs of this size: few messages, yet the first leaves during backprop.
 _BYTES_PER_PACK = 32 * 2**20
+_EXAMPLE = '{"cluster": {"worker": ["a:1234", "b:1234"]}, "task": {"type": "worker", "index": 0}}'
 
 
 # Two strategies in one process give their collectives the same keys, and TensorFlow aborts them.
@@ -44,13 +45,9 @@ def _check_cluster() -> None:
         config = json.loads(os.environ["TF_CONFIG"])
         config["cluster"][config["task"]["type"]][config["task"]["index"]]
     except (LookupError, TypeError, ValueError) as error:
-        example = {
-            "cluster": {"worker": ["a:1234", "b:1234"]},
-            "task": {"type": "worker", "index": 0},
-        }
         raise KqatError(
             "--distribute multi-worker needs TF_CONFIG to list the workers and say which one this "
-            f"is, as in TF_CONFIG='{json.dumps(example)}'."
+            f"is, as in TF_CONFIG='{_EXAMPLE}'."
         ) from error
 
 

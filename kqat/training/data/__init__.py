@@ -62,8 +62,8 @@ def _open_folder(folder: Path, class_names: Sequence[str] | None) -> ImageData:
     entries = folders.visible_entries(folder)
     if any(map(idx.is_idx, entries)):
         return idx.read_idx_folder(folder)
-    if cifar.cifar_batches(folder):
-        return cifar.read_cifar_folder(folder)
+    if batches := cifar.cifar_batches(folder):
+        return cifar.read_cifar_folder(folder, batches)
     if (folder / "data_batch_1").is_file():
         raise KqatError(
             f"'{folder}' holds CIFAR-10's Python version, which is pickled and could run code "

@@ -30,9 +30,8 @@ def cifar_batches(folder: Path) -> list[Path]:
     return [found[name] for name in sorted(found)]
 
 
-def read_cifar_folder(folder: Path) -> ImageData:
-    """Read the `data_batch` files as the training split, and `test_batch.bin` as the test split."""
-    paths = cifar_batches(folder)
+def read_cifar_folder(folder: Path, paths: list[Path]) -> ImageData:
+    """Read the folder's `cifar_batches`: `data_batch` files to train on, `test_batch` to test."""
     check_size(folder, sum(path.stat().st_size for path in paths))
     arrays = {}
     for split, prefix in (("train", "data"), ("test", "test")):

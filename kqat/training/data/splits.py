@@ -20,14 +20,9 @@ Size = tuple[int, int]  # height and width
 EVALUATION_SPLITS = ("val", "test")
 HOLDOUT_SHARE = 0.1  # of data with no evaluation split, kept out of training to evaluate on
 _SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-    "t10k": "test",
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing", "t10k"),
 }
 
 
@@ -133,7 +128,7 @@ class ImageData:
 
 def split_named(word: str) -> str | None:
     """The split ("train", "val" or "test") that `word` is a usual name of, if any."""
-    return _SPLIT_NAMES.get(word.lower())
+    return next((split for split, names in _SPLIT_NAMES.items() if word.lower() in names), None)
 
 
 def from_arrays(
