@@ -57,7 +57,7 @@ def train(args: Namespace) -> Outcome | None:
     flags = arguments.given_settings(args)
     settings = Settings(**recipe).updated(flags)
     folder = run_folder.latest_run(args.out)
-    if args.resume and run_folder.checkpoints_of(folder).positions():
+    if args.resume and run_folder.Checkpoints(folder).positions():
         changes = {name: getattr(settings, name) for name in (*recipe, *flags)}
         settings = read_record(folder / FILE_NAME).settings.resumed_with(changes)
     if settings.distribute == "multi-worker":

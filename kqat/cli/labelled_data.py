@@ -70,7 +70,7 @@ def labelled_images(
         )
     settings = Settings(**inherited | given)
 
-    data, is_guess = open_data_like(record, settings.dataset, settings.data_dir)
+    data, is_guess = open_data_like(record, settings)
     split, name = data.for_evaluation(settings.split)
     known = record.preprocessing if record else None
     preprocessing = Preprocessing.for_model(input_shape, known, settings, split)

@@ -6,7 +6,7 @@ A run:
 
 - `run.py`: the run from end to end. Start reading here.
 - `settings.py`: every setting, with its flag, its default and its check.
-- `networks.py`, `precision.py`: the model that the run starts from, and its dtype policy.
+- `networks.py`: the model that the run starts from, and its dtype policy.
 - `phase.py`, `objective.py`, `loop.py`: one phase of training, its loss and optimizer, and `fit`.
 - `distribution.py`: several devices or machines.
 - `evaluation.py`: top-1 and top-5 accuracy.
@@ -19,7 +19,7 @@ Images:
 
 Files:
 
-- `run_folder.py`, `checkpoints.py`, `record.py`: the run's folder, its checkpoints and `run.json`.
+- `run_folder.py`, `record.py`: the run's folder, its checkpoints and `run.json`.
 - `model_files.py`: opening a saved model without running code from it.
 """
 

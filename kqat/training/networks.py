@@ -1,4 +1,4 @@
-"""The model that a run starts from, and the preprocessing that goes with it.
+"""The model that a run starts from, its dtype policy, and the preprocessing that goes with it.
 
 `--model` names either one of `kqat.applications` or a saved `.keras` file.
 """
@@ -13,8 +13,9 @@ import tensorflow as tf
 import kqat
 from kqat import applications
 from kqat.applications.lenet import lenet_prelu
+from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.training import model_files, pixel_scale, precision
+from kqat.training import model_files, pixel_scale
 from kqat.training.data import Split
 from kqat.training.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, input_shape_of
 from kqat.training.record import find_record
@@ -85,7 +86,7 @@ def starting_model(settings: Settings, images: Split, classes: int) -> tuple[Any
             f"'{settings.model}' has outputs of shape {shapes}, but the data has {classes} "
             "classes. Give a model with one score a class, or set --classes."
         )
-    return precision.with_precision(model, settings.precision), preprocessing
+    return _with_precision(model, settings.precision), preprocessing
 
 
 def _usual_preprocessing(network: _Network, settings: Settings, images: Split) -> Preprocessing:
@@ -102,6 +103,41 @@ def _usual_preprocessing(network: _Network, settings: Settings, images: Split) -
     # The two large networks halve an image five times.
     height, width = (max(side, 32) if network.channels else side for side in images.size)
     return Preprocessing((height, width, channels))
+
+
+def policies_of(model: Any) -> set[str]:
+    """The names of the dtype policies, such as "mixed_float16", of the layers with weights."""
+    layers = (layer for layer in compat.layer_tree(model) if getattr(layer, "weights", None))
+    return {layer.dtype_policy.name for layer in layers if not compat.is_model(layer)}
+
+
+def _with_precision(model: Any, policy: str | None) -> Any:
+    """The model under a dtype policy: a copy with the same weights, unless it has that policy.
+
+    A `policy` of None leaves the model as it is. Quantized and subclassed models cannot be rebuilt
+    under another policy, and raise a KqatError.
+    """
+    if policy is None or policies_of(model) - {"float32"} == {policy} - {"float32"}:
+        return model
+    if kqat.is_quantized(model) or compat.graph_io(model) is None:
+        raise KqatError(
+            f"--precision cannot change a quantized or subclassed model to {policy}. Leave it out, "
+            "or build the float model under that policy."
+        )
+    keras = compat.keras_of(model)
+
+    def clone(layer: Any) -> Any:
+        if compat.is_model(layer) and compat.graph_io(layer):
+            return keras.models.clone_model(layer, clone_function=clone)
+        config = layer.get_config()
+        # A softmax in 16 bits rounds small probabilities to zero, and the loss to infinity.
+        if isinstance(layer, keras.layers.Layer) and not isinstance(layer, keras.layers.Softmax):
+            config["dtype"] = policy
+        return type(layer).from_config(config)
+
+    copy = clone(model)
+    copy.set_weights(model.get_weights())
+    return copy
 
 
 def returns_probabilities(model: Any, images: tf.Tensor) -> bool:

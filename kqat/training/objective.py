@@ -8,21 +8,21 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.training.precision import policies_of
+from kqat.training.networks import policies_of
 from kqat.training.settings import Settings
 
+Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
-def make_loss(
-    model: Any, from_logits: bool, label_smoothing: float = 0.0, weight_decay: float = 0.0
-) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+
+def make_loss(model: Any, settings: Settings, from_logits: bool) -> Loss:
     """Make a cross-entropy loss that takes class numbers and the model's outputs.
 
     Args:
         model: The model to train.
-        from_logits: Whether it returns logits, and not probabilities.
-        label_smoothing: The probability that moves from the true class to the others, in equal
-            shares (after Szegedy et al., 2016, arXiv:1512.00567).
-        weight_decay: This factor times each kernel is added to that kernel's gradient.
+        settings: Their `label_smoothing` is the probability that moves from the true class to the
+            others, in equal shares (after Szegedy et al., 2016, arXiv:1512.00567). Their
+            `weight_decay` times each kernel is added to that kernel's gradient.
+        from_logits: Whether the model returns logits, and not probabilities.
     """
     keras = compat.keras_of(model)
     kernels = [weight for weight in model.trainable_weights if "kernel" in weight.name]
@@ -31,13 +31,13 @@ def make_loss(
         classes = outputs.shape[-1]
         targets = tf.one_hot(tf.cast(tf.reshape(labels, [-1]), tf.int32), classes)
         # Keras spreads its share over all classes, the true one included.
-        spread = label_smoothing * classes / (classes - 1)
+        spread = settings.label_smoothing * classes / (classes - 1)
         loss = keras.losses.categorical_crossentropy(
             targets, tf.cast(outputs, tf.float32), from_logits, spread
         )
-        if not weight_decay:
+        if not settings.weight_decay:
             return loss
-        penalty = weight_decay * tf.add_n([tf.nn.l2_loss(kernel) for kernel in kernels])
+        penalty = settings.weight_decay * tf.add_n([tf.nn.l2_loss(kernel) for kernel in kernels])
         # The penalty gives its gradient but not its value, so the loss that is reported is the
         # cross-entropy alone.
         return loss + (penalty - tf.stop_gradient(penalty))
@@ -51,10 +51,7 @@ def make_optimizer(model: Any, settings: Settings, peak_rate: float, steps: int)
     A float16 model gets dynamic loss scaling (Micikevicius et al., 2018, arXiv:1710.03740).
     """
     keras = compat.keras_of(model)
-    schedule = make_schedule(
-        keras, settings.schedule, peak_rate, steps, settings.warmup_steps, settings.accumulate
-    )
-    options: dict[str, Any] = {"learning_rate": schedule}
+    options: dict[str, Any] = {"learning_rate": make_schedule(keras, settings, peak_rate, steps)}
     if settings.accumulate > 1:
         if not compat.is_keras3(keras):
             raise KqatError("--accumulate needs Keras 3. Leave it out and lower --batch-size.")
@@ -70,20 +67,17 @@ def make_optimizer(model: Any, settings: Settings, peak_rate: float, steps: int)
     return optimizer
 
 
-def make_schedule(
-    keras: ModuleType, name: str, peak: float, steps: int, warmup: int = 0, parts: int = 1
-) -> Any:
+def make_schedule(keras: ModuleType, settings: Settings, peak: float, steps: int) -> Any:
     """Make a learning-rate schedule: a linear warm-up, then one of Keras's decays.
 
     Args:
         keras: The Keras that the optimizer belongs to.
-        name: A choice of `--schedule`. "steps" divides the rate by 10 at 30%, 60% and 80% of the
-            steps.
+        settings: Give the decay and the steps of warm-up. The decay "steps" divides the rate by 10
+            at 30%, 60% and 80% of the steps.
         peak: The rate at the end of the warm-up.
         steps: The length of the schedule, including the warm-up.
-        warmup: The steps of warm-up.
-        parts: The batches in an accumulated step. Keras counts each as a step of the schedule.
     """
+    name, warmup = settings.schedule, settings.warmup_steps
     schedules = keras.optimizers.schedules
     span = max(1, steps - warmup)
     if name == "cosine":
@@ -95,14 +89,15 @@ def make_schedule(
     else:
         end = peak if name == "constant" else 0.0
         decay = schedules.PolynomialDecay(peak, span, end, power=2 if name == "polynomial" else 1)
-    if not warmup and parts == 1:
+    if not warmup and settings.accumulate == 1:
         return decay
 
     class Shifted(schedules.LearningRateSchedule):  # type: ignore[name-defined]
         """The decay after a linear warm-up, counted in whole accumulated steps."""
 
         def __call__(self, step: Any) -> tf.Tensor:
-            step = tf.cast(step, tf.int32) // parts
+            # Keras counts each batch of an accumulated step as a step of the schedule.
+            step = tf.cast(step, tf.int32) // settings.accumulate
             rising = peak * tf.cast(step + 1, tf.float32) / max(1, warmup)
             return tf.where(step < warmup, rising, decay(tf.maximum(step - warmup, 0)))
 

@@ -16,8 +16,8 @@ from kqat.core.compat.training import build_optimizer, optimizer_variables, sync
 from kqat.core.errors import KqatError
 from kqat.core.numerics import xla
 from kqat.training import distribution, loop, model_files, objective
-from kqat.training.checkpoints import PHASES, Checkpoints, Position
 from kqat.training.pipeline import BatchStream
+from kqat.training.run_folder import PHASES, Checkpoints, Position
 from kqat.training.settings import Settings
 
 
@@ -146,8 +146,7 @@ class Trainer:
         with self.strategy.scope():
             images = keras.Input(self.stream.preprocessing.shape)
             outer = keras.Model(images, model(images))
-            smoothing, decay = settings.label_smoothing, settings.weight_decay
-            loss = objective.make_loss(model, self.from_logits, smoothing, decay)
+            loss = objective.make_loss(model, settings, self.from_logits)
             optimizer = objective.make_optimizer(model, settings, phase.peak_rate, phase.steps)
             # On a CPU, XLA's convolutions are slower. Nor can XLA compile a step of replicas.
             use_xla = not xla.on_cpu() and settings.distribute == "off" and xla.xla_available()
@@ -167,7 +166,7 @@ class Trainer:
     def _distributed_batches(self, first_step: int) -> Any:
         """The batches from `first_step` on, each split over the replicas or accumulated parts."""
         parts = self.strategy.num_replicas_in_sync * self.settings.accumulate
-        size = self.stream.batch_size // parts
+        size = self.settings.batch_size // parts
 
         def of_worker(context: tf.distribute.InputContext) -> tf.data.Dataset:
             shard, shards = context.input_pipeline_id, context.num_input_pipelines

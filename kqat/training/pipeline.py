@@ -12,6 +12,7 @@ import tensorflow as tf
 from kqat.core.errors import KqatError
 from kqat.training.data.splits import Split
 from kqat.training.preprocessing import Preprocessing
+from kqat.training.settings import Settings
 
 # Float sums depend on the batch size, so a fixed one makes an evaluation repeatable.
 EVALUATION_BATCH = 32
@@ -27,29 +28,23 @@ class BatchStream:
     Attributes:
         split: The training images.
         preprocessing: Applied after augmentation.
-        batch_size: The examples in a step, over all workers.
-        seed: Decides the order and the augmentation.
-        crop_padding: Pad each side with this many black pixels, then crop at random.
-        flip: Whether to mirror half of the images, left to right.
+        settings: Give the size of a batch over all workers, the seed and the augmentation.
     """
 
     split: Split
     preprocessing: Preprocessing
-    batch_size: int
-    seed: int
-    crop_padding: int = 0
-    flip: bool = False
+    settings: Settings
 
     def __post_init__(self) -> None:
-        if self.batch_size > self.split.count:
+        if self.settings.batch_size > self.split.count:
             raise KqatError(
-                f"A batch of {self.batch_size} is more than the {self.split.count} training "
-                "images. Lower --batch-size."
+                f"A batch of {self.settings.batch_size} is more than the {self.split.count} "
+                "training images. Lower --batch-size."
             )
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.split.count // self.batch_size
+        return self.split.count // self.settings.batch_size
 
     def batches(self, first_step: int = 0, shard: int = 0, shards: int = 1) -> tf.data.Dataset:
         """The stream of (inputs, labels) from step `first_step` on, for worker `shard` of `shards`.
@@ -58,11 +53,11 @@ class BatchStream:
         """
 
         def epoch_records(epoch: tf.Tensor) -> tf.data.Dataset:
-            shuffled = _shuffled(self.split, self.seed, epoch)
-            return shuffled.batch(self.batch_size, drop_remainder=True)
+            shuffled = _shuffled(self.split, self.settings.seed, epoch)
+            return shuffled.batch(self.settings.batch_size, drop_remainder=True)
 
         def load(step: tf.Tensor, records: Any) -> tuple[tf.Tensor, tf.Tensor]:
-            draws = tf.random.stateless_uniform((self.batch_size, 3), self._key(-1 - step))
+            draws = tf.random.stateless_uniform((self.settings.batch_size, 3), self._key(-1 - step))
             keys, labels, draws = (values[shard::shards] for values in (*records, draws))
             pixels = self.split.decode(keys, self.preprocessing.shape[:2])
             return self.preprocessing(self._augment(pixels, draws)), labels
@@ -74,17 +69,17 @@ class BatchStream:
 
     def _key(self, index: tf.Tensor) -> tf.Tensor:
         """The seed of a stateless random operation, which differs for each `index`."""
-        return tf.stack([tf.constant(self.seed, tf.int64), index])
+        return tf.stack([tf.constant(self.settings.seed, tf.int64), index])
 
     def _augment(self, pixels: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
         """Crop and flip. For each image, `draws` has three values in 0..1: top, left and flip."""
-        if pad := self.crop_padding:
+        if pad := self.settings.crop_padding:
             _, height, width, _ = pixels.shape
             corners = tf.cast(draws[:, :2] * (2 * pad + 1), tf.int32)
             pixels = tf.pad(pixels, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
             pixels = tf.gather(pixels, corners[:, :1] + tf.range(height), axis=1, batch_dims=1)
             pixels = tf.gather(pixels, corners[:, 1:] + tf.range(width), axis=2, batch_dims=1)
-        if self.flip:
+        if self.settings.flip:
             pixels = tf.where(draws[:, 2, None, None, None] < 0.5, pixels[:, :, ::-1], pixels)
         return pixels
 

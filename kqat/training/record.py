@@ -12,7 +12,7 @@ from typing import Any
 from kqat.core.errors import KqatError
 from kqat.core.files import atomic_path
 from kqat.training.data import ImageData, open_data
-from kqat.training.pipeline import Preprocessing
+from kqat.training.preprocessing import Preprocessing
 from kqat.training.settings import Settings
 
 FILE_NAME = "run.json"
@@ -93,22 +93,19 @@ def find_record(model: Path) -> Record | None:
     return read_record(path) if path.is_file() else None
 
 
-def open_data_like(
-    record: Record | None, dataset: str, data_dir: str | None
-) -> tuple[ImageData, bool]:
+def open_data_like(record: Record | None, settings: Settings) -> tuple[ImageData, bool]:
     """Open a data set, and number its classes as a run's model does.
 
     Args:
         record: The record of that run, or None if there is none.
-        dataset: The value of `--dataset`.
-        data_dir: The value of `--data-dir`.
+        settings: Give `--dataset` and `--data-dir`.
 
     Returns:
         The data, and whether the numbering is a guess. It is one if the data names its classes, and
         nothing says which number the model gave each name.
     """
     known = record.data["class_names"] if record else None
-    data = open_data(dataset, data_dir, known)
+    data = open_data(settings.dataset, settings.data_dir, known)
     if known or not data.class_names:
         return data, False
     # Sorted as text, a folder named "10" would come before "2".

@@ -17,10 +17,10 @@ from kqat.core.errors import KqatError
 from kqat.core.files import atomic_path
 from kqat.scheme import Scheme
 from kqat.training import distribution, evaluation, networks, run_folder
-from kqat.training.checkpoints import PHASES, Position
 from kqat.training.phase import Phase, Trainer
 from kqat.training.pipeline import BatchStream, plain_batches
 from kqat.training.record import FILE_NAME, Record, find_record, open_data_like, read_record
+from kqat.training.run_folder import PHASES, Checkpoints, Position
 from kqat.training.settings import Settings, flag
 
 FLOAT_EPOCHS_FROM_SCRATCH = 5  # the default of --float-epochs for random weights
@@ -95,7 +95,7 @@ class _Run:
         self.settings, self.strategy = settings, strategy
         self.out = run_folder.working_folder(out, resume, overwrite)
         self.chief = distribution.is_chief(strategy)
-        self.checkpoints = run_folder.checkpoints_of(self.out)
+        self.checkpoints = Checkpoints(self.out)
         self.position = self._last_position(resume)
         if self.chief and not self.position:
             run_folder.check_replaceable(out, settings, overwrite)
@@ -118,7 +118,7 @@ class _Run:
     def _last_position(self, resume: bool) -> Position | None:
         """The chief's newest checkpoint, on every worker. None if the run starts afresh."""
         mine = self.checkpoints.positions() if self.chief and resume else []
-        last = np.array([mine[-1].phase, mine[-1].step] if mine else [-1, -1], np.int64)
+        last = np.array(mine[-1] if mine else (-1, -1), np.int64)
         phase, step = distribution.from_chief(self.strategy, [last])[0].tolist()
         return Position(phase, step) if phase >= 0 else None
 
@@ -126,7 +126,7 @@ class _Run:
         """Open the data and build the model, which is where bad input shows."""
         settings = self.settings
         parent = find_record(Path(settings.model)) if Path(settings.model).is_file() else None
-        data, _ = open_data_like(parent, settings.dataset, settings.data_dir)
+        data, _ = open_data_like(parent, settings)
         training, self.held_back, split = data.for_training(settings.split)
         classes = settings.classes or data.classes
         if classes < max(2, data.classes):
@@ -136,10 +136,7 @@ class _Run:
             )
         self.model, preprocessing = networks.starting_model(settings, training, classes)
         self._check_scheme_applies()
-        augmentation = settings.crop_padding, settings.flip
-        self.stream = BatchStream(
-            training, preprocessing, settings.batch_size, settings.seed, *augmentation
-        )
+        self.stream = BatchStream(training, preprocessing, settings)
         images, _ = next(iter(plain_batches(training, preprocessing, limit=4)))
         from_logits = not networks.returns_probabilities(self.model, images)
         self.trainer = Trainer(settings, self.strategy, self.stream, self.checkpoints, from_logits)

@@ -1,4 +1,4 @@
-"""The folder of a run: what it holds, and what may be replaced in it.
+"""The folder of a run: its models and checkpoints, and what may be replaced in it.
 
 No run destroys an earlier one's results before it has its own. With `--overwrite`, the new run
 works in the subfolder `replacement`, and moves up once it has finished. Files that kqat did not
@@ -7,15 +7,23 @@ write are left alone.
 
 import re
 import shutil
+import zipfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from kqat.core.errors import KqatError
 from kqat.core.files import atomic_path
-from kqat.training.checkpoints import Checkpoints
+from kqat.training.data.numpy_files import read_arrays
 from kqat.training.record import FILE_NAME, read_record
 from kqat.training.settings import Settings
 
+# In the order in which they run. "tune" is what a float-only run does in place of "qat".
+PHASES = ("float", "tune", "qat")
+_CHECKPOINT = re.compile(rf"({'|'.join(PHASES)})-(\d+)\.keras")
 FLOAT_MODEL = "float.keras"
 FINAL_MODELS = ("model.keras", "model.pb", "model.tflite")
 # A run that replaces another works in this folder, until its own results are whole.
@@ -24,14 +32,61 @@ _REPLACEMENT = "replacement"
 _HALF_WRITTEN = re.compile(r"\.[0-9a-f]{8}\..+\.(keras|pb|tflite|json)")
 
 
-def checkpoints_of(out: Path) -> Checkpoints:
-    """The checkpoints of the run in the folder `out`, which need not exist."""
-    return Checkpoints(out / "checkpoints")
+class Position(NamedTuple):
+    """How far a run has come: an index into PHASES, and the steps done in that phase."""
+
+    phase: int
+    step: int
+
+
+class Checkpoints:
+    """The checkpoints of the run in the folder `out`, which need not exist.
+
+    Each is named for its position, as in `qat-00000120.keras`. It is a zip archive, with the
+    optimizer's state as extra members. One file can be put in place atomically, and any tool that
+    reads `.keras` can read it.
+    """
+
+    def __init__(self, out: Path) -> None:
+        self.folder = out / "checkpoints"
+
+    def path(self, position: Position) -> Path:
+        return self.folder / f"{PHASES[position.phase]}-{position.step:08d}.keras"
+
+    def positions(self) -> list[Position]:
+        """The positions of the checkpoints in the folder, oldest first."""
+        matches = (_CHECKPOINT.fullmatch(path.name) for path in self.folder.glob("*.keras"))
+        return sorted(Position(PHASES.index(m[1]), int(m[2])) for m in matches if m)
+
+    def save(self, position: Position, model: Any, optimizer_state: Sequence[np.ndarray]) -> None:
+        """Write the model and the values of its optimizer's variables, in one atomic step."""
+        with atomic_path(self.path(position)) as temporary:
+            model.save(str(temporary))
+            with zipfile.ZipFile(temporary, "a") as archive:
+                for index, array in enumerate(optimizer_state):
+                    with archive.open(f"optimizer/{index}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+    def keep_last(self, count: int) -> None:
+        """Delete all but the newest `count` checkpoints."""
+        for old in self.positions()[:-count]:
+            self.path(old).unlink()
+
+    def optimizer_state(self, position: Position, like: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Read the values of the optimizer's variables, which must have the shapes of `like`."""
+        arrays = read_arrays(self.path(position))
+        state = [arrays[name] for name in arrays if name.startswith("optimizer/")]
+        if [array.shape for array in state] != [np.shape(array) for array in like]:
+            raise KqatError(
+                f"'{self.path(position)}' does not hold this run's optimizer. Resume with the "
+                "Keras that began the run, or give the checkpoint as --model, with a new --out."
+            )
+        return state
 
 
 def model_files_in(out: Path) -> list[Path]:
     """The models, exported files and checkpoints that a run has left in `out`."""
-    checkpoints = checkpoints_of(out)
+    checkpoints = Checkpoints(out)
     models = [out / name for name in (FLOAT_MODEL, *FINAL_MODELS) if (out / name).exists()]
     return models + [checkpoints.path(position) for position in checkpoints.positions()]
 
@@ -45,7 +100,7 @@ def latest_run(out: Path) -> Path:
     Returns:
         Its subfolder `replacement` if an unfinished run has a checkpoint there, else `out`.
     """
-    return out / _REPLACEMENT if checkpoints_of(out / _REPLACEMENT).positions() else out
+    return out / _REPLACEMENT if Checkpoints(out / _REPLACEMENT).positions() else out
 
 
 def working_folder(out: Path, resume: bool, overwrite: bool) -> Path:
@@ -65,11 +120,11 @@ def replace_earlier_run(folder: Path, out: Path) -> None:
         path.unlink()
     with atomic_path(out / FILE_NAME) as temporary:
         shutil.copyfile(folder / FILE_NAME, temporary)
-    checkpoints_of(out).folder.mkdir(exist_ok=True)
+    Checkpoints(out).folder.mkdir(exist_ok=True)
     for new, old in moves.items():
         old.replace(new)
     (folder / FILE_NAME).unlink()
-    for empty in (checkpoints_of(folder).folder, folder):
+    for empty in (Checkpoints(folder).folder, folder):
         with suppress(OSError):  # the user may have put something there
             empty.rmdir()
 

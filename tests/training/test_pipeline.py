@@ -8,13 +8,15 @@ from kqat.training.data.splits import from_arrays
 from kqat.training.evaluation import accuracy
 from kqat.training.pipeline import BatchStream
 from kqat.training.preprocessing import Preprocessing
+from kqat.training.settings import Settings
 
 X, Y = pictures(18, classes=18)
 
 
 def batches(count, *, first_step=0, shard=(0, 1), seed=0, **augmentation):
     split = from_arrays("memory", {"train": (X, Y)}).splits["train"]
-    stream = BatchStream(split, Preprocessing((8, 8, 3), white=255), 4, seed, **augmentation)
+    settings = Settings(batch_size=4, seed=seed, **augmentation)
+    stream = BatchStream(split, Preprocessing((8, 8, 3), white=255), settings)
     taken = stream.batches(first_step, *shard).take(count).as_numpy_iterator()
     return [np.stack(part) for part in zip(*taken, strict=True)]
 

@@ -19,11 +19,11 @@ def record(tmp_path):
 def test_folders_named_by_number_keep_the_numbers_that_a_model_learned(tmp_path, record):
     images, labels = pictures(12, classes=12)
     write_class_folders(tmp_path, images, labels, names=list(map(str, labels)))
-    data, is_guess = open_data_like(record, str(tmp_path), None)
+    data, is_guess = open_data_like(record, Settings(dataset=str(tmp_path)))
     found, numbers = contents(data.splits["train"])
     np.testing.assert_array_equal(found, images[numbers])
     assert not is_guess
-    assert open_data_like(None, str(tmp_path), None)[1]
+    assert open_data_like(None, Settings(dataset=str(tmp_path)))[1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -5,7 +5,7 @@ from support import slow, slow_on_tf_keras
 from training.launch import refusal, saved_model, train, weights_in
 
 from kqat.training.model_files import load_model
-from kqat.training.precision import policies_of
+from kqat.training.networks import policies_of
 
 
 @pytest.mark.parametrize("policy", [pytest.param("mixed_float16", marks=slow), "mixed_bfloat16"])
