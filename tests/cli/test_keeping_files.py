@@ -25,7 +25,7 @@ def contents(folder):
 
 
 @pytest.fixture(scope="module")
-def final_model(tmp_path_factory):
+def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     data = write_classes(folder / "data", "ab")
     assert train(data, folder / "run", "--formats", "tflite", "pb") == 0
