@@ -8,9 +8,9 @@ gives each operator its version.
 
 from collections.abc import Sequence
 
-from kqat.core.targets import LITERT, MICRO_COMPRESSED, TARGETS
+from kqat.core.targets import TARGETS
 from kqat.formats.deployed import layer_view
-from kqat.formats.deployed.content import File, Tensor
+from kqat.formats.deployed.content import Tensor
 from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
 from kqat.formats.litert.lowerings import kernels, loops, time_rules, workarounds
 from kqat.formats.litert.lowerings.builder import Builder, FloatLayerTest
@@ -91,10 +91,3 @@ def _check_activations(calls: Sequence[LayerCall], builder: Builder) -> None:
                 "TFLite's activations have 8 or 16 bits, with the full range. Quantize with such "
                 f"a scheme. {kernels.PB_ONLY}"
             )
-
-
-def target_of(file: File) -> str:
-    """The target that a file names. If it names none, one that stores kernels as the file does."""
-    if file.target in RUNTIME_RULES:
-        return file.target
-    return MICRO_COMPRESSED if any(x.decoded_bits for x in file.tensors()) else LITERT

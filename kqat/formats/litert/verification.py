@@ -1,27 +1,28 @@
 """The part of `kqat.verify` that is particular to `.tflite` files.
 
 `formats/verification/verifier.py` drives the check. For it, this module exports the model again and
-compares the result with the file, tensor by tensor (`differences.py`). It also runs copies of the
-file whose outputs are the inner tensors, so that each layer's results can be checked.
+compares the result with the file, tensor by tensor. It also runs copies of the file whose
+outputs are the inner tensors, so that each layer's results can be checked.
 """
 
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from kqat.core.files import PathLike
-from kqat.formats.deployed.content import File, Operator, Subgraph, Tensor
+from kqat.core.targets import LITERT
+from kqat.formats.deployed.content import SCALE_TOLERANCE, File, Operator, Subgraph, Tensor
 from kqat.formats.deployed.lowering import ExportSpec, Lowered
 from kqat.formats.deployed.streaming.clips import Runs, io_tensors
 from kqat.formats.litert import flatbuffer, footprint
-from kqat.formats.litert.differences import compare
-from kqat.formats.litert.lowering import lower, target_of
+from kqat.formats.litert.lowering import lower
 from kqat.formats.litert.lowerings.fused_lstm import FUSED_LSTM
 from kqat.formats.litert.operators import layer_tolerance
 from kqat.formats.litert.running.kernel_sets import chosen_kernels, runs_on
+from kqat.formats.litert.targets import RUNTIME_RULES
 from kqat.formats.verification.probing import Probes, Ticks, prepend_inputs
 from kqat.formats.verification.verifier import FileUnderTest, FreshExport
 from kqat.layers.replay import Replay
@@ -42,9 +43,10 @@ def subject(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest:
     """
     file, content = flatbuffer.read(path)
     names = chosen_kernels(kernels, file)
+    target = file.target if file.target in RUNTIME_RULES else LITERT
 
     def expected(replay: Replay, form: ExportSpec) -> FreshExport:
-        lowered, _ = lower(replay, form, target_of(file))
+        lowered, _ = lower(replay, form, target)
         by_layer: dict[str, list[Operator]] = defaultdict(list)
         for operator in lowered.file.operators():
             by_layer[operator.layer].append(operator)
@@ -52,7 +54,7 @@ def subject(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest:
             lowered,
             {name: _Probes(file, lowered, name, path) for name in names},
             {layer: [op.kind for op in operators] for layer, operators in by_layer.items()},
-            *compare(lowered.file, file),
+            *_differences(lowered.file, file),
             tolerances={x.name: layer_tolerance(x.site.op, by_layer[x.name]) for x in replay.calls},
             fused={op.layer for op in lowered.file.main.operators if op.kind == FUSED_LSTM},
         )
@@ -117,3 +119,91 @@ def _form(x: Tensor) -> tuple:
 
 def _by_name(tensors: Sequence[Tensor], runs: Sequence[Sequence[np.ndarray]]) -> Ticks:
     return {x.name: [run[index] for run in runs] for index, x in enumerate(tensors)}
+
+
+def _differences(expected: File, actual: File) -> tuple[dict[str, list[str]], list[str]]:
+    """List how a file differs from a fresh export of the model. Tensors pair up by name.
+
+    This finds a changed weight, scale or option exactly, even where no test input would show it.
+    Float layers are skipped here. Only their results can be compared.
+
+    Args:
+        expected: The fresh export.
+        actual: The file that is being verified.
+
+    Returns:
+        The differences of each layer as phrases, and those of the whole file as sentences.
+    """
+    # Where two subgraphs have a tensor of one name, the earlier subgraph wins.
+    operators = (op for graph in reversed(actual.subgraphs) for op in graph.operators)
+    by_output = {op.outputs[0].name: op for op in operators}
+    found: dict[str, list[str]] = defaultdict(list)
+    for op in expected.operators():
+        twin = by_output.get(op.outputs[0].name)
+        if op.in_float_layer:
+            continue  # the converter's names are its own, so only the results are compared
+        if twin is None or (twin.kind, len(twin.tensors)) != (op.kind, len(op.tensors)):
+            found[op.layer].append(f"the file lacks its {op.kind}")
+        else:
+            found[op.layer] += _operator_differences(op, twin)
+    whole = [
+        f"Input '{ours.name}': {difference}."
+        for ours, theirs in zip(expected.main.inputs, actual.main.inputs, strict=False)
+        for difference in _tensor_differences("its", ours, theirs)
+    ]
+    if [y.name for y in expected.main.outputs] != [y.name for y in actual.main.outputs]:
+        whole.append("Its outputs have other names or another order than those of this model.")
+    pairs = zip(expected.subgraphs[1:], actual.subgraphs[1:], strict=False)
+    if any(_port_names(ours) != _port_names(theirs) for ours, theirs in pairs if _is_own(ours)):
+        whole.append("One of its loops passes other values from step to step.")
+    count, expected_count = len(actual.main.operators), len(expected.main.operators)
+    if count != expected_count:
+        whole.append(f"It has {count} operators, not {expected_count}.")
+    return found, whole
+
+
+def _is_own(graph: Subgraph) -> bool:
+    """Whether kqat wrote a subgraph, and not the converter."""
+    return not any(operator.in_float_layer for operator in graph.operators)
+
+
+def _port_names(graph: Subgraph) -> list[str]:
+    return [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
+
+
+def _operator_differences(ours: Operator, theirs: Operator) -> Iterator[str]:
+    """How the file's operator differs in its options, constants, results or wiring."""
+    if _options(ours) != _options(theirs):
+        yield f"{ours.kind} has other options"
+    for a, b in zip(ours.tensors, theirs.tensors, strict=True):
+        if a.data is not None:
+            yield from _tensor_differences(a.name.rsplit("/", 1)[-1], a, b)
+        elif a in ours.outputs:
+            yield from _tensor_differences("output", a, b)
+        elif a.name != b.name and not a.is_float:
+            yield f"reads '{b.name}', not '{a.name}'"
+
+
+def _options(operator: Operator) -> dict[str, np.float32]:
+    fields = vars(operator.options) if operator.options is not None else {}
+    return {name: np.float32(value) for name, value in fields.items() if value is not None}
+
+
+def _tensor_differences(role: str, ours: Tensor, theirs: Tensor) -> Iterator[str]:
+    """How the file's tensor differs in its type, shape, grid or data. `role` begins each phrase."""
+
+    def form(tensor: Tensor) -> tuple[object, ...]:
+        return tensor.dtype, tensor.shape, np.shape(tensor.scale), len(tensor.data or b"")
+
+    if form(ours) != form(theirs):
+        yield f"{role} type or shape differs"
+        return
+    if ours.scale is not None and theirs.scale is not None:
+        is_close = np.allclose(ours.scale, theirs.scale, SCALE_TOLERANCE, 0)
+        if not is_close or ours.axis != theirs.axis:
+            yield f"{role} scale differs"
+        if np.any(ours.zero_point != theirs.zero_point):
+            yield f"{role} zero point differs"
+    if ours.data != theirs.data:
+        count = np.count_nonzero(ours.array() != theirs.array())
+        yield f"{role} differs in {count:,} of {ours.array().size:,} values"

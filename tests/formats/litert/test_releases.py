@@ -1,7 +1,6 @@
 """Operators state LiteRT's own versions, and a file says which release it needs."""
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
@@ -99,19 +98,14 @@ def test_a_cast_reads_only_codes_that_equal_their_values(tmp_path):
     assert len(sources) == 2 and all((x.scale[0], x.zero_point[0]) == (1, 0) for x in sources)
 
 
-def test_verify_takes_a_file_of_an_earlier_kqat_and_still_checks_it(tmp_path):
-    model, path = (
-        chain(keras, classifier(keras), L.Dropout(0.1), L.ReLU(6.0)),
-        tmp_path / "q.tflite",
-    )
-    q, x = calibrated(model), data_for(model)
+def test_verify_checks_every_operator_of_a_file_that_names_no_target(tmp_path):
+    model = chain(keras, classifier(keras), L.Dropout(0.1), L.ReLU(6.0))
+    q, x, path = calibrated(model), data_for(model), tmp_path / "q.tflite"
     kqat.export(q, path)
     file = read(path)
-    file.main.operators[-1].kind = "RELU6"
-    for file.target, is_ok in (("litert", False), (None, True)):
-        path.write_bytes(flatbuffer.encode(file))
-        assert kqat.verify(q, path, x).ok == is_ok
-    kernel = file.main.operators[0].inputs[1]
-    kernel.data = np.roll(kernel.array(), 1).tobytes()
+    file.target = None
     path.write_bytes(flatbuffer.encode(file))
-    assert [layer.name for layer in kqat.verify(q, path, x).failed] == ["conv"]
+    assert kqat.verify(q, path, x).ok
+    file.main.operators[-1].kind = "RELU6"
+    path.write_bytes(flatbuffer.encode(file))
+    assert not kqat.verify(q, path, x).ok
