@@ -14,8 +14,8 @@ from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
 from kqat.core.files import PathLike, atomic_path
-from kqat.core.targets import LITERT, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS, find_target
-from kqat.export_tflite import c_bytes, tflite_bytes
+from kqat.core.targets import LITERT, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS, Target, find_target
+from kqat.export_tflite import build_for_c, c_bytes, tflite_bytes
 from kqat.formats.backends import onnx_bytes
 from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
 from kqat.formats.graphdef import pb_bytes
@@ -64,14 +64,14 @@ def export(
             this target. An earlier file at `path` is then left as it was.
     """
     replay, suffix = Replay(q), Path(path).suffix.lower()
-    find_target(target)
+    named = find_target(target)
     if suffix not in SUFFIXES:
         raise KqatError(
             f"Cannot tell a format from the name '{path}'. End it in one of {', '.join(SUFFIXES)}; "
             "q.save() writes .keras files."
         )
-    chosen = _choose_target(replay, target, suffix)
-    device = TARGETS[chosen or LITERT]
+    chosen = _choose_target(replay, named, suffix)
+    device = chosen or TARGETS[ONNX_RUNTIME if suffix == ONNX_SUFFIX else LITERT]
     if io_dtype is None:
         io_dtype = "float32" if suffix == ".pb" else default_io_dtype(replay, device)
     elif isinstance(io_dtype, (type, np.dtype)):
@@ -90,7 +90,7 @@ def export(
             "io_dtype, or export to .tflite."
         )
     if device.is_symmetric and io_dtype != "float32":
-        raise KqatError(f"A file for {chosen} takes and gives floats. Leave out io_dtype.")
+        raise KqatError(f"A file for {device.name} takes and gives floats. Leave out io_dtype.")
     _check_streaming(replay, streaming, suffix, batch_size)
     inputs = feeding.model_ports(q)[0]
     shapes: list[Any] = feeding.shapes_for(input_shape, inputs)
@@ -107,25 +107,25 @@ def export(
         if suffix == ".pb":
             content = pb_bytes(replay, shapes, batch_size)
         elif suffix == ONNX_SUFFIX:
-            content = onnx_bytes(replay, form, chosen or ONNX_RUNTIME)
+            content = onnx_bytes(replay, form, device)
         elif suffix in C_SUFFIXES:
-            content = c_bytes(replay, form, chosen, Path(path), example, target == LITERT)
+            built = build_for_c(replay, form, chosen, for_litert=target == LITERT)
+            content = c_bytes(built, Path(path), example)
         else:
-            content = tflite_bytes(replay, form, chosen)
+            content = tflite_bytes(replay, form, device)
         temporary.write_bytes(content)
 
 
-def _choose_target(replay: Replay, target: str | None, suffix: str) -> str | None:
+def _choose_target(replay: Replay, target: Target | None, suffix: str) -> Target | None:
     """Return the target that was given, or else the model's own if that reads this format.
 
-    None leaves the choice to the format's writer.
+    None stands for the format's default.
     """
-    name = target or replay.target
-    if name is None or suffix == ".pb":
+    device = target or find_target(replay.target)
+    if device is None or suffix == ".pb":
         return None
-    device = TARGETS[name]
     if device.reads_onnx == (suffix == ONNX_SUFFIX):
-        return name
+        return device
     wanted = ONNX_SUFFIX if device.reads_onnx else ".tflite"
     if target is not None:
         raise KqatError(

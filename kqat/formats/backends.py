@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kqat.analysis.judging.output_parts import Layout
 from kqat.core.files import PathLike
-from kqat.core.targets import ONNX_SUFFIX
+from kqat.core.targets import ONNX_SUFFIX, Target
 from kqat.formats.deployed.inspection import Inspection
 from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.deployed.running import FileModel
@@ -79,13 +79,13 @@ def open_file(path: PathLike, kernels: str | None = None) -> FileModel:
     return load(path, kernels) if kernels else load(path)
 
 
-def onnx_bytes(replay: Replay, form: ExportSpec, target: str) -> bytes:
+def onnx_bytes(replay: Replay, form: ExportSpec, target: Target) -> bytes:
     """Export a quantized model to ONNX, and check the result against ONNX's rules.
 
     Args:
         replay: The quantized model.
         form: The shapes, batch size and types of the file's inputs.
-        target: The name of a target that reads ONNX.
+        target: A target that reads ONNX.
 
     Returns:
         The content of the `.onnx` file.

@@ -62,8 +62,8 @@ def trial_file(
         with warnings.catch_warnings(action="ignore"):
             set_ranges(replay, iter([(batch,)]), "minmax", verbose=False, only_unseen=True)
         if target.reads_onnx:
-            return onnx_bytes(replay, form, target.name), []
-        return build_file(replay, form, target.name)[1:]
+            return onnx_bytes(replay, form, target), []
+        return build_file(replay, form, target)[1:]
     finally:
         q.set_weights(weights)
 

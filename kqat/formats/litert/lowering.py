@@ -8,7 +8,7 @@ gives each operator its version.
 
 from collections.abc import Sequence
 
-from kqat.core.targets import TARGETS
+from kqat.core.targets import Target
 from kqat.formats.deployed import layer_view
 from kqat.formats.deployed.content import Tensor
 from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
@@ -33,14 +33,14 @@ class _Builder(Builder):
         return requantized(self, x, output)
 
 
-def lower(replay: Replay, form: ExportSpec, target: str) -> tuple[Lowered, list[FloatLayerTest]]:
+def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, list[FloatLayerTest]]:
     """Lower a quantized model to LiteRT's operators.
 
     Args:
         replay: The model, whose ranges have seen data.
         form: The shapes, batch size and type of the file's inputs, and whether it streams.
-        target: A key of `RUNTIME_RULES`. It decides how kernels are stored and which workarounds
-            apply. Whether the target runs the result is for `check_target` to say.
+        target: Decides how kernels are stored and which workarounds apply. Whether the target
+            runs the result is for `check_target` to say.
 
     Returns:
         The file's content with its map to the model's tensors, and a test for each float layer.
@@ -48,7 +48,7 @@ def lower(replay: Replay, form: ExportSpec, target: str) -> tuple[Lowered, list[
     Raises:
         KqatError: If a layer or the scheme has no form in a `.tflite` file.
     """
-    builder = _Builder(TARGETS[target])
+    builder, rules = _Builder(target), RUNTIME_RULES[target.name]
 
     def lower_call(seen: layer_view.LayerView) -> Sequence[Tensor]:
         view = LayerView(builder, seen.call, seen.inputs, seen.signals, seen.results)
@@ -62,19 +62,17 @@ def lower(replay: Replay, form: ExportSpec, target: str) -> tuple[Lowered, list[
         return [row.lowers[op](view)]
 
     _check_activations(replay.deployed_calls(), builder)
-    lowered, file = (
-        lower_model(replay, form, builder, lower_call, time_rules.TIME_RULES),
-        builder.file,
-    )
+    lowered = lower_model(replay, form, builder, lower_call, time_rules.TIME_RULES)
     if lowered.loops:
         lowered.tidy()
-        loops.lower_loops(builder, RUNTIME_RULES[target].has("WHILE"))
-    workarounds.apply_workarounds(builder, RUNTIME_RULES[target].rewrites)
+        loops.lower_loops(builder, rules.has("WHILE"))
+    workarounds.apply_workarounds(builder, rules.rewrites)
     lowered.tidy()
+    file = lowered.file
     for operator in file.operators():
         if operator.version is None:
             operator.version = version_of(operator)
-    file.target, file.least_release = target, least_release(file).version
+    file.target, file.least_release = target.name, least_release(file).version
     return lowered, builder.float_tests
 
 

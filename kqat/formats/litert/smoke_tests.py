@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kqat.core.errors import KqatError
-from kqat.core.targets import MICRO
+from kqat.core.targets import MICRO, TARGETS
 from kqat.formats.deployed.content import File, Operator, Subgraph
 from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.arithmetic_limits import check_rescaling
@@ -56,7 +56,7 @@ def check_runs_on_micro(file: File, remedy: str) -> None:
 
     The file is checked against the known limits, and is also run if TFLite Micro is installed.
     """
-    check_target(file, MICRO, remedy)
+    check_target(file, TARGETS[MICRO], remedy)
     if isolation.has_micro():
         try:
             isolation.run_isolated([isolation.micro_job(file, [_zeros(file)])])

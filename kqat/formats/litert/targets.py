@@ -12,7 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.core.errors import KqatError
-from kqat.core.targets import LITERT, MICRO, MICRO_COMPRESSED, TARGETS
+from kqat.core.targets import LITERT, MICRO, MICRO_COMPRESSED, Target
 from kqat.formats.deployed.content import File, Operator
 from kqat.formats.litert.lowerings import workarounds
 from kqat.formats.litert.lowerings.ranks import FEW_AXES_KINDS, MOST_AXES, with_few_axes
@@ -186,20 +186,20 @@ def faults_on(file: File, name: str) -> dict[str, str]:
     return faults
 
 
-def check_target(file: File, name: str, remedy: str = _ON_THE_CPU) -> None:
+def check_target(file: File, target: Target, remedy: str = _ON_THE_CPU) -> None:
     """Check that a target runs a file.
 
     Args:
         file: The file's content.
-        name: The target, as a key of `RUNTIME_RULES`.
+        target: A target that reads TFLite.
         remedy: The last sentences of the error.
 
     Raises:
         KqatError: If the target needs static shapes and the file has a free batch, or if some
             layers will not run. One error names all those layers.
     """
-    if RUNTIME_RULES[name].runtime and any(tensor.signature for tensor in file.main.inputs):
-        raise KqatError(f"target='{name}' needs static shapes. Export with batch_size=1.")
-    if faults := faults_on(file, name):
+    if RUNTIME_RULES[target.name].runtime and any(tensor.signature for tensor in file.main.inputs):
+        raise KqatError(f"target='{target.name}' needs static shapes. Export with batch_size=1.")
+    if faults := faults_on(file, target.name):
         lines = "".join(f"\n  '{layer}' {reason}" for layer, reason in faults.items())
-        raise KqatError(f"These layers will not run on {TARGETS[name].title}:{lines}\n{remedy}")
+        raise KqatError(f"These layers will not run on {target.title}:{lines}\n{remedy}")

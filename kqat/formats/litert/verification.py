@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kqat.core.files import PathLike
-from kqat.core.targets import LITERT
+from kqat.core.targets import LITERT, TARGETS
 from kqat.formats.deployed.content import SCALE_TOLERANCE, File, Operator, Subgraph, Tensor
 from kqat.formats.deployed.lowering import ExportSpec, Lowered
 from kqat.formats.deployed.streaming.clips import Runs, io_tensors
@@ -43,7 +43,7 @@ def subject(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest:
     """
     file, content = flatbuffer.read(path)
     names = chosen_kernels(kernels, file)
-    target = file.target if file.target in RUNTIME_RULES else LITERT
+    target = TARGETS[file.target if file.target in RUNTIME_RULES else LITERT]
 
     def expected(replay: Replay, form: ExportSpec) -> FreshExport:
         lowered, _ = lower(replay, form, target)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kqat.core import compat
 from kqat.core.errors import KqatError
+from kqat.core.targets import Target
 from kqat.formats.deployed.content import File
 from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.litert import arithmetic_limits, compression, flatbuffer, targets
@@ -31,14 +32,14 @@ class BuiltFile(NamedTuple):
 
 
 def build_file(
-    replay: Replay, form: ExportSpec, target: str, checks_target: bool = True
+    replay: Replay, form: ExportSpec, target: Target, checks_target: bool = True
 ) -> BuiltFile:
     """Build a `.tflite` file in memory, without running it.
 
     Args:
         replay: The quantized model, whose ranges have seen data.
         form: The shapes, batch size and type of the file's inputs, and whether it streams.
-        target: The device to lower it for, as a key of `targets.TARGETS`.
+        target: The device to lower it for.
         checks_target: Whether to refuse a file that this target will not run.
 
     Returns:

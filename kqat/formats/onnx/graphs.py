@@ -14,7 +14,7 @@ from onnx import helper
 import kqat
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.core.targets import TARGETS, TENSORRT
+from kqat.core.targets import TENSORRT, Target
 from kqat.formats.deployed.content import FREE, File, Operator, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.deployed.loops import LOOP, loop_operands
@@ -46,18 +46,18 @@ class Export(NamedTuple):
     writer: Writer
 
 
-def build_model(replay: Replay, form: ExportSpec, target: str) -> Export:
+def build_model(replay: Replay, form: ExportSpec, target: Target) -> Export:
     """Convert a quantized model to an ONNX model, in the lowest opset that holds its types.
 
     Args:
         replay: The quantized model.
         form: The shapes, batch size and types of the file's inputs.
-        target: The name of a target that reads ONNX.
+        target: A target that reads ONNX.
 
     Raises:
         KqatError: If a layer has no form in ONNX or on the target, or the weights exceed 2 GiB.
     """
-    builder = Builder(TARGETS[target])
+    builder = Builder(target)
 
     def lower_call(seen: LayerView) -> Sequence[Tensor]:
         view = View(builder, seen.call, seen.inputs, seen.signals, seen.results)
@@ -69,16 +69,16 @@ def build_model(replay: Replay, form: ExportSpec, target: str) -> Export:
         lowered = lower_model(replay, form, builder, lower_call, TIME_RULES)
     lowered.tidy()
     file = lowered.file
-    file.target = target
+    file.target = target.name
     operators = [op for graph in lowered.graphs() for op in graph.operators]
     tensors = {x for op in operators for x in op.tensors}
-    if target == TENSORRT:
+    if target.name == TENSORRT:
         check_for_tensorrt(operators)
     if sum(len(x.data or b"") for x in tensors) > _LARGEST_FILE:
         raise KqatError("The weights exceed the 2 GiB of an .onnx file. Use fewer bits or weights.")
     is_wide = any(x.scale is not None and x.dtype in ("int4", "int16") for x in tensors)
     names = Names([*file.input_names, *file.output_names])
-    w = Writer(WIDE_OPSET if is_wide else FIRST_OPSET, builder.device, names)
+    w = Writer(WIDE_OPSET if is_wide else FIRST_OPSET, target, names)
     opsets = [helper.make_opsetid("", w.opset)]
     model = helper.make_model(
         _main_graph(w, file, replay.model.name),

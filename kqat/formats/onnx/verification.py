@@ -45,9 +45,10 @@ def prepare_onnx(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest
         )
     model = load(path)
     file = read_interface(model)
+    target = TARGETS[file.target if file.target in TARGETS else ONNX_RUNTIME]
 
     def expected(replay: Replay, form: ExportSpec) -> FreshExport:
-        fresh = build_model(replay, form, file.target if file.target in TARGETS else ONNX_RUNTIME)
+        fresh = build_model(replay, form, target)
         kinds = fresh.writer.kinds.items()
         return FreshExport(
             fresh.lowered,

@@ -17,6 +17,7 @@ import kqat
 from kqat.convert.conversion import convert
 from kqat.convert.original import Original
 from kqat.convert.passes.choices import Annotator
+from kqat.core.targets import TARGETS
 from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.compression import with_decoders
@@ -80,10 +81,10 @@ class Case(NamedTuple):
 
 def case_of(q, x, target, batch_size=1):
     replay = Replay(q)
-    lowered, _ = lower(replay, ExportSpec([x.shape[1:]], batch_size), target)
+    lowered, _ = lower(replay, ExportSpec([x.shape[1:]], batch_size), TARGETS[target])
     file = lowered.file
     try:
-        check_target(file, target)
+        check_target(file, TARGETS[target])
         refusal = None
     except kqat.KqatError as error:
         refusal = str(error)

@@ -16,6 +16,7 @@ from support import (
 )
 
 import kqat
+from kqat.core.targets import TARGETS
 from kqat.formats.deployed.content import LOWERING_VERSION
 from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.litert import flatbuffer
@@ -53,7 +54,7 @@ def test_an_operator_s_version(kind, version, function, x, bits):
         else function_model(function, x)
     )
     q = kqat.quantize_model(model, calibration_data=x, bits=bits)
-    file = lower(Replay(q), ExportSpec([x.shape[1:]], 2, "float32"), "litert")[0].file
+    file = lower(Replay(q), ExportSpec([x.shape[1:]], 2, "float32"), TARGETS["litert"])[0].file
     assert {op.version for op in file.operators() if op.kind == kind} == {version}
 
 
