@@ -14,23 +14,12 @@ from kqat.formats.deployed.content import Tensor
 from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
 from kqat.formats.litert.lowerings import kernels, loops, time_rules, workarounds
 from kqat.formats.litert.lowerings.builder import Builder, FloatLayerTest
-from kqat.formats.litert.lowerings.codes import requantized
 from kqat.formats.litert.lowerings.float_layers import lower_float_layer
 from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.formats.litert.operators import row_for, version_of
 from kqat.formats.litert.releases import least_release
 from kqat.formats.litert.targets import RUNTIME_RULES
 from kqat.layers.replay import LayerCall, Replay
-
-
-class _Builder(Builder):
-    """The builder, with a conversion between grids that older runtimes also run.
-
-    The conversion is added here because `codes.py` itself imports the builder.
-    """
-
-    def requantized(self, x: Tensor, output: Tensor) -> Tensor:
-        return requantized(self, x, output)
 
 
 def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, list[FloatLayerTest]]:
@@ -48,7 +37,7 @@ def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, li
     Raises:
         KqatError: If a layer or the scheme has no form in a `.tflite` file.
     """
-    builder, rules = _Builder(target), RUNTIME_RULES[target.name]
+    builder, rules = Builder(target), RUNTIME_RULES[target.name]
 
     def lower_call(seen: layer_view.LayerView) -> Sequence[Tensor]:
         view = LayerView(builder, seen.call, seen.inputs, seen.signals, seen.results)

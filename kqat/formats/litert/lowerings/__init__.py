@@ -6,7 +6,7 @@ the tensor of the result. The table in `../operators.py` says which lowering ser
 - `builder.py` and `layer_view.py` are what each lowering works with.
 - `general.py` has the lowerings that take one or two operators.
 - `kernels.py`, `embeddings.py`, `activations.py`, `reductions.py`, `normalization.py` and
-  `conversions.py` have the longer ones. `codes.py` has integer arithmetic that they share.
+  `conversions.py` have the longer ones.
 - `float_layers.py` has TensorFlow's converter write the layers that are kept in float.
 
 These then rewrite the whole file, in this order:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from kqat.formats.deployed.content import Tensor
-from kqat.formats.litert.lowerings.codes import centred_grid, plain_codes, scaled
+from kqat.formats.litert.lowerings.builder import centred_grid
 from kqat.formats.litert.lowerings.general import Lowering
 from kqat.formats.litert.lowerings.layer_view import LayerView
 
@@ -39,9 +39,9 @@ def table(view: LayerView) -> Tensor:
     if call.op.inverts_variance and x.dtype == "int16":
         # No variance is negative, which halves the table.
         floor = b.codes_like(x, "limit", [0])
-        index, lowest = plain_codes(b, b.add("MAXIMUM", [x, floor], b.like(x, "positive"))), 0
+        index, lowest = b.plain_codes(b.add("MAXIMUM", [x, floor], b.like(x, "positive"))), 0
     else:
-        codes, offset = plain_codes(b, x), b.constant("offset", [-lowest])
+        codes, offset = b.plain_codes(x), b.constant("offset", [-lowest])
         index = b.add("ADD", [codes, offset], b.like(codes, "index"))
     results = view.results_for(x.real(np.arange(lowest, highest + 1)))
     entries = b.codes_like(view.output, "table", results)
@@ -64,7 +64,7 @@ def saturating(view: LayerView) -> Tensor:
     if x.scale[0] > 1:
         step = min(float(x.scale[0]), _SATURATED)
         finer = b.like(x, "subdivided", **centred_grid(step / math.ceil(step)))
-        x = scaled(b, x, step / float(x.scale[0]), finer)
+        x = b.scaled(x, step / float(x.scale[0]), finer)
     return view.clamped(lambda y, _: b.add(view.kind, [x], y))
 
 

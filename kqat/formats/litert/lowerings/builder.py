@@ -3,6 +3,11 @@
 Its base class makes the tensors and constants, in the same way for every format. The methods here
 also supply the few operators that the format-independent passes need, and the base class documents
 those.
+
+Several lowerings need a tensor's codes as plain integers, such as for the index of a table.
+LiteRT's CAST gives the codes, but OpenVINO's gives the real values. The two are the same on the
+unit grid, whose scale is 1 and whose zero point is 0. So a file for many runtimes moves a tensor
+there first.
 """
 
 import copy
@@ -16,7 +21,7 @@ from ai_edge_litert import schema_py_generated as schema
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
 from kqat.core.targets import Target
 from kqat.formats.deployed import builder
-from kqat.formats.deployed.content import File, Operator, Tensor, for_kinds
+from kqat.formats.deployed.content import FREE, File, Operator, Tensor, for_kinds
 
 # The schema names an operator's table of options by the operator in camel case, but for these.
 _OPTIONS_NAMES = {
@@ -28,6 +33,21 @@ _OPTIONS_NAMES = {
 }
 # These get their table even if every option has its default.
 _ALWAYS_WITH_OPTIONS = ("ADD", "SUB", "MUL", "GATHER", "FULLY_CONNECTED", "L2_NORMALIZATION")
+# A factor is stored as this code, which keeps the kernels' own rescaling within their limits.
+_FACTOR_CODE = 64
+
+
+def centred_grid(scale: float) -> dict[str, Any]:
+    """The `scale` and `zero_point` of a tensor whose zero point is 0, as keyword arguments."""
+    return {"scale": np.array([scale], np.float32), "zero_point": np.array([0], np.int64)}
+
+
+UNIT_GRID = centred_grid(1)
+NO_GRID: dict[str, Any] = {"scale": None, "zero_point": None}
+
+
+def _has_unit_grid(x: Tensor) -> bool:
+    return x.scale[0] == 1 and not x.zero_point[0]
 
 
 class FloatLayerTest(NamedTuple):
@@ -126,6 +146,55 @@ class Builder(builder.Builder):
         flag = Tensor(self.name("goes_on"), (1,), "bool")
         code = self.add("CAST", [state], Tensor(self.name("codes"), (1,), "int32"))
         return following, self.add("EQUAL", [code, self.constant("one", [1])], flag)
+
+    def plain_codes(self, x: Tensor) -> Tensor:
+        """Add operators that give the codes of `x` as int32 values without a grid."""
+        x = self.on_unit_grid(x) if self.device.has_many_runtimes else x
+        return self.add("CAST", [x], self.like(x, "codes", dtype="int32", **NO_GRID))
+
+    def requantized(self, x: Tensor, output: Tensor) -> Tensor:
+        """Add operators that put the values of `x` on the grid of `output`, and return `output`."""
+        if (x.dtype, output.dtype) != ("int8", "int16") or not self.device.has_many_runtimes:
+            return self.add("QUANTIZE", [x], output)
+        # Before LiteRT 2.1.3, QUANTIZE cannot widen. A Dense of one weight scales and shifts instead.
+        codes = self.on_unit_grid(x)
+        if _has_unit_grid(output) and codes is x:
+            return self.add("CAST", [x], output)
+        column = self.reshaped(
+            self.add("CAST", [codes], self.like(codes, "wide", dtype="int16")), (FREE, 1)
+        )
+        grid = centred_grid(x.scale[0] / _FACTOR_CODE)
+        weight = self.constant("factor", [[_FACTOR_CODE]], "int8", **grid)
+        bias = self.constant("offset", -_FACTOR_CODE * x.zero_point, "int64", **grid)
+        result = self.like(output, "scaled", open_shape=(FREE, 1))
+        self.add("FULLY_CONNECTED", [column, weight, bias], result)
+        return self.reshape(result, output)
+
+    def on_unit_grid(self, x: Tensor) -> Tensor:
+        """Give a tensor with the codes of `x` on the unit grid, by arithmetic that is exact."""
+        scale = float(x.scale[0])
+        if x.zero_point[0]:
+            offset = self.constant("offset", x.zero_point, x.dtype, **centred_grid(scale))
+            x = self.add("ADD", [x, offset], self.like(x, "centred", **centred_grid(scale)))
+        if scale == 1:
+            return x
+        return self.scaled(x, 1 / scale, self.like(x, "units", **UNIT_GRID))
+
+    def from_unit_grid(self, units: Tensor, output: Tensor) -> Tensor:
+        """Give `output` the codes of `units`, which is on the unit grid. This undoes `on_unit_grid`."""
+        scale = float(output.scale[0])
+        if not output.zero_point[0]:
+            return self.scaled(units, scale, output)
+        centred = self.scaled(units, scale, self.like(output, "centred", **centred_grid(scale)))
+        offset = self.constant("offset", output.zero_point, output.dtype, **centred_grid(scale))
+        return self.add("SUB", [centred, offset], output)
+
+    def scaled(self, x: Tensor, factor: float, output: Tensor) -> Tensor:
+        """Add a MUL that multiplies the real values of `x` by `factor`, and return `output`."""
+        constant = self.constant(
+            "factor", [_FACTOR_CODE], x.dtype, **centred_grid(factor / _FACTOR_CODE)
+        )
+        return self.add("MUL", [x, constant], output)
 
     def _batch_size(self) -> Tensor:
         """The batch size as a tensor of shape (1,). Each subgraph reads it from its first input."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kqat.formats.deployed.content import Tensor
-from kqat.formats.litert.lowerings.codes import UNIT_GRID, requantized
+from kqat.formats.litert.lowerings.builder import UNIT_GRID
 from kqat.formats.litert.lowerings.layer_view import LayerView
 
 _INT16 = np.iinfo(np.int16)
@@ -22,7 +22,7 @@ def quantize(view: LayerView) -> Tensor:
         return view.rounded_constant()
     if x.scale is None and not x.is_float:
         x = _as_codes(view, x)
-    return view.clamped(lambda y, _: requantized(b, x, y))
+    return view.clamped(lambda y, _: b.requantized(x, y))
 
 
 def _as_codes(view: LayerView, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kqat.formats.deployed.builder import with_shapes
 from kqat.formats.deployed.content import Tensor, packed, unpacked
-from kqat.formats.litert.lowerings.codes import UNIT_GRID, centred_grid, requantized
+from kqat.formats.litert.lowerings.builder import UNIT_GRID, centred_grid
 from kqat.formats.litert.lowerings.layer_view import LayerView
 
 _LOWEST = np.iinfo(np.int8).min
@@ -48,5 +48,5 @@ def scaled_rows(view: LayerView) -> Tensor:
     operands = [rows, rows_of("row_scales", stored)]
     if view.output.dtype == "int16":
         wide = {"dtype": "int16", "zero_point": np.zeros(1, np.int64)}
-        operands = [requantized(b, x, b.like(x, "wide", **wide)) for x in operands]
+        operands = [b.requantized(x, b.like(x, "wide", **wide)) for x in operands]
     return b.add("MUL", operands, view.output)

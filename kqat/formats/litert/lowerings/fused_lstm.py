@@ -11,8 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 from kqat.core.numerics.recurrence import GATE_SCALE
 from kqat.formats.deployed.content import Operator, Tensor
 from kqat.formats.deployed.loops import Loop, loop_operands
-from kqat.formats.litert.lowerings.builder import Builder
-from kqat.formats.litert.lowerings.codes import centred_grid
+from kqat.formats.litert.lowerings.builder import Builder, centred_grid
 from kqat.layers.kernel_quantizer import IntegerWeights
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"

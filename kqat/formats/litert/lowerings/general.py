@@ -13,7 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from kqat.formats.deployed.content import FREE, Operator, Tensor
 from kqat.formats.litert.flatbuffer import type_code
-from kqat.formats.litert.lowerings.codes import NO_GRID, plain_codes
+from kqat.formats.litert.lowerings.builder import NO_GRID
 from kqat.formats.litert.lowerings.embeddings import scaled_rows
 from kqat.formats.litert.lowerings.layer_view import LayerView
 
@@ -58,7 +58,7 @@ def comparison(view: LayerView) -> Tensor:
     side: Any = "right" if view.kind in ("GREATER", "LESS_EQUAL") else "left"
     first_above = stored.min + np.searchsorted(values, np.float32(view.value(1)), side)
     threshold = b.constant("threshold", first_above - 1 if side == "right" else first_above)
-    return b.add(view.kind, [plain_codes(b, x), threshold], view.output)
+    return b.add(view.kind, [b.plain_codes(x), threshold], view.output)
 
 
 def integer_comparison(view: LayerView) -> Tensor:
@@ -134,7 +134,7 @@ def position(view: LayerView) -> Tensor:
     """Lower an arg-max or an arg-min."""
     b, x = view.builder, view.tensor(0)
     if x.dtype == "int16":  # the kernel takes no int16, but codes are in the order of their values
-        x = plain_codes(b, x)
+        x = b.plain_codes(x)
     operands = [x, view.sizes(1, "axis")]
     return b.add(view.kind, operands, view.output, outputType=type_code(view.output.dtype))
 

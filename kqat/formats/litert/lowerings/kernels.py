@@ -19,8 +19,7 @@ from kqat.core.numerics.weights import has_short_sums, sums_fit_32_bits
 from kqat.core.targets import Storage
 from kqat.formats.deployed.builder import StaticValue
 from kqat.formats.deployed.content import FREE, Tensor
-from kqat.formats.litert.lowerings.builder import Builder
-from kqat.formats.litert.lowerings.codes import centred_grid, requantized
+from kqat.formats.litert.lowerings.builder import Builder, centred_grid
 from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.layers.kernel_quantizer import IntegerWeights
 
@@ -45,7 +44,7 @@ def lower_linear(view: LayerView) -> Tensor:
         )
     x, linear = view.tensor(0), layer.linear
     if x.dtype != view.output.dtype:  # on the same scale, which the bias has
-        x = requantized(b, x, b.like(x, "wide", dtype="int16", **centred_grid(x.scale[0])))
+        x = b.requantized(x, b.like(x, "wide", dtype="int16", **centred_grid(x.scale[0])))
     is_wide_dense = x.dtype == "int16" and linear.kind == "dense" and weights.bits > 4
     if is_wide_dense and has_short_sums(weights.kernel, weights.bias):
         weights = weights._replace(bias=weights.bias.astype(np.int32))

@@ -11,8 +11,7 @@ import numpy as np
 
 from kqat.formats.deployed.content import Operator, Subgraph, Tensor
 from kqat.formats.deployed.loops import LOOP, Loop, loop_operands, slice_frames, unroll_loop
-from kqat.formats.litert.lowerings.builder import Builder
-from kqat.formats.litert.lowerings.codes import UNIT_GRID, from_unit_grid, on_unit_grid
+from kqat.formats.litert.lowerings.builder import UNIT_GRID, Builder
 from kqat.formats.litert.lowerings.fused_lstm import as_fused_lstm
 
 
@@ -150,13 +149,13 @@ def _variable(b: Builder, x: Tensor, role: str) -> Tensor:
 
 def _packed(b: Builder, x: Tensor) -> Tensor:
     """The codes of `x`, as a loop's variable holds them."""
-    return on_unit_grid(b, x) if _is_packed(b, x) else x
+    return b.on_unit_grid(x) if _is_packed(b, x) else x
 
 
 def _unpack(b: Builder, variable: Tensor, output: Tensor) -> None:
     """Give `output` the codes that a loop's variable holds, unless it is that variable."""
     if variable is not output:
-        from_unit_grid(b, variable, output)
+        b.from_unit_grid(variable, output)
 
 
 def _shifted(b: Builder, frames: Tensor, newest: Tensor) -> Tensor:

@@ -12,8 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from kqat.core.numerics.deviation import LEAST_ENERGY
 from kqat.formats.deployed.content import FREE, Tensor
-from kqat.formats.litert.lowerings.builder import Builder
-from kqat.formats.litert.lowerings.codes import centred_grid
+from kqat.formats.litert.lowerings.builder import Builder, centred_grid
 from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.formats.litert.lowerings.reductions import with_axes_last
 

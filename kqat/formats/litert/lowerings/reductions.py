@@ -7,8 +7,7 @@ import numpy as np
 
 from kqat.formats.deployed.content import FREE, Tensor
 from kqat.formats.litert.lowerings import general
-from kqat.formats.litert.lowerings.builder import Builder
-from kqat.formats.litert.lowerings.codes import centred_grid
+from kqat.formats.litert.lowerings.builder import Builder, centred_grid
 from kqat.formats.litert.lowerings.layer_view import LayerView
 
 _MOST_INT16_TERMS = 2**16 - 1  # that cannot overflow 32 bits
