@@ -4,7 +4,7 @@ To write a file:
 
 - `content.py` has the records: tensors, operators, subgraphs and the file.
 - `lowering.py` walks the quantized model, and hands each layer call to a back end.
-- `layer_view.py` is what the back end sees of that call. `slices.py` helps it with slices.
+- `layer_view.py` is what the back end sees of that call.
 - `checks.py` refuses a call that no format could compute correctly.
 - `builder.py` adds tensors and operators to the file. Each back end has a subclass.
 - `loop_lowering.py` turns a recurrent layer into the LOOP operator of `loops.py`.

@@ -155,6 +155,11 @@ class Builder(ABC):
         signature = tensor.signature and changed(tensor.signature)
         return self.like(tensor, role, shape=changed(tensor.shape), signature=signature)
 
+    def permuted(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        """Make an intermediate tensor like `x`, with its axes in this order."""
+        signature = x.signature and tuple(x.signature[axis] for axis in order)
+        return self.like(x, "moved", shape=tuple(x.shape[i] for i in order), signature=signature)
+
     def constant(self, role: str, values: Any, dtype: str = "int32", **grid: Any) -> Tensor:
         """Make a constant of these values or codes. `grid` has any further fields of `Tensor`."""
         array = np.asarray(values)
@@ -209,13 +214,6 @@ class Builder(ABC):
         sizes = PROBE_SIZES if output.signature else output.shape[:1]
         shape = self.sizes("shape", StaticValue([np.array([n, *output.shape[1:]]) for n in sizes]))
         return self.broadcast(zero, shape, output)
-
-    def last_steps(self, rows: Tensor, output: Tensor) -> Tensor:
-        """Pick each example's last step from `rows`, whose first axis is examples times steps."""
-        steps, size = rows.shape[0] // output.shape[0], int(np.prod(rows.shape[1:]))
-        clips = self.reshaped(rows, (FREE, steps, size))
-        last = self.slice(clips, [0, steps - 1, 0], self.resized(clips, "last", {1: 1}))
-        return self.reshape(last, output)
 
     def joined(self, parts: Sequence[Tensor], axis: int, output: Tensor) -> Tensor:
         """Concatenate one or more parts along an axis."""

@@ -5,7 +5,7 @@ into the same records to run, inspect or verify it.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,11 @@ class Tensor:
         """Return a constant's codes or values, in its shape."""
         assert self.data is not None
         return unpacked(self.data, self.dtype)[: int(np.prod(self.shape))].reshape(self.shape)
+
+    def with_values(self, values: np.ndarray, dtype: str | None = None) -> "Tensor":
+        """Copy a constant, with the same name and grid, to hold other codes or another type."""
+        dtype = dtype or self.dtype
+        return replace(self, shape=values.shape, dtype=dtype, data=packed(values, dtype))
 
     def real(self, codes: np.ndarray) -> np.ndarray:
         """Dequantize codes on this tensor's per-tensor grid. With no grid, they pass unchanged."""

@@ -1,7 +1,7 @@
 """One call of a quantized layer as it is deployed: its operands, weights, shapes and grids.
 
 `lowering.py` makes a `LayerView` for each call, and a back end's lowerings read nothing else of the
-model.
+model. The lowerings that are the same in every format are here too.
 """
 
 from collections.abc import Sequence
@@ -13,13 +13,14 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
-from kqat.formats.deployed.builder import Builder, StaticValue, with_shapes
-from kqat.formats.deployed.content import Tensor
-from kqat.formats.deployed.slices import kept_spans
+from kqat.formats.deployed.builder import CHECKED_SIZES, Builder, StaticValue, with_shapes
+from kqat.formats.deployed.content import FREE, Tensor
 from kqat.layers.base import Mode, Signal
 from kqat.layers.kernel_quantizer import IntegerWeights
 from kqat.layers.operator import QuantizedOperator, constant_format
 from kqat.layers.replay import LayerCall
+
+_HUGE_BATCH = 2**20  # larger than any limit that a slice of the batch axis is likely to have
 
 
 @dataclass
@@ -91,6 +92,10 @@ class LayerView:
             raise self.builder.batch_refusal()
         return self.fixed(index).value.tolist()
 
+    def axes(self, index: int, rank: int) -> list[int]:
+        """Return an operand of axes as non-negative numbers, for a tensor of this rank."""
+        return [int(axis) % rank for axis in np.ravel(self.value(index))]
+
     def sizes(self, index: int, role: str) -> Tensor:
         """Return an operand of integers, such as a shape, as a tensor. `role` names a new one."""
         return self.computed(index) or self.builder.sizes(role, self.fixed(index))
@@ -116,6 +121,14 @@ class LayerView:
             row = self.builder.constant("constant", values, dtype)
         return self.builder.repeated(row, operand)
 
+    def alike(self, indices: Sequence[int]) -> list[Tensor]:
+        """Return these operands as tensors, with each constant in the type of the computed ones.
+
+        The types can differ, as ids that a model takes as floats are integers in the file.
+        """
+        dtype = next((x.dtype for x in map(self.computed, indices) if x), None)
+        return [self.tensor(index, dtype) for index in indices]
+
     def rounded_constant(self) -> Tensor:
         """Return the result of a call that only puts a constant on its grid."""
         rounded = StaticValue([self.output.codes(results[0].values) for results in self.results])
@@ -124,11 +137,7 @@ class LayerView:
 
     def spans(self) -> list[range | None]:
         """For a slice, list the positions that it keeps on each axis, or None for all of them."""
-        shape_of_x = StaticValue(
-            [np.array(operands[0].values.shape) for operands in self._operands]
-        )
-        limits = [self.fixed(index) for index in range(1, self.count)]
-        return kept_spans(self.builder, shape_of_x, limits, self.attrs)
+        return kept_spans(self.builder, list(map(self.fixed, range(self.count))), self.attrs)
 
     def weights(self) -> IntegerWeights:
         """Return the integer kernel and bias of a Dense or convolutional layer."""
@@ -141,7 +150,7 @@ class LayerView:
         Such a layer gets no bias in the file. Zeros for a whole vocabulary would take a large part
         of what the sharing saves.
         """
-        return self.call.layer.builtin_quantizer.format.is_table and self.count == 2
+        return self.call.layer.kernel_format.is_table and self.count == 2
 
     def results_for(self, values: np.ndarray) -> np.ndarray:
         """Apply an elementwise call to real `values`, and return the codes for a lookup table."""
@@ -171,3 +180,76 @@ class LayerView:
             low if low > least + scale / 2 else None,
             high if high < greatest - scale / 2 else None,
         )
+
+
+def lower_reshape(view: LayerView) -> Tensor:
+    """Lower a call that only changes its operand's shape, in any format."""
+    return view.builder.reshape(view.tensor(0), view.output)
+
+
+def lower_last_step(view: LayerView) -> Tensor:
+    """Lower the choice of each example's last step, from rows of examples times steps."""
+    b, rows = view.builder, view.tensor(0)
+    steps, size = rows.shape[0] // view.output.shape[0], int(np.prod(rows.shape[1:]))
+    clips = b.reshaped(rows, (FREE, steps, size))
+    last = b.slice(clips, [0, steps - 1, 0], b.resized(clips, "last", {1: 1}))
+    return b.reshape(last, view.output)
+
+
+def kept_spans(
+    builder: Builder, operands: Sequence[StaticValue], attrs: dict[str, Any]
+) -> list[range | None]:
+    """Work out what a Slice or a StridedSlice keeps, as one plain range for each axis.
+
+    Every format can state such ranges, so no back end has to interpret StridedSlice's five masks.
+
+    Args:
+        builder: Names the layer in an error.
+        operands: The sliced tensor. Then the begin and size of a Slice, or the begin, end and
+            strides of a StridedSlice.
+        attrs: The masks of a StridedSlice.
+
+    Returns:
+        For each axis of the sliced tensor, a range, or None if the whole axis is kept.
+
+    Raises:
+        KqatError: If the positions depend on the size of a free batch.
+    """
+    x, *limits = operands
+    shape, found = StaticValue([np.array(sample.shape) for sample in x.samples]), []
+    for batch_size in (1, *CHECKED_SIZES, _HUGE_BATCH):
+        values, sizes = [limit.at(batch_size) for limit in limits], shape.at(batch_size)
+        if len(limits) == 2:
+            triples = zip(*values, sizes, strict=True)
+            spans = [range(first, size if n < 0 else first + n) for first, n, size in triples]
+        else:
+            spans = _strided_spans(values, sizes, attrs)
+        found.append([(span, span == range(size)) for span, size in zip(spans, sizes, strict=True)])
+    kept: list[range | None] = []
+    for probes in zip(*found, strict=True):
+        ranges, are_whole = zip(*probes, strict=True)
+        if not all(are_whole) and len(set(ranges)) > 1:
+            raise builder.batch_refusal("it slices the batch axis")
+        kept.append(None if all(are_whole) else ranges[0])
+    return kept
+
+
+def _strided_spans(limits: Any, shape: Any, attrs: dict[str, Any]) -> list[range]:
+    """List the positions that a StridedSlice keeps along each axis of its operand."""
+    begin, end, strides = limits
+
+    def has(flag: str, index: int) -> bool:
+        return bool(attrs[f"{flag}_mask"] & (1 << index))
+
+    used = [i for i in range(len(begin)) if has("ellipsis", i) or not has("new_axis", i)]
+    slices: list[slice] = []
+    for i in used:
+        if has("ellipsis", i):
+            slices += [slice(None)] * (len(shape) - len(used) + 1)
+        elif has("shrink_axis", i):
+            slices.append(slice(begin[i], begin[i] + 1 or None))
+        else:
+            start, stop = None if has("begin", i) else begin[i], None if has("end", i) else end[i]
+            slices.append(slice(start, stop, strides[i]))
+    slices += [slice(None)] * (len(shape) - len(slices))
+    return [range(size)[part] for size, part in zip(shape, slices, strict=True)]

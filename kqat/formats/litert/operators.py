@@ -13,6 +13,7 @@ import numpy as np
 
 from kqat.core.numerics.recurrence import GATE_SCALE
 from kqat.formats.deployed.content import Operator
+from kqat.formats.deployed.layer_view import lower_last_step, lower_reshape
 from kqat.formats.litert import versions
 from kqat.formats.litert.lowerings import activations, conversions, general, normalization
 from kqat.formats.litert.lowerings.kernels import lower_linear
@@ -172,7 +173,7 @@ _ROWS = [
 
     # Moving values about
     Builtin("RESHAPE", ALL, _FIRST,
-            dict.fromkeys(("Reshape", "Squeeze", "ExpandDims", "EveryStep"), general.reshape)),
+            dict.fromkeys(("Reshape", "Squeeze", "ExpandDims", "EveryStep"), lower_reshape)),
     Builtin("TRANSPOSE", ALL, Versions(2, 5, boolean=3, special=versions.of_transpose),
             {"Transpose": general.direct("order")}),
     Builtin("CONCATENATION", ALL, Versions(2, 3), {"ConcatV2": general.concatenation}),
@@ -180,7 +181,7 @@ _ROWS = [
     Builtin("PADV2", ARM, _PADDING, {"PadV2": general.pad_with_value}),
     Builtin("MIRROR_PAD", ARM, Versions(2, 3), {"MirrorPad": general.mirror_pad}),
     Builtin("SLICE", ALL, Versions(2, 4, special=versions.beyond_rank(4, 5)),
-            {"Slice": general.direct("begin", "size"), "LastStep": general.last_step}),
+            {"Slice": general.direct("begin", "size"), "LastStep": lower_last_step}),
     Builtin("STRIDED_SLICE", ALL, Versions(2, 1, boolean=3, special=versions.beyond_rank(4, 4)),
             {"StridedSlice": general.strided_slice}),
     Builtin("GATHER", MICRO, Versions(2, 4, boolean=3, special=versions.of_gather),

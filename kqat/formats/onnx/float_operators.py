@@ -17,7 +17,7 @@ import tensorflow as tf
 from kqat.core.numerics.linear import Linear
 from kqat.formats.deployed.builder import StaticValue, with_shapes
 from kqat.formats.deployed.content import FREE, Tensor, for_kinds
-from kqat.formats.deployed.slices import kept_spans
+from kqat.formats.deployed.layer_view import kept_spans
 from kqat.formats.onnx.builder import Builder
 from kqat.formats.onnx.lowerings import in_onnx_layout
 from kqat.formats.onnx.pointwise import ON_FLOATS
@@ -176,8 +176,8 @@ def _cut(op: Traced, x: Tensor, spans: Sequence[range | None], y: Tensor) -> Ten
 
 
 def _slice(op: Traced) -> Tensor:
-    shape = StaticValue([np.array(x.shape) for x in op.values[op.operation.inputs[0].name].samples])
-    spans = kept_spans(op.builder, shape, list(map(op.fixed, range(1, op.count))), op.attrs)
+    operands = [op.values[op.operation.inputs[0].name], *map(op.fixed, range(1, op.count))]
+    spans = kept_spans(op.builder, operands, op.attrs)
     return _cut(op, op.tensor(0), spans, op.result())
 
 
@@ -225,9 +225,7 @@ def _batch_to_space(op: Traced) -> Tensor:
 
 
 def _transposed(b: Builder, x: Tensor, order: list[int]) -> Tensor:
-    shape = tuple(x.shape[axis] for axis in order)
-    signature = x.signature and tuple(x.signature[axis] for axis in order)
-    return b.add("Transpose", [x], b.like(x, "moved", shape=shape, signature=signature), axes=order)
+    return b.add("Transpose", [x], b.permuted(x, order), axes=order)
 
 
 def _pad(op: Traced) -> Tensor:

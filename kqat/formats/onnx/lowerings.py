@@ -16,7 +16,7 @@ from kqat.core.numerics.deviation import LEAST_ENERGY
 from kqat.core.numerics.grid import NARROW, Grid
 from kqat.core.numerics.linear import Linear
 from kqat.formats.deployed.content import FREE, Tensor
-from kqat.formats.deployed.layer_view import LayerView
+from kqat.formats.deployed.layer_view import LayerView, lower_reshape
 from kqat.formats.onnx.builder import Builder
 
 _PACKED = 4  # the narrowest width, in bits, that most runtimes read
@@ -41,14 +41,8 @@ class View(LayerView):
         return self.builder.add(kind, inputs, self.output, **options)
 
     def data(self) -> list[Tensor]:
-        """Return the operands that hold data, in one type. Float ids are integers in a file."""
-        places = self.call.op.data.among(range(self.count))
-        dtype = next((x.dtype for x in map(self.computed, places) if x), None)
-        return [self.tensor(place, dtype) for place in places]
-
-    def axes(self, index: int, rank: int) -> list[int]:
-        """Return an operand of axes as non-negative numbers, for a tensor of this rank."""
-        return [int(axis) % rank for axis in np.ravel(self.value(index))]
+        """Return the operands that hold data, in one type."""
+        return self.alike(self.call.op.data.among(range(self.count)))
 
     @property
     def input_grid(self) -> Grid:
@@ -68,7 +62,7 @@ def comparison(view: View) -> Tensor:
     b, places = view.builder, range(view.count)
     first = next(filter(None, map(view.computed, places)))
     if first.scale is None and not first.is_float:
-        return view.add(view.kind, [view.tensor(i, first.dtype) for i in places])
+        return view.add(view.kind, view.alike(places))
     operands = [view.computed(i) or b.constant("limit", view.value(i), "float32") for i in places]
     return view.add(view.kind, operands)
 
@@ -83,19 +77,11 @@ def concatenation(view: View) -> Tensor:
     return view.add("ConcatV2", view.data(), axis=view.axes(-1, len(view.output.shape))[0])
 
 
-def reshape(view: View) -> Tensor:
-    return view.builder.reshape(view.tensor(0), view.output)
-
-
-def last_step(view: View) -> Tensor:
-    return view.builder.last_steps(view.tensor(0), view.output)
-
-
 def sliced(view: View) -> Tensor:
     b, x, spans = view.builder, view.tensor(0), view.spans()
     sizes = {axis: len(span) for axis, span in enumerate(spans) if span is not None}
     if not sizes:
-        return reshape(view)
+        return lower_reshape(view)
     y = b.resized(x, "sliced", sizes)
     if y.shape == view.output.shape:
         return view.add("Slice", [x], spans=spans)

@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kqat.formats.deployed.content import RESHAPE, Operator, for_kinds, packed
+from kqat.formats.deployed.layer_view import lower_last_step, lower_reshape
 from kqat.formats.deployed.loops import LOOP
 from kqat.formats.deployed.streaming import receptive_fields as fields
 from kqat.formats.deployed.streaming.timing import ReceptiveField, TimeRules, Timings
@@ -42,12 +43,12 @@ LOWERINGS: dict[str, Lowering] = {
     **for_kinds("Equal NotEqual Less LessEqual Greater GreaterEqual", lowerings.comparison),
     **for_kinds("LogicalAnd LogicalOr LogicalNot", lowerings.comparison),
     **for_kinds("Mean Sum Max Min All Any ArgMax ArgMin Transpose", along_axes),
-    **for_kinds("Reshape Squeeze ExpandDims EveryStep", lowerings.reshape),
+    **for_kinds("Reshape Squeeze ExpandDims EveryStep", lower_reshape),
     **for_kinds("Slice StridedSlice", lowerings.sliced),
     **for_kinds("Pad PadV2 MirrorPad", lowerings.pad),
     **for_kinds("Tile BroadcastTo", lowerings.with_sizes),
     **for_kinds("ResizeBilinear ResizeNearestNeighbor", lowerings.resize),
-    "LastStep": lowerings.last_step,
+    "LastStep": lower_last_step,
     "ReverseV2": lowerings.reverse,
     "ConcatV2": lowerings.concatenation,
     "GatherV2": lowerings.gather,

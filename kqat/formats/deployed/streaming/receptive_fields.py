@@ -13,7 +13,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from kqat.formats.deployed.content import Operator, Tensor, packed
+from kqat.formats.deployed.content import Operator, Tensor
 from kqat.formats.deployed.loops import loop_operands
 from kqat.formats.deployed.streaming.timing import (
     CAUSAL,
@@ -265,6 +265,5 @@ def with_frame_constants(op: Operator, axis: int) -> Operator:
     for position, x in enumerate(inputs):
         own = -1 if x is None or x.data is None else axis - len(y.shape) + len(x.shape)
         if x is not None and own >= 0 and x.shape[own] > 1:
-            values = x.array().take([0] * y.shape[axis], own)
-            inputs[position] = replace(x, shape=values.shape, data=packed(values, x.dtype))
+            inputs[position] = x.with_values(x.array().take([0] * y.shape[axis], own))
     return replace(op, inputs=inputs)

@@ -115,9 +115,7 @@ class Builder(builder.Builder):
 
     def transposed(self, x: Tensor, order: Sequence[int]) -> Tensor:
         """Add a TRANSPOSE of `x` by the permutation `order`, and return its result."""
-        signature = x.signature and tuple(x.signature[axis] for axis in order)
-        moved = self.like(x, "moved", shape=tuple(x.shape[i] for i in order), signature=signature)
-        return self.add("TRANSPOSE", [x, self.constant("order", order)], moved)
+        return self.add("TRANSPOSE", [x, self.constant("order", order)], self.permuted(x, order))
 
     def slice(self, x: Tensor, begin: Sequence[int], output: Tensor) -> Tensor:
         limits = [self.constant("begin", begin), self.constant("size", output.open_shape)]

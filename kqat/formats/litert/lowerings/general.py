@@ -42,7 +42,7 @@ resize = direct("size", alignCorners="align_corners", halfPixelCenters="half_pix
 
 def on_all(view: LayerView) -> Tensor:
     """Lower an operator that has no options, on all the call's operands as they are."""
-    return view.builder.add(view.kind, _alike(view, range(view.count)), view.output)
+    return view.builder.add(view.kind, view.alike(range(view.count)), view.output)
 
 
 def comparison(view: LayerView) -> Tensor:
@@ -67,7 +67,7 @@ def integer_comparison(view: LayerView) -> Tensor:
     The kernels take integers of one or two bytes for codes, and would look for their grid. So those
     are cast to int32 first.
     """
-    b, operands = view.builder, _alike(view, range(2))
+    b, operands = view.builder, view.alike(range(2))
     if operands[0].dtype in ("int8", "uint8", "int16"):
         operands = [
             b.add("CAST", [x], b.like(x, "integers", dtype="int32", **NO_GRID))
@@ -78,20 +78,11 @@ def integer_comparison(view: LayerView) -> Tensor:
     return b.add(view.kind, operands, view.output)
 
 
-def _alike(view: LayerView, indices: range) -> list[Tensor]:
-    """The operands at `indices`, with each constant in the type of the computed ones.
-
-    The types can differ, as ids that a model takes as floats are integers in the file.
-    """
-    dtype = next((x.dtype for x in map(view.computed, indices) if x), None)
-    return [view.tensor(index, dtype) for index in indices]
-
-
 def arithmetic(**options: Any) -> Lowering:
     """Make the lowering of an operator on two tensors, with these options and a fused clamp."""
 
     def lower(view: LayerView) -> Tensor:
-        operands = _alike(view, range(2))
+        operands = view.alike(range(2))
 
         def emit(y: Tensor, fused: int) -> None:
             view.builder.add(view.kind, operands, y, fusedActivationFunction=fused, **options)
@@ -101,15 +92,6 @@ def arithmetic(**options: Any) -> Lowering:
     return lower
 
 
-def reshape(view: LayerView) -> Tensor:
-    return view.builder.reshape(view.tensor(0), view.output)
-
-
-def last_step(view: LayerView) -> Tensor:
-    """Lower the selection of each example's last frame from a recurrent layer's rows."""
-    return view.builder.last_steps(view.tensor(0), view.output)
-
-
 def matmul(view: LayerView) -> Tensor:
     options = {"adjX": view.attrs["adj_x"], "adjY": view.attrs["adj_y"]}
     operands = [view.tensor(0), view.tensor(1)]
@@ -117,7 +99,7 @@ def matmul(view: LayerView) -> Tensor:
 
 
 def concatenation(view: LayerView) -> Tensor:
-    operands, axis = _alike(view, range(view.count - 1)), view.value(-1) % len(view.output.shape)
+    operands, axis = view.alike(range(view.count - 1)), view.value(-1) % len(view.output.shape)
     return view.builder.concatenate(operands, axis, view.output)
 
 
@@ -166,7 +148,7 @@ def mask(view: LayerView) -> Tensor:
 
 
 def select(view: LayerView) -> Tensor:
-    return view.builder.add("SELECT_V2", [view.tensor(0), *_alike(view, range(1, 3))], view.output)
+    return view.builder.add("SELECT_V2", [view.tensor(0), *view.alike(range(1, 3))], view.output)
 
 
 def gather(view: LayerView) -> Tensor:

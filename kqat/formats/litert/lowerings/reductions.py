@@ -21,7 +21,7 @@ def mean_or_sum(view: LayerView) -> Tensor:
     b, x = view.builder, view.tensor(0)
     if x.dtype != "int16":
         return general.reduction(view)
-    axes = sorted({int(axis) % len(x.shape) for axis in np.ravel(view.value(1))})
+    axes = sorted(set(view.axes(1, len(x.shape))))
     if any(x.open_shape[axis] == FREE for axis in axes):
         raise b.batch_refusal("its 16-bit sum over the batch could overflow")
     count, is_mean = math.prod(x.shape[axis] for axis in axes), view.kind == "MEAN"

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kqat.formats.deployed.content import Operator, for_kinds, packed
+from kqat.formats.deployed.content import Operator, for_kinds
 from kqat.formats.deployed.streaming import receptive_fields as fields
 from kqat.formats.deployed.streaming.timing import ReceptiveField, TimeRules, Timings, Unstreamable
 
@@ -101,7 +101,7 @@ def _on_frames(op: Operator, axis: int) -> Operator | None:
         """The operator, with one entry changed in the constant operand at `position`."""
         values = inputs[position].array().copy()
         values[index] = value
-        inputs[position] = replace(inputs[position], data=packed(values, values.dtype.name))
+        inputs[position] = inputs[position].with_values(values)
         return replace(op, inputs=[*inputs[: position + 1], *op.inputs[position + 1 :]])
 
     if op.kind == "PAD":

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kqat.formats.deployed.content import FREE, Operator, Tensor, packed
+from kqat.formats.deployed.content import FREE, Operator, Tensor
 from kqat.formats.litert.lowerings.builder import Builder
 
 Workaround = Callable[[Builder, Operator], bool]
@@ -125,19 +125,13 @@ def dense_as_convolution(b: Builder, op: Operator) -> bool:
     operands = [
         b.reshaped(x, (1, 1, FREE, x.shape[-1])),
         replace(kernel, shape=(kernel.shape[0], 1, 1, kernel.shape[1])),
-        _with_values(bias, bias.array(), "int64" if x.dtype == "int16" else bias.dtype),
+        bias.with_values(bias.array(), "int64" if x.dtype == "int16" else bias.dtype),
     ]
     image = b.like(y, "image", open_shape=(1, 1, FREE, y.shape[-1]))
     options = {"strideH": 1, "strideW": 1, "padding": schema.Padding.VALID}
     options["fusedActivationFunction"] = op.options.fusedActivationFunction
     b.reshape(b.add("CONV_2D", operands, image, **options), y)
     return True
-
-
-def _with_values(constant: Tensor, values: np.ndarray, dtype: str | None = None) -> Tensor:
-    """A copy of a constant, with the same name and grid, that holds other codes."""
-    dtype = dtype or constant.dtype
-    return replace(constant, shape=values.shape, dtype=dtype, data=packed(values, dtype))
 
 
 def lone_depthwise_as_convolution(b: Builder, op: Operator) -> bool:
@@ -147,7 +141,7 @@ def lone_depthwise_as_convolution(b: Builder, op: Operator) -> bool:
     x, kernel, bias, y = op.tensors
     if kernel.dtype != "int4" or x.shape[-1] != 1:
         return False
-    moved = replace(_with_values(kernel, kernel.array().transpose(3, 1, 2, 0)), axis=0)
+    moved = replace(kernel.with_values(kernel.array().transpose(3, 1, 2, 0)), axis=0)
     options = {name: value for name, value in vars(op.options).items() if name != "depthMultiplier"}
     b.add("CONV_2D", [x, moved, bias], y, **options)
     return True
@@ -163,7 +157,7 @@ def groups_apart(b: Builder, op: Operator) -> bool:
 
     def rows(constant: Tensor, role: str, group: int) -> Tensor:
         picked = slice(group * width, (group + 1) * width)
-        part = replace(_with_values(constant, constant.array()[picked]), name=b.name(role))
+        part = replace(constant.with_values(constant.array()[picked]), name=b.name(role))
         if constant.scale.size > 1:
             part.scale, part.zero_point = constant.scale[picked], constant.zero_point[picked]
         return part
@@ -206,7 +200,7 @@ def transposed_then_cropped(b: Builder, op: Operator) -> bool:
     zeros = [(0, 0), *((0, extra) for extra in covering - size), (0, 0)]
     whole = b.resized(y, "uncropped", dict(enumerate((last_start + covering).tolist(), 1)))
     shape = b.constant("shape", whole.shape)
-    operands = [shape, _with_values(kernel, np.pad(kernel.array(), zeros)), x, bias]
+    operands = [shape, kernel.with_values(np.pad(kernel.array(), zeros)), x, bias]
     b.add_like(op, operands, whole, padding=schema.Padding.VALID)
     b.slice(whole, [0, *padding, 0], y)
     return True
