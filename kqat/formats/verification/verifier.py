@@ -188,7 +188,7 @@ class _Verifier:
                 findings[call] = LayerFindings(
                     call.name,
                     operators,
-                    weight_bits=call.layer.builtin_quantizer.bits if is_linear else None,
+                    weight_bits=call.layer.kernel_format.bits if is_linear else None,
                     allowed_steps=expected.tolerances.get(call.name, 1),
                     mismatches=expected.mismatches.pop(call.name, []),
                     histogram=Histogram() if call.grid is not None else None,

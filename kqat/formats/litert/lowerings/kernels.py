@@ -34,10 +34,9 @@ def lower_linear(view: LayerView) -> Tensor:
         KqatError: If the weights are not symmetric, with a narrow range and at most 8 bits.
     """
     b, layer = view.builder, view.call.layer
-    weights = view.weights()
-    is_narrow = layer.custom is not None or layer.builtin_quantizer.narrow_range
-    is_symmetric = layer.custom is not None or layer.builtin_quantizer.symmetric
-    if weights.bits > 8 or weights.zero_point.any() or not (is_narrow and is_symmetric):
+    weights, form = view.weights(), layer.kernel_format
+    is_allowed = layer.custom is not None or (form.symmetric and form.narrow)
+    if weights.bits > 8 or weights.zero_point.any() or not is_allowed:
         raise b.refusal(
             "TFLite's weights have at most 8 bits, and are symmetric with a narrow range. "
             f"Quantize with such a scheme. {PB_ONLY}"
@@ -49,8 +48,7 @@ def lower_linear(view: LayerView) -> Tensor:
     if is_wide_dense and has_short_sums(weights.kernel, weights.bias):
         weights = weights._replace(bias=weights.bias.astype(np.int32))
 
-    description = layer.describe_kernel(x.shape[-1], layer.kernel_format, x.dtype == "int16")
-    storage = b.device.storage(description)
+    storage = b.device.storage(layer.describe_kernel(x.shape[-1], form, x.dtype == "int16"))
     kernel, stored = weights.kernel, functools.partial(_weights, b, weights, storage)
 
     def emit(output: Tensor, fused: int) -> None:
