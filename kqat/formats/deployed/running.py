@@ -15,13 +15,7 @@ from kqat.analysis.scoring import score
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
 from kqat.formats.deployed.content import FREE, File, Tensor
-from kqat.formats.deployed.streaming.clips import (
-    Runs,
-    clip_outputs,
-    io_tensors,
-    padded_groups,
-    run_clips,
-)
+from kqat.formats.deployed.streaming import clips
 
 _DATA = "The data"  # how errors name the argument
 Arrays = list[np.ndarray]  # one for each input, or for each output
@@ -40,7 +34,7 @@ def ports_of(file: File) -> tuple[list[feeding.Port], list[feeding.Port]]:
     A tensor with a grid counts as float32. A streaming file takes and gives whole clips here, and
     its states are left out.
     """
-    inputs, outputs = io_tensors(file)
+    inputs, outputs = clips.io_tensors(file)
     input_axes: Sequence[int | None] = [None] * len(inputs)
     output_axes: Sequence[int | None] = [None] * len(outputs)
     if file.stream is not None:
@@ -50,12 +44,12 @@ def ports_of(file: File) -> tuple[list[feeding.Port], list[feeding.Port]]:
     return input_ports, list(map(_port, file.output_names, outputs, output_axes))
 
 
-def outputs_by_run(file: File, run: Runs, codes: Sequence[np.ndarray]) -> list[Arrays]:
+def outputs_by_run(file: File, run: clips.Runs, codes: Sequence[np.ndarray]) -> list[Arrays]:
     """Run a file on any number of examples, in its own types.
 
     Args:
         file: The file.
-        run: Runs it.
+        run: clips.Runs it.
         codes: An array for each input of the model, with the examples on the first axis.
 
     Returns:
@@ -64,13 +58,14 @@ def outputs_by_run(file: File, run: Runs, codes: Sequence[np.ndarray]) -> list[A
     """
     if file.stream is None:
         return run(in_batches(file, codes))
-    return [clip_outputs(file.stream, calls, codes) for calls in run_clips(file, run, codes)]
+    by_clip = clips.run_clips(file, run, codes)
+    return [clips.clip_outputs(file.stream, calls, codes) for calls in by_clip]
 
 
 def in_batches(file: File, inputs: Sequence[np.ndarray]) -> list[Arrays]:
     """Split the inputs into the file's batches. Copies of the last example fill up the last."""
     count, size = len(inputs[0]), file.main.inputs[0].open_shape[0]
-    picks = padded_groups(count, count if size == FREE else size)
+    picks = clips.padded_groups(count, count if size == FREE else size)
     return [[array[rows] for array in inputs] for rows in picks]
 
 
@@ -79,7 +74,7 @@ class FileModel:
 
     Args:
         file: Its content, of which the inputs, the outputs and the stream are needed.
-        runs: Runs it on its own types.
+        runs: clips.Runs it on its own types.
 
     Attributes:
         input_names: The names of the inputs, without a stream's states.
@@ -87,7 +82,7 @@ class FileModel:
         input_shapes: The shape of each input with its batch axis, and None for an open size.
     """
 
-    def __init__(self, file: File, runs: Runs) -> None:
+    def __init__(self, file: File, runs: clips.Runs) -> None:
         self.file, self._runs = file, runs
         self.inputs, self.outputs = ports_of(self.file)
         self.input_names = [port.name for port in self.inputs]

@@ -14,7 +14,7 @@ from kqat.formats.deployed.content import RESHAPE, Operator, for_kinds, packed
 from kqat.formats.deployed.layer_view import lower_last_step, lower_reshape
 from kqat.formats.deployed.loops import LOOP
 from kqat.formats.deployed.streaming import receptive_fields as fields
-from kqat.formats.deployed.streaming.timing import ReceptiveField, TimeRules, Timings
+from kqat.formats.deployed.streaming.timing import FieldRule, ReceptiveField, TimeRules
 from kqat.formats.onnx import kernels, lowerings, movements, reductions
 from kqat.formats.onnx.float_layers import lower_table
 from kqat.formats.onnx.lowerings import Lowering, along_axes, direct
@@ -31,7 +31,7 @@ class Row(NamedTuple):
     """
 
     write: Callable[[Writer, Operator], None]
-    field: Callable[[Operator, Timings], ReceptiveField] | None = None
+    field: FieldRule | None = None
 
 
 # The first stage: for each of kqat's operators, how a call of it becomes operators of `ROWS`.
@@ -61,12 +61,12 @@ LOWERINGS: dict[str, Lowering] = {
 }
 
 
-def _windowed(op: Operator, read: Timings) -> ReceptiveField:
+def _windowed(op: Operator, read: fields.Timings) -> ReceptiveField:
     windows = kernels.windows_of(op)
     return fields.windowed(op, read, [x.span for x in windows], [x.stride for x in windows])
 
 
-def _linear(op: Operator, read: Timings) -> ReceptiveField:
+def _linear(op: Operator, read: fields.Timings) -> ReceptiveField:
     kind = op.options["form"].kind
     if kind == "transposed":
         return fields.enlargement(op, read, 0, [x.span for x in kernels.windows_of(op)])
@@ -75,24 +75,22 @@ def _linear(op: Operator, read: Timings) -> ReceptiveField:
     return fields.on_last_axis(op, read) if kind == "scale" else _windowed(op, read)
 
 
-def _slice(op: Operator, read: Timings) -> ReceptiveField:
+def _slice(op: Operator, read: fields.Timings) -> ReceptiveField:
     spans = [span or range(1) for span in op.options["spans"]]
     return fields.sliced(op, read, [x.start for x in spans], [x.step for x in spans])
 
 
-def _pad(op: Operator, read: Timings) -> ReceptiveField:
+def _pad(op: Operator, read: fields.Timings) -> ReceptiveField:
     fill = "mirror" if op.options["mode"] else "value" if len(op.inputs) > 1 else "zero"
     return fields.pad(op, read, op.options["paddings"], fill)
 
 
-def _resize(op: Operator, read: Timings) -> ReceptiveField:
+def _resize(op: Operator, read: fields.Timings) -> ReceptiveField:
     interpolates = op.kind == "ResizeBilinear" or op.options["align_corners"]
     return fields.enlargement(op, read, 0, [math.inf if interpolates else 1] * 2)
 
 
-def _with_options(
-    rule: Callable[..., ReceptiveField], *names: str
-) -> Callable[[Operator, Timings], ReceptiveField]:
+def _with_options(rule: Callable[..., ReceptiveField], *names: str) -> FieldRule:
     """Make a rule take its further arguments from the operator's options of these names."""
     return lambda op, read: rule(op, read, *(op.options[name] for name in names))
 

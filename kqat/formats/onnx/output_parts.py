@@ -49,8 +49,7 @@ def output_layouts(path: PathLike) -> list[Layout]:
             if op.kind in _IN_PLACE and [x.shape for x in data] == [y.shape]:
                 return step(data, gives=gives)
         is_dense = op.kind in ("Gemm", "MatMul") and len(y.shape) == 2
-        scores_classes = is_dense or op.kind.endswith("Softmax")
-        return step(scores_classes=scores_classes, gives=gives)
+        return step(scores_classes=is_dense or op.kind.endswith("Softmax"), gives=gives)
 
     outputs = (by_name.get(y.name) or Tensor(y.name, (), "unknown") for y in model.graph.output)
     return [trace_layout(y.name, y, step_for) for y in outputs]

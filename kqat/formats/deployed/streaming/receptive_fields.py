@@ -15,14 +15,9 @@ import numpy as np
 
 from kqat.formats.deployed.content import Operator, Tensor
 from kqat.formats.deployed.loops import loop_operands
-from kqat.formats.deployed.streaming.timing import (
-    CAUSAL,
-    ReceptiveField,
-    Timing,
-    Timings,
-    Unstreamable,
-    check_no_lag,
-)
+from kqat.formats.deployed.streaming.timing import CAUSAL, ReceptiveField, Timing, Unstreamable
+
+Timings = dict[Tensor, Timing]  # an operator's streamed operands, with their timings
 
 
 def _data_operand(op: Operator, read: Timings, position: int = 0) -> tuple[Tensor, Timing]:
@@ -108,16 +103,14 @@ def pad(op: Operator, read: Timings, paddings: np.ndarray, fill: str) -> Recepti
     _, timing = _data_operand(op, read)
     before, after = map(int, paddings[timing.axis])
     if not before and not after:
-        return (
-            ReceptiveField(timing, timing.lag)
-            if fill == "zero"
-            else _per_frame(timing, timing.axis)
-        )
+        if fill == "zero":
+            return ReceptiveField(timing, timing.lag)
+        return _per_frame(timing, timing.axis)
     if after or fill == "mirror":
         raise Unstreamable(op.layer, "pads the clip's end, or with frames from the future", CAUSAL)
     if fill != "zero":
         raise Unstreamable(op.layer, "pads with another value than zero, at which a state starts")
-    check_no_lag(timing)
+    timing.check_no_lag()
     return ReceptiveField(replace(timing, lag=timing.lag - before), timing.lag)
 
 
@@ -246,7 +239,7 @@ def loop(op: Operator, read: Timings) -> ReceptiveField:
     if set(read) - set(sequences) or any(t.axis != 1 or x.shape[0] > 1 for x, t in read.items()):
         raise Unstreamable(op.layer, "runs over another axis than time")
     for timing in read.values():
-        check_no_lag(timing)
+        timing.check_no_lag()
     return elementwise(replace(op, inputs=list(sequences)), read)
 
 

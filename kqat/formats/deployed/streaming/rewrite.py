@@ -16,13 +16,7 @@ from kqat.core.errors import KqatError
 from kqat.formats.deployed.builder import Builder
 from kqat.formats.deployed.content import Operator, Stream, Tensor
 from kqat.formats.deployed.loops import LOOP, Loop, loop_operands, slice_frames, unroll_loop
-from kqat.formats.deployed.streaming.timing import (
-    ReceptiveField,
-    Timeline,
-    TimeRules,
-    Timing,
-    Unstreamable,
-)
+from kqat.formats.deployed.streaming.timing import Timeline, TimeRules, Timing, Unstreamable
 
 
 class Streamed(NamedTuple):
@@ -174,10 +168,10 @@ class Streamer:
             inputs = [self._as_clip(x) for x in op.inputs]
             b.graph.operators.append(replace(op, inputs=inputs))
         elif op.outputs[0] in self._streamed:
-            self._add_on_frames(op, field, [self._streamed[y].tensor for y in op.outputs])
+            self._add_on_frames(op, [self._streamed[y].tensor for y in op.outputs])
         else:  # a whole clip gives just one frame of the result
             parts = [self._part_of(b.like(y, "frames"), field.result) for y in op.outputs]
-            self._add_on_frames(op, field, [part.tensor for part in parts])
+            self._add_on_frames(op, [part.tensor for part in parts])
             for part, y in zip(parts, op.outputs, strict=True):
                 b.reshape(self._whole_clip(part, 1), y)
 
@@ -186,9 +180,9 @@ class Streamer:
             return x
         return self._whole_clip(self._streamed[x], x.shape[self._streamed[x].timing.axis])
 
-    def _add_on_frames(self, op: Operator, field: ReceptiveField, outputs: list[Tensor]) -> None:
+    def _add_on_frames(self, op: Operator, outputs: list[Tensor]) -> None:
         """Add an operator that works on one call's frames, and on the earlier ones it reads."""
-        b, y = self.b, outputs[0]
+        b, field = self.b, self._timeline.fields[op]
         assert field.result is not None
         axis, inputs = field.result.axis, list(op.inputs)
         for position, x in enumerate(op.inputs):
@@ -200,7 +194,7 @@ class Streamer:
         elif fitted := self._rules.on_frames(replace(op, inputs=inputs, outputs=outputs), axis):
             b.graph.operators.append(fitted)
         else:
-            b.reshape(inputs[0], y)  # type: ignore[arg-type]
+            b.reshape(inputs[0], outputs[0])  # type: ignore[arg-type]
 
     def _add_loop(self, op: Operator, sequences: Sequence[Tensor], outputs: list[Tensor]) -> None:
         """Unroll a LOOP over one call's frames. Its states become states of the file."""

@@ -34,6 +34,11 @@ class Timing:
     lag: int = 0
     cause: str = ""
 
+    def check_no_lag(self) -> None:
+        """Refuse a tensor whose frames come later than the input frames that they belong to."""
+        if self.lag > 0:
+            raise Unstreamable(self.cause, "needs frames from the future", CAUSAL)
+
 
 @dataclass(frozen=True)
 class ReceptiveField:
@@ -77,7 +82,7 @@ class Timeline:
             self._add(op)
         for y in graph.outputs:
             if y in self.timings:
-                check_no_lag(self.timings[y])
+                self.timings[y].check_no_lag()
 
     @property
     def frames_a_call(self) -> int:
@@ -117,13 +122,8 @@ class Unstreamable(Exception):
         self.layer = layer
 
 
-def check_no_lag(timing: Timing) -> None:
-    """Refuse a tensor whose frames come later than the input frames that they belong to."""
-    if timing.lag > 0:
-        raise Unstreamable(timing.cause, "needs frames from the future", CAUSAL)
-
-
-Timings = dict[Tensor, Timing]  # an operator's streamed operands, with their timings
+# Finds an operator's receptive field, from the timings of its streamed operands.
+FieldRule = Callable[[Operator, dict[Tensor, Timing]], ReceptiveField]
 
 
 class TimeRules(NamedTuple):
@@ -137,5 +137,5 @@ class TimeRules(NamedTuple):
             reshape can take its place.
     """
 
-    fields: Mapping[str, Callable[[Operator, Timings], ReceptiveField]]
+    fields: Mapping[str, FieldRule]
     on_frames: Callable[[Operator, int], Operator | None]

@@ -14,7 +14,7 @@ import numpy as np
 
 from kqat.formats.deployed.content import Operator, for_kinds
 from kqat.formats.deployed.streaming import receptive_fields as fields
-from kqat.formats.deployed.streaming.timing import ReceptiveField, TimeRules, Timings, Unstreamable
+from kqat.formats.deployed.streaming.timing import ReceptiveField, TimeRules, Unstreamable
 
 _ELEMENTWISE = (
     "ADD SUB MUL MAXIMUM MINIMUM PRELU SELECT SELECT_V2 RELU LEAKY_RELU HARD_SWISH ELU GELU "
@@ -34,7 +34,7 @@ def _parameter(op: Operator, position: int = 1) -> Any:
     return op.tensors[position].array()
 
 
-def _slice(op: Operator, read: Timings) -> ReceptiveField:
+def _slice(op: Operator, read: fields.Timings) -> ReceptiveField:
     rank = len(op.tensors[0].shape)
     if rank != len(op.outputs[0].shape) or op.tensors[2].data is None:
         raise Unstreamable(op.layer, "takes a slice that kqat cannot follow")
@@ -42,7 +42,7 @@ def _slice(op: Operator, read: Timings) -> ReceptiveField:
     return fields.sliced(op, read, _parameter(op), steps)
 
 
-def _windowed(op: Operator, read: Timings) -> ReceptiveField:
+def _windowed(op: Operator, read: fields.Timings) -> ReceptiveField:
     options = op.options
     if op.kind.endswith("POOL_2D"):
         spans = [options.filterHeight, options.filterWidth]
@@ -53,12 +53,12 @@ def _windowed(op: Operator, read: Timings) -> ReceptiveField:
     return fields.windowed(op, read, spans, [options.strideH, options.strideW])
 
 
-def _resize(op: Operator, read: Timings) -> ReceptiveField:
+def _resize(op: Operator, read: fields.Timings) -> ReceptiveField:
     interpolates = op.kind == "RESIZE_BILINEAR" or op.options.alignCorners
     return fields.enlargement(op, read, 0, [math.inf if interpolates else 1] * 2)
 
 
-def _pad(op: Operator, read: Timings) -> ReceptiveField:
+def _pad(op: Operator, read: fields.Timings) -> ReceptiveField:
     return fields.pad(op, read, _parameter(op), _FILLS[op.kind])
 
 
