@@ -6,7 +6,6 @@ outputs are the inner tensors, so that each layer's results can be checked.
 """
 
 import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -59,9 +58,7 @@ def subject(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest:
             fused={op.layer for op in lowered.file.main.operators if op.kind == FUSED_LSTM},
         )
 
-    # LiteRT loads it on first use, so that a file from another model is first refused for that.
-    load = functools.cache(lambda: runs_on(names[0], path, file, content))
-    return FileUnderTest(path, file, lambda runs: load()(runs), expected)
+    return FileUnderTest(path, file, lambda: runs_on(names[0], path, file, content), expected)
 
 
 class _Probes(Probes):

@@ -57,9 +57,7 @@ def prepare_onnx(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest
             *_differences(fresh.model, model),
         )
 
-    # The session opens on first use, so that a file from another model is refused as that.
-    opened = functools.cache(lambda: open_session(path, model, names[0]))
-    return FileUnderTest(path, file, lambda runs: opened()(runs), expected)
+    return FileUnderTest(path, file, lambda: open_session(path, model, names[0]), expected)
 
 
 class _Probes(Probes):

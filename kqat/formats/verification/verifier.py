@@ -76,13 +76,14 @@ class FileUnderTest(NamedTuple):
     Attributes:
         path: The file's path, for messages.
         file: Its content.
-        runs: Executes the file as it is.
+        load: Loads the file as it is into its runtime. It is called late, so that a file from
+            another model is first refused for that.
         expected: Exports the model again in the file's format, and compares the two.
     """
 
     path: PathLike
     file: File
-    runs: Runs
+    load: Callable[[], Runs]
     expected: Callable[[Replay, ExportSpec], FreshExport]
 
 
@@ -133,6 +134,7 @@ class _Verifier:
         self._has_other_lowering = self.file.producer == "kqat" and not is_current
         self.ports = self._input_ports(subject.path)
         expected = self._pair_with([port.shape[1:] for port in self.ports])
+        self._runs = subject.load()
         self.findings = self._blank_findings(expected)
         unclaimed = [f"At '{layer}', {m}." for layer, ms in expected.mismatches.items() for m in ms]
         problems = [*expected.file_problems, *unclaimed]
@@ -142,9 +144,8 @@ class _Verifier:
     def _pair_with(self, shapes: Sequence[compat.Shape]) -> FreshExport:
         """Export the model as the file was, for these input shapes, and note its tensors."""
         file, size = self.file, self.file.main.inputs[0].open_shape[0]
-        form = ExportSpec(
-            shapes, None if size == FREE else size, io_dtype_of(file), bool(file.stream)
-        )
+        batch_size = None if size == FREE else size
+        form = ExportSpec(shapes, batch_size, io_dtype_of(file), bool(file.stream))
         expected = self._subject.expected(self.replay, form)
         lowered, self.probes, self._shapes = expected.lowered, expected.probes, shapes
         differs = expected.file_problems or any(expected.mismatches.values())
@@ -322,7 +323,7 @@ class _Verifier:
             model's.
         """
         found = []
-        report, runs = self.report, outputs_by_run(self.file, self._subject.runs, codes)
+        report, runs = self.report, outputs_by_run(self.file, self._runs, codes)
         report.examples += count
         tensors = io_tensors(self.file)[1]
         outputs = zip(self.replay.outputs, tensors, ours, zip(*runs, strict=True), strict=True)
