@@ -126,9 +126,8 @@ class _Verifier:
         self.replay, self._subject = replay, subject
         self._answers, self._data = Answers(), Probe(replay, Sample(_SAMPLE_SIZE))
         nesting = compat.graph_io(replay.model).inputs  # type: ignore[union-attr]
-        self._reference = (
-            None if reference is None else Reference(reference, nesting, len(replay.outputs))
-        )
+        count = len(replay.outputs)
+        self._reference = None if reference is None else Reference(reference, nesting, count)
         self.file = subject.file
         is_current = self.file.lowering_version == LOWERING_VERSION
         self._has_other_lowering = self.file.producer == "kqat" and not is_current

@@ -80,9 +80,8 @@ def reshape(op: Operator, read: Timings) -> ReceptiveField:
         if size > 1 and math.prod(y.shape[:axis]) == before:
             ratio = Fraction(size, x.shape[timing.axis])
             lag = math.ceil(Fraction(timing.lag, ratio.denominator)) * ratio.denominator
-            return ReceptiveField(
-                Timing(axis, timing.stride / ratio, int(lag * ratio), timing.cause), lag
-            )
+            result = Timing(axis, timing.stride / ratio, int(lag * ratio), timing.cause)
+            return ReceptiveField(result, lag)
     if y.shape == (1, math.prod(x.shape)):
         return ReceptiveField(None)
     raise Unstreamable(op.layer, "mixes time with other axes")

@@ -154,13 +154,12 @@ class Builder(builder.Builder):
         """Add operators that put the values of `x` on the grid of `output`, and return `output`."""
         if (x.dtype, output.dtype) != ("int8", "int16") or not self.device.has_many_runtimes:
             return self.add("QUANTIZE", [x], output)
-        # Before LiteRT 2.1.3, QUANTIZE cannot widen. A Dense of one weight scales and shifts instead.
+        # Before LiteRT 2.1.3, QUANTIZE cannot widen. A Dense of one weight scales and shifts.
         codes = self.on_unit_grid(x)
         if _has_unit_grid(output) and codes is x:
             return self.add("CAST", [x], output)
-        column = self.reshaped(
-            self.add("CAST", [codes], self.like(codes, "wide", dtype="int16")), (FREE, 1)
-        )
+        wide = self.add("CAST", [codes], self.like(codes, "wide", dtype="int16"))
+        column = self.reshaped(wide, (FREE, 1))
         grid = centred_grid(x.scale[0] / _FACTOR_CODE)
         weight = self.constant("factor", [[_FACTOR_CODE]], "int8", **grid)
         bias = self.constant("offset", -_FACTOR_CODE * x.zero_point, "int64", **grid)
@@ -179,7 +178,7 @@ class Builder(builder.Builder):
         return self.scaled(x, 1 / scale, self.like(x, "units", **UNIT_GRID))
 
     def from_unit_grid(self, units: Tensor, output: Tensor) -> Tensor:
-        """Give `output` the codes of `units`, which is on the unit grid. This undoes `on_unit_grid`."""
+        """Give `output` the codes of `units`, which is on the unit grid. See `on_unit_grid`."""
         scale = float(output.scale[0])
         if not output.zero_point[0]:
             return self.scaled(units, scale, output)
@@ -189,9 +188,8 @@ class Builder(builder.Builder):
 
     def scaled(self, x: Tensor, factor: float, output: Tensor) -> Tensor:
         """Add a MUL that multiplies the real values of `x` by `factor`, and return `output`."""
-        constant = self.constant(
-            "factor", [_FACTOR_CODE], x.dtype, **centred_grid(factor / _FACTOR_CODE)
-        )
+        grid = centred_grid(factor / _FACTOR_CODE)
+        constant = self.constant("factor", [_FACTOR_CODE], x.dtype, **grid)
         return self.add("MUL", [x, constant], output)
 
     def _batch_size(self) -> Tensor:

@@ -132,9 +132,8 @@ def convert_float_layer(
         for _ in range(2)
     )
     is_random = any(a.tobytes() != b.tobytes() for a, b in zip(expected[0], again[0], strict=True))
-    return FloatLayerTest(
-        call.origin, file, flatbuffer.encode(file), runs, None if is_random else expected
-    )
+    content = flatbuffer.encode(file)
+    return FloatLayerTest(call.origin, file, content, runs, None if is_random else expected)
 
 
 def _in_order(content: bytes) -> File:
