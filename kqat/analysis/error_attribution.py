@@ -248,7 +248,7 @@ def _layers_at_ports(replay: Replay) -> set[str]:
 
 
 def _weight_bits(call: LayerCall) -> int:
-    return call.layer.builtin_quantizer.bits if isinstance(call.layer, QuantizedLinear) else NARROW
+    return call.layer.kernel_format.bits if isinstance(call.layer, QuantizedLinear) else NARROW
 
 
 def _widths(call: LayerCall) -> list[int]:

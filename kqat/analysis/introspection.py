@@ -72,8 +72,7 @@ def _weights(call: LayerCall) -> str:
         return f"int{constant_format(call.site).bits} per {unit}" if call.site.constants else ""
     if call.layer.custom:
         return type(call.layer.quantizer).__name__
-    quantizer = call.layer.quantizer
-    return f"int{quantizer.bits} per {'channel' if quantizer.per_channel else 'tensor'}"
+    return f"int{call.layer.kernel_format.bits} per {call.layer.kernel_format.granularity.value}"
 
 
 def _structure(call: LayerCall) -> str:

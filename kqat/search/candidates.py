@@ -172,10 +172,8 @@ class Search:
         for built, answers in builder.models(plans, tuner.tune):
             tried.append(Candidate(built, examples, self.limits, answers, floats))
             yield tried[-1]
-            kernels = (
-                x.layer.builtin_quantizer for x in Replay(built.q).calls if x.site.op == "Linear"
-            )
-            if optimizes and any(kernel.bits < NARROW for kernel in kernels):
+            linears = (x.layer for x in Replay(built.q).calls if x.site.op == "Linear")
+            if optimizes and any(layer.kernel_format.bits < NARROW for layer in linears):
                 return  # the later plans only spend more on the activations
         closest = max(tried, key=lambda candidate: candidate.answers.worst.margin)
         if not (optimizes or closest.answers.ok or closest.has_asked_for_loss):

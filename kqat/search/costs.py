@@ -55,7 +55,7 @@ def _linear_times(
         return rates["depthwise"].scaled(outputs * len(matrix))
     if kind == "transposed":
         return rates["product"].scaled(inputs * matrix.size / layer.kernel_shape[-1])
-    codes = matrix / np.maximum(matrix.max(0), 1e-30) * layer.builtin_quantizer.format.highest
+    codes = matrix / np.maximum(matrix.max(0), 1e-30) * layer.kernel_format.highest
     # Optimized rounding will move the codes a little.
     is_fast = kind == "dense" and has_short_sums(1.05 * codes, np.zeros(1))
     rate = rates["product with short sums" if is_fast else "product"]
@@ -66,7 +66,7 @@ def int8_bytes(call: LayerCall) -> float:
     """Estimate the bytes that a call takes in the file with 8-bit activations."""
     weights: float = _stored_values(call)
     if isinstance(call.layer, QuantizedLinear):
-        weights = weights * (0.5 if call.layer.builtin_quantizer.bits <= 4 else 1)
+        weights = weights * (0.5 if call.layer.kernel_format.bits <= 4 else 1)
         weights += BYTES_A_CHANNEL * (call.site.shape[-1] or 0)
     return OPERATOR_BYTES + weights
 

@@ -82,7 +82,7 @@ class FactorSearch:
         layer = call.layer
         if call not in self._magnitudes:
             return 0.0
-        form = self._formats.get(layer, layer.builtin_quantizer.format)
+        form = self._formats.get(layer, layer.kernel_format)
         if layer.linear.kind == "scale" and form.per_channel:  # each weight is its own grid's end
             return 0.0
         squares = self._measured.channels[self._inputs[call]].mean_squares

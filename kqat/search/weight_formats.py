@@ -58,7 +58,7 @@ class FormatOptions:
         self, layer: QuantizedLinear, node: Node, choice: Choice, is_wide: bool
     ) -> dict[TensorFormat, int]:
         """The bytes of each format that the target runs, if it saves any over a wider one."""
-        own, is_open = layer.builtin_quantizer.format, not choice.has_dictated_kernel_quantizer
+        own, is_open = layer.kernel_format, not choice.has_dictated_kernel_quantizer
         is_open &= layer.linear.kind != "scale"
         channels = layer.sites[0].shape[-1] or 1
         widths = self._target.widths if is_open and not choice.has_chosen_bits else (own.bits,)

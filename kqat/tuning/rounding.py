@@ -207,7 +207,7 @@ def _move_kernel(
     is_pruned = layer.structure is not None
     start = kernel if is_pruned else wanted
     assign(start)
-    may_clip = clips_weights(layer, layer.builtin_quantizer.bits, inputs.positions)
+    may_clip = clips_weights(layer, layer.kernel_format.bits, inputs.positions)
     layer.fit_weight_range(signals, _WIDEST_RANGE, may_clip)
     scale, low, high = (
         split_groups(np.broadcast_to(field, (1, len(gain))), groups)
@@ -216,7 +216,7 @@ def _move_kernel(
     # The grid follows each column's extremes, so those keep their values and nearest codes.
     least, greatest = start.min(1, keepdims=True), start.max(1, keepdims=True)
     stays = (start == least) | (start == greatest)
-    if layer.builtin_quantizer.symmetric:
+    if layer.kernel_format.symmetric:
         greatest = np.maximum(-least, greatest)
         least, stays = -greatest, np.abs(start) == greatest
     if is_pruned:
@@ -238,7 +238,7 @@ def _move_kernel(
             part = nearest(start[:, m.rows])
         else:
             part = round_with_feedback(goal, m.factors, rounder)
-        if is_pruned or layer.builtin_quantizer.bits < 8:
+        if is_pruned or layer.kernel_format.bits < 8:
             part = improve_by_descent(part, goal, m.gram, rounder)
         rounded[:, m.rows] = part
         yield m, part

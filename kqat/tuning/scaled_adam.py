@@ -84,17 +84,14 @@ class _Kernel:
         matrix = np.abs(stored_matrix(layer))
         # A grid follows its channel's extreme weight, and must not shift from under the others.
         self._is_anchor = matrix == matrix.max(0)
-        self._axis = 0 if layer.builtin_quantizer.per_channel else None
+        self._axis = 0 if layer.kernel_format.per_channel else None
         has_gamma = layer.norm is not None and layer.norm.scale and self._axis == 0
         self.adam = _Adam(matrix.shape)
         self._gain_adam = None if has_gamma else _Adam(matrix.max(self._axis).shape)
 
     def _on_grid(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Each channel's quantization step, the weights in units of it, and their nearest codes."""
-        steps, highest = (
-            self._layer.kernel_steps(self._signals),
-            self._layer.builtin_quantizer.format.highest,
-        )
+        steps, highest = self._layer.kernel_steps(self._signals), self._layer.kernel_format.highest
         units = tf.math.divide_no_nan(as_matrix(self._layer, self.variable), steps)
         return steps, units, tf.clip_by_value(tf.round(units), -highest, highest)
 
@@ -112,7 +109,7 @@ class _Kernel:
         factor = tf.math.divide_no_nan(usual_size, self.adam.gradient_size)
         rate = schedule * _KERNEL_RATE * tf.minimum(factor, _GREATEST_FACTOR)
         units += rate * (self.adam.direction + pull * (codes - units))
-        limit = _INSIDE * layer.builtin_quantizer.format.highest
+        limit = _INSIDE * layer.kernel_format.highest
         moved = tf.clip_by_value(units, -limit, limit) * steps
         moved = tf.where(self._is_anchor | (steps == 0), as_matrix(layer, self.variable), moved)
         if self._gain_adam is not None:
@@ -171,7 +168,7 @@ def _update_rules(
         grid, norm = Grid.unpack(result.grid), layer.norm
         deviation = float(grid.high - grid.low) / 8  # a range spans about 4 on each side
         has_own_grid = (
-            not layer.custom and layer.builtin_quantizer.symmetric and layer.linear.kind != "scale"
+            not layer.custom and layer.kernel_format.symmetric and layer.linear.kind != "scale"
         )
         if layer.stored_kernel is not None and has_own_grid:
             yield _Kernel(layer, signals, rate)
