@@ -16,7 +16,6 @@ import tensorflow as tf
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.judging.figures import LEAST_DECIBELS
 from kqat.analysis.sensitivity import CallGradients, ErrorShare, Probe
-from kqat.core.data import feeding
 from kqat.core.numerics.grid import NARROW, WIDE, Grid
 from kqat.core.targets import LITERT
 from kqat.ir.ops import Placement
@@ -26,7 +25,7 @@ from kqat.layers.replay import Key, LayerCall, Replay
 
 # The causes of error, in the words of the report.
 WEIGHTS, ROUNDING, CLIPPING = "rounded weights", "rounded output", "clipped output"
-# What a suggest_rules may leave of the error that passes. It is small, as each cost is an estimate.
+# What suggested rules may leave of the error that passes. It is small, as costs are estimates.
 _HARMLESS = 0.25 * 10 ** (-LEAST_DECIBELS / 10)
 _MOST_RULES = 8
 # A layer matters if it has this share of all the error, or of what the costliest layer has.
@@ -158,7 +157,7 @@ def suggest_rules(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
     """
     faults = sorted((f for layer in layers for f in layer.faults), key=lambda f: -f.cost)
     left = np.cumsum([fault.cost for fault in faults][::-1])[::-1]
-    inputs = _input_layers(replay)
+    inputs = {port.layer_name for port in replay.input_ports}
     skipped: list[str] = []
     widths: dict[str, list[int]] = {}
     for fault, remaining in zip(faults, left, strict=True):
@@ -208,7 +207,7 @@ def layers_to_keep_in_float(
     Returns:
         The layers' names, as a `Rule` takes them. There may be none.
     """
-    unquantized = _input_layers(replay) | set(replay.float_layers)
+    unquantized = {port.layer_name for port in replay.input_ports} | set(replay.float_layers)
     found: list[str] = []
     for layer in layers:
         fault = layer.faults[0]
@@ -228,10 +227,6 @@ def layers_to_keep_in_float(
             break
         found += [] if is_narrow else names
     return list(dict.fromkeys(found))[:_MOST_RULES]
-
-
-def _input_layers(replay: Replay) -> set[str]:
-    return {port.layer_name for port in feeding.model_ports(replay.model)[0]}
 
 
 def _layers_at_ports(replay: Replay) -> set[str]:

@@ -17,11 +17,7 @@ import numpy as np
 from kqat.analysis.judging.columns import FEW_COLUMNS
 from kqat.core.data.feeding import BATCH_SIZE
 from kqat.core.data.sampling import Batch, Sample
-from kqat.layers.base import Signal
-from kqat.layers.replay import LayerCall, Replay
-
-# One item of a walk through a model: a call, what it read, and what it gave.
-Visit = tuple[LayerCall, list[Signal], list[Signal]]
+from kqat.layers.replay import Replay, Visit
 
 # Each column of a tensor is watched if it and an example have at most this many values.
 _SMALL, _MOST_COLUMNS = 2**13, 256

@@ -22,11 +22,12 @@ import tensorflow as tf
 
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.judging.output_parts import Layout, layouts
-from kqat.analysis.rare_examples import RareExampleFinder, Visit
+from kqat.analysis.rare_examples import RareExampleFinder
 from kqat.core.data.sampling import Batch, Sample
 from kqat.core.numerics.grid import no_grid
+from kqat.core.numerics.xla import reals
 from kqat.layers.base import Mode, Signal
-from kqat.layers.replay import Key, LayerCall, Replay
+from kqat.layers.replay import Key, LayerCall, Replay, Visit
 
 # Limits on a batch, for memory: the values of all its tensors in a backward pass, the values of
 # its largest tensor in a forward pass, and its examples in either.
@@ -180,11 +181,6 @@ class Probe:
         """For how many examples all the model's tensors together have at most `values` values."""
         return int(values // sum(self.sizes.values()))
 
-    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
-        """The examples from `start` to `stop`, in batches that a backward pass has memory for."""
-        size = int(np.clip(self.examples_within(_VALUES_AT_ONCE), 1, _MOST_AT_ONCE))
-        return self.sample.batches(size, start, stop)
-
     @property
     def large_batch_size(self) -> int:
         """The batch size for a forward pass, which holds only a few tensors at a time."""
@@ -231,7 +227,8 @@ class Probe:
             A batch's pass runs when its gradients are first read.
         """
         random, kept = np.random.default_rng(0), dict[Any, Any]()
-        for batch in self.batches(stop=stop):
+        size = int(np.clip(self.examples_within(_VALUES_AT_ONCE), 1, _MOST_AT_ONCE))
+        for batch in self.sample.batches(size, stop=stop):
             yield len(batch[0]), self._backward(batch, answers, random, kept)
 
     def _backward(
@@ -245,12 +242,12 @@ class Probe:
             for call in self.replay.calls:
                 # A copy for each reader, to tell their gradients apart.
                 operands[call] = [tf.identity(values[key]) for key in call.inputs]
-                tape.watch(_reals(operands[call]))
+                tape.watch(reals(operands[call]))
                 results = [x.values for x in call.run(_bare(operands[call]), Mode.FLOAT)]
                 source = call.site.program.source(0) if call.site.op in _TRANSPARENT else None
                 results = results if source is None else [operands[call][source]]
                 results = [tf.identity(y) for y in results]
-                tape.watch(_reals(results))
+                tape.watch(reals(results))
                 values.update(zip(call.outputs, results, strict=True))
         outputs, signs = [], []
         for index, key in enumerate(self.replay.outputs):
@@ -258,7 +255,7 @@ class Probe:
                 outputs.append(output)
                 signs.append(tf.constant(sign, tf.float32))
         deployed = self.replay.deployed_calls()
-        sources = _reals([x for c in deployed for x in (values[c.outputs[0]], *operands[c])])
+        sources = reals([x for c in deployed for x in (values[c.outputs[0]], *operands[c])])
         found = tape.gradient(outputs, sources, signs) if outputs else [None] * len(sources)
         gradients = {id(x): g for x, g in zip(sources, found, strict=True) if g is not None}
         del found
@@ -303,10 +300,6 @@ class Probe:
                 found += [x for key, x in pairs if x.dtype.is_floating and key in call.reads]
                 pending.update(key for key, x in pairs if not x.dtype.is_floating)
         return found
-
-
-def _reals(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
-    return [x for x in tensors if x.dtype.is_floating]
 
 
 def _bare(tensors: Iterable[tf.Tensor]) -> list[Signal]:

@@ -20,7 +20,6 @@ from kqat.ir.node import post_order
 from kqat.layers import ActivationGrid, DecidedInput, FloatLayer, Recurrence
 from kqat.layers.base import Mode, Signal
 from kqat.layers.layer_calls import CallGraph, Key, LayerCall, is_quantized
-from kqat.layers.layer_calls import is_flat_quantized as is_flat_quantized
 from kqat.layers.versioned import Untracked
 
 Hook = Callable[[LayerCall, list[Signal]], None]  # sees a call and its inputs before it runs
@@ -37,9 +36,7 @@ def check_finite(model: compat.Model) -> None:
         values = facts.variable.numpy()
         is_range = isinstance(facts.owner, ActivationGrid)
         if values.dtype.kind == "f" and not is_range and not np.isfinite(values).all():
-            holders = (
-                x for x in model.layers if any(p is facts.owner for p in compat.layer_tree(x))
-            )
+            holders = (x for x in model.layers if id(facts.owner) in map(id, compat.layer_tree(x)))
             raise KqatError(
                 f"The weight '{facts.name}' of layer '{next(holders, model).name}' holds NaN or "
                 "infinite values. Load a checkpoint from before training diverged."
@@ -55,6 +52,7 @@ class Replay:
         outputs: A key for each of its outputs, in the flat order.
         calls: The calls of its layers and of the parts inside it, in an order in which they can
             run.
+        producers: By key, the call that gives each tensor. The model's inputs have none.
 
     Raises:
         KqatError: The model is not quantized, or not all of it is.
@@ -71,17 +69,23 @@ class Replay:
         graph = CallGraph(model)
         self.inputs, self.outputs = graph.inputs, graph.outputs
         # The calls that round the inputs go first, as they give a file's inputs their types.
-        self.calls = sorted(graph.calls, key=lambda call: not self._rounds_input(call))
+        self.calls = sorted(graph.calls, key=lambda call: not self.rounds_input(call))
+        self.producers = {key: call for call in self.calls for key in call.outputs}
 
-    def _rounds_input(self, call: LayerCall) -> bool:
+    @property
+    def input_ports(self) -> list[feeding.Port]:
+        """The name, the shape and the type of each input, in the flat order."""
+        return feeding.model_ports(self.model)[0]
+
+    def rounds_input(self, call: LayerCall) -> bool:
+        """Whether the call only rounds one of the model's inputs."""
         return call.site.op == "Quantize" and set(call.inputs) <= set(self.inputs)
 
     def deployed_calls(self) -> list[LayerCall]:
         """List the calls that the outputs depend on. The others serve only a loss or a metric."""
-        producers = {key: call for call in self.calls for key in call.outputs}
 
         def producers_of(keys: Sequence[Key]) -> list[LayerCall]:
-            return [producers[key] for key in keys if key in producers]
+            return [self.producers[key] for key in keys if key in self.producers]
 
         needed = set(post_order(producers_of(self.outputs), lambda call: producers_of(call.reads)))
         return [call for call in self.calls if call in needed]
@@ -142,13 +146,22 @@ class Replay:
                 if not uses[key]:
                     values.pop(key, None)
 
-    def run(self, inputs: Sequence[Any], mode: Mode, before: Hook | None = None) -> list[tf.Tensor]:
-        """Compute the model's flat outputs for one batch. The arguments are those of `walk`."""
-        found = dict(zip(self.inputs, inputs, strict=True))
+    def run(
+        self,
+        inputs: Sequence[Any],
+        mode: Mode,
+        before: Hook | None = None,
+        wanted: Sequence[Key] = (),
+    ) -> list[tf.Tensor]:
+        """Compute the tensors `wanted` for one batch, or by default the model's flat outputs.
+
+        The other arguments are those of `walk`.
+        """
+        found, wanted = dict(zip(self.inputs, inputs, strict=True)), wanted or self.outputs
         for call, _, results in self.walk(inputs, mode, before):
             pairs = zip(call.outputs, results, strict=True)
-            found.update({key: result.values for key, result in pairs if key in self.outputs})
-        return [found[key] for key in self.outputs]
+            found.update({key: result.values for key, result in pairs if key in wanted})
+        return [found[key] for key in wanted]
 
     def sample_walk(self, mode: Mode) -> list[Visit]:
         """Do a whole `walk` on made-up inputs, for a caller that needs only weights and grids.
@@ -156,7 +169,7 @@ class Replay:
         Raises:
             KqatError: The model has open dimensions, and runs on none of the sizes that were tried.
         """
-        ports = feeding.model_ports(self.model)[0]
+        ports = self.input_ports
         for batch in feeding.random_batches(ports, None, ports[0].shape[0] or 1):
             try:
                 return list(self.walk(batch, mode))
@@ -199,7 +212,7 @@ class Replay:
                 rounded.update(sources)
             if isinstance(call.layer, FloatLayer):
                 read.update(sources)
-        ports = zip(self.inputs, feeding.model_ports(self.model)[0], strict=True)
+        ports = zip(self.inputs, self.input_ports, strict=True)
         return [port.name for key, port in ports if port.is_float and key in read & rounded]
 
     @property

@@ -15,7 +15,6 @@ from kqat.analysis import error_attribution
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.sensitivity import Probe
 from kqat.convert.conversion import Conversion
-from kqat.core.data import feeding
 from kqat.core.data.sampling import Sample
 from kqat.core.errors import AccuracyWarning, KqatError
 from kqat.core.numerics.grid import NARROW
@@ -236,7 +235,7 @@ def check_answers_kept(candidate: Candidate, is_allowed: bool) -> None:
     target = limits.target
     lacks = ["16 bits"] * (not target.has_16_bits) + ["floats"] * (not target.has_floats)
     where = f" for {target.title}, which has no {' or '.join(lacks)}," if lacks else ""
-    inputs = {port.layer_name for port in feeding.model_ports(candidate.conversion.q)[0]}
+    inputs = {port.layer_name for port in candidate.flow.replay.input_ports}
     is_at_input = bool(candidate.costs) and candidate.costs[0].name in inputs
     remedy = (
         "Bring that input's columns to a like size around zero before they reach the model"

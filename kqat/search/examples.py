@@ -69,7 +69,7 @@ class Examples:
         self.for_rounding = kept.part(count, count + _MOST_ROUNDED_ON if steps else SAMPLE_SIZE)
         self._gaps = {name: x.gaps.numpy() for name, x in _decided_inputs(probe.replay).items()}
         self._data = kept if feeding.is_read_once(data) else data
-        self._ports = feeding.model_ports(probe.replay.model)[0]
+        self._ports = probe.replay.input_ports
 
     @classmethod
     def read(cls, replay: Replay, data: Any, steps: int, progress: Progress) -> "Examples":
@@ -78,7 +78,7 @@ class Examples:
         if feeding.is_read_once(data):  # so training has only what is kept of it now
             size = max(size, steps * feeding.BATCH_SIZE)
         probe = Probe(replay, Sample(size), RareExampleFinder(replay))
-        batches = feeding.batches(data, feeding.model_ports(replay.model)[0], _DATA)
+        batches = feeding.batches(data, replay.input_ports, _DATA)
         with replay.caching_weights({}):
             for batch in progress.stage(probe.joined(batches), "Reading the data"):
                 for call, signals, _ in probe.watching(batch, replay.walk(batch, Mode.FLOAT)):

@@ -131,7 +131,7 @@ def _keeps_inputs(probe: Probe) -> bool:
     pairs = [
         (np.asarray(signals[0].values), results[0].values)
         for call, signals, results in replay.walk(batch, Mode.DEPLOYED)
-        if call.site.op == "Quantize" and set(call.inputs) <= set(replay.inputs)
+        if replay.rounds_input(call)
     ]
     reals = [(exact, rounded) for exact, rounded in pairs if exact.dtype.kind == "f"]
     if reals:

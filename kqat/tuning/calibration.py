@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from kqat.analysis.rare_examples import Visit
 from kqat.analysis.sensitivity import Probe
 from kqat.core import compat
 from kqat.core.data import feeding
@@ -23,7 +22,7 @@ from kqat.core.numerics.histogram import GradientProfile, Histogram, widest
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode, Signal
 from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import Key, LayerCall, Replay
+from kqat.layers.replay import Key, LayerCall, Replay, Visit
 from kqat.tuning.progress import Progress
 
 METHODS = ("minmax", "percentile", "mse")
@@ -117,7 +116,7 @@ def set_ranges(
     peaks: dict[Any, _Peaks] = defaultdict(_Peaks)
     first_size = 0
     size = next((x.wiring.kept_examples for x in replay.stateful_layers), feeding.BATCH_SIZE)
-    batches = feeding.batches(data, feeding.model_ports(q)[0], "The calibration data", size)
+    batches = feeding.batches(data, replay.input_ports, "The calibration data", size)
     batches = Progress(q, verbose).bar(batches, feeding.batch_count(data))
     with replay.carrying_states(), replay.caching_weights({}):
         for batch in batches if replay.stateful_layers else probe.joined(batches):
@@ -153,9 +152,8 @@ def set_ranges(
     # The first training batch replaces the ranges that follow a stale BN.
     provisional = _grids_after(stale_norms, replay)
     for grid, limits in ranges.items():
-        limits = limits * (
-            headroom_16_bit if grid.format.bits == WIDE and grid not in unclipped else 1
-        )
+        if grid.format.bits == WIDE and grid not in unclipped:
+            limits = limits * headroom_16_bit
         if not (only_unseen and grid.has_seen_data()):
             typical = peaks[grid].typical
             # Training goes on to track each batch's extremes, and keeps this ratio to them.

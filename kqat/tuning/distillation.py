@@ -50,11 +50,10 @@ def distill(
         raise KqatError("The teacher must be a model of the same Keras as q, such as its original.")
     if temperature is not None and not temperature > 0:
         raise KqatError(f"temperature={temperature!r} is not valid. Give a positive number.")
-    producers = {call.outputs[0]: call for call in replay.calls}
 
     def is_softmax(key: int) -> bool:
-        call = producers[key]
-        if call.site.op in ("Passthrough", "Quantize") and call.inputs[0] in producers:
+        call = replay.producers[key]
+        if call.site.op in ("Passthrough", "Quantize") and call.inputs[0] in replay.producers:
             return is_softmax(call.inputs[0])
         return call.site.op == "Softmax"
 

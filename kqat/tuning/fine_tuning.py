@@ -11,7 +11,7 @@ The search calls `fine_tune` last, on a calibrated and rounded model. It drives 
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -126,10 +126,11 @@ def _distiller(student: Replay, teacher: Probe, answers: Answers) -> compat.Mode
         errors = tf.where(tf.abs(wanted) < 1e8, found - wanted, 0.0) * np.float32(emphasis)
         return tf.reduce_sum(tf.square(errors)) / (wanted.shape[:1].num_elements() or 1)
 
+    our_keys, their_keys = ([scores[i].key for i in matched] for scores in (ours, theirs))
     return make_distiller(
         student.model,
-        functools.partial(_run, student, [ours[i].key for i in matched], Mode.TUNING),
-        functools.partial(_run, teacher.replay, [theirs[i].key for i in matched], Mode.FLOAT),
+        lambda batch, training: student.run(batch, Mode.TUNING, wanted=our_keys),
+        lambda batch, training: teacher.replay.run(batch, Mode.FLOAT, wanted=their_keys),
         [functools.partial(loss, index) for index in matched],
         "float32",
     )
@@ -137,14 +138,13 @@ def _distiller(student: Replay, teacher: Probe, answers: Answers) -> compat.Mode
 
 def _find_scores(replay: Replay) -> dict[int, _Scores]:
     """The scores of each output that has any, by the output's position."""
-    producers = {key: call for call in replay.calls for key in call.outputs}
 
     def is_real(key: Key) -> bool:
-        return key in producers and producers[key].site.dtype == "float32"
+        return key in replay.producers and replay.producers[key].site.dtype == "float32"
 
     def trace_back(output: Key) -> _Scores:
         key, op = output, ""
-        while op not in _SQUASHING and (call := producers.get(key)) and call.reads:
+        while op not in _SQUASHING and (call := replay.producers.get(key)) and call.reads:
             if not (call.op.only_trains or call.site.op == "Quantize"):
                 if call.site.op not in _SQUASHING and is_real(key):
                     break
@@ -154,13 +154,3 @@ def _find_scores(replay: Replay) -> dict[int, _Scores]:
 
     found = enumerate(map(trace_back, replay.outputs))
     return {index: scores for index, scores in found if is_real(scores.key)}
-
-
-def _run(
-    replay: Replay, keys: Sequence[Key], mode: Mode, batch: Sequence[tf.Tensor], training: bool
-) -> list[tf.Tensor]:
-    """Run a model and return the tensors `keys`. `mode` takes the place of Keras's `training`."""
-    values: dict[Key, tf.Tensor] = {}
-    for call, _, results in replay.walk(batch, mode):
-        values.update(zip(call.outputs, (x.values for x in results), strict=True))
-    return [values[key] for key in keys]

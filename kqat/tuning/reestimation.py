@@ -51,7 +51,7 @@ def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) ->
             # Normalize by all the batches so far: one alone may be far from the final statistics.
             _set_statistics(norms[call], sums[norms[call]])
 
-    batches = feeding.batches(data, feeding.model_ports(q)[0], "The data")
+    batches = feeding.batches(data, replay.input_ports, "The data")
     before = q.get_weights()
     try:
         for batch in _enlarged(Progress(q, verbose).bar(batches, feeding.batch_count(data))):

@@ -17,7 +17,7 @@ Equalization and Bias Correction" (arXiv:1906.04721).
 
 import functools
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -68,7 +68,7 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
     replay = Replay(q)
     replay.check_deployable()
     sample = Sample(_MOST_EXAMPLES)
-    for batch in feeding.batches(data, feeding.model_ports(q)[0], "The data"):
+    for batch in feeding.batches(data, replay.input_ports, "The data"):
         sample.add(batch)
     if len(sample) < _FEWEST_EXAMPLES:
         warnings.warn(
@@ -115,8 +115,7 @@ def round_on_batch(
 
     before = q.get_weights()
     try:
-        for _ in progress(replay.walk(inputs, Mode.DEPLOYED, refit)):
-            pass
+        deque(progress(replay.walk(inputs, Mode.DEPLOYED, refit)), maxlen=0)
     except BaseException:
         q.set_weights(before)
         raise

@@ -257,7 +257,7 @@ class Answers:
             if a.shape[:1] != (count,):  # it is one value for the whole batch
                 a, b = a[None], b[None]
             for name, where in self._places(layout, a).items():
-                blank = _Part(layout.name, name, layout.values_of(name))
+                blank = _Part(layout.name, name, layout.values.get(name, ValueKind.ANY))
                 part = self._parts.setdefault((index, name), blank)
                 part.add(_picked(a, where), _picked(b, where), layout.has_classes, inputs)
 

@@ -66,17 +66,14 @@ class Layout:
         parts: For each layer that made a part, a mask of its values in the shape of one example.
             Empty unless there are several parts.
         has_classes: Whether the greatest value on the last axis is the model's answer.
-        values: The sort of each part's values. The key None stands for the whole output.
+        values: The sort of each part's values. The key None stands for the whole output. A part
+            that mixes sorts has no entry.
     """
 
     name: str
     parts: dict[str, np.ndarray]
     has_classes: bool = False
     values: dict[str | None, ValueKind] = field(default_factory=dict)
-
-    def values_of(self, part: str | None) -> ValueKind:
-        """The sort of a part's values, or with None of the whole output's. A mix counts as ANY."""
-        return self.values.get(part, ValueKind.ANY)
 
 
 def trace_layout(name: str, output: Hashable, step_for: Callable[[Any], TensorOrigin]) -> Layout:
@@ -124,10 +121,9 @@ def trace_layout(name: str, output: Hashable, step_for: Callable[[Any], TensorOr
 
 def layouts(replay: Replay, shapes: dict[Key, tf.TensorSpec]) -> list[Layout]:
     """Describe each output of a quantized model. `shapes` has each tensor's spec for one batch."""
-    producers = {key: call for call in replay.calls for key in call.outputs}
 
     def step_for(key: Key) -> TensorOrigin:
-        call, shape = producers.get(key), tuple(shapes[key].shape)
+        call, shape = replay.producers.get(key), tuple(shapes[key].shape)
         if call is None:
             return TensorOrigin("input", shape)
         op, site = call.op, call.site
@@ -154,7 +150,5 @@ def layouts(replay: Replay, shapes: dict[Key, tf.TensorSpec]) -> list[Layout]:
         scores_classes = is_dense or site.op.endswith("Softmax")
         return TensorOrigin(call.origin, shape, scores_classes=scores_classes, gives=gives)
 
-    ports = feeding.model_ports(replay.model)[1]
-    return [
-        trace_layout(p.name, key, step_for) for p, key in zip(ports, replay.outputs, strict=True)
-    ]
+    outputs = zip(feeding.model_ports(replay.model)[1], replay.outputs, strict=True)
+    return [trace_layout(port.name, key, step_for) for port, key in outputs]
