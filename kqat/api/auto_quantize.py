@@ -11,10 +11,10 @@ from kqat.analysis.untrained import SHALLOW, untrained_depth
 from kqat.annotate import Rule
 from kqat.core import compat
 from kqat.core.errors import KqatError
-from kqat.core.targets import LITERT, find_target
+from kqat.core.targets import LITERT
 from kqat.formats.trial_export import check_exportable
 from kqat.layers.replay import Replay
-from kqat.search.candidates import Search, check_answers_kept, warn_of_floats
+from kqat.search.candidates import Search, check_answers_kept
 from kqat.search.converter import Converter
 from kqat.search.examples import Examples
 from kqat.search.limits import Limits
@@ -80,11 +80,10 @@ def auto_quantize(
     replay = Replay(conversion.q)
     examples = Examples.read(replay, converter.original.data, steps, progress)
     batch = next(examples.sample.batches(2))
-    limits = Limits(find_target(target), max_bytes, batch, streaming)
+    limits = Limits(converter.target, max_bytes, batch, streaming)
     best = Search(converter, examples, limits, progress, optimizes_rounding=True).best(conversion)
     check_answers_kept(best, converter.has_chosen_bits or untrained_depth(replay) >= SHALLOW)
-    warn_of_floats(best.conversion.q.name, best.floats)
-    return converter.final_model(best.conversion)
+    return converter.final_model(best.conversion, best.floats)
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:

@@ -10,11 +10,10 @@ from typing import Any
 from kqat.analysis.untrained import SHALLOW, untrained_depth
 from kqat.annotate import Rule
 from kqat.core import compat
-from kqat.core.targets import find_target
 from kqat.formats.trial_export import check_exportable
 from kqat.layers.replay import Replay
 from kqat.search import int8_check
-from kqat.search.candidates import Search, check_answers_kept, warn_of_floats
+from kqat.search.candidates import Search, check_answers_kept
 from kqat.search.converter import Converter
 from kqat.search.limits import Limits
 from kqat.tuning.progress import Progress
@@ -65,8 +64,8 @@ def quantize_model(
     """
     converter = Converter(model, calibration_data, input_shape, rules, target, scheme)
     plain, batch = converter.convert(), converter.original.sample
-    limits = Limits(find_target(target), None, batch)
-    check_exportable(plain.q, batch, limits.named_target)
+    limits = Limits(converter.target, None, batch)
+    check_exportable(plain.q, batch, converter.target)
     depth = untrained_depth(Replay(plain.q))
     result, finding = plain, ""  # `finding` says what plain int8 would lose
     floats: Sequence[str] = ()
@@ -86,5 +85,4 @@ def quantize_model(
             result, floats, finding = best.conversion, best.floats, str(lost.answers.worst)
     if finding:
         print(int8_check.describe_changes(result.q, finding), flush=True)
-        warn_of_floats(result.q.name, floats)
-    return converter.final_model(result)
+    return converter.final_model(result, floats)

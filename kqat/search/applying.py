@@ -1,7 +1,7 @@
 """Building the quantized model that a plan of the search describes.
 
-`planning.py` chooses widths and equalization factors, and `formats.py` the kernels' formats. This
-module states them as overrides on a copy of the fused graph, and converts that graph again.
+`planning.py` chooses widths and equalization factors, and `weight_formats.py` the kernels' formats.
+This module states them as overrides on a copy of the fused graph, and converts that graph again.
 """
 
 from collections import defaultdict
@@ -13,18 +13,16 @@ from kqat.convert.conversion import Conversion, Sites
 from kqat.convert.passes.choices import INT16
 from kqat.convert.passes.equalizers import equalizer, split_activation, storable
 from kqat.convert.passes.overrides import Override
+from kqat.core import compat
 from kqat.ir.node import Node
 from kqat.layers.replay import Key
 from kqat.search.dataflow import Dataflow, Link
-from kqat.search.equalization import tile_to_link
 from kqat.search.planning import Plan
 from kqat.search.weight_formats import WeightFormats
 from kqat.tuning.kernel_edits import scale_inputs, scale_outputs
 
 
-def apply_plan(
-    conversion: Conversion, flow: Dataflow, plan: Plan, formats: WeightFormats
-) -> Conversion:
+def apply_plan(flow: Dataflow, plan: Plan, formats: WeightFormats) -> Conversion:
     """Build the model again with a plan's widths and factors. In float, it is the same function.
 
     Equalization divides each channel of a tensor by a factor, and multiplies the weights that read
@@ -32,18 +30,17 @@ def apply_plan(
     al., 2023 (SmoothQuant, arXiv:2211.10438).
 
     Args:
-        conversion: The conversion that the plan was made for. It is left unchanged.
-        flow: Its calls, and the tensors between them.
+        flow: The model that the plan was made for. It is left unchanged.
         plan: The calls that get 16 bits, and the factors for each channel.
-        formats: By layer of `conversion.q`, the format of its weights.
+        formats: By layer of that model, the format of its weights.
 
     Returns:
         A new conversion, whose model has no activation ranges yet.
     """
-    graph, copies = conversion.graph.copy()
+    graph, copies = flow.conversion.graph.copy()
     nodes = {call: copies[node] for call, node in flow.nodes.items()}
     overrides: dict[Node, Override] = defaultdict(Override)
-    for node, override in conversion.annotator.overrides.items():
+    for node, override in flow.conversion.annotator.overrides.items():
         overrides[copies[node]] = replace(override)
     for call, node in nodes.items():
         form, own = formats.get(call.layer), flow.choices[flow.nodes[call]].kernel_quantizer
@@ -68,16 +65,15 @@ def apply_plan(
         source = link.reader.inputs.index(link.key)
         for position in (i for i in range(len(reader.inputs)) if program.source(i) == source):
             if link.key not in equalizers:
-                equalizers[link.key] = equalizer(
-                    reader.inputs[position], factors, reader, overrides
-                )
+                operand = reader.inputs[position]
+                equalizers[link.key] = equalizer(operand, factors, reader, overrides)
             reader.inputs[position] = equalizers[link.key]
 
     for link in flow.links:
         if link.reader is None:
             continue
         if link.producer in plan.folded:
-            factors = tile_to_link(on_outputs[nodes[link.producer]], flow, link)
+            factors = flow.tiled(on_outputs[nodes[link.producer]], link)
             if flow.takes_factors(link.reader):
                 on_inputs[nodes[link.reader]] = factors
             else:
@@ -87,7 +83,7 @@ def apply_plan(
             insert_equalizer(link, inverses)
             on_inputs[nodes[link.reader]] = 1 / inverses
         elif link.producer in plan.split:
-            on_inputs[nodes[link.reader]] = tile_to_link(plan.split[link.producer][1], flow, link)
+            on_inputs[nodes[link.reader]] = flow.tiled(plan.split[link.producer][1], link)
         elif link.reader in plan.split:
             on_outputs[nodes[link.producer]] = plan.split[link.reader][0]
     for call, (before, after) in plan.split.items():
@@ -101,4 +97,5 @@ def apply_plan(
         for node, factors in on_outputs.items():
             scale_outputs(sites[node][0], 1 / factors)
 
-    return conversion.rebuild(graph, dict(overrides), move_factors_into_weights)
+    with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(flow.conversion.original.model):
+        return flow.conversion.rebuild(graph, dict(overrides), move_factors_into_weights)

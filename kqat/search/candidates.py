@@ -87,11 +87,8 @@ class Candidate:
         if node is None:
             return bool(call.prefix and self.conversion.original.quantized_parts)
         choice = self.flow.choices[node]
-        return (
-            choice.has_chosen_weights
-            if fault.cause == error_attribution.WEIGHTS
-            else choice.has_chosen_output
-        )
+        is_of_weights = fault.cause == error_attribution.WEIGHTS
+        return choice.has_chosen_weights if is_of_weights else choice.has_chosen_output
 
     @property
     def finding(self) -> str:
@@ -120,36 +117,35 @@ class Search:
     progress: Progress
     optimizes_rounding: bool
 
-    def best(self, conversion: Conversion) -> Candidate:
+    def best(self, conversion: Conversion, has_parts: bool = True) -> Candidate:
         """The first candidate that keeps the answers, or else the cheapest that none clearly beats.
 
-        The candidates are built from `conversion`, whose ranges play no part.
+        The candidates are built from `conversion`, whose ranges play no part. `has_parts` is what
+        `Converter.convert` was given for it.
 
         Raises:
             KqatError: If no model runs on the target or fits in the size limit.
         """
         floats: Sequence[str] = ()
-        best = latest = self._first_good_enough(self._candidates(conversion, floats))
+        best = latest = self._first_good_enough(conversion, floats)
         is_constrained = self.converter.has_chosen_bits or best.has_asked_for_loss
         # The search cannot change a part that was quantized on its own.
         if conversion.parts and not (best.answers.ok or is_constrained):
-            whole = self.converter.without_parts()
-            return replace(self, converter=whole).best(whole.convert())
+            return self.best(self.converter.convert(has_parts=False), has_parts=False)
         for _ in range(_MOST_FLOAT_ROUNDS):
             if best.answers.ok or not (more := self._more_floats(latest)):
                 break
             floats = (*floats, *more)
             try:
-                latest = self._first_good_enough(
-                    self._candidates(self.converter.convert(floats), floats)
-                )
+                latest = self._first_good_enough(self.converter.convert(floats, has_parts), floats)
             except KqatError:  # no file holds those layers in float, or not within the size
                 break
             best = _better(best, latest)
         return best
 
-    def _first_good_enough(self, candidates: Iterator[Candidate]) -> Candidate:
+    def _first_good_enough(self, conversion: Conversion, floats: Sequence[str]) -> Candidate:
         """Draw candidates until one has enough margin, and return the best of those drawn."""
+        candidates = self._candidates(conversion, floats)
         best = next(candidates)
         is_cheap = best.probe.examples_within(CHEAP_VALUES) >= SAMPLE_SIZE
         is_cheap &= not (self.examples.steps or self.limits.max_bytes)
@@ -162,9 +158,8 @@ class Search:
         """Measure a conversion once, and yield a tuned model for each plan, the cheapest first."""
         examples, progress, optimizes = self.examples, self.progress, self.optimizes_rounding
         builder = CandidateBuilder(conversion, self.limits)
-        probe = Probe(builder.flow.replay, examples.sample)
-        measured = Measurements(builder.flow, probe, examples.rare, progress)
-        batch = rounding_batch(examples.for_rounding, probe) if optimizes else None
+        measured = Measurements(builder.flow, examples, progress)
+        batch = rounding_batch(examples.for_rounding, measured.probe) if optimizes else None
         plans = builder.plans(measured, batch, progress)
         tuner = PostTrainingTuner(measured, examples, optimizes, progress)
         tried = []
@@ -176,7 +171,7 @@ class Search:
                 return  # the later plans only spend more on the activations
         closest = max(tried, key=lambda candidate: candidate.answers.worst.margin)
         if not (optimizes or closest.answers.ok or closest.has_asked_for_loss):
-            answers = tuner.optimize_rounding(closest.conversion, closest.answers)
+            answers = tuner.optimize_rounding(closest.flow.replay, closest.answers)
             yield replace(closest, answers=answers)
 
     def _more_floats(self, candidate: Candidate) -> list[str]:
@@ -193,17 +188,6 @@ def _better(best: Candidate, later: Candidate) -> Candidate:
     """Choose between two candidates. The later one costs more, so it must pass or gain 1 dB."""
     gain = later.answers.worst.margin - best.answers.worst.margin
     return later if gain > 1 or (later.answers.ok and not best.answers.ok) else best
-
-
-def warn_of_floats(name: str, floats: Sequence[str]) -> None:
-    """Warn that kqat has kept the layers `floats` of the model `name` in float, if it has."""
-    if floats:
-        warnings.warn(
-            f"No integer form keeps the answers of model '{name}', so these layers stay in float: "
-            f"{', '.join(floats)}. Its file takes and gives floats. For a target without them, "
-            "move those layers' work out of the model.",
-            stacklevel=3,
-        )
 
 
 def check_answers_kept(candidate: Candidate, is_allowed: bool) -> None:

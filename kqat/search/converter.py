@@ -4,10 +4,9 @@
 conversion whenever it keeps further layers in float.
 """
 
-import copy
 import glob
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kqat.annotate import Rule
@@ -37,10 +36,8 @@ class Converter:
 
     Attributes:
         original: The float model, with its symbolic inputs and a sample batch.
-        target: The target's name, or None.
+        target: The target that the user named, or None.
         has_chosen_bits: Whether the user gave `bits` for the whole model.
-        has_parts: Whether the layers that the model's own `train_step` or the like calls are
-            quantized on their own, as parts.
 
     Raises:
         KqatError: If an argument is not valid, or the model does not run.
@@ -58,41 +55,37 @@ class Converter:
         self._options = Scheme().updated(scheme)
         if not isinstance(rules, (list, tuple)) or not all(isinstance(r, Rule) for r in rules):
             raise KqatError(f"rules={rules!r} is not valid. Give a list of kqat.Rule.")
-        find_target(target)
+        self.target, self.has_chosen_bits = find_target(target), "bits" in scheme
         check_is_float_model(model)
-        self._model, self._rules, self._given = model, rules, scheme
-        self.target, self.has_chosen_bits = target, "bits" in scheme
-        self._own_steps, self.has_parts = OwnSteps(model), True
-        with self._tracing():
+        self._rules, self._given = rules, scheme
+        self._own_steps = OwnSteps(model)
+        with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(model):
             self.original = Original(model, data, input_shape)
 
-    @contextmanager
-    def _tracing(self) -> Iterator[None]:
-        """Hold the lock under which one conversion runs at a time, and bypass tfmot's wrappers."""
-        with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(self._model):
-            yield
-
-    def convert(self, floats: Sequence[str] = ()) -> Conversion:
+    def convert(self, floats: Sequence[str] = (), has_parts: bool = True) -> Conversion:
         """Convert the model. The result has no activation ranges yet.
 
         Args:
             floats: The names of the layers that the search keeps in float. If there are any, the
                 conversion gets overrides that ask for float ports. Like all overrides, those take
                 effect in the models that `apply_plan` builds from it.
+            has_parts: Whether the layers that the model's own `train_step` or the like calls are
+                quantized on their own, as parts.
 
         Raises:
             KqatError: If a layer has no integer form, or a rule cannot take effect.
         """
         skips = [Rule(glob.escape(name), skip=True) for name in floats]
+        target_name = self.target.name if self.target else None
 
         def convert_with(first: Sequence[Rule]) -> Conversion:
             rules = [*first, *self._rules, *skips]
-            annotator = Annotator(self._options, rules, self._given, self.target)
+            annotator = Annotator(self._options, rules, self._given, target_name)
             # A layer that the model's own steps call is quantized apart, to round in full there.
-            apart = self._own_steps.called_layers(self.original.inputs) if self.has_parts else ()
+            apart = self._own_steps.called_layers(self.original.inputs) if has_parts else ()
             return convert(self.original, apart, annotator)
 
-        with self._tracing():
+        with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(self.original.model):
             conversion = convert_with_advice(convert_with, self.target)
         overrides = conversion.annotator.overrides
         for node in conversion.graph.nodes() if floats else ():
@@ -102,14 +95,18 @@ class Converter:
                 overrides[node] = Override(notes=("kept in float",))
         return conversion
 
-    def without_parts(self) -> "Converter":
-        """Copy the converter, so that it makes no parts. The search cannot reach into a part."""
-        whole = copy.copy(self)
-        whole.has_parts = False
-        return whole
+    def final_model(self, conversion: Conversion, floats: Sequence[str]) -> compat.Model:
+        """Return the conversion's model, after giving it the float model's own training steps.
 
-    def final_model(self, conversion: Conversion) -> compat.Model:
-        """Return the conversion's model, after giving it the float model's own training steps."""
+        It warns if there are `floats`, the names of the layers that kqat chose to keep in float.
+        """
+        if floats:
+            warnings.warn(
+                f"No integer form keeps the answers of model '{conversion.q.name}', so these "
+                f"layers stay in float: {', '.join(floats)}. Its file takes and gives floats. For "
+                "a target without them, move those layers' work out of the model.",
+                stacklevel=3,
+            )
         if self._own_steps.names:
             carry_over(self._own_steps, conversion)
         return conversion.q

@@ -5,8 +5,9 @@ them, from the call that rounds a tensor to one that computes with it. Every lat
 search works on these calls and links, and asks here what the user and the target allow.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
+
+import numpy as np
 
 from kqat.convert.conversion import Conversion
 from kqat.core.numerics.grid import NARROW, NO_CLAMP
@@ -44,7 +45,8 @@ class Dataflow:
     """The links of a converted model, and what the search may change in it.
 
     Attributes:
-        replay: The model.
+        conversion: The model, with the graph that it was built from.
+        replay: Its calls.
         target: Where it is to run.
         calls: The deployed calls that make a grid of their own.
         links: A link for each quantized tensor that a call computes with, and for each output.
@@ -53,33 +55,27 @@ class Dataflow:
     """
 
     def __init__(self, conversion: Conversion, target: Target) -> None:
-        self.replay, self.target = Replay(conversion.q), target
+        self.conversion, self.replay, self.target = conversion, Replay(conversion.q), target
         self.choices = conversion.annotator.choices(conversion.graph)
         deployed = self.replay.deployed_calls()
         self._producers = {key: call for call in deployed for key in call.outputs}
         by_site = {site: node for node, site in conversion.sites.items()}
         sites = {call: (call.layer, call.site_index) for call in deployed}
         self.nodes = {call: by_site[site] for call, site in sites.items() if site in by_site}
-        self.nodes |= self._rounding_nodes(conversion, deployed)
+        self.nodes |= self._rounding_nodes(deployed)
         own = [call for call in deployed if self._passed_on(call) is None]
         self.calls = [call for call in own if call.site.format and not call.site.only_observes]
         arrivals = [(key, call) for call in own for key in call.reads]
         arrivals += [(key, None) for key in dict.fromkeys(self.replay.outputs)]  # type: ignore[misc]
         self.links = [link for arrival in arrivals if (link := self._link(*arrival))]
-        self._uses: dict[Key, list[LayerCall]] = defaultdict(list)
-        for call in self.replay.calls:
-            for key in call.inputs:
-                self._uses[key].append(call)
         self._deployed = set(deployed)
 
-    def _rounding_nodes(
-        self, conversion: Conversion, deployed: list[LayerCall]
-    ) -> dict[LayerCall, Node]:
+    def _rounding_nodes(self, deployed: list[LayerCall]) -> dict[LayerCall, Node]:
         """The nodes for the calls that round an input or a float layer's result.
 
         Those calls have no node of their own, so the node of the tensor that they round stands in.
         """
-        graph = conversion.graph
+        graph = self.conversion.graph
         by_key = dict(zip(self.replay.inputs, graph.inputs, strict=True))
         calls = {node: call for call, node in self.nodes.items()}
         for node in graph.nodes():
@@ -94,11 +90,8 @@ class Dataflow:
         sources = [program.source(index) for index in call.op.data.among(program.results)]
         converts = site.op == "Quantize" and call not in self.nodes and not call.grid.is_pinned
         keeps = site.placement is Placement.SHARED and self._has_16_bits(call)
-        if (
-            len(sources) != 1
-            or sources[0] is None
-            or not (converts or keeps or call.op.only_trains)
-        ):
+        passes = converts or keeps or call.op.only_trains
+        if not passes or len(sources) != 1 or sources[0] is None:
             return None
         key = call.inputs[sources[0]]
         producer = self._producers.get(key)
@@ -135,6 +128,13 @@ class Dataflow:
         dense = (x for x in readers if isinstance(x, QuantizedLinear) and x.linear.kind == "dense")
         return shape[-1] or next((x.kernel_shape[0] for x in dense), None)
 
+    def tiled(self, by_channel: np.ndarray, link: Link) -> np.ndarray:
+        """Tile values of shape [producer's channels] to the channels that arrive by a link.
+
+        Flattening an image repeats its channels, once for each position.
+        """
+        return np.resize(by_channel, self.channels(link.key) or 1)
+
     def is_wide(self, call: LayerCall) -> bool:
         """Whether the call's result has more than 8 bits already."""
         assert call.site.format is not None
@@ -153,10 +153,8 @@ class Dataflow:
 
     def may_widen_output(self, link: Link) -> bool:
         """Whether the user has left the width of this output open."""
-        return (
-            link.producer in self.nodes
-            and not self.choices[self.nodes[link.producer]].has_chosen_bits
-        )
+        node = self.nodes.get(link.producer)
+        return node is not None and not self.choices[node].has_chosen_bits
 
     def takes_factors(self, call: LayerCall | None) -> bool:
         """Whether a factor on each channel of the call's input can go into its kernel."""
@@ -190,7 +188,7 @@ class Dataflow:
 
         Such a reader would see the factors of an equalization, and could not undo them.
         """
-        for call in self._uses[key]:
+        for call in (x for x in self.replay.calls if key in x.inputs):
             program = call.site.program
             direct = [program.source(index) for index in range(len(program.results))]
             is_computed_with = any(

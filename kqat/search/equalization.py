@@ -20,7 +20,7 @@ import tensorflow as tf
 from kqat.layers.base import Mode
 from kqat.layers.linear import QuantizedLinear
 from kqat.layers.replay import Key, LayerCall
-from kqat.search.dataflow import Dataflow, Link
+from kqat.search.dataflow import Link
 from kqat.search.measuring import ChannelValues, Measurements
 from kqat.search.weight_formats import WeightFormats
 
@@ -118,10 +118,8 @@ class FactorSearch:
 
         def noise_with(factors: np.ndarray) -> tuple[dict[Link, float], float]:
             errors = _channel_errors(values, factors)
-            on_links = {x: float(sensitivity[x] @ tile_to_link(errors, flow, x)) for x in weighed}
-            in_kernels = sum(
-                self._weight_noise(c, tile_to_link(factors, flow, x)) for c, x in readers
-            )
+            on_links = {x: float(sensitivity[x] @ flow.tiled(errors, x)) for x in weighed}
+            in_kernels = sum(self._weight_noise(c, flow.tiled(factors, x)) for c, x in readers)
             in_kernels += self._weight_noise(producer, on_outputs=factors) if producer else 0
             return on_links, in_kernels
 
@@ -132,14 +130,6 @@ class FactorSearch:
             saving = 1 - (sum(noise.values()) + in_kernels - plain_kernels) / before
             options.append(Equalization(factors, noise, in_kernels - plain_kernels, saving))
         return max(options, key=lambda option: option.saving, default=None)
-
-
-def tile_to_link(by_channel: np.ndarray, flow: Dataflow, link: Link) -> np.ndarray:
-    """Tile values of shape [producer's channels] to the channels that arrive by a link.
-
-    Flattening an image repeats its channels, once for each position.
-    """
-    return np.resize(by_channel, flow.channels(link.key) or 1)
 
 
 def _factors_to_try(extremes: np.ndarray) -> Iterator[np.ndarray]:

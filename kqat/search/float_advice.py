@@ -11,18 +11,18 @@ from collections.abc import Callable, Sequence
 from kqat.annotate import Rule
 from kqat.convert.conversion import Conversion
 from kqat.core.errors import KqatError, NoIntegerForm
-from kqat.core.targets import find_target
+from kqat.core.targets import Target
 from kqat.formats.trial_export import tflite_obstacle
 
 _Convert = Callable[[Sequence[Rule]], Conversion]
 
 
-def convert_with_advice(convert: _Convert, target: str | None) -> Conversion:
+def convert_with_advice(convert: _Convert, target: Target | None) -> Conversion:
     """Convert a model. If a layer has no integer form, raise an error with tested advice.
 
     Args:
         convert: Converts the model, with the given rules placed before the user's.
-        target: The name of the target that the user gave, if any.
+        target: The target that the user named, if any.
 
     Raises:
         KqatError: If a layer has no integer form.
@@ -35,13 +35,12 @@ def convert_with_advice(convert: _Convert, target: str | None) -> Conversion:
         raise KqatError(f"{error.cause}{error.remedy} {advice}") from error.__cause__
 
 
-def _advice(convert: _Convert, layers: Sequence[str], target: str | None) -> str:
+def _advice(convert: _Convert, layers: Sequence[str], target: Target | None) -> str:
     """Say whether skipping these layers, and any others that then fail, gives a file."""
     patterns = list(map(glob.escape, layers))
     try:
         skipped = convert([Rule(pattern, skip=True) for pattern in patterns])
-        batch = skipped.original.sample
-        fault = tflite_obstacle(skipped.q, batch, find_target(target), tests_all=True)
+        fault = tflite_obstacle(skipped.q, skipped.original.sample, target, tests_all=True)
     except NoIntegerForm as error:
         if more := [name for name in error.layers if name not in layers]:
             return _advice(convert, [*layers, *more], target)

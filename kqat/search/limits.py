@@ -22,7 +22,7 @@ from kqat.search.dataflow import Dataflow
 from kqat.search.equalization import FactorSearch
 from kqat.search.measuring import Measurements
 from kqat.search.planning import NO_CHANGE, Allowance, Plan, plans_to_try
-from kqat.search.weight_formats import FormatOptions, WeightFormats
+from kqat.search.weight_formats import FormatOptions
 from kqat.search.weight_noise import format_noise
 from kqat.tuning.progress import Progress
 
@@ -81,19 +81,18 @@ class CandidateBuilder:
     """
 
     def __init__(self, conversion: Conversion, limits: Limits) -> None:
-        self._conversion, self._limits = conversion, limits
-        self.flow = Dataflow(conversion, limits.target)
+        self.flow, self._limits = Dataflow(conversion, limits.target), limits
         self._options = FormatOptions(self.flow)
         self._noise: dict[tuple[Any, TensorFormat], float] = {}
         self._room = math.inf  # for what `FormatOptions.bytes_of` counts
         if limits.max_bytes is not None:
-            excess = limits.excess(self._build(NO_CHANGE, self._options.smallest).q)
+            excess = limits.excess(apply_plan(self.flow, NO_CHANGE, self._options.smallest).q)
             # A normalization's operators grow with its range, which only calibration can tell.
             if excess > 0 and not any(x.site.op == "InverseDeviation" for x in self.flow.calls):
                 raise self._too_small(limits.max_bytes + excess)
             self._room = self._options.bytes_of(self._options.smallest) - excess
         elif limits.named_target is not None:
-            limits.excess(self._build(NO_CHANGE, self._options.finest).q)
+            limits.excess(apply_plan(self.flow, NO_CHANGE, self._options.finest).q)
 
     def _too_small(self, least: int) -> DoesNotFit:
         """The error for a size limit below `least`, the bytes of the smallest file."""
@@ -104,7 +103,7 @@ class CandidateBuilder:
             else ""
         )
         return DoesNotFit(
-            f"Model '{self._conversion.q.name}' does not fit in {limits.max_bytes} bytes. The "
+            f"Model '{self.flow.conversion.q.name}' does not fit in {limits.max_bytes} bytes. The "
             f"smallest file that these options allow has {least} bytes. Give at least that, or "
             f"a smaller model.{hint}"
         )
@@ -150,7 +149,7 @@ class CandidateBuilder:
 
     def untuned_model(self, plan: Plan) -> Conversion:
         """Build a plan's model with the finest formats and no ranges, and check that it runs."""
-        built = self._build(plan, FormatOptions(self.flow, plan.widened).finest)
+        built = apply_plan(self.flow, plan, FormatOptions(self.flow, plan.widened).finest)
         self._limits.excess(built.q)
         return built
 
@@ -161,7 +160,7 @@ class CandidateBuilder:
         options, room = FormatOptions(self.flow, plan.widened), self._room - plan.bytes
         while True:
             formats = options.best_within(room, self._noise)
-            built = self._build(plan, formats)
+            built = apply_plan(self.flow, plan, formats)
             excess = self._limits.excess(built.q)
             if excess <= 0 or (plan is NO_CHANGE and formats == options.smallest):
                 answers = tune(built)
@@ -172,7 +171,3 @@ class CandidateBuilder:
             if formats == options.smallest:
                 raise self._too_small((self._limits.max_bytes or 0) + excess)
             room = options.bytes_of(formats) - excess
-
-    def _build(self, plan: Plan, formats: WeightFormats) -> Conversion:
-        with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(self._conversion.original.model):
-            return apply_plan(self._conversion, self.flow, plan, formats)

@@ -13,13 +13,14 @@ import tensorflow as tf
 
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.sensitivity import ErrorShare, Probe
-from kqat.core.data.sampling import Batch, Sample
+from kqat.core.data.sampling import Batch
 from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import NARROW
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode
 from kqat.layers.replay import Key, LayerCall
 from kqat.search.dataflow import Dataflow, Link
+from kqat.search.examples import Examples
 from kqat.tuning.progress import Progress
 
 _SLOPE_VALUES = 2**29  # how many values a stage's backward passes may go through
@@ -73,11 +74,12 @@ class Measurements:
 
     Args:
         flow: The model.
-        probe: That model with the sample.
-        rare: Examples that count for the channels' values, but not for how much the outputs vary.
+        examples: The data. The rare examples count for the channels' values, but not for how much
+            the outputs vary.
         progress: Shows the passes.
 
     Attributes:
+        probe: The model with the sample.
         answers: How much each output varies.
         channels: The values of each tensor that a link starts or ends with.
         link_sensitivity: The sensitivity to noise on each link.
@@ -88,7 +90,8 @@ class Measurements:
         KqatError: If a layer gives NaN or infinite values.
     """
 
-    def __init__(self, flow: Dataflow, probe: Probe, rare: Sample, progress: Progress) -> None:
+    def __init__(self, flow: Dataflow, examples: Examples, progress: Progress) -> None:
+        probe = Probe(flow.replay, examples.sample)
         self.flow, self.probe, self.answers = flow, probe, Answers()
         self.channels: dict[Key, ChannelValues] = defaultdict(ChannelValues)
         self.link_sensitivity: dict[Link, Any] = defaultdict(float)
@@ -98,7 +101,7 @@ class Measurements:
             for batch in progress.stage(probe.large_batches(), "Measuring the values"):
                 exact = self._measure_values(batch)
                 self.answers.add(probe.layouts, batch, exact, exact)
-            for batch in rare.batches(probe.large_batch_size):
+            for batch in examples.rare.batches(probe.large_batch_size):
                 self._measure_values(batch)
         self._measure_sensitivities(progress)
 

@@ -53,11 +53,12 @@ class PostTrainingTuner:
         examples = self.examples
         probe = Probe(Replay(built.q), examples.sample)
         examples.share_threshold_gaps(probe.replay)
-        answers = self._set_ranges(built, probe)
-        answers = self.optimize_rounding(built, answers) if self.optimizes_rounding else answers
+        answers = self._set_ranges(probe)
+        if self.optimizes_rounding:
+            answers = self.optimize_rounding(probe.replay, answers)
         if not examples.steps:
             return answers
-        evaluate = functools.partial(self._evaluate, built, probe.replay, examples.held_out)
+        evaluate = functools.partial(self._evaluate, probe.replay, examples.held_out)
         teacher, batches = self.measured.probe, examples.for_training()
         return fine_tune(probe.replay, teacher, batches, examples.steps, evaluate, self.progress)
 
@@ -67,14 +68,14 @@ class PostTrainingTuner:
         examples, cheap = self.examples, self.measured.probe.examples_within(CHEAP_VALUES)
         return examples.sample.part(0, max(examples.checks or len(examples.sample), cheap))
 
-    def _set_ranges(self, built: Conversion, probe: Probe) -> Answers:
+    def _set_ranges(self, probe: Probe) -> Answers:
         """Calibrate with clipping where the gradients say it pays, unless rare examples suffer."""
-        replay, progress, blank = probe.replay, self.progress, built.q.get_weights()
+        replay, progress, blank = probe.replay, self.progress, probe.replay.model.get_weights()
         slopes = _steepnesses(probe, self.measured.answers, progress)
         rare, sample = self.examples.rare, self._evaluation_sample
 
         def calibrate(method: str) -> Answers:
-            built.q.set_weights(blank)
+            replay.model.set_weights(blank)
             batches = progress.stage(probe.large_batches(), "Setting the ranges")
             set_ranges(
                 replay,
@@ -87,19 +88,19 @@ class PostTrainingTuner:
                 exact_kernels=self.optimizes_rounding,
                 rare=rare.batches(probe.large_batch_size),
             )
-            return self._evaluate(built, replay, sample)
+            return self._evaluate(replay, sample)
 
-        clipped, weights = calibrate("percentile"), built.q.get_weights()
+        clipped, weights = calibrate("percentile"), replay.model.get_weights()
         # A saturated sigmoid has no slope at a rare event, however much depends on that.
         if clipped.ok or not clipped.has_rare:
             return clipped
         whole = calibrate("minmax")
         if whole.worst.margin > clipped.worst.margin:
             return whole
-        built.q.set_weights(weights)
+        replay.model.set_weights(weights)
         return clipped
 
-    def optimize_rounding(self, built: Conversion, nearest: Answers) -> Answers:
+    def optimize_rounding(self, replay: Replay, nearest: Answers) -> Answers:
         """Optimize a calibrated model's rounding, unless it does worse on held-out examples.
 
         `nearest` is what the model keeps of the answers now, and the result what it keeps then.
@@ -107,22 +108,21 @@ class PostTrainingTuner:
         examples, progress, sample = self.examples, self.progress, self._evaluation_sample
         if not examples.checks:
             return nearest
-        replay = Replay(built.q)
-        checks, weights = examples.sample.part(0, examples.checks), built.q.get_weights()
+        checks, weights = examples.sample.part(0, examples.checks), replay.model.get_weights()
         has_others = len(sample) > len(checks)
-        before = self._evaluate(built, replay, checks) if has_others else nearest
+        before = self._evaluate(replay, checks) if has_others else nearest
         inputs = rounding_batch(examples.for_rounding, self.measured.probe)
         round_on_batch(replay, inputs, lambda x: progress.stage(x, "Rounding the weights"), True)
-        after = self._evaluate(built, replay, checks)
+        after = self._evaluate(replay, checks)
         if after.worst.margin >= before.worst.margin:
-            return self._evaluate(built, replay, sample) if has_others else after
+            return self._evaluate(replay, sample) if has_others else after
         progress.say("Nearest rounding does better, and stays.")
-        built.q.set_weights(weights)
+        replay.model.set_weights(weights)
         return nearest
 
-    def _evaluate(self, built: Conversion, replay: Replay, sample: Sample) -> Answers:
+    def _evaluate(self, replay: Replay, sample: Sample) -> Answers:
         """Compare a candidate with the user's float model, on `sample` and the rare examples."""
-        original, probe = built.original, Probe(replay, sample)
+        original, probe = self.measured.flow.conversion.original, Probe(replay, sample)
         reference = Reference(original.model, original.inputs, len(replay.outputs))
         rare = self.examples.rare.batches(probe.large_batch_size)
         answers = with_rare(
