@@ -4,7 +4,7 @@ They are ordinary layers of `tf.keras`, for building float models. They quantize
 three layers would on their own.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
@@ -27,32 +27,26 @@ def _activation_layer(activation: Any, dtype: Any) -> Any:
         ) from error
 
 
-class _Norm(NamedTuple):
-    """A block's arguments for its batch normalization."""
-
-    batch_norm: bool
-    momentum: float
-    epsilon: float
-
-
 class _LinearBnAct(keras.layers.Layer):  # type: ignore[name-defined]
     """The base class of the two blocks."""
 
     def _create_layers(
-        self, linear_type: type, name: str, options: dict[str, Any], norm: _Norm, activation: Any
+        self, linear_type: type, name: str, options: dict[str, Any], norm: dict, activation: Any
     ) -> None:
-        """Make the inner layers. `name` and `options` are those of the linear layer."""
+        """Make the inner layers. `name` and `options` are those of the linear layer.
+
+        `norm` has the block's arguments `batch_norm`, `momentum` and `epsilon`.
+        """
         if options["use_bias"] is None:
             # Batch normalization subtracts the mean, and a bias with it.
-            options = {**options, "use_bias": not norm.batch_norm}
+            options = {**options, "use_bias": not norm["batch_norm"]}
         self._option_names = tuple(options)
-        self._bn_options = norm._asdict()
+        self._bn_options = norm
         self.linear = linear_type(**options, name=name, dtype=self.dtype_policy)
         self.bn = None
-        if norm.batch_norm:
-            self.bn = keras.layers.BatchNormalization(
-                momentum=norm.momentum, epsilon=norm.epsilon, name="bn", dtype=self.dtype_policy
-            )
+        if norm["batch_norm"]:
+            given = {"momentum": norm["momentum"], "epsilon": norm["epsilon"]}
+            self.bn = keras.layers.BatchNormalization(**given, name="bn", dtype=self.dtype_policy)
         self.activation = _activation_layer(activation, self.dtype_policy)
 
     def _sublayers(self) -> list[Any]:
@@ -141,7 +135,7 @@ class ConvBnAct(_LinearBnAct):
             "kernel_regularizer": kernel_regularizer,
         }
         super().__init__(**kwargs)
-        norm = _Norm(batch_norm, momentum, epsilon)
+        norm = {"batch_norm": batch_norm, "momentum": momentum, "epsilon": epsilon}
         self._create_layers(keras.layers.Conv2D, "conv", options, norm, activation)
 
 
@@ -181,5 +175,5 @@ class DenseBnAct(_LinearBnAct):
             "kernel_regularizer": kernel_regularizer,
         }
         super().__init__(**kwargs)
-        norm = _Norm(batch_norm, momentum, epsilon)
+        norm = {"batch_norm": batch_norm, "momentum": momentum, "epsilon": epsilon}
         self._create_layers(keras.layers.Dense, "dense", options, norm, activation)

@@ -5,7 +5,6 @@ what the later stages need of it is kept here, in bounded memory.
 """
 
 import copy
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from kqat.analysis.judging.answers import Answers
 from kqat.analysis.rare_examples import RareExampleFinder
 from kqat.analysis.sensitivity import Probe
 from kqat.core.data import feeding
+from kqat.core.data.endless import fingerprints
 from kqat.core.data.sampling import Batch, Sample
 from kqat.core.errors import KqatError
 from kqat.layers.base import Mode
@@ -125,12 +125,12 @@ def training_batches(data: Any, ports: Sequence[feeding.Port], held_out: Sample)
     Arrays are shuffled, and a data set keeps its own order and batches. An example is known by its
     content, as a data set may shuffle itself in each pass. `ports` are the model's inputs.
     """
-    withheld = {x for batch in held_out.batches(1) for x in _fingerprints(batch)}
+    withheld = {x for batch in held_out.batches(1) for x in fingerprints(batch)}
     random = np.random.default_rng(0)
     while True:
         is_empty = True
         for batch in _one_pass(data, ports, random):
-            keeps = np.array([fingerprint not in withheld for fingerprint in _fingerprints(batch)])
+            keeps = np.array([fingerprint not in withheld for fingerprint in fingerprints(batch)])
             if keeps.any():
                 is_empty = False
                 # The others fill the gaps, as each new shape would be compiled anew.
@@ -159,9 +159,3 @@ def _one_pass(
         for rows in filled:
             picked = [array[rows] for array in tf.nest.flatten(arrays)]
             yield feeding.conform_batch(tf.nest.pack_sequence_as(arrays, picked), ports, _DATA)
-
-
-def _fingerprints(batch: Batch) -> list[bytes]:
-    """A hash of each example of a batch."""
-    examples = (b"".join(row.tobytes() for row in rows) for rows in zip(*batch, strict=True))
-    return [hashlib.blake2b(example, digest_size=16).digest() for example in examples]

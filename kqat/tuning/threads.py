@@ -11,6 +11,8 @@ from contextvars import ContextVar
 
 from threadpoolctl import ThreadpoolController
 
+from kqat.core import compat
+
 _workers = ContextVar("workers", default=1)
 
 
@@ -18,12 +20,9 @@ _workers = ContextVar("workers", default=1)
 def serial_blas() -> Iterator[None]:
     """Hold BLAS to one thread, so that each matrix product runs on the thread that asks for it."""
     blas = ThreadpoolController().select(user_api="blas")
-    token = _workers.set(min((library["num_threads"] for library in blas.info()), default=1))
-    try:
-        with blas.limit(limits=1):
-            yield
-    finally:
-        _workers.reset(token)
+    workers = min((library["num_threads"] for library in blas.info()), default=1)
+    with compat.holding(_workers, workers), blas.limit(limits=1):
+        yield
 
 
 def worker_count() -> int:

@@ -45,9 +45,14 @@ def bounded(batches: Iterable[tuple[Any, Any]], what: str, most: int) -> Iterato
             return
         arrays: list[np.ndarray] = tf.nest.flatten(x)
         values += sum(array.size for array in arrays)
-        hashes = {hash(tuple(r.tobytes() for r in rows)) for rows in zip(*arrays, strict=False)}
+        hashes = set(fingerprints(arrays))
         if not hashes <= known:
             last_new = index
             known.update(hashes if len(known) < _MOST_REMEMBERED else ())
         if index < _ALWAYS_READ or last_new == index:
             yield x, y
+
+
+def fingerprints(arrays: list[np.ndarray]) -> list[int]:
+    """Hash the content of each example of a batch, which has an array for each input."""
+    return [hash(tuple(row.tobytes() for row in rows)) for rows in zip(*arrays, strict=False)]
