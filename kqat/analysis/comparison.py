@@ -7,14 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kqat.analysis.error_attribution import (
-    BLAME_VALUES,
-    CLIPPING,
-    WEIGHTS,
-    LayerCost,
-    layer_costs,
-    suggest_rules,
-)
+from kqat.analysis import error_attribution
+from kqat.analysis.error_attribution import BLAME_VALUES, CLIPPING, WEIGHTS, LayerCost
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.judging.figures import Figures
 from kqat.analysis.sensitivity import Probe
@@ -137,7 +131,7 @@ def explain_answers(
         has_drifted: Whether the answers are lost even with nothing rounded.
         values: How many values, over all tensors and examples, that estimate may go through.
     """
-    layers = layer_costs(probe, answers, max(probe.examples_within(values), 2))
+    layers = error_attribution.layer_costs(probe, answers, max(probe.examples_within(values), 2))
     result = Comparison(subject, answers.examples, answers.figures, layers)
     if not result.ok and has_drifted:
         result.advice = (
@@ -145,7 +139,7 @@ def explain_answers(
             "from another model. Compare it with kqat.to_float(q) to see what rounding costs."
         )
     elif not result.ok:
-        result.rules = suggest_rules(probe.replay, layers)
+        result.rules = error_attribution.suggest_rules(probe.replay, layers)
         result.advice = _advice(layers, result.rules)
     return result
 

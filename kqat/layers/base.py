@@ -19,10 +19,7 @@ from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import Grid, no_grid
 from kqat.layers.resetting import ResetsStates
 from kqat.layers.site import Site
-from kqat.layers.versioned import (
-    Untracked,
-    VersionedLayer,
-)
+from kqat.layers.versioned import Untracked, VersionedLayer
 
 
 class Mode(Enum):

@@ -116,9 +116,8 @@ class CompiledLoop:
             if slot not in slots:
                 slots.update(self._split_gates(stage, slots))
             if slot not in slots:
-                slots[slot] = _run_stage(
-                    stage, [slots.get(source) for source in stage.inputs], fixed
-                )
+                inputs = [slots.get(source) for source in stage.inputs]
+                slots[slot] = _run_stage(stage, inputs, fixed)
         return [slots[slot] for slot in self.feedbacks]
 
     def _split_gates(self, first: Stage, slots: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:

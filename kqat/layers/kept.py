@@ -59,9 +59,8 @@ def activity_regularizers_of(layer: compat.Layer) -> list[Any]:
 
     The list is empty if none of them has one.
     """
-    found = [
-        x.activity_regularizer if compat.is_layer(x) else None for x in compat.layer_tree(layer)
-    ]
+    parts = compat.layer_tree(layer)
+    found = [x.activity_regularizer if compat.is_layer(x) else None for x in parts]
     return found if any(found) else []
 
 
@@ -97,21 +96,19 @@ class KeptLayer(QuantizedLayer):
             if structure is not None:
                 compat.add_constraint(facts.variable, structure)
         # Most of tf_keras's layers leave the activity regularizer out of their configuration.
-        for regularizer, part in zip(
-            activity_regularizers, compat.layer_tree(self.layer), strict=False
-        ):
+        parts = compat.layer_tree(self.layer)
+        for regularizer, part in zip(activity_regularizers, parts, strict=False):
             if regularizer is not None and part.activity_regularizer is None:
                 part.activity_regularizer = self.deserialize(regularizer)
 
     def arguments(self) -> dict[str, Any]:
         structures = [s and s.get_config() for s in self._structures.value]
+        regularizers = [self.serialize(x) for x in activity_regularizers_of(self.layer)]
         return {
             **super().arguments(),
             "layer": self.serialize(self.layer),
             "structures": structures,
-            "activity_regularizers": list(
-                map(self.serialize, activity_regularizers_of(self.layer))
-            ),
+            "activity_regularizers": regularizers,
         }
 
     @tf.autograph.experimental.do_not_convert
@@ -128,11 +125,8 @@ class KeptLayer(QuantizedLayer):
         metrics = [x for part in compat.layer_tree(self.layer) for x in compat.held_metrics(part)]
         muted = [(metric, "update_state", lambda *_, **__: None) for metric in metrics]
         # A replay or an export counts for no metric, and no file could hold the update.
-        with (
-            compat.patch_attributes(muted)
-            if muted and not _CALLED_BY_KERAS.get()
-            else nullcontext()
-        ):
+        is_muted = muted and not _CALLED_BY_KERAS.get()
+        with compat.patch_attributes(muted) if is_muted else nullcontext():
             training = training and spec.follows_training
             return call_from_template(self.layer, spec.attrs, tensors, training)
 

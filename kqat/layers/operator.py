@@ -113,9 +113,8 @@ def _exactly_on_grid(signal: Signal) -> Signal:
     if signal.values.dtype != tf.float32:
         return signal
     grid = Grid.unpack(signal.grid)
-    return signal._replace(
-        values=choose(grid.active > 0, grids.snap(signal.values, grid), signal.values)
-    )
+    values = choose(grid.active > 0, grids.snap(signal.values, grid), signal.values)
+    return signal._replace(values=values)
 
 
 # Rounding puts values on exactly 0, where a root has no slope and a logarithm no value.

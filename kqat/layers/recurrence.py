@@ -154,9 +154,7 @@ class Recurrence(LoopLayer):
         wiring = self.wiring
         count, starts = self.starts(_values(signals), kept)
         # Only this run's grids are used, so a graph drops the rest.
-        slots = self.run_inner(
-            self._first_step_slots(signals, starts), Mode.TUNING if mode.learns else mode
-        )
+        slots = self.run_inner(self._first_step_slots(signals, starts), _without_updates(mode))
         fixed: list[tf.Tensor] = []
         stages = [
             self._stage(call, slots, slots[slot], mode, fixed)
@@ -188,8 +186,7 @@ class Recurrence(LoopLayer):
             weights = layer.rounded_weights(signals, call.site, mode)
             prepared = dict(zip((KERNEL, BIAS), map(place, weights), strict=True))
         else:
-            without_updates = Mode.TUNING if mode.learns else mode
-            operands = layer.rounded_operands(signals, call.site, without_updates)
+            operands = layer.rounded_operands(signals, call.site, _without_updates(mode))
             prepared = {
                 index: place(operand.values)
                 for index, operand in enumerate(operands)
@@ -214,6 +211,11 @@ class Recurrence(LoopLayer):
         loop_inputs = range(self.sites[0].attrs["inputs"])
         is_lent = any(slot in loop_inputs and slot not in self.wiring.sequences for slot in sources)
         return is_lent or any(step.op == "Weight" for step in program.instructions)
+
+
+def _without_updates(mode: Mode) -> Mode:
+    """The mode that rounds as `mode` does, but moves no range and counts no step."""
+    return Mode.TUNING if mode.learns else mode
 
 
 def _values(signals: Sequence[Signal]) -> list[tf.Tensor]:

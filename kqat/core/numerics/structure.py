@@ -125,18 +125,15 @@ def _clusters(matrix: np.ndarray) -> np.ndarray | None:
     whole = _number_values(matrix, _MOST_CLUSTERS)
     if whole is not None:
         return whole
-    first = matrix[:, 0]
-    if (
-        first.any()
-        and _number_values(first, _MOST_CLUSTERS_A_CHANNEL, needs_only_a_pair=True) is None
-    ):
+    first, most = matrix[:, 0], _MOST_CLUSTERS_A_CHANNEL
+    if first.any() and _number_values(first, most, needs_only_a_pair=True) is None:
         return None
     # A small kernel may have nearly as many clusters as weights. Chance gives no channel a pair.
     counts = {len(np.unique(column[column != 0])) for column in matrix.T}
     is_regular = len(counts) == 1 and matrix.shape[1] >= _LEAST_CHANNELS
     groups, taken = np.zeros(matrix.shape, np.int64), 0
     for channel, column in enumerate(matrix.T):
-        numbers = _number_values(column, _MOST_CLUSTERS_A_CHANNEL, needs_only_a_pair=is_regular)
+        numbers = _number_values(column, most, needs_only_a_pair=is_regular)
         if numbers is None:
             return None
         groups[:, channel] = np.where(numbers > 0, numbers + taken, 0)
