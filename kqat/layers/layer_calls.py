@@ -7,6 +7,7 @@ the call before it. `replay.Replay` runs it.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
@@ -73,7 +74,7 @@ class LayerCall:
         """The `ActivationGrid` that rounds the result. None if it inherits a grid, or has none."""
         return self.shared_grid or self.layer.grid_at(self.site_index)
 
-    @property
+    @cached_property
     def reads(self) -> Sequence[Key]:
         """The keys of the inputs that the result depends on."""
         program = self.site.program

@@ -72,9 +72,8 @@ def _known_columns(
 
     Each comes as the calls that share its width, its link, and its columns' means and deviations.
     """
-    inputs = [
-        (x, path) for x in flow.links if _is_scaling(x.reader) and (path := _from_inputs(flow, x))
-    ]
+    scaled = (link for link in flow.links if _is_scaling(link.reader))
+    inputs = [(link, path) for link in scaled if (path := _from_inputs(flow, link))]
     outputs = [x for x in flow.links_to(None) if _is_affine(x.producer)]
     if not inputs and not outputs:
         return

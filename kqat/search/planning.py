@@ -104,10 +104,9 @@ def plans_to_try(
 
     passing = reaching(LEAST_DECIBELS)
     quick = [plan for plan in passing if plan.time <= _MOST_TIME]
-    chosen = [
-        best_of(quick, _WORTH_A_DOUBLING) if quick else best_of(passing, 3 * _WORTH_A_DOUBLING)
-    ]
-    for plan in (reaching(chosen[0].decibels + 3)[0], finest):
+    first = best_of(quick, _WORTH_A_DOUBLING) if quick else best_of(passing, 3 * _WORTH_A_DOUBLING)
+    chosen = [first]
+    for plan in (reaching(first.decibels + 3)[0], finest):
         if plan.decibels > chosen[-1].decibels + 1:
             chosen.append(plan)
     # The estimates are of first order, and see nothing behind a saturated activation or an argmax.

@@ -7,7 +7,6 @@ model, and undone if it does harm.
 """
 
 import functools
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,7 @@ from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.histogram import GradientProfile
 from kqat.ir.ops import Placement
 from kqat.layers.base import Mode
-from kqat.layers.replay import Key, LayerCall, Replay
+from kqat.layers.replay import LayerCall, Replay
 from kqat.search.examples import Examples, with_rare
 from kqat.search.measuring import Measurements, slope_examples
 from kqat.tuning.calibration import set_ranges
@@ -136,10 +135,7 @@ class PostTrainingTuner:
 def _steepnesses(probe: Probe, answers: Answers, progress: Progress) -> dict[Any, GradientProfile]:
     """For each free grid of up to 8 bits, measure the outputs' gradient at each of its values."""
     found: dict[Any, GradientProfile] = {}
-    readers: dict[Key, list[LayerCall]] = defaultdict(list)
-    for call in probe.replay.deployed_calls():
-        for key in call.reads:
-            readers[key].append(call)
+    deployed = probe.replay.deployed_calls()
     slopes = probe.slopes(answers, slope_examples(probe))
     for _, calls in progress.stage(slopes, "Weighing the ranges"):
         for at in calls:
@@ -147,23 +143,23 @@ def _steepnesses(probe: Probe, answers: Answers, progress: Progress) -> dict[Any
             if grid is None or at.gradient is None or grid.is_pinned or grid.format.bits > NARROW:
                 continue
             if grid not in found:
-                found[grid] = GradientProfile(*_may_saturate(at.call, readers))
+                found[grid] = GradientProfile(*_may_saturate(at.call, deployed))
             found[grid].add(at.values.numpy(), at.gradient.numpy())
     return found
 
 
-def _may_saturate(call: LayerCall, readers: dict[Key, list[LayerCall]]) -> tuple[bool, bool]:
+def _may_saturate(call: LayerCall, deployed: list[LayerCall]) -> tuple[bool, bool]:
     """Whether the result may be clipped where it has no gradient: at the low end, and the high.
 
     That holds before an activation, and for the low scores of a softmax. Elsewhere a huge value may
     have no gradient and still matter, as it does to a normalization.
     """
-    following = readers[call.outputs[0]]
+    following = [x for x in deployed for key in x.reads if key == call.outputs[0]]
     if len(following) != 1 or call.shared_grid is not None:
         return False, False
     (reader,) = following
     if reader.site.op in ("Quantize", "Mask") or reader.op.only_reshapes:
-        return _may_saturate(reader, readers)
+        return _may_saturate(reader, deployed)
     is_function = reader.op.pointwise or reader.site.op == "Table"
     is_activation = is_function and len(reader.reads) == 1 and not reader.site.constants
     is_activation &= reader.site.placement is not Placement.SHARED
