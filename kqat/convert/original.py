@@ -209,7 +209,7 @@ class Original:
             with compat.patch_attributes(hooks):
                 self._expected = self._predict(self.sample)
         found = [np.asarray(y) for y in replay.run(self.sample, Mode.FLOAT, _fit_weight_range)]
-        dtypes = {x.compute_dtype for x in compat.layer_tree(self.model) if compat.is_layer(x)}
+        dtypes = {x.compute_dtype for x in compat.layers_in(self.model)}
         # A float model in half precision differs from the float32 replay by its own rounding.
         tolerance = 0.1 if dtypes & {"float16", "bfloat16"} else 5e-3
         if _agree(self._expected, found, tolerance):

@@ -183,12 +183,12 @@ class TraceReader:
         outer = self._captured[tensor.name]
         if outer.dtype != tf.resource:
             return constant(outer.numpy())
-        if not compat.is_variable_handle(outer):
-            return constant(0)  # a lookup table's handle: the operator that reads it is refused
         variable = self._variables.get(id(outer))
         if variable is None:
+            if (value := compat.resource_value(outer)) is None:
+                return constant(0)  # a lookup table's handle: its reader is refused
             # Keras does not track it, so the float model does not train it either.
-            self.untracked.append(constant(compat.resource_value(outer)))
+            self.untracked.append(constant(value))
             return self.untracked[-1]
         if id(variable) not in self._variable_nodes:
             dtype = _dtype(tf.as_dtype(variable.dtype))

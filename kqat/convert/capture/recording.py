@@ -40,7 +40,7 @@ class Recording:
     """
 
     def __init__(self) -> None:
-        self.graph = compat.new_graph("capture")
+        self.graph = compat.ScratchGraph("capture")
         self.leaves: dict[str, Leaf] = {}
         self.loop_numbers = itertools.count()
 

@@ -217,7 +217,7 @@ def _dropout_layer_hooks(loop: _Loop, cell: Any) -> Iterator[tuple[Any, str, Any
         return tf.autograph.experimental.do_not_convert(call)
 
     plain = compat.keras_of(cell).layers.Dropout
-    for part in compat.layer_tree(cell) if compat.is_layer(cell) else ():
+    for part in compat.layers_in(cell):
         if type(part) is plain and part.noise_shape is None:
             yield part, "call", hook(part)
 

@@ -316,7 +316,7 @@ class Trace(Recording):
     def _scratch_graph(self) -> Iterator[Any]:
         """Trace into a graph that is thrown away, with the hooks paused."""
         self._is_paused = True
-        with compat.new_graph("aside").as_default() as graph:
+        with compat.ScratchGraph("aside").as_default() as graph:
             yield graph
         self._is_paused = False
 

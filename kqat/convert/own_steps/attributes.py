@@ -6,7 +6,7 @@ variables, and never to the float model's. `model.py` sets the attributes that t
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class Counterparts:
     def __init__(self, conversion: Conversion) -> None:
         model, q, variables = conversion.original.model, conversion.q, conversion.variables
         self._variables = variables
-        layers = [x for x in compat.layer_tree(model)[1:] if compat.is_layer(x)]
+        layers = compat.layers_in(model)[1:]
         shared = [x for x in layers if any(id(weight) in variables for weight in x.weights)]
         apart = {x: part for x in shared if (part := self._part_for(x, q)) is not None}
         given = {**variables, id(model): q}
@@ -48,7 +48,7 @@ class Counterparts:
             copies.append(compat.Copier(model, given)(layer))
             part.stand_for(copies[-1])
         ours = set(map(id, compat.layer_tree(q)))
-        inside = (x for copy in copies for x in compat.layer_tree(copy) if compat.is_layer(x))
+        inside = (x for copy in copies for x in compat.layers_in(copy))
         for copy in dict.fromkeys(x for x in inside if id(x) not in ours):
             if {id(weight) for weight in copy.weights} & set(map(id, variables.values())):
                 compat.set_dtype_policy(copy, "float32")  # `q`'s variables are never cast
@@ -92,16 +92,14 @@ class _WeightReader:
     @contextmanager
     def in_place_of_variables(self, layer: compat.Layer) -> Iterator[None]:
         """Temporarily replace such variables, in the attributes of `layer`, by the tensors read."""
-        holders: list[Any] = [vars(x) for x in compat.layer_tree(layer) if compat.is_layer(x)]
+        holders: list[Any] = [vars(x) for x in compat.layers_in(layer)]
         keys = {*self._rounders, *self._factors}
         found = [(held, name, x) for held in holders for name, x in held.items() if id(x) in keys]
-        try:
+        with ExitStack() as undo:
             for held, name, variable in found:
+                undo.callback(held.update, {name: variable})
                 held[name] = self._read(variable)
             yield
-        finally:
-            for held, name, variable in found:
-                held[name] = variable
 
     def _read(self, variable: compat.Variable) -> tf.Tensor:
         rounder, factors = self._rounders.get(id(variable)), self._factors.get(id(variable))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from kqat.core import compat
+from kqat.core.compat import subclassing
 
 _BATCH = 8  # for an open batch axis, since a step may need a definite size
 _FAILED = object()
@@ -29,7 +30,7 @@ class _Call(NamedTuple):
 
     layer: compat.Layer
     signature: Any
-    is_direct: bool  # no other layer made it
+    is_direct: bool
     is_copy: bool
 
 
@@ -64,17 +65,17 @@ class DryRun:
         self._depth = 0  # how many calls of layers are under way
         copier = compat.Copier(model)
         clone = copier(model)
-        layers = [x for x in compat.layer_tree(model) if compat.is_layer(x)]
+        layers = compat.layers_in(model)
         spies = [(copier(x), "call", self._spy(x, copier(x).call, True)) for x in layers]
         spies += [(x, "call", self._spy(x, x.call, False)) for x in layers]
         _prepare(clone, {name: copier.method(member) for name, member in members.items()})
         with (
             warnings.catch_warnings(action="ignore"),
-            compat.new_graph("dry_run").as_default() as graph,
+            compat.ScratchGraph("dry_run").as_default() as graph,
             compat.functions_inlined(),
             compat.patch_attributes(spies),
         ):
-            x = tf.nest.map_structure(lambda t: _placeholder(t.shape, t.dtype), inputs)
+            x = tf.nest.map_structure(lambda t: _batch(t.shape, t.dtype), inputs)
             self._inputs = tf.nest.flatten(x)
             outputs, forward = self._run(functools.partial(clone, training=False), x)
             self._inputs = []
@@ -163,7 +164,8 @@ def _signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return tuple((tuple(x.shape[1:]), x.dtype.is_floating or x.dtype) for x in tensors)
 
 
-def _placeholder(shape: Any, dtype: Any) -> tf.Tensor:
+def _batch(shape: Any, dtype: Any) -> tf.Tensor:
+    """Make a placeholder with a definite batch size."""
     return tf.raw_ops.Placeholder(dtype=dtype, shape=[shape[0] or _BATCH, *shape[1:]])
 
 
@@ -173,11 +175,9 @@ def _batches(x: Any, outputs: Any) -> Iterator[Any]:
     The inputs come with targets or class numbers, alone, with sample weights, or as several views
     for contrastive learning.
     """
-    targets = tf.nest.map_structure(lambda y: _placeholder(y.shape, y.dtype), outputs)
-    classes = tf.nest.map_structure(
-        lambda y: _placeholder(y.shape[:-1] or y.shape, "int32"), outputs
-    )
-    weights = _placeholder(tf.nest.flatten(x)[0].shape[:1], "float32")
+    targets = tf.nest.map_structure(lambda y: _batch(y.shape, y.dtype), outputs)
+    classes = tf.nest.map_structure(lambda y: _batch(y.shape[:-1] or y.shape, "int32"), outputs)
+    weights = _batch(tf.nest.flatten(x)[0].shape[:1], "float32")
     yield from ((x, targets), x, (x, classes), (x, targets, weights), (x, classes, weights))
     yield from ((x,), (x, x), (x, x, x), ((x, x), classes))
 
@@ -206,4 +206,4 @@ def _prepare(clone: compat.Model, members: Mapping[str, Any]) -> None:
     object.__setattr__(clone, "optimizer", _Stub())
     kept = {name: member for name, member in members.items() if not name.startswith("__")}
     body = {**kept, "__getattr__": lambda _, name: getattr(_Stub(), name)}
-    compat.change_class(clone, type(type(clone).__name__, (type(clone),), body))
+    subclassing.change_class(clone, type(type(clone).__name__, (type(clone),), body))

@@ -20,6 +20,7 @@ from kqat.convert.own_steps import saving
 from kqat.convert.own_steps.attributes import Counterparts
 from kqat.convert.own_steps.overrides import STEPS, OwnSteps
 from kqat.core import compat
+from kqat.core.compat import subclassing
 from kqat.core.errors import KqatError
 from kqat.layers.kept import QuantizedPart
 from kqat.layers.quantized_model import CLASSES, ModelCall, flat_inputs, recording_calls
@@ -86,14 +87,14 @@ class ModelWithOwnSteps:
         """The model's losses, with those that tied copies of layers have added in this step."""
         model, calls = _STEP.get()
         called = [call.layer for call in calls if model is self]
-        layers = dict.fromkeys(x for layer in called for x in compat.layer_tree(layer))
+        layers = dict.fromkeys(x for layer in called for x in compat.layers_in(layer))
         ours = set(compat.layer_tree(self)) if layers else set()
         added = [loss for x in layers if x not in ours for loss in compat.added_losses(x)]
         return [*super().losses, *added]  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         own = self._inheritance.value
-        config = {"network": compat.graph_config(self), "class": own.class_name}
+        config = {"network": subclassing.graph_config(self), "class": own.class_name}
         config |= {"steps": list(own.steps), "names": list(own.names), "readers": own.readers}
         held = {**own.in_graph, **vars(self)}
         attributes = {name: held[name] for name in own.names if name in held}
@@ -143,7 +144,7 @@ def carry_over(steps: OwnSteps, conversion: Conversion) -> None:
     """
     model, q, counterparts = steps.model, conversion.q, Counterparts(conversion)
     dry_run = steps.dry_run(conversion.original.inputs)
-    held = {**compat.own_attributes(model), _LAYERS: list(model.layers)}
+    held = {**subclassing.own_attributes(model), _LAYERS: list(model.layers)}
     attributes = {
         name: counterparts.copier(compat.untracked(value))
         for name, value in held.items()
@@ -160,7 +161,7 @@ def carry_over(steps: OwnSteps, conversion: Conversion) -> None:
         steps.names,
         list(attributes),
         dry_run.readers,
-        can_be_saved=not set(changed) - set(compat.graph_members(q)) - {"__init__"},
+        can_be_saved=not set(changed) - set(subclassing.graph_members(q)) - {"__init__"},
         tied=counterparts.tied,
     )
     if dry_run.global_layers:
@@ -210,7 +211,9 @@ def _set_class(
     if issubclass(functional, user_class):  # a stock model, with methods that were bound to it
         user_class = functional
     bases = (user_class,) if issubclass(user_class, functional) else (user_class, functional)
-    graph = {name: member for name, member in compat.graph_members(q).items() if name not in STEPS}
+    graph = {
+        name: member for name, member in subclassing.graph_members(q).items() if name not in STEPS
+    }
     saves = {name: vars(ModelWithOwnSteps)[name] for name in ("get_config", "from_config")}
     body = {**methods, **graph, **saves, "keras": module, "__module__": __name__}
     body["layers"] = property(lambda self: _layers(self, functional))
@@ -219,9 +222,9 @@ def _set_class(
         setattr(cls, name, _wrap_step(name, getattr(cls, name)))
     for name, value in attributes.items():
         if name not in own.in_graph:
-            compat.set_attribute(q, name, value)
-    compat.set_attribute(q, "_inheritance", Untracked(own))
-    compat.change_class(q, cls)
+            subclassing.set_attribute(q, name, value)
+    subclassing.set_attribute(q, "_inheritance", Untracked(own))
+    subclassing.change_class(q, cls)
 
 
 def _layers(q: compat.Model, functional: Any) -> list[compat.Layer]:

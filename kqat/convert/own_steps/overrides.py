@@ -9,6 +9,7 @@ from typing import Any
 
 from kqat.convert.own_steps.dry_run import DryRun
 from kqat.core import compat
+from kqat.core.compat import subclassing
 
 STEPS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
 
@@ -30,7 +31,7 @@ class OwnSteps:
             for name, value in vars(model).items()
             if name in STEPS and callable(value)
         }
-        self.members = {**compat.own_members(type(model)), **bound}
+        self.members = {**subclassing.own_members(type(model)), **bound}
         self.bound = list(bound)
         self.names = [name for name in STEPS if name in self.members]
         self._dry_run: DryRun | None = None

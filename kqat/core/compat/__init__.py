@@ -2,7 +2,8 @@
 
 kqat works with both Keras 3 and `tf_keras` (Keras 2), and accepts the annotations of the TensorFlow
 Model Optimization Toolkit (tfmot). Other packages write `compat.name(...)`, and so work with either
-Keras. A few helpers with one user, such as those of `training.py`, are imported from their modules.
+Keras. A few helpers with one user, such as those of `subclassing.py` and `training.py`, are
+imported from their modules.
 
     kerases.py        Imports the two Keras and tfmot, and tells which an object belongs to.
     reading.py        Reads a model: its layers, weights, inputs, outputs and calls.
@@ -90,6 +91,7 @@ from kqat.core.compat.reading import (
     held_metrics,
     layer_calls,
     layer_tree,
+    layers_in,
     objectives,
     output_names,
     path_of,
@@ -98,22 +100,13 @@ from kqat.core.compat.reading import (
 )
 from kqat.core.compat.serialization import deserialize, register, serialize
 from kqat.core.compat.states import first_states, from_zero_states, kept_states, run_for_inference
-from kqat.core.compat.subclassing import (
-    change_class,
-    graph_config,
-    graph_members,
-    own_attributes,
-    own_members,
-    set_attribute,
-)
 from kqat.core.compat.tracing import (
     PROCESS_LOCK,
+    ScratchGraph,
     frozen_function,
     functions_inlined,
     in_full_precision,
     inlined_call,
-    is_variable_handle,
-    new_graph,
     resource_value,
     same_operator,
     with_autograph,

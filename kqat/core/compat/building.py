@@ -6,14 +6,14 @@ with its source, so that training one leaves the other as it was.
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import tensorflow as tf
 
 from kqat.core.compat.copying import Copier
 from kqat.core.compat.kerases import Layer, Model, is_keras3, is_layer, is_stock, keras_of
-from kqat.core.compat.reading import graph_io, layer_tree, producer, untracked
+from kqat.core.compat.reading import graph_io, layer_tree, layers_in, producer, untracked
 from kqat.core.compat.tracing import recursion_room
 from kqat.core.errors import KqatError
 
@@ -84,8 +84,7 @@ def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
                 "get_config(), so kqat cannot copy it. Let that return the arguments of __init__."
             ) from error
     # The constructor may take its inner layers or variables as they are.
-    inside = [inner for inner in layer_tree(copy) if is_layer(inner)]
-    held = {id(x) for inner in inside for x in (inner, *vars(inner).values())}
+    held = {id(x) for inner in layers_in(copy) for x in (inner, *vars(inner).values())}
     if held & {id(x) for x in (*layer_tree(layer), *layer.variables)}:
         copy = Copier(layer)(layer)
         _rename(copy, config["name"])
@@ -125,11 +124,10 @@ def copy_state(source: Layer, target: Layer) -> None:
     """Give the built copy `target` the weights of `source`, and freeze the same inner layers."""
     if source is target:
         return
-    layers = [[x for x in layer_tree(layer) if is_layer(x)] for layer in (source, target)]
-    for original, copy in zip(*layers, strict=True):
+    for original, copy in zip(layers_in(source), layers_in(target), strict=True):
         copy.trainable = original.trainable
     target.set_weights(source.get_weights())
-    for copy in layers[1]:
+    for copy in layers_in(target):
         if hasattr(copy, "finalize_state"):  # Normalization derives its tensors from its weights
             copy.finalize_state()
 
@@ -137,12 +135,8 @@ def copy_state(source: Layer, target: Layer) -> None:
 @contextmanager
 def in_float32(layer: Layer) -> Iterator[None]:
     """Temporarily turn mixed precision off in a layer and in all the layers inside it."""
-    layers = [inner for inner in layer_tree(layer) if is_layer(inner)]
-    before = [inner.dtype_policy.name for inner in layers]
-    try:
-        for inner in layers:
+    with ExitStack() as undo:
+        for inner in layers_in(layer):
+            undo.callback(set_dtype_policy, inner, inner.dtype_policy.name)
             set_dtype_policy(inner, "float32")
         yield
-    finally:
-        for inner, name in zip(layers, before, strict=True):
-            set_dtype_policy(inner, name)

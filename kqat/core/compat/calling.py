@@ -20,7 +20,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.saved_model import save_context
 
 from kqat.core.compat.kerases import Keras
-from kqat.core.compat.tracing import is_scratch_graph
+from kqat.core.compat.tracing import ScratchGraph
 
 _EVALUATING = ContextVar("evaluating", default=False)
 _MODEL_KERAS: ContextVar[Keras | None] = ContextVar("model_keras", default=None)
@@ -85,7 +85,7 @@ def is_exporting() -> bool:
     if save_context.in_save_context():
         return True
     is_in_step = tf.distribute.get_replica_context() is not _NO_REPLICA
-    is_scratch = in_symbolic_scope() or is_scratch_graph(tf.compat.v1.get_default_graph())
+    is_scratch = in_symbolic_scope() or isinstance(tf.compat.v1.get_default_graph(), ScratchGraph)
     return _MODEL_KERAS.get() is keras and not (is_in_step or is_scratch or is_taping())
 
 

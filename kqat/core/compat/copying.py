@@ -20,7 +20,7 @@ import tensorflow as tf
 
 from kqat.core.compat import kerases
 from kqat.core.compat.kerases import Layer, Model, is_layer
-from kqat.core.compat.reading import graph_io, held_metrics, layer_tree, untracked
+from kqat.core.compat.reading import graph_io, held_metrics, layers_in, untracked
 from kqat.core.compat.subclassing import own_attributes, set_attribute
 from kqat.core.compat.tracing import recursion_room
 from kqat.core.compat.variables import copy_variable
@@ -52,7 +52,7 @@ class Copier:
     def __init__(self, owner: Layer, given: Mapping[int, Any] | None = None) -> None:
         self._copies = dict(given or {})
         self._originals: list[Any] = []  # kept alive, so that no id is used again
-        layers = [inner for inner in layer_tree(owner) if is_layer(inner)]
+        layers = layers_in(owner)
         owned = [*layers, *owner.weights, *(x for layer in layers for x in held_metrics(layer))]
         self._owned = set(map(id, owned))
 

@@ -6,8 +6,6 @@ from `keras_of(layer)`, and then uses it as it would use `keras`.
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -17,31 +15,21 @@ from keras.src.models.functional import Functional
 
 from kqat.core.errors import KqatError
 
-
-@contextmanager
-def _legacy_switch_contained() -> Iterator[None]:
-    """Keep the import of tfmot from changing what `tf.keras` means in the user's program.
-
-    That import sets TF_USE_LEGACY_KERAS, which `tf.keras` reads on its first use. So this uses
-    `tf.keras` first, and restores the variable afterwards.
-    """
-    _ = tf.keras.layers
-    before = os.environ.get("TF_USE_LEGACY_KERAS")
-    try:
-        yield
-    finally:
-        os.environ.pop("TF_USE_LEGACY_KERAS", None)
-        if before is not None:
-            os.environ["TF_USE_LEGACY_KERAS"] = before
-
-
-with _legacy_switch_contained():
+# Importing tfmot sets TF_USE_LEGACY_KERAS, which `tf.keras` reads on its first use. That must not
+# change what `tf.keras` means in the user's program. So use it first, and restore the variable.
+_ = tf.keras.layers
+_legacy_switch = os.environ.get("TF_USE_LEGACY_KERAS")
+try:
     import tensorflow_model_optimization as tfmot
     import tf_keras
     from tensorflow_model_optimization.python.core.clustering.keras import cluster_wrapper
     from tensorflow_model_optimization.python.core.quantization.keras import quantize_annotate
     from tensorflow_model_optimization.python.core.sparsity.keras import pruning_wrapper
     from tf_keras.src.engine.functional import Functional as LegacyFunctional
+finally:
+    os.environ.pop("TF_USE_LEGACY_KERAS", None)
+    if _legacy_switch is not None:
+        os.environ["TF_USE_LEGACY_KERAS"] = _legacy_switch
 
 KERASES = (keras, tf_keras)
 TfmotQuantizeConfig: Any = tfmot.quantization.keras.QuantizeConfig

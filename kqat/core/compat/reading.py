@@ -18,15 +18,18 @@ from kqat.core.compat.kerases import Layer, Model, Variable, is_keras3, is_layer
 def layer_tree(layer: Layer) -> list[Layer]:
     """Return the layer itself, and then every layer inside it at any depth, each once.
 
-    Keras 3's bare operations, such as `x + y` in a functional model, are included. Filter the
-    result with `is_layer` where weights or a dtype policy are needed.
+    Keras 3's bare operations, such as `x + y` in a functional model, are included. Use `layers_in`
+    where weights or a dtype policy are needed.
     """
-    if not is_layer(layer):
-        return [layer]
-    layers = list(layer._flatten_layers())
+    layers = layers_in(layer) or [layer]
     graphs = [graph for graph in layers if isinstance(graph, keras.Function)]
     operations = [operation for graph in graphs for operation in graph.operations]
     return list({id(inner): inner for inner in layers + operations}.values())
+
+
+def layers_in(layer: Layer) -> list[Layer]:
+    """Return the layer and every layer inside it, as `layer_tree` does, but no bare operation."""
+    return list(layer._flatten_layers()) if is_layer(layer) else []
 
 
 def children(layer: Layer) -> list[Layer]:
@@ -36,8 +39,6 @@ def children(layer: Layer) -> list[Layer]:
 
 def added_losses(layer: Layer) -> list[tf.Tensor]:
     """Return the losses that calls of this layer have added, without those of its inner layers."""
-    if not is_layer(layer):
-        return []
     return list(layer._get_own_losses() if is_keras3(keras_of(layer)) else layer._eager_losses)
 
 
@@ -57,7 +58,7 @@ class WeightInfo(NamedTuple):
     variable: Variable
     owner: Layer
     name: str
-    learnable: bool  # trained whenever its layer is not frozen
+    learnable: bool
     frozen: bool
     regularizer: Any
     constraint: Any
@@ -79,7 +80,7 @@ def describe_weights(model: Model | None) -> Iterator[WeightInfo]:
     if model is None or not is_layer(model):
         return
     trained = {id(variable) for variable in model.trainable_weights}
-    for layer in model._flatten_layers():
+    for layer in layers_in(model):
         if is_keras3(keras_of(layer)):
             learnable, fixed = layer._trainable_variables, layer._non_trainable_variables
             regularizers = {id(v): v.regularizer for v in learnable}

@@ -5,7 +5,7 @@ leave the states as it found them.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -70,10 +70,9 @@ def run_for_inference(model: Model, inputs: Any) -> Any:
 @contextmanager
 def from_zero_states(model: Model) -> Iterator[None]:
     """Temporarily reset a model's states to zero, or to their cells' own initial values."""
-    states = kept_states(model)
-    before = [state.numpy() for state in states]
-    try:
-        for state in states:
+    with ExitStack() as undo:
+        for state in kept_states(model):
+            undo.callback(state.assign, state.numpy())
             state.assign(tf.zeros(state.shape, state.dtype))
         for layer in layer_tree(model):
             if hasattr(layer, "cell") and getattr(layer, "stateful", False):
@@ -81,6 +80,3 @@ def from_zero_states(model: Model) -> Iterator[None]:
                 for state, first in zip(own, first_states(layer) if own else (), strict=True):
                     state.assign(tf.cast(first, state.dtype))
         yield
-    finally:
-        for state, values in zip(states, before, strict=True):
-            state.assign(values)

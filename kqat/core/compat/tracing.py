@@ -21,29 +21,14 @@ from tensorflow.python.framework.function_def_to_graph import function_def_to_gr
 PROCESS_LOCK = threading.RLock()
 
 
-class _ScratchGraph(tf.__internal__.FuncGraph):
-    """A graph that is only inspected, and never run or saved."""
+class ScratchGraph(tf.__internal__.FuncGraph):
+    """A graph to trace into. It can capture eager tensors and variables, but never runs."""
 
 
-def new_graph(name: str) -> Any:
-    """Make a graph to trace into. It can capture eager tensors and variables, but never runs."""
-    return _ScratchGraph(name)
-
-
-def is_scratch_graph(graph: Any) -> bool:
-    """Tell whether `new_graph` made this graph."""
-    return isinstance(graph, _ScratchGraph)
-
-
-def is_variable_handle(handle: tf.Tensor) -> bool:
-    """Tell whether an eager resource handle is a variable's, and not a lookup table's, say."""
-    return bool(getattr(handle._handle_data, "shape_and_type", None))
-
-
-def resource_value(handle: tf.Tensor) -> np.ndarray:
-    """Read the value of the variable that an eager resource handle stands for."""
-    dtype = handle._handle_data.shape_and_type[0].dtype
-    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy()
+def resource_value(handle: tf.Tensor) -> np.ndarray | None:
+    """Read the variable behind an eager resource handle. None for a lookup table's handle, say."""
+    held = getattr(handle._handle_data, "shape_and_type", None)
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=held[0].dtype).numpy() if held else None
 
 
 def with_autograph(function: Callable) -> Callable:

@@ -59,9 +59,7 @@ def tfmot_wrappers_bypassed(model: Model) -> Iterator[None]:
             for name, kernel in wrapper.original_clusterable_weights.items():
                 assign(kernel, wrapper.get_weight_from_layer(name))
                 wrapper.set_weight_to_layer(name, kernel)
-        with patch_attributes(
-            (wrapper, "call", _inner_call(wrapper.layer)) for wrapper in wrappers
-        ):
+        with patch_attributes((x, "call", _inner_call(x.layer)) for x in wrappers):
             yield
 
 
