@@ -12,7 +12,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -44,7 +43,6 @@ class Conversion:
         original: The float model.
         annotator: What the user asked for, and the search's overrides for the nodes of `graph`.
         graph: The model's fused graph, before any grid is placed.
-        results: A structure with the nesting of the model's outputs.
         placed: A copy of `graph` with its grids.
         q: The quantized model.
         variables: By the id of each variable or metric of the float model, its copy in `q`.
@@ -56,7 +54,6 @@ class Conversion:
     original: Original
     annotator: Annotator
     graph: Graph
-    results: Any
     placed: PlacedGraph
     q: compat.Model
     variables: Variables
@@ -76,7 +73,7 @@ class Conversion:
             Disagreement: If it is not the same function after all.
         """
         annotator = self.annotator.with_overrides(overrides)
-        again = _build(self.original, annotator, graph, self.results, rescale)
+        again = _build(self.original, annotator, graph, rescale)
         return _with_parts(again, self.parts)
 
     def weight_factors(self) -> dict[int, np.ndarray]:
@@ -136,7 +133,7 @@ def _with_parts(whole: Conversion, parts: Sequence[Conversion]) -> Conversion:
 
 def _convert(original: Original, annotator: Annotator, is_whole: bool = False) -> Conversion:
     """Run all stages on one model: the whole one, or else a part."""
-    captured, results = capture(original.model, original.inputs, annotator)
+    captured = capture(original.model, original.inputs, annotator)
     if is_whole:
         rule_checks.check_rules_matched(annotator, captured, original.model)
 
@@ -147,10 +144,10 @@ def _convert(original: Original, annotator: Annotator, is_whole: bool = False) -
         graph = simplify.simplify(graph, penalties if finds_masks else None)
         graph = loops.mark_loops(fuse.fuse(graph, annotator.may_fold))
         check_supported(graph, original.model)
-        built = _build(original, annotator, graph, results)
+        built = _build(original, annotator, graph)
         batch = original.first_batch or original.sample
         freed = gate_terms.with_free_gate_terms(graph, annotator, built.q, built.sites, batch)
-        return built if freed is None else _build(original, annotator, freed, results)
+        return built if freed is None else _build(original, annotator, freed)
 
     try:
         return attempt(finds_masks=True)
@@ -160,19 +157,15 @@ def _convert(original: Original, annotator: Annotator, is_whole: bool = False) -
 
 
 def _build(
-    original: Original,
-    annotator: Annotator,
-    graph: Graph,
-    results: Any,
-    rescale: Rescale | None = None,
+    original: Original, annotator: Annotator, graph: Graph, rescale: Rescale | None = None
 ) -> Conversion:
     """Place the grids on a copy of a fused graph, build the model, and check its outputs."""
     model, (working, copies) = original.model, graph.copy()
     choices = {copies[node]: choice for node, choice in annotator.choices(graph).items()}
     placed = heads.unround_heads(placement.place_grids(working, choices))
     inputs = tf.nest.flatten(original.inputs)
-    builder = ModelBuilder(placed, model, inputs, original.output_names(results))
-    outputs = tf.nest.pack_sequence_as(results, builder.build_outputs())
+    builder = ModelBuilder(placed, model, inputs, original.output_names(len(graph.outputs)))
+    outputs = tf.nest.pack_sequence_as(graph.nesting, builder.build_outputs())
     q = compat.functional_like(model, original.inputs, outputs, CLASSES[compat.keras_of(model)])
     builder.weights.copy_paths(q)
     sites = {node: builder.sites[copy] for node, copy in copies.items() if copy in builder.sites}
@@ -180,4 +173,4 @@ def _build(
         rescale(sites)
     original.check_and_prepare(q, annotator.appended)
     variables = builder.weights.copies
-    return Conversion(original, annotator, graph, results, placed, q, variables, sites, (), rescale)
+    return Conversion(original, annotator, graph, placed, q, variables, sites, (), rescale)

@@ -16,6 +16,7 @@ import tensorflow as tf
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.errors import KqatError
+from kqat.ir.node import dtype_name
 from kqat.layers.base import Mode, Signal
 from kqat.layers.layer_calls import is_flat_quantized
 from kqat.layers.linear import QuantizedLinear
@@ -109,8 +110,7 @@ class Original:
         keras = compat.keras_of(self.model)
 
         def new_input(x: tf.Tensor) -> Any:
-            dtype = "float32" if x.dtype.is_floating else x.dtype.name
-            return keras.Input(batch_shape=tuple(x.shape), dtype=dtype)
+            return keras.Input(batch_shape=tuple(x.shape), dtype=dtype_name(x.dtype))
 
         parts = {}
         for layer, argument in symbolic.items():
@@ -179,9 +179,8 @@ class Original:
             outputs = tf.nest.flatten(compat.run_for_inference(self.model, inputs))
         return [np.asarray(y) for y in outputs]
 
-    def output_names(self, results: Any) -> list[str]:
-        """Name each of the traced outputs `results`, as the model does if it has a graph."""
-        count = len(tf.nest.flatten(results))
+    def output_names(self, count: int) -> list[str]:
+        """Name each of the model's `count` outputs, as the model does if it has a graph."""
         if self._graph_io is not None:
             return compat.output_names(self.model)
         return ["output"] if count == 1 else [f"output_{i + 1}" for i in range(count)]

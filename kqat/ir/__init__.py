@@ -4,5 +4,6 @@ node.py: `Node` and `Graph`, the flat graph that every pass reads and writes.
 ops.py: One `Op` record for each operator: how to compute it, and what its integer form is.
 program.py: `Program`, a list of operators that is saved with a layer as data.
 inlining.py: Compiles the graph's arithmetic on weights and shapes into such programs.
+axes.py: Moves the channel axis, for layers that have their channels first.
 names.py: Hands out unique names for layers and tensors.
 """

@@ -146,6 +146,22 @@ class Node:
                 return call
         return self.scope[-1] if self.scope else None
 
+    @property
+    def owner_name(self) -> str | None:
+        """The name of the float layer that the node belongs to, or None outside all layers."""
+        return self.owner.layer.name if self.owner else None
+
+    @property
+    def origins(self) -> list[str]:
+        """The names of the float model's layers that the node stands for, fused ones included."""
+        owners = (self.but(scope=scope).owner for scope in self.scopes)
+        return list(dict.fromkeys(call.layer.name for call in owners if call))
+
+
+def dtype_name(dtype: Any) -> str:
+    """Name a type as a node does. All floats are float32, as layers choose their own precision."""
+    return "float32" if tf.as_dtype(dtype).is_floating else tf.as_dtype(dtype).name
+
 
 def constant(value: Any, dtype: str | None = None) -> Node:
     """Make an inline node for an array. Floats of any width become float32."""
@@ -204,11 +220,13 @@ class Graph:
         inputs: The "Input" nodes, in the order of the model's flattened inputs.
         outputs: The nodes of the model's flattened outputs.
         losses: What else Keras is handed: added losses, updates of metrics, and output masks.
+        nesting: A structure with the nesting of the model's outputs. Its items do not matter.
     """
 
     inputs: list[Node]
     outputs: list[Node]
     losses: list[Node]
+    nesting: Any = None
 
     def nodes(self) -> list[Node]:
         """List every node, each after its operands."""
@@ -220,7 +238,8 @@ class Graph:
         for node in self.nodes():
             copies[node] = node.but(inputs=[copies[source] for source in node.inputs])
         ends = (self.inputs, self.outputs, self.losses)
-        return Graph(*([copies[node] for node in nodes] for nodes in ends)), copies
+        inputs, outputs, losses = ([copies[node] for node in nodes] for nodes in ends)
+        return Graph(inputs, outputs, losses, self.nesting), copies
 
     def readers(self) -> dict[Node, list[Node | None]]:
         """Map each node to the nodes that read it. None stands for the model's caller."""
@@ -254,4 +273,4 @@ class Graph:
                 replacements[node] = new
         outputs = [replacements.get(node, node) for node in self.outputs]
         losses = [replacements.get(node, node) for node in self.losses]
-        return Graph(self.inputs, outputs, losses)
+        return Graph(self.inputs, outputs, losses, self.nesting)

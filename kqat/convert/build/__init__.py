@@ -1,8 +1,7 @@
 """Building a Keras model of quantized layers from a graph whose grids are placed.
 
 rebuild.py: Walks the graph, and connects the layers. Start reading here.
-layer_plan.py: Decides which nodes become calls of which layer, and in what order.
-naming.py: Names the layers after the user's own.
+layer_plan.py: Decides which nodes become calls of which layer, their order, and their names.
 layer_factory.py: Makes the layer for each group of nodes.
 weight_copies.py: Copies the float model's variables and metrics.
 loop_layers.py: Gathers the layers of a recurrent cell into one layer.

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from kqat.convert.build.naming import owner_name
 from kqat.convert.passes.grids import PlacedGraph
 from kqat.core import compat
 from kqat.core.numerics.structure import Structure, find_structure
@@ -40,7 +39,7 @@ def warn_of_structures(model: compat.Model, graphs: Sequence[PlacedGraph]) -> No
     structures = {key: x for placed in graphs for key, x in find_structures(placed).items()}
     # A rule finds the layer that the model calls, which may hold the kernel in a cell.
     names = {
-        id(variable): owner_name(node) or model.name
+        id(variable): node.owner_name or model.name
         for placed in graphs
         for node in placed.choices
         for variable, _ in _kernels(node)

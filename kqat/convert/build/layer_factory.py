@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from kqat.convert.build.layer_plan import LayerPlan
-from kqat.convert.build.naming import origins
 from kqat.convert.build.weight_copies import OwnWeights, WeightCopier, freeze_if_weights_are
 from kqat.convert.passes.embeddings import table_bits
 from kqat.convert.passes.grids import GridGroup
@@ -150,7 +149,7 @@ class LayerFactory:
             constants=[index for index in data if node.inputs[index].inline],
             delay=choice.scheme.quant_delay[0],
             follows_training=node.follows_training,
-            origins=origins(node),
+            origins=node.origins,
             notes=choice.override.notes,
             target=choice.target,
             table_bits=table_bits(node, choice),

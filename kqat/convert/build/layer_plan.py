@@ -2,14 +2,18 @@
 
 Most nodes become a layer each. Nodes that come from several calls of one float layer become the
 sites of one layer again, so that they keep sharing their weights. No layer is made here.
+
+One float layer may become several quantized ones. Users look layers up by name, so the one that
+matters most keeps the name, and the others add a suffix to it.
 """
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kqat.convert.build import loop_layers, naming
+from kqat.convert.build import loop_layers
 from kqat.convert.passes.fuse import kernel_identity
 from kqat.convert.passes.grids import PlacedGraph
 from kqat.core import compat
@@ -87,7 +91,7 @@ class LayerPlan:
         firsts = [nodes[0] for nodes in layers.values() if nodes[0] not in later_states]
         unnamed = [node for node in firsts if node not in self.outputs]
         roles = {node: x.override.role or node.role for node, x in placed.choices.items()}
-        self.names = naming.name_nodes(unnamed, roles, names) | self.outputs
+        self.names = _name_nodes(unnamed, roles, names) | self.outputs
         self.tied = _tied_weights(list(layers.values()))
 
     def _output_nodes(self, names: Sequence[str]) -> dict[Node, str]:
@@ -116,7 +120,7 @@ class LayerPlan:
         key = _layer_key(node)
         others = (x for x in self.placed.graph.nodes() if x.op == node.op and x is not node)
         is_only_call = key is node or key not in map(_layer_key, others)
-        return is_only_call and naming.owner_name(node) == name
+        return is_only_call and node.owner_name == name
 
 
 def _reporting_output(node: Node) -> int:
@@ -154,3 +158,43 @@ def _tied_weights(layers: list[list[Node]]) -> set[Node]:
                 )
             owners.add(id(variable))
     return {node for node, count in users.items() if count > 1}
+
+
+def _name_nodes(nodes: Sequence[Node], roles: Mapping[Node, str], names: Names) -> dict[Node, str]:
+    """Name the layer of each node.
+
+    A float layer's name goes to its loop, or else to its kernel, or else to its last node. If it
+    has more than two kernels, as attention does, none of them gets the plain name.
+
+    Args:
+        nodes: The first call of each layer, in the graph's order.
+        roles: The suffix that a node must have, where that is not empty.
+        names: The names that are taken. The new ones are claimed there.
+    """
+    owned: dict[object, list[Node]] = defaultdict(list)
+    for node in nodes:
+        if not roles.get(node):
+            owned[node.owner].append(node)
+    result = {}
+    for group in owned.values():
+        kernels = [node for node in group if node.op in ("Linear", "FloatLayer")]
+        kernels = [node for node in group if node.op == "Previous"][:1] or kernels
+        main = (kernels or group)[-1]
+        name = main.owner_name
+        if name and names.is_free(name) and len(kernels) <= 2:
+            result[main] = names.claim(name)
+    for node in nodes:
+        if node not in result:
+            suffix = roles.get(node) or _suffix(node)
+            result[node] = names.claim("_".join(filter(None, [node.owner_name, suffix])))
+    return result
+
+
+def _suffix(node: Node) -> str:
+    """Say what a node is: its sublayer, its kind of kernel, or its operator in snake case."""
+    if node.op == "Previous":
+        return "loop"
+    if node.op == "Linear":
+        inner = node.scope[-1].layer.name.strip("_") if len(node.scope) > 1 else None
+        return inner if inner and node.scope[-1] is not node.owner else node.attrs["kind"]
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.op.removesuffix("V2")).lower()

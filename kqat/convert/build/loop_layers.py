@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kqat.convert.build.naming import origins
 from kqat.convert.passes.loops import previous_of
 from kqat.core.errors import KqatError
 from kqat.ir.inlining import compile_program, dependencies
@@ -133,5 +132,5 @@ def wire(
     )
     state = previous[0]
     attrs = {"inputs": len(sources), "is_plain_lstm": state.attrs["is_plain_lstm"]}
-    site = Site("Previous", program, state.shape, attrs=attrs, origins=origins(state))
+    site = Site("Previous", program, state.shape, attrs=attrs, origins=state.origins)
     return site, layers, wiring, sources

@@ -8,7 +8,7 @@ layers.
 from collections.abc import Sequence
 from typing import Any
 
-from kqat.convert.build import kept_structures, loop_layers, naming
+from kqat.convert.build import kept_structures, loop_layers
 from kqat.convert.build.layer_factory import LayerFactory
 from kqat.convert.build.layer_plan import LayerPlan
 from kqat.convert.build.weight_copies import OwnWeights, WeightCopier, freeze_if_weights_are
@@ -103,7 +103,7 @@ class ModelBuilder:
             return self._results[node.inputs[0]][start : start + 2]
         if node not in self._results:  # an input without a grid, or a tied weight
             facts = self.weights.facts
-            name = naming.owner_name(node) or facts[id(node.payload)].owner.name
+            name = node.owner_name or facts[id(node.payload)].owner.name
             name += "_values" if node.op == "Input" else f"_{facts[id(node.payload)].name}"
             program, _ = compile_program([node], lambda _: 0)
             layer = Passthrough.of(self.weights.keras)(

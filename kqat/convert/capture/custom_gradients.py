@@ -44,8 +44,7 @@ def with_custom_gradient(
     arguments = [argument for argument, _ in gradients]
     known = {*results, *arguments, *upstreams}
     order = post_order([g for _, g in gradients], lambda n: [] if n in known else n.inputs)
-    reached = _reached_by(upstreams, order)
-    fault = _find_fault(order, reached)
+    fault = _find_fault(upstreams, order)
 
     def attach(result: Node, upstream: Node) -> Node:
         if not result.is_float:
@@ -76,9 +75,8 @@ def refuse_gradient(result: Node, fault: str, like: Node) -> Node:
 
     `fault` is the reason that the error gives, and `like` has the scope of the layer that it names.
     """
-    name = like.owner.layer.name if like.owner else None
     where, remedy = "The model's call()", "Move it into a layer, and keep that in float with a Rule"
-    if name is not None:
+    if (name := like.owner_name) is not None:
         where = f"Layer '{name}'"
         remedy = f'Keep it in float with rules=[kqat.Rule("{name}", skip=True)]'
     message = f"{where} has a custom gradient that kqat cannot keep: {fault}. {remedy}."
@@ -91,18 +89,12 @@ def _gradient_node(inputs: list[Node], attrs: dict[str, object], like: Node) -> 
     return Node("CustomGradient", inputs, shape, attrs=attrs, scope=like.scope, inline=inline)
 
 
-def _reached_by(upstreams: Sequence[Node], order: list[Node]) -> dict[Node, set[Node]]:
-    """Map each node of the backward pass to the results' gradients that it depends on."""
-    reached = {upstream: {upstream} for upstream in upstreams}
-    for node in order:
-        reached.setdefault(node, set()).update(*(reached.get(x, ()) for x in node.inputs))
-    return reached
-
-
-def _find_fault(order: list[Node], reached: dict[Node, set[Node]]) -> str | None:
+def _find_fault(upstreams: Sequence[Node], order: list[Node]) -> str | None:
     """Return the reason why the backward pass cannot be kept, or None if it can."""
+    reached = {x: {x} for x in upstreams}  # for each node, the results' gradients that it needs
     for node in order:
         carriers = [x for x in node.inputs if reached.get(x)]
+        reached.setdefault(node, set()).update(*(reached[x] for x in carriers))
         is_random = node.op.startswith(("Random", "StatelessRandom"))
         if (carriers or is_random) and not node.record.in_programs:
             return f"it uses the operator {node.op}"

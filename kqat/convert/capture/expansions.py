@@ -12,55 +12,40 @@ gets its kernel quantized, with no recorder or annotation.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from kqat.convert.capture.recording import Recording
-from kqat.convert.passes.layouts import channels_last_shape, with_channels_last
-from kqat.core import compat
+from kqat.core.compat.tracing import inlined_call
 from kqat.core.numerics.linear import Linear
-from kqat.core.numerics.volumes import Window, pooled
+from kqat.core.numerics.volumes import Window, pooled, sizes_of
+from kqat.ir.axes import channels_last_shape, with_channels_last
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")  # of a graph, such as a SavedModel's
-
-
-class Context(Protocol):
-    """What a rule may ask of the reader of the trace, which it receives as `c`."""
-
-    @property
-    def trace(self) -> Recording:
-        """Where the rule records its leaves."""
-
-    def is_fixed(self, tensor: tf.Tensor) -> bool:
-        """Tell whether the tensor depends only on weights, constants and shapes."""
-
-    def value(self, tensor: tf.Tensor) -> np.ndarray | None:
-        """Return the tensor's value if it is a constant, and otherwise None."""
-
 
 Result: TypeAlias = tf.Tensor | Sequence[tf.Tensor] | None
 
 
-def _is_kernel(c: Context, tensor: tf.Tensor) -> bool:
-    """Tell whether a tensor can be stored as a kernel: it is fixed, and its shape is known."""
-    return c.is_fixed(tensor) and tensor.shape.is_fully_defined()
+def _is_kernel(trace: Recording, tensor: tf.Tensor) -> bool:
+    """Tell whether a tensor can be stored as a kernel: it is inline, and its shape is known."""
+    return trace.node(tensor).inline and tensor.shape.is_fully_defined()
 
 
 def _is_channels_last(op: tf.Operation) -> bool:
     return op.get_attr("data_format").endswith(b"C")
 
 
-def _matmul(c: Context, op: tf.Operation) -> Result:
+def _matmul(trace: Recording, op: tf.Operation) -> Result:
     """Lower a product with a weight matrix to "Linear", and any other to `BatchMatMulV2`."""
     a, b = op.inputs
     names = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     flip_a, flip_b = map(op.get_attr, names)
-    if _is_kernel(c, b) and b.shape.rank == 2:
+    if _is_kernel(trace, b) and b.shape.rank == 2:
         a = tf.linalg.matrix_transpose(a) if flip_a else a
         b = tf.transpose(b) if flip_b else b
-        return c.trace.linear(Linear("dense"), a, b, op.outputs[0].shape)
+        return trace.linear(Linear("dense"), [a, b], op.outputs[0].shape)
     if op.type == "BatchMatMulV2":
         return None
     return tf.raw_ops.BatchMatMulV2(x=a, y=b, adj_x=flip_a, adj_y=flip_b)
@@ -77,10 +62,10 @@ def _by_axis(op: tf.Operation, values: Any) -> tuple[Any, ...]:
     return tuple(values) if _is_channels_last(op) else channels_last_shape(values)
 
 
-def _convolution(c: Context, op: tf.Operation) -> Result:
+def _convolution(trace: Recording, op: tf.Operation) -> Result:
     """Lower a convolution with a weight to "Linear". Explicit padding becomes a `Pad` before it."""
     kernel, padding = op.inputs[1], op.get_attr("padding").decode()
-    if not _is_kernel(c, kernel):
+    if not _is_kernel(trace, kernel):
         return None
     strides, dilations = (_by_axis(op, op.get_attr(x))[1:-1] for x in ("strides", "dilations"))
     kind: Any = "depthwise" if op.type.startswith("Depthwise") else "conv"
@@ -89,12 +74,12 @@ def _convolution(c: Context, op: tf.Operation) -> Result:
     def convolve(x: tf.Tensor) -> tf.Tensor:
         if padding == "EXPLICIT":
             x = tf.pad(x, _by_axis(op, np.reshape(op.get_attr("explicit_paddings"), (4, 2))))
-        return c.trace.linear(linear, x, kernel, _by_axis(op, op.outputs[0].shape))
+        return trace.linear(linear, [x, kernel], _by_axis(op, op.outputs[0].shape))
 
     return _in_layout(op, convolve)
 
 
-def _pool(c: Context, op: tf.Operation) -> Result:
+def _pool(trace: Recording, op: tf.Operation) -> Result:
     """Lower channels-first and 3-D pooling to channels-last 2-D pooling."""
     window, strides = (_by_axis(op, op.get_attr(x)) for x in ("ksize", "strides"))
     padding, is_volume = op.get_attr("padding").decode(), op.type.endswith("3D")
@@ -106,21 +91,21 @@ def _pool(c: Context, op: tf.Operation) -> Result:
     return _in_layout(op, lambda x: pool(x, window[1:-1], strides[1:-1], padding))
 
 
-def _transposed_convolution(c: Context, op: tf.Operation) -> Result:
+def _transposed_convolution(trace: Recording, op: tf.Operation) -> Result:
     """Lower a channels-last, undilated transposed convolution of known size to "Linear"."""
     _, kernel, x = op.inputs
     shape, padding = op.outputs[0].shape, op.get_attr("padding").decode()
     is_undilated = max(op.get_attr("dilations")) == 1
     is_plain = _is_channels_last(op) and padding != "EXPLICIT" and is_undilated
-    if not (is_plain and _is_kernel(c, kernel) and None not in (*shape[1:], *x.shape[1:])):
+    if not (is_plain and _is_kernel(trace, kernel) and None not in (*shape[1:], *x.shape[1:])):
         return None
     strides = op.get_attr("strides")[1:3]
     overhang = tuple(shape[1 + i] - x.shape[1 + i] * strides[i] for i in range(2))
     linear = Linear("transposed", strides, (1, 1), padding, overhang)
-    return c.trace.linear(linear, x, kernel, shape)
+    return trace.linear(linear, [x, kernel], shape)
 
 
-def _einsum(c: Context, op: tf.Operation) -> Result:
+def _einsum(trace: Recording, op: tf.Operation) -> Result:
     """Lower an einsum of two operands to one matrix product, between transposes and reshapes.
 
     Each axis label belongs to one of four groups, by where it appears. The product is then [batch,
@@ -132,7 +117,7 @@ def _einsum(c: Context, op: tf.Operation) -> Result:
     tensors = (*op.inputs, op.outputs[0])
     left, right, out = (_axis_labels(t, x.shape.rank) for t, x in zip(terms, tensors, strict=True))
     a, b = op.inputs
-    if c.is_fixed(a):  # a kernel must be the right operand
+    if trace.node(a).inline:  # a kernel must be the right operand
         a, b, left, right = b, a, right, left
     batch = [k for k in out if k in left and k in right]
     rows = [k for k in out if k in left and k not in right]
@@ -142,7 +127,7 @@ def _einsum(c: Context, op: tf.Operation) -> Result:
         if sorted(labels) != sorted(batch + free + summed):
             return None  # a label is repeated, or is summed within one operand
 
-    sizes = {k: _size(x, i) for labels, x in ((left, a), (right, b)) for i, k in enumerate(labels)}
+    sizes = dict(zip(left + right, sizes_of(a) + sizes_of(b), strict=True))
 
     def group_axes(x: tf.Tensor, labels: list[str], groups: list[list[str]]) -> tf.Tensor:
         """Transpose and reshape `x` so that it has one axis for each group of labels."""
@@ -168,10 +153,6 @@ def _axis_labels(term: str, rank: int) -> list[str]:
     return [*head, *(str(i) for i in range(len(head) + len(tail) - rank, 0)), *tail]
 
 
-def _size(x: tf.Tensor, axis: int) -> int | tf.Tensor:
-    return tf.shape(x)[axis] if x.shape[axis] is None else x.shape[axis]
-
-
 def _permute(x: tf.Tensor, labels: list[str], wanted: list[str]) -> tf.Tensor:
     return x if labels == wanted else tf.transpose(x, [labels.index(k) for k in wanted])
 
@@ -181,10 +162,10 @@ def _slice_axis(x: tf.Tensor, axis: int, index: int | slice) -> tf.Tensor:
     return x[(slice(None),) * (axis % x.shape.rank) + (index,)]
 
 
-def _split(c: Context, op: tf.Operation) -> Result:
+def _split(trace: Recording, op: tf.Operation) -> Result:
     """Lower a split into pieces of known size to slices."""
     x, axis = (op.inputs[1], op.inputs[0]) if op.type == "Split" else (op.inputs[0], op.inputs[2])
-    position = c.value(axis)
+    position = trace.value(axis)
     sizes = [None if position is None else part.shape[int(position)] for part in op.outputs]
     if position is None or None in sizes:
         return None
@@ -192,33 +173,33 @@ def _split(c: Context, op: tf.Operation) -> Result:
     return [_slice_axis(x, int(position), slice(*edges[i : i + 2])) for i in range(len(sizes))]
 
 
-def _unpack(c: Context, op: tf.Operation) -> Result:
+def _unpack(trace: Recording, op: tf.Operation) -> Result:
     return [_slice_axis(op.inputs[0], op.get_attr("axis"), i) for i in range(len(op.outputs))]
 
 
-def _pack(c: Context, op: tf.Operation) -> Result:
+def _pack(trace: Recording, op: tf.Operation) -> Result:
     axis = op.get_attr("axis")
     return tf.concat([tf.expand_dims(x, axis) for x in op.inputs], axis)
 
 
-def _bias_add(c: Context, op: tf.Operation) -> Result:
+def _bias_add(trace: Recording, op: tf.Operation) -> Result:
     return _in_layout(op, lambda x: tf.raw_ops.AddV2(x=x, y=op.inputs[1]))
 
 
-def _top_k(c: Context, op: tf.Operation) -> Result:
+def _top_k(trace: Recording, op: tf.Operation) -> Result:
     """Lower top-k to a leaf that gives the indices, and a gather of the values at those."""
-    x, k, (_, indices) = op.inputs[0], c.value(op.inputs[1]), op.outputs
+    x, k, (_, indices) = op.inputs[0], trace.value(op.inputs[1]), op.outputs
     if k is None:
         return None
-    found = c.trace.record("TopK", [x], indices.shape, tf.int32, attrs={"k": int(k)})
+    found = trace.record("TopK", [x], indices.shape, tf.int32, attrs={"k": int(k)})
     last = x.shape.rank - 1
     values = tf.raw_ops.GatherV2(params=x, indices=found, axis=last, batch_dims=last)
     return [values, tf.cast(found, indices.dtype)]
 
 
-def _one_hot(c: Context, op: tf.Operation) -> Result:
+def _one_hot(trace: Recording, op: tf.Operation) -> Result:
     """Lower a one-hot encoding with the values 0 and 1 to a comparison with each class number."""
-    indices, (depth, on, off), result = op.inputs[0], map(c.value, op.inputs[1:]), op.outputs[0]
+    indices, (depth, on, off), result = op.inputs[0], map(trace.value, op.inputs[1:]), op.outputs[0]
     if depth is None or on != 1 or off != 0:
         return None
     axis = op.get_attr("axis") % result.shape.rank
@@ -227,7 +208,7 @@ def _one_hot(c: Context, op: tf.Operation) -> Result:
     return tf.cast(is_hot, result.dtype)
 
 
-def _patches(c: Context, op: tf.Operation) -> Result:
+def _patches(trace: Recording, op: tf.Operation) -> Result:
     """Lower `tf.image.extract_patches` to a transpose, or to concatenated strided slices."""
     x, (_, height, width, depth) = op.inputs[0], op.outputs[0].shape
     if None in x.shape[1:]:
@@ -250,7 +231,7 @@ def _patches(c: Context, op: tf.Operation) -> Result:
     return x
 
 
-def _frozen_norm(c: Context, op: tf.Operation) -> Result:
+def _frozen_norm(trace: Recording, op: tf.Operation) -> Result:
     """Lower an inference-mode fused batch normalization to a multiplication and an addition."""
     if op.get_attr("is_training"):
         return None
@@ -261,12 +242,12 @@ def _frozen_norm(c: Context, op: tf.Operation) -> Result:
     return [y, *[mean, variance] * 3][: len(op.outputs)]
 
 
-EXPANSIONS: dict[str, Callable[[Context, tf.Operation], Result]] = {
+EXPANSIONS: dict[str, Callable[[Recording, tf.Operation], Result]] = {
     **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
     **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), _convolution),
     **dict.fromkeys(("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"), _pool),
     "Conv2DBackpropInput": _transposed_convolution,
-    **dict.fromkeys(CALLS, lambda c, op: compat.inlined_call(op)),
+    **dict.fromkeys(CALLS, lambda _, op: inlined_call(op)),
     **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _frozen_norm),
     "ExtractImagePatches": _patches,
     "Einsum": _einsum,
@@ -277,8 +258,8 @@ EXPANSIONS: dict[str, Callable[[Context, tf.Operation], Result]] = {
     "Unpack": _unpack,
     "Pack": _pack,
     "BiasAdd": _bias_add,
-    "AddN": lambda c, op: functools.reduce(tf.add, op.inputs),
-    "Add": lambda c, op: tf.raw_ops.AddV2(x=op.inputs[0], y=op.inputs[1]),
-    "ClipByValue": lambda c, op: tf.minimum(tf.maximum(*op.inputs[:2]), op.inputs[2]),
-    "SquaredDifference": lambda c, op: tf.square(tf.subtract(*op.inputs)),
+    "AddN": lambda _, op: functools.reduce(tf.add, op.inputs),
+    "Add": lambda _, op: tf.raw_ops.AddV2(x=op.inputs[0], y=op.inputs[1]),
+    "ClipByValue": lambda _, op: tf.minimum(tf.maximum(*op.inputs[:2]), op.inputs[2]),
+    "SquaredDifference": lambda _, op: tf.square(tf.subtract(*op.inputs)),
 }

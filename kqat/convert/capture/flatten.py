@@ -21,7 +21,7 @@ from kqat.ir.node import Call, Graph, Node, constant, post_order
 _WHOLE_LAYERS = ("Linear", "BatchNorm", "TrainingOnly", "FloatLayer", "Item", "Refused", "Previous")
 
 
-def capture(model: compat.Model, inputs: Any, plan: Plan) -> tuple[Graph, Any]:
+def capture(model: compat.Model, inputs: Any, plan: Plan) -> Graph:
     """Trace a float model into a graph of nodes.
 
     Comparing the inference and the training trace shows which batch normalization (BN) and dropout
@@ -33,8 +33,7 @@ def capture(model: compat.Model, inputs: Any, plan: Plan) -> tuple[Graph, Any]:
         plan: The user's rules and annotations.
 
     Returns:
-        The graph, and the model's traced outputs, which serve only to show their nesting. Code with
-        no integer form is still in the graph, for `passes/support.py` to report.
+        The graph. Code with no integer form is still in it, for `passes/support.py` to report.
 
     Raises:
         KqatError: If the model cannot be traced, does not return tensors, or computes something
@@ -45,15 +44,14 @@ def capture(model: compat.Model, inputs: Any, plan: Plan) -> tuple[Graph, Any]:
         for weight in compat.describe_weights(model)
         for handle in compat.handles(weight.variable)
     }
-    traces = _traces(model, inputs, plan)
-    readers = [TraceReader(trace, variables) for trace in traces]
+    readers = [TraceReader(trace, variables) for trace in _traces(model, inputs, plan)]
     deployed, training = (reader.graph(model) for reader in readers)
     _check_weights_found(model, deployed, readers[0].untracked)
     deployed = _merge(deployed, training, model)
     _inline_losses(deployed)
     for node, tensor in zip(deployed.inputs, tf.nest.flatten(inputs), strict=True):
         node.scope = (Call(compat.producer(tensor)),)
-    return deployed, traces[0].outputs
+    return deployed
 
 
 def _check_weights_found(model: compat.Model, graph: Graph, untracked: list[Node]) -> None:

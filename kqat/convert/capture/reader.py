@@ -13,11 +13,13 @@ import tensorflow as tf
 
 from kqat.convert.capture.custom_gradients import refuse_gradient, with_custom_gradient
 from kqat.convert.capture.expansions import CALLS, EXPANSIONS
+from kqat.convert.capture.recording import placeholder
 from kqat.convert.capture.trace import Trace
 from kqat.core import compat
+from kqat.core.compat import tracing
 from kqat.core.errors import KqatError
 from kqat.ir import program
-from kqat.ir.node import Graph, Node, Scope, constant, post_order
+from kqat.ir.node import Graph, Node, Scope, constant, dtype_name, post_order
 from kqat.ir.ops import op_named
 
 # Operators that pass their operands on unchanged, and so get no node.
@@ -28,10 +30,8 @@ _CHECKS = ("EnsureShape", "CheckNumerics", "PreventGradient")
 class TraceReader:
     """Turns a trace's operators into nodes, and folds constants on the way.
 
-    It is also the `Context` that the rules of `expansions.py` receive.
-
     Args:
-        trace: The trace to read. Expansions add operators to its graph.
+        trace: The trace to read. Its `nodes` are filled in, and expansions add to its graph.
         variables: The model's weights, by the id of each resource handle that they are read
             through.
 
@@ -41,11 +41,8 @@ class TraceReader:
 
     def __init__(self, trace: Trace, variables: dict[int, compat.Variable]) -> None:
         self.trace = trace
-        self._variables = variables  # the model's weights, by the id of a resource of theirs
-        # By name, each tensor that has been read.
-        self._nodes: dict[str, Node] = {
-            x.name: Node("Input", [], _shape(x), _dtype(x.dtype)) for x in trace.inputs
-        }
+        self._variables = variables
+        trace.nodes = {x.name: _node_for(x, "Input", []) for x in trace.inputs}
         self._variable_nodes: dict[int, Node] = {}
         self._captured: dict[str, tf.Tensor] = {}  # eager tensors, by their placeholders' names
         self._in_backward_pass = False
@@ -60,22 +57,8 @@ class TraceReader:
         groups = [self.trace.inputs, outputs, reports]
         side_effects = list(self._side_effects())
         self._read([tensor for group in groups for tensor in group], None)
-        inputs, results, losses = ([self._node(tensor) for tensor in group] for group in groups)
-        return Graph(inputs, results, losses + side_effects)
-
-    def is_fixed(self, tensor: tf.Tensor) -> bool:
-        """Tell whether a tensor depends only on weights, constants and shapes."""
-        return self._node(tensor).inline
-
-    def value(self, tensor: tf.Tensor) -> np.ndarray | None:
-        """Return the value of a tensor that has been read, or None if it is not a constant."""
-        node = self._node(tensor)
-        return node.payload if node.op == "Const" else None
-
-    def _node(self, tensor: tf.Tensor) -> Node:
-        if not tf.is_symbolic_tensor(tensor):
-            return constant(tensor.numpy())
-        return self._nodes[tensor.name]
+        inputs, results, losses = (list(map(self.trace.node, group)) for group in groups)
+        return Graph(inputs, results, losses + side_effects, self.trace.outputs)
 
     def _side_effects(self) -> Iterator[Node]:
         """Yield a refused node for each update of a variable, which no output would lead to."""
@@ -95,7 +78,7 @@ class TraceReader:
 
         def unread(candidates: Any) -> list[tf.Operation]:
             symbolic = [x for x in candidates if tf.is_symbolic_tensor(x)]
-            return [x.op for x in symbolic if x.name not in self._nodes]
+            return [x.op for x in symbolic if x.name not in self.trace.nodes]
 
         def sources(op: tf.Operation) -> list[tf.Operation]:
             leaf = self.trace.leaves.get(op.name)
@@ -104,25 +87,24 @@ class TraceReader:
         for op in post_order(unread(tensors), sources):
             where = self.trace.scope_of(op) if scope is None else scope
             for tensor, node in zip(op.outputs, self._convert(op, where), strict=True):
-                self._nodes[tensor.name] = node
+                self.trace.nodes[tensor.name] = node
 
     def _convert(self, op: tf.Operation, scope: Scope) -> list[Node]:
         """Return a node for each result of an operator whose operands have been read."""
         result = op.outputs[0]
         if leaf := self.trace.leaves.get(op.name):
-            inputs = [self._node(x) for x in leaf.inputs]
-            shape, dtype = _shape(result), _dtype(result.dtype)
-            return [Node(leaf.op, inputs, shape, dtype, scope=scope, **leaf.fields)]
+            inputs = [self.trace.node(x) for x in leaf.inputs]
+            return [_node_for(result, leaf.op, inputs, scope=scope, **leaf.fields)]
         if op.type == "Const":
             return [constant(tf.get_static_value(result))]
         if op.type == "Placeholder":
             return [self._captured_value(result)]
-        inputs = [self._node(x) for x in op.inputs]
-        if compat.has_custom_gradient(op):
+        inputs = [self.trace.node(x) for x in op.inputs]
+        if tracing.has_custom_gradient(op):
             return self._custom_gradient(op, inputs, scope)
         if op.type in (*_COPIES, *_CHECKS):
             return inputs
-        if op.type == "Cast" and inputs[0].dtype == _dtype(result.dtype):
+        if op.type == "Cast" and inputs[0].dtype == dtype_name(result.dtype):
             return inputs
         if op.type == "VariableShape":
             return [constant(inputs[0].shape, result.dtype.name)]
@@ -132,10 +114,10 @@ class TraceReader:
         may_expand = (not inline or op.type in CALLS) and not self._in_backward_pass
         if may_expand and op.type in EXPANSIONS:
             with self.trace.graph.as_default():
-                replacement = EXPANSIONS[op.type](self, op)
+                replacement = EXPANSIONS[op.type](self.trace, op)
             if replacement is not None:
                 self._read(tf.nest.flatten(replacement), scope)
-                return [self._node(x) for x in tf.nest.flatten(replacement)]
+                return [self.trace.node(x) for x in tf.nest.flatten(replacement)]
 
         is_constant = all(node.op == "Const" for node in inputs) and not op.op_def.is_stateful
         if is_constant and not op_named(op.type).in_programs:
@@ -147,7 +129,7 @@ class TraceReader:
         nodes = []
         for index, tensor in enumerate(op.outputs):
             picked = {**attrs, "output": index} if op_named(kind).several_results else attrs
-            node = Node(kind, inputs, _shape(tensor), _dtype(tensor.dtype), picked, scope)
+            node = _node_for(tensor, kind, inputs, attrs=picked, scope=scope)
             nodes.append(_fold_constants(node.but(inline=inline and op_named(kind).in_programs)))
         return nodes
 
@@ -156,15 +138,17 @@ class TraceReader:
 
         Its inputs are the function's results and then its arguments, and it passes all of them on.
         """
-        count = compat.custom_result_count(op)
+        count = tracing.custom_result_count(op)
         results, arguments, like = inputs[:count], inputs[count:], inputs[0].but(scope=scope)
-        upstreams = [Node("Upstream", [], x.shape, x.dtype) for x in results]
         try:
-            stand_ins, gradients = self.trace.backward_pass(op, count)
+            with self.trace.graph.as_default(), tracing.functions_inlined():
+                stand_ins = [placeholder(y.shape, y.dtype) for y in op.outputs[:count]]
+                gradients = tracing.custom_gradients(op, stand_ins)
         except Exception as error:  # the function is the user's, and may raise anything
             fault = f"it cannot be traced ({compat.reason_of(error)})"
             return [*(refuse_gradient(x, fault, like) for x in results), *arguments]
-        self._nodes.update({x.name: node for x, node in zip(stand_ins, upstreams, strict=True)})
+        upstreams = [Node("Upstream", [], x.shape, x.dtype) for x in results]
+        self.trace.nodes |= {x.name: node for x, node in zip(stand_ins, upstreams, strict=True)}
         wanted = [
             (argument, gradient)
             for argument, gradient in zip(arguments, gradients, strict=True)
@@ -173,7 +157,7 @@ class TraceReader:
         before, self._in_backward_pass = self._in_backward_pass, True
         self._read([gradient for _, gradient in wanted], scope)
         self._in_backward_pass = before
-        pairs = [(argument, self._node(gradient)) for argument, gradient in wanted]
+        pairs = [(argument, self.trace.node(gradient)) for argument, gradient in wanted]
         return [*with_custom_gradient(results, upstreams, pairs, like), *arguments]
 
     def _captured_value(self, tensor: tf.Tensor) -> Node:
@@ -185,26 +169,23 @@ class TraceReader:
             return constant(outer.numpy())
         variable = self._variables.get(id(outer))
         if variable is None:
-            if (value := compat.resource_value(outer)) is None:
+            if (value := tracing.resource_value(outer)) is None:
                 return constant(0)  # a lookup table's handle: its reader is refused
             # Keras does not track it, so the float model does not train it either.
             self.untracked.append(constant(value))
             return self.untracked[-1]
         if id(variable) not in self._variable_nodes:
-            dtype = _dtype(tf.as_dtype(variable.dtype))
+            dtype = dtype_name(variable.dtype)
             node = Node("Variable", [], tuple(variable.shape), dtype, payload=variable, inline=True)
             self._variable_nodes[id(variable)] = node
         return self._variable_nodes[id(variable)]
 
 
-def _shape(tensor: tf.Tensor) -> compat.Shape:
+def _node_for(tensor: tf.Tensor, op: str, inputs: list[Node], **fields: Any) -> Node:
+    """Make a node of the tensor's shape and type."""
     # Only operators without an integer form, which are refused later, lose the rank.
-    return () if tensor.shape.rank is None else tuple(tensor.shape)
-
-
-def _dtype(dtype: tf.DType) -> str:
-    """Name a type. All floats are float32, as the quantized layers choose their own precision."""
-    return "float32" if dtype.is_floating else dtype.name
+    shape = () if tensor.shape.rank is None else tuple(tensor.shape)
+    return Node(op, inputs, shape, dtype_name(tensor.dtype), **fields)
 
 
 def _attrs(op: tf.Operation) -> dict[str, Any]:
@@ -212,7 +193,7 @@ def _attrs(op: tf.Operation) -> dict[str, Any]:
 
     def plain(value: Any) -> Any:
         if isinstance(value, tf.DType):
-            return _dtype(value)
+            return dtype_name(value)
         return value.decode() if isinstance(value, bytes) else value
 
     if op.type == "Squeeze":
@@ -227,7 +208,7 @@ def _evaluate(op: tf.Operation, constants: list[Node]) -> list[Node]:
 
     def run() -> list[tf.Tensor]:
         pairs = zip(constants, op.inputs, strict=True)
-        return compat.same_operator(op, [tf.cast(node.payload, x.dtype) for node, x in pairs])
+        return tracing.same_operator(op, [tf.cast(node.payload, x.dtype) for node, x in pairs])
 
     function = tf.function(run, autograph=False).get_concrete_function()
     return [constant(y.numpy()) for y in function()]

@@ -10,10 +10,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics.linear import Linear
+from kqat.ir.node import Node, constant
 
 
 class Leaf(NamedTuple):
@@ -36,13 +38,26 @@ class Recording:
     Attributes:
         graph: The graph. It must be the default graph while anything is recorded.
         leaves: The leaves, by the name of the placeholder that stands for each.
+        nodes: By name, each tensor that `reader.py` has read.
         loop_numbers: A counter that gives each recurrence a number of its own.
     """
 
     def __init__(self) -> None:
         self.graph = compat.ScratchGraph("capture")
         self.leaves: dict[str, Leaf] = {}
+        self.nodes: dict[str, Node] = {}
         self.loop_numbers = itertools.count()
+
+    def node(self, tensor: tf.Tensor) -> Node:
+        """Return the node of a tensor that has been read, or that is eager."""
+        if not tf.is_symbolic_tensor(tensor):
+            return constant(tensor.numpy())
+        return self.nodes[tensor.name]
+
+    def value(self, tensor: tf.Tensor) -> np.ndarray | None:
+        """Return the value of a tensor that has been read, or None if it is not a constant."""
+        node = self.node(tensor)
+        return node.payload if node.op == "Const" else None
 
     def record(
         self, op: str, inputs: Sequence[Any], shape: Any, dtype: Any = None, **fields: Any
@@ -65,9 +80,12 @@ class Recording:
         self.leaves[result.op.name] = Leaf(op, tensors, {"follows_training": False, **fields})
         return result
 
-    def linear(self, linear: Linear, x: tf.Tensor, kernel: Any, shape: Any) -> tf.Tensor:
-        """Record a matrix product or a channels-last convolution, whose result has `shape`."""
-        return self.record("Linear", [x, kernel], shape, attrs=dataclasses.asdict(linear))
+    def linear(self, linear: Linear, operands: list[Any], shape: Any, **fields: Any) -> tf.Tensor:
+        """Record a matrix product or a channels-last convolution, whose result has `shape`.
+
+        The operands are the input, the kernel, and perhaps a bias. `fields` are as for `record`.
+        """
+        return self.record("Linear", operands, shape, attrs=dataclasses.asdict(linear), **fields)
 
     def refuse(self, reason: str, inputs: list[Any], shape: Any, dtype: Any = None) -> tf.Tensor:
         """Record something that has no integer form, and return a placeholder for its result.

@@ -16,7 +16,6 @@ The LSTM, GRU and simple cells are written out here as step functions. Any other
 """
 
 import copy
-import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,10 +36,10 @@ from kqat.layers.float_recurrence import FloatRecurrence
 # these ranges (see `passes/gate_terms.py`), and the product that gives h in the second.
 _GATE_LIMITS = (-8.0, 8 - GATE_SCALE)
 _UNIT_LIMITS = (-1.0, 1 - 2.0**-15)
-_DENSE = dataclasses.asdict(Linear("dense"))
 _RATES = ("dropout", "recurrent_dropout")
 
 Tensors = Sequence[tf.Tensor]
+Stepped = tuple[tf.Tensor, Tensors]  # a step's output and the next states, as rows
 
 
 class _Start(NamedTuple):
@@ -120,11 +119,11 @@ class _Loop:
     def dense(self, rows: tf.Tensor, kernel: Any, bias: Any, **fields: Any) -> tf.Tensor:
         """Record `rows @ kernel + bias` as a "Linear" leaf. `bias` may be None."""
         operands = [rows, kernel, *(() if bias is None else [bias])]
-        fields |= {"attrs": _DENSE, "reads_8_bits": True}
-        return self.trace.record("Linear", operands, (None, kernel.shape[-1]), **fields)
+        shape = (None, kernel.shape[-1])
+        return self.trace.linear(Linear("dense"), operands, shape, reads_8_bits=True, **fields)
 
 
-Step = Callable[[_Loop, Any, tf.Tensor, Tensors], tuple[tf.Tensor, Tensors]]
+Step = Callable[[_Loop, Any, tf.Tensor, Tensors], Stepped]
 
 
 def _is_standard_lstm(cell: Any) -> bool:
@@ -135,8 +134,8 @@ def _is_standard_lstm(cell: Any) -> bool:
     return cell.activation is activations.tanh and cell.recurrent_activation is activations.sigmoid
 
 
-def _lstm(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.Tensor, Tensors]:
-    """Record an LSTM step. Like each `Step`, it returns the output and the next states, as rows."""
+def _lstm(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> Stepped:
+    """Record an LSTM step."""
     h, c = states
     fixed = {"limits": _GATE_LIMITS} if _is_standard_lstm(cell) else {}
     x, h = loop.dropout(x, cell.dropout), loop.dropout(h, cell.recurrent_dropout)
@@ -156,7 +155,7 @@ def _lstm(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.Ten
     return h, [h, c]
 
 
-def _gru(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.Tensor, Tensors]:
+def _gru(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> Stepped:
     """Record a GRU step, with the reset gate applied after or before the recurrent product."""
     (h,), split = states, 2 * cell.units
     biases = tf.unstack(cell.bias) if cell.use_bias and cell.reset_after else [cell.bias, None]
@@ -175,7 +174,7 @@ def _gru(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.Tens
     return h, [h]
 
 
-def _simple(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.Tensor, Tensors]:
+def _simple(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> Stepped:
     """Record a step of `SimpleRNN`."""
     x, h = loop.dropout(x, cell.dropout), loop.dropout(states[0], cell.recurrent_dropout)
     x = loop.dense(x, cell.kernel, cell.bias, role="input")
@@ -183,9 +182,7 @@ def _simple(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> tuple[tf.T
     return h, [h]
 
 
-def _generic_cell(
-    loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors
-) -> tuple[tf.Tensor, Tensors]:
+def _generic_cell(loop: _Loop, cell: Any, x: tf.Tensor, states: Tensors) -> Stepped:
     """Record a step of any other cell, by tracing its own `call`.
 
     Its dropout is recorded in both traces, so that they agree, and acts only in training.
@@ -352,7 +349,7 @@ def _orient(x: Any, is_time_major: bool, is_reversed: bool) -> Any:
 
 def _record_cell(
     loop: _Loop, layer: Any, cell: Any, rows: tf.Tensor, mask: Any, starts: list[tuple[Any, _Start]]
-) -> tuple[tf.Tensor, Tensors]:
+) -> Stepped:
     """Record one cell with its states and its masking, and return its output and its next states.
 
     `starts` has the shape and the initial value of each state. `mask` is [batch, time], or None. A
@@ -403,9 +400,8 @@ def record_bidirectional(trace: Recording, layer: Any, inputs: Any, **options: A
         for inner, start in zip((layer.forward_layer, layer.backward_layer), halves, strict=True)
     )
     if layer.return_sequences:
-        backward = tf.reverse(
-            backward, [0 if getattr(layer.forward_layer, "time_major", False) else 1]
-        )
+        time_axis = 0 if getattr(layer.forward_layer, "time_major", False) else 1
+        backward = tf.reverse(backward, [time_axis])
     merged = {
         "concat": lambda: [tf.concat([forward, backward], -1)],
         "sum": lambda: [forward + backward],

@@ -11,63 +11,60 @@ recorder, write the function and give it a row in `_RECORDERS`.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from kqat.convert.capture import lookups, recurrent_layers
 from kqat.convert.capture.recording import Recording
-from kqat.convert.passes.layouts import channels_last_shape, with_channels_last
 from kqat.core import compat
+from kqat.core.compat import Layer
 from kqat.core.numerics.linear import Linear
+from kqat.ir.axes import channels_last_shape, with_channels_last
 from kqat.ir.ops import MASKED_LOGIT
 from kqat.layers.float_recurrence import FloatRecurrence
 
 Recorder = Callable[..., tf.Tensor]
 
 
-def _with_bias(layer: compat.Layer, y: tf.Tensor) -> tf.Tensor:
+def _with_bias(layer: Layer, y: tf.Tensor) -> tf.Tensor:
     return y if layer.bias is None else tf.add(y, tf.cast(layer.bias, y.dtype))
 
 
-def _refuse(trace: Recording, layer: compat.Layer, x: tf.Tensor, reason: str) -> tf.Tensor:
+def _refuse(trace: Recording, layer: Layer, x: tf.Tensor, reason: str) -> tf.Tensor:
     """Record that the layer has no integer form, with a result of the layer's output shape."""
     return trace.refuse(reason, [x], layer.compute_output_shape(x.shape))
 
 
-def _dense(trace: Recording, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+def _dense(trace: Recording, layer: Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
     shape = (*inputs.shape[:-1], layer.units)
-    y = _with_bias(layer, trace.linear(Linear("dense"), inputs, layer.kernel, shape))
+    y = _with_bias(layer, trace.linear(Linear("dense"), [inputs, layer.kernel], shape))
     return y if layer.activation is None else layer.activation(y)
 
 
-def _convolution(kind: str) -> Recorder:
-    """Make the recorder for "conv", "depthwise" or "transposed" convolutions of any rank."""
-
-    def record(trace: Recording, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
-        if kind == "transposed" and max(layer.dilation_rate) > 1:
-            return _refuse(trace, layer, inputs, "is both transposed and dilated")
-        y = _in_layout(layer, functools.partial(_convolve, trace, layer, kind), inputs)
-        return y if layer.activation is None else layer.activation(y)
-
-    return record
+def _convolution(kind: str, trace: Recording, layer: Layer, x: tf.Tensor, **_: Any) -> tf.Tensor:
+    """Record a "conv", "depthwise" or "transposed" convolution of any rank."""
+    if kind == "transposed" and max(layer.dilation_rate) > 1:
+        return _refuse(trace, layer, x, "is both transposed and dilated")
+    y = _in_layout(layer, partial(_convolve, trace, layer, kind), x)
+    return y if layer.activation is None else layer.activation(y)
 
 
-def _in_layout(layer: compat.Layer, function: Callable, x: tf.Tensor) -> tf.Tensor:
+def _in_layout(layer: Layer, function: Callable, x: tf.Tensor) -> tf.Tensor:
     """Apply a channels-last function to `x`, between transposes if the layer has channels first."""
     return function(x) if layer.data_format == "channels_last" else with_channels_last(function, x)
 
 
-def _output_shape(layer: compat.Layer, shape: Sequence[int | None]) -> tuple[int | None, ...]:
+def _output_shape(layer: Layer, shape: Sequence[int | None]) -> tuple[int | None, ...]:
     """Return the layer's output shape for an input shape. Both have channels last."""
     if layer.data_format == "channels_last":
         return tuple(layer.compute_output_shape(tuple(shape)))
     return channels_last_shape(layer.compute_output_shape((shape[0], shape[-1], *shape[1:-1])))
 
 
-def _convolve(trace: Recording, layer: compat.Layer, kind: Any, x: tf.Tensor) -> tf.Tensor:
+def _convolve(trace: Recording, layer: Layer, kind: Any, x: tf.Tensor) -> tf.Tensor:
     """Record a channels-last convolution and its bias. A separable one is two "Linear" leaves."""
     shape, padding = _output_shape(layer, x.shape), layer.padding.upper()
     if padding == "CAUSAL":
@@ -78,27 +75,27 @@ def _convolve(trace: Recording, layer: compat.Layer, kind: Any, x: tf.Tensor) ->
     if kind == "transposed":
         linear = dataclasses.replace(linear, overhang=_overhang(layer, x.shape[-1]))
     if not hasattr(layer, "pointwise_kernel"):
-        return _with_bias(layer, trace.linear(linear, x, compat.depthwise_kernel(layer), shape))
+        return _with_bias(layer, trace.linear(linear, [x, compat.depthwise_kernel(layer)], shape))
     middle = (*shape[:-1], layer.pointwise_kernel.shape[-2])
-    y = trace.linear(linear, x, layer.depthwise_kernel, middle)
+    y = trace.linear(linear, [x, layer.depthwise_kernel], middle)
     pointwise = Linear("conv", (1,) * rank, (1,) * rank)
-    return _with_bias(layer, trace.linear(pointwise, y, layer.pointwise_kernel, shape))
+    return _with_bias(layer, trace.linear(pointwise, [y, layer.pointwise_kernel], shape))
 
 
-def _overhang(layer: compat.Layer, channels: int) -> tuple[int, ...]:
+def _overhang(layer: Layer, channels: int) -> tuple[int, ...]:
     """Return, for each spatial axis, how far a transposed output exceeds input size x stride."""
     size = 64  # the result does not depend on it
     shape: Any = _output_shape(layer, (1, *[size] * len(layer.strides), channels))
     return tuple(out - size * step for out, step in zip(shape[1:-1], layer.strides, strict=True))
 
 
-def _axes(layer: compat.Layer, rank: int) -> list[int]:
+def _axes(layer: Layer, rank: int) -> list[int]:
     """Return the layer's `axis` option as a sorted list of non-negative axes."""
     return sorted(axis % rank for axis in tf.nest.flatten(layer.axis))
 
 
 def _batch_norm(
-    trace: Recording, layer: compat.Layer, inputs: tf.Tensor, training: Any = None, mask: Any = None
+    trace: Recording, layer: Layer, inputs: tf.Tensor, training: Any = None, mask: Any = None
 ) -> tf.Tensor:
     """Record batch normalization as one leaf over the last axis, which `passes/fuse.py` folds."""
     rank = inputs.shape.rank
@@ -112,7 +109,7 @@ def _batch_norm(
     return y if x is inputs else tf.transpose(y, [order.index(i) for i in range(rank)])
 
 
-def _normalize(x: tf.Tensor, axes: list[int], layer: compat.Layer) -> tf.Tensor:
+def _normalize(x: tf.Tensor, axes: list[int], layer: Layer) -> tf.Tensor:
     """Normalize `x` to zero mean and unit variance over `axes`, with the layer's epsilon.
 
     With Keras's `rms_scaling` option, the mean is subtracted only to find the variance.
@@ -123,7 +120,7 @@ def _normalize(x: tf.Tensor, axes: list[int], layer: compat.Layer) -> tf.Tensor:
     return numerator * tf.math.rsqrt(variance + layer.epsilon)
 
 
-def _layer_norm(trace: Recording, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+def _layer_norm(trace: Recording, layer: Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
     """Record layer normalization in one form, whichever operators each Keras would use."""
     axes = _axes(layer, inputs.shape.rank)
     y = _normalize(tf.cast(inputs, tf.float32), axes, layer)
@@ -134,9 +131,7 @@ def _layer_norm(trace: Recording, layer: compat.Layer, inputs: tf.Tensor, **_: A
     return tf.cast(y, inputs.dtype)
 
 
-def _group_norm(
-    trace: Recording, layer: compat.Layer, inputs: tf.Tensor, **options: Any
-) -> tf.Tensor:
+def _group_norm(trace: Recording, layer: Layer, inputs: tf.Tensor, **options: Any) -> tf.Tensor:
     """Record group normalization with the mean subtracted first.
 
     Keras multiplies out `(x - mean) * factor`. Its two terms would then cancel on a coarse grid.
@@ -154,19 +149,17 @@ def _group_norm(
     return tf.cast(y, inputs.dtype)
 
 
-def _prelu(trace: Recording, layer: compat.Layer, inputs: tf.Tensor) -> tf.Tensor:
+def _prelu(trace: Recording, layer: Layer, inputs: tf.Tensor) -> tf.Tensor:
     return trace.record("Prelu", [inputs, layer.alpha], inputs.shape)
 
 
-def _embedding(trace: Recording, layer: compat.Layer, inputs: tf.Tensor) -> tf.Tensor:
+def _embedding(trace: Recording, layer: Layer, inputs: tf.Tensor) -> tf.Tensor:
     """Record an embedding as a plain gather from its table."""
     ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
     return tf.cast(tf.gather(tf.convert_to_tensor(layer.embeddings), ids), layer.compute_dtype)
 
 
-def _softmax(
-    trace: Recording, layer: compat.Layer, inputs: tf.Tensor, mask: Any = None
-) -> tf.Tensor:
+def _softmax(trace: Recording, layer: Layer, inputs: tf.Tensor, mask: Any = None) -> tf.Tensor:
     """Record a softmax, with a mask as a selection and not as a huge offset to the logits."""
     axes = _axes(layer, inputs.shape.rank)
     x = tf.cast(inputs, tf.float32)
@@ -185,7 +178,7 @@ def _softmax(
     return tf.cast(y, inputs.dtype)
 
 
-def _upsampling(trace: Recording, layer: compat.Layer, inputs: tf.Tensor) -> tf.Tensor:
+def _upsampling(trace: Recording, layer: Layer, inputs: tf.Tensor) -> tf.Tensor:
     """Record upsampling as an image resize. A sequence is treated as an image of height 1."""
     if inputs.shape.rank == 3:
         return _resize(inputs[:, None], (1, layer.size), "nearest")[:, 0]
@@ -197,7 +190,7 @@ def _resize(x: tf.Tensor, factors: tuple[int, int], method: str) -> tf.Tensor:
     return tf.cast(tf.image.resize(x, tf.multiply(size, factors), method), x.dtype)
 
 
-def _central_crop(trace: Recording, layer: compat.Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+def _central_crop(trace: Recording, layer: Layer, inputs: tf.Tensor, **_: Any) -> tf.Tensor:
     """Record a centre crop as a slice, if the image is known to be large enough."""
     height, width = inputs.shape[1:3]
     if None in (height, width) or height < layer.height or width < layer.width:
@@ -206,9 +199,7 @@ def _central_crop(trace: Recording, layer: compat.Layer, inputs: tf.Tensor, **_:
     return inputs[:, top : top + layer.height, left : left + layer.width]
 
 
-def _each_time_step(
-    trace: Recording, layer: compat.Layer, inputs: tf.Tensor, **options: Any
-) -> Any:
+def _each_time_step(trace: Recording, layer: Layer, inputs: tf.Tensor, **options: Any) -> Any:
     """Record `TimeDistributed` as one call, with time merged into the batch axis.
 
     Keras 3 would call the inner layer anew for each step.
@@ -225,10 +216,10 @@ def _each_time_step(
 
 _RECORDERS: dict[str, Recorder] = {
     "Dense": _dense,
-    **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), _convolution("conv")),
-    **dict.fromkeys(("DepthwiseConv1D", "DepthwiseConv2D"), _convolution("depthwise")),
-    **dict.fromkeys(("SeparableConv1D", "SeparableConv2D"), _convolution("depthwise")),
-    **dict.fromkeys(("Conv1DTranspose", "Conv2DTranspose"), _convolution("transposed")),
+    **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), partial(_convolution, "conv")),
+    **dict.fromkeys(("DepthwiseConv1D", "DepthwiseConv2D"), partial(_convolution, "depthwise")),
+    **dict.fromkeys(("SeparableConv1D", "SeparableConv2D"), partial(_convolution, "depthwise")),
+    **dict.fromkeys(("Conv1DTranspose", "Conv2DTranspose"), partial(_convolution, "transposed")),
     "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,
     "GroupNormalization": _group_norm,
@@ -252,7 +243,7 @@ _BY_CLASS = {
 }
 
 
-def cast_inputs(layer: compat.Layer, inputs: Any) -> Any:
+def cast_inputs(layer: Layer, inputs: Any) -> Any:
     """Cast integer inputs of a layer with weights to float, as the layer's own `call` would."""
     takes_ids = recorder_for(layer) in (_embedding, lookups.record_integer_lookup, _each_time_step)
     if takes_ids or not layer.weights or not tf.is_tensor(inputs) or inputs.dtype.is_floating:
@@ -260,7 +251,7 @@ def cast_inputs(layer: compat.Layer, inputs: Any) -> Any:
     return tf.cast(inputs, layer.compute_dtype)
 
 
-def recorder_for(layer: compat.Layer) -> Recorder | None:
+def recorder_for(layer: Layer) -> Recorder | None:
     """Return the layer's recorder, or None if the layer should be traced.
 
     A subclass of a stock layer shares its recorder, unless it overrides the computation.

@@ -29,7 +29,7 @@ from kqat.convert.capture import stock_layers
 from kqat.convert.capture.recording import Recording, placeholder
 from kqat.core import compat
 from kqat.core.errors import KqatError, NoIntegerForm
-from kqat.ir.node import Call, Scope
+from kqat.ir.node import Call, Scope, dtype_name
 from kqat.ir.ops import op_named
 from kqat.layers.kept import TENSOR
 
@@ -112,24 +112,6 @@ class Trace(Recording):
     def scope_of(self, op: tf.Operation) -> Scope:
         """Return the layer calls that were under way when `op` was made, outermost first."""
         return self._scopes[bisect.bisect_right(self._starts, self._positions[op.name]) - 1]
-
-    def backward_pass(
-        self, op: tf.Operation, results: int
-    ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
-        """Trace the gradient function of a `tf.custom_gradient` into the graph.
-
-        Args:
-            op: The operator that ends the function.
-            results: How many results the function has.
-
-        Returns:
-            A placeholder for the gradient of each result, and the gradient that follows from those
-            for each argument. An argument that gets no gradient has None.
-        """
-        with self.graph.as_default(), compat.functions_inlined():
-            upstream = [placeholder(y.shape, y.dtype) for y in op.outputs[:results]]
-            gradients = compat.custom_gradients(op, upstream)
-            return upstream, [g if g is None else tf.convert_to_tensor(g) for g in gradients]
 
     def _enter(self, scope: Scope) -> None:
         """Attribute the operators that are made from now on to `scope`."""
@@ -348,7 +330,7 @@ def _is_passed_through(result: Any, arguments: Any) -> bool:
 
 def _spec(tensor: tf.Tensor) -> list[Any]:
     """Describe a tensor as [shape, dtype] for a saved config. Every float counts as float32."""
-    return [tensor.shape.as_list(), "float32" if tensor.dtype.is_floating else tensor.dtype.name]
+    return [tensor.shape.as_list(), dtype_name(tensor.dtype)]
 
 
 def _call_with_flag(call: Callable, bound: inspect.BoundArguments, training: bool) -> Any:

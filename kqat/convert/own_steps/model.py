@@ -211,9 +211,7 @@ def _set_class(
     if issubclass(functional, user_class):  # a stock model, with methods that were bound to it
         user_class = functional
     bases = (user_class,) if issubclass(user_class, functional) else (user_class, functional)
-    graph = {
-        name: member for name, member in subclassing.graph_members(q).items() if name not in STEPS
-    }
+    graph = {name: x for name, x in subclassing.graph_members(q).items() if name not in STEPS}
     saves = {name: vars(ModelWithOwnSteps)[name] for name in ("get_config", "from_config")}
     body = {**methods, **graph, **saves, "keras": module, "__module__": __name__}
     body["layers"] = property(lambda self: _layers(self, functional))

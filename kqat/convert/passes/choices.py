@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.annotate import Rule, activation_quantizer, weight_quantizer
+from kqat.annotate import Annotated, Rule, activation_quantizer, weight_quantizer
 from kqat.convert.passes import requests
 from kqat.convert.passes.overrides import Override, Overrides
 from kqat.convert.passes.requests import Request, Settings
@@ -177,8 +177,26 @@ class Annotator:
         return any(request.layer.name == name for request in self.decided)
 
     def request_for(self, *scopes: Scope) -> Request | None:
-        """The annotation or rule that decides for a node with these scopes, or None."""
-        return requests.find_request(scopes, self.rules, self._read_config)
+        """Find the annotation or rule that decides for a node with these scopes, or None.
+
+        Annotations come first, from the innermost outward. The matching rules follow in order.
+        """
+        for scope in scopes:
+            for depth in reversed(range(len(scope) - 1)):
+                wrapper = scope[depth].layer
+                is_annotation = isinstance(wrapper, (Annotated, compat.TfmotAnnotation))
+                if is_annotation and wrapper.quantize_config is not None:
+                    layer, config = wrapper.layer, wrapper.quantize_config
+                    title = f"The {type(config).__name__} of layer '{layer.name}'"
+                    settings = self._read_config(config, layer)
+                    return Request(scope[depth + 1], layer, settings, id(wrapper), title)
+        for index, rule in enumerate(self.rules):
+            for scope in scopes:
+                for depth, call in enumerate(scope):
+                    if rule.matches(requests.path_of(scope[: depth + 1])):
+                        settings = self._read_config(rule.config, call.layer)
+                        return Request(call, call.layer, settings, index, rule.title)
+        return None
 
     def _read_config(self, config: Any, layer: compat.Layer) -> Settings:
         """Read a config only once for each layer, as its methods may make new quantizers."""

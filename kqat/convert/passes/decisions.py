@@ -13,15 +13,13 @@ from collections.abc import Collection, Hashable
 
 import numpy as np
 
+from kqat.convert.passes.masks import PICKING
 from kqat.convert.passes.support import holds_ids
 from kqat.core import compat
 from kqat.ir.node import Alone, Graph, Node, constant, with_constant
 
 # These only move values, so a decision can be made before them just as well as after.
-_MOVING = (
-    *("Reshape", "Squeeze", "ExpandDims", "Transpose", "StridedSlice", "Slice"),
-    *("Tile", "BroadcastTo", "ReverseV2", "ConcatV2", "GatherV2"),
-)
+_MOVING = (*PICKING, "ReverseV2", "ConcatV2", "GatherV2")
 _EQUALITIES = ("Equal", "NotEqual")
 _IDS = ("int16", "int32", "int64")
 # For a comparison of integers with a real limit, the whole limit that gives the same results.

@@ -4,14 +4,12 @@ Equalization rescales channels so that one grid suits them all. A factor usually
 weights next to the tensor. Where it cannot, `search/applying.py` adds these nodes to the graph.
 """
 
-import dataclasses
-
 import numpy as np
 
 from kqat.convert.passes.choices import INT16
+from kqat.convert.passes.fuse import SCALE
 from kqat.convert.passes.overrides import Override, Overrides
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
-from kqat.core.numerics.linear import Linear
 from kqat.core.tensor_format import Granularity, TensorFormat
 from kqat.ir.node import Node, constant
 
@@ -60,7 +58,7 @@ def split_activation(
     x, knee = node.inputs[0], LINEAR_FROM[node.op]
 
     def scaled(role: str, source: Node, *weights: np.ndarray, clamp: Clamp = NO_CLAMP) -> Node:
-        operands, attrs = [source, *map(constant, weights)], dataclasses.asdict(Linear("scale"))
+        operands, attrs = [source, *map(constant, weights)], dict(SCALE)
         scale = Node("Linear", operands, x.shape, attrs=attrs, scope=node.scope, clamp=clamp)
         overrides[scale] = Override(_EXACT_FACTORS, role=role)
         return scale

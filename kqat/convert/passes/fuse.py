@@ -15,10 +15,11 @@ from typing import Any
 
 from kqat.core.numerics.grid import NO_CLAMP
 from kqat.core.numerics.linear import Linear
+from kqat.core.numerics.volumes import Window
 from kqat.ir.inlining import dependencies, variables
 from kqat.ir.node import Alone, Graph, Node, computed, constant, with_constant
 
-_SCALE = dataclasses.asdict(Linear("scale"))  # the attributes of a factor for each channel
+SCALE = dataclasses.asdict(Linear("scale"))  # the attributes of a factor for each channel
 
 
 def fuse(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> Graph:
@@ -29,10 +30,8 @@ def fuse(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> Graph:
         may_fold: Called as `may_fold(linear, bn)` on two nodes. Says whether the user allows that
             BN to fold into that kernel.
     """
-    graph = _fuse_paddings(
-        graph.rewrite(_scale_channels).rewrite(_fuse_bias).rewrite(_fuse_inline_norm)
-    )
-    return _fold_batch_norms(graph, may_fold).rewrite(_fuse_clamp)
+    graph = graph.rewrite(_scale_channels).rewrite(_fuse_bias).rewrite(_fuse_inline_norm)
+    return _fold_batch_norms(_fuse_paddings(graph), may_fold).rewrite(_fuse_clamp)
 
 
 def kernel_identity(node: Node) -> Hashable:
@@ -76,8 +75,8 @@ def _scale_channels(node: Node, alone: Alone) -> Node | None:
     shift = with_constant(x) if x.op == "AddV2" and alone(x) else None
     if shift and shift[0].shape == x.shape and _covers_channels(shift[1], x.shape, channels):
         bias = computed("Mul", [_as_vector(shift[1], channels), factor], (channels,))
-        return node.becomes("Linear", [shift[0], factor, bias], **_SCALE).but(absorbed=x.scopes)
-    return node.becomes("Linear", [x, factor], **_SCALE)
+        return node.becomes("Linear", [shift[0], factor, bias], **SCALE).but(absorbed=x.scopes)
+    return node.becomes("Linear", [x, factor], **SCALE)
 
 
 def _fuse_bias(node: Node, alone: Alone) -> Node | None:
@@ -143,8 +142,7 @@ def _fuse_padding(node: Node, alone: Alone) -> Node | None:
     same = []
     axes: Any = (x.shape[1:], node.inputs[1].shape, linear.strides, linear.dilations)
     for size, window, stride, dilation in zip(*axes, strict=False):
-        total = max((window - 1) * dilation - (size - 1) % stride, 0)
-        same.append([total // 2, total - total // 2])
+        same.append(list(Window(window, stride, dilation, is_padded=True).padding(size)))
     if amounts.payload.tolist() != [[0, 0], *same, [0, 0]]:
         return None
     attrs = {**node.attrs, "padding": "SAME"}
@@ -170,7 +168,7 @@ def _fold_batch_norms(graph: Graph, may_fold: Callable[[Node, Node], bool]) -> G
             return folded.but(payload=node.payload, follows_training=node.follows_training)
         channels = node.shape[-1:]
         ones = computed("Fill", [constant(channels, "int32"), constant(1.0)], channels)
-        return node.becomes("Linear", [node.inputs[0], ones], **_SCALE)
+        return node.becomes("Linear", [node.inputs[0], ones], **SCALE)
 
     return graph.rewrite(fold)
 

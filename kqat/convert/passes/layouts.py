@@ -5,36 +5,12 @@ second transpose on through the operators that do not mind the layout. When it m
 layer's first transpose, both vanish.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from kqat.ir.axes import channels_last_shape, to_first, to_last
 from kqat.ir.node import Alone, Graph, Node, computed, constant
-
-
-def with_channels_last(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
-    """Apply a function for channels-last tensors to `x`, of shape (batch, channels, ...).
-
-    The result has its channels first again.
-    """
-    return tf.transpose(function(tf.transpose(x, _to_last(x.shape.rank))), _to_first(x.shape.rank))
-
-
-def channels_last_shape(shape: Sequence[Any]) -> tuple[Any, ...]:
-    """Turn the shape (batch, channels, ...) into (batch, ..., channels)."""
-    return tuple(shape[axis] for axis in _to_last(len(shape)))
-
-
-def _to_last(rank: int) -> list[int]:
-    """The permutation that moves the channels from axis 1 to the end."""
-    return [0, *range(2, rank), 1]
-
-
-def _to_first(rank: int) -> list[int]:
-    """The permutation that moves the channels from the end to axis 1."""
-    return [0, rank - 1, *range(1, rank - 1)]
 
 
 def cancel_transposes(graph: Graph) -> Graph:
@@ -52,26 +28,26 @@ def _delay_transpose(node: Node, alone: Alone) -> Node | None:
         return None
     if node.op == "Transpose":
         order = node.inputs[1]
-        return data[0].inputs[0] if np.array_equal(order.payload, _to_last(rank)) else None
+        return data[0].inputs[0] if np.array_equal(order.payload, to_last(rank)) else None
     if not (node.record.pointwise or node.op in ("ConcatV2", "Pad", "Prelu")):
         return None
     operands = [_moved_operand(node, x) if x.inline else x.inputs[0] for x in node.inputs]
     if None in operands:
         return None
     inner = node.but(inputs=operands, shape=channels_last_shape(node.shape))
-    order = constant(_to_first(rank), "int32")
+    order = constant(to_first(rank), "int32")
     return Node("Transpose", [inner, order], node.shape, node.dtype, scope=node.scope)
 
 
 def _puts_first(node: Node) -> bool:
     """Whether the node is a transpose from channels last to channels first."""
     is_known = node.op == "Transpose" and node.inputs[1].op == "Const"
-    return is_known and np.array_equal(node.inputs[1].payload, _to_first(len(node.shape)))
+    return is_known and np.array_equal(node.inputs[1].payload, to_first(len(node.shape)))
 
 
 def _moved_operand(node: Node, x: Node) -> Any:
     """Convert a weight, an axis or paddings to channels last. None if that cannot be done."""
-    order = _to_last(len(node.shape))
+    order = to_last(len(node.shape))
     if node.op == "ConcatV2":
         is_axis = x is node.inputs[-1] and x.op == "Const"
         return constant(order.index(int(x.payload) % len(order)), x.dtype) if is_axis else None

@@ -30,7 +30,7 @@ _ERASING = 1e8
 _ALWAYS_MASK_FROM = {"SelectV2": 1e4, "AddV2": _ERASING, "Sub": _ERASING}
 _MOST_STEPS = 12  # operators between a mask and its reader, which bounds the recursion
 _REARRANGING = ("Reshape", "Squeeze", "ExpandDims", "Transpose")
-_PICKING = (*_REARRANGING, "StridedSlice", "Slice", "Tile", "BroadcastTo")
+PICKING = (*_REARRANGING, "StridedSlice", "Slice", "Tile", "BroadcastTo")
 
 
 class _Mask(NamedTuple):
@@ -240,7 +240,7 @@ def _only_operand(node: Node) -> Node | None:
     data = node.layer_inputs
     if node.inline or len(data) != 1:
         return None
-    if node.op in _PICKING:
+    if node.op in PICKING:
         return data[0] if data[0] is node.inputs[0] else None
     has_scalars = all(x.scalar is not None for x in node.inputs if x.inline)
     return data[0] if node.record.pointwise and has_scalars else None
@@ -256,7 +256,7 @@ def _is_free_of_weights(node: Node) -> bool:
 def _condition(node: Node) -> Node:
     """Restate a condition so that integer kernels can compute it. They lack equality of reals."""
     source = node
-    while source.op in _PICKING:
+    while source.op in PICKING:
         source = source.inputs[0]
     switch = _as_switch(node) if source.op in ("Equal", "NotEqual") else None
     return switch.where(1) if switch and sum(switch.values) == 1 else node

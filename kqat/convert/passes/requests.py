@@ -5,13 +5,13 @@ A request is an annotation or a rule that applies to a call of a layer. Its conf
 turns those into each node's quantizers.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from kqat.annotate import Annotated, QuantizeConfig, Rule, activation_quantizer
+from kqat.annotate import QuantizeConfig, activation_quantizer
 from kqat.core import compat
 from kqat.core.quantizers import ActivationQuantizer, CustomQuantizer
 from kqat.ir.node import Call, Scope
@@ -44,9 +44,6 @@ class Settings:
         return names_grid(self.output)
 
 
-ConfigReader = Callable[[Any, compat.Layer], Settings]  # reads a config for one layer
-
-
 class Request(NamedTuple):
     """A rule or an annotation that applies to one call of a layer.
 
@@ -63,30 +60,6 @@ class Request(NamedTuple):
     settings: Settings
     origin: Hashable
     title: str
-
-
-def find_request(
-    scopes: Sequence[Scope], rules: Sequence[Rule], read: ConfigReader
-) -> Request | None:
-    """Find the request that decides for a node with these scopes. None if none applies.
-
-    Annotations come first, from the innermost outward. The matching rules follow in their order.
-    """
-    for scope in scopes:
-        for depth in reversed(range(len(scope) - 1)):
-            wrapper = scope[depth].layer
-            is_annotation = isinstance(wrapper, (Annotated, compat.TfmotAnnotation))
-            if is_annotation and wrapper.quantize_config is not None:
-                layer, config = wrapper.layer, wrapper.quantize_config
-                title = f"The {type(config).__name__} of layer '{layer.name}'"
-                return Request(scope[depth + 1], layer, read(config, layer), id(wrapper), title)
-    for index, rule in enumerate(rules):
-        for scope in scopes:
-            for depth, call in enumerate(scope):
-                if rule.matches(path_of(scope[: depth + 1])):
-                    settings = read(rule.config, call.layer)
-                    return Request(call, call.layer, settings, index, rule.title)
-    return None
 
 
 def path_of(scope: Scope) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ imported from their modules.
     calling.py        What a layer can learn about the call that it is in.
     states.py         The states of stateful recurrent layers.
     subclassing.py    Gives a functional model the user's model class.
-    tracing.py        Traces and freezes TensorFlow graphs.
+    tracing.py        Traces, reads and freezes TensorFlow graphs.
     training.py       Optimizers, metrics and batch normalization during training.
     wrappers.py       Temporarily replaces a layer's methods, and bypasses tfmot's wrappers.
 
@@ -36,10 +36,7 @@ from kqat.core.compat.building import (
     unbuilt_copy,
 )
 from kqat.core.compat.calling import (
-    custom_gradients,
-    custom_result_count,
     evaluating,
-    has_custom_gradient,
     holding,
     in_quantized_model,
     is_evaluating,
@@ -106,9 +103,6 @@ from kqat.core.compat.tracing import (
     frozen_function,
     functions_inlined,
     in_full_precision,
-    inlined_call,
-    resource_value,
-    same_operator,
     with_autograph,
 )
 from kqat.core.compat.variables import (

@@ -2,12 +2,11 @@
 
 Keras passes a layer only a `training` flag. kqat's layers also need to know whether they are being
 evaluated, differentiated, exported, or traced only for shapes. The first functions here answer
-that. The later ones read and write the notes that Keras keeps on tensors (logits and masks), and
-find the gradient function of a `tf.custom_gradient` for `convert/capture/`.
+that. The later ones read and write the notes that Keras keeps on tensors (logits and masks).
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -16,7 +15,6 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from tensorflow.python.eager import record
-from tensorflow.python.framework import ops
 from tensorflow.python.saved_model import save_context
 
 from kqat.core.compat.kerases import Keras
@@ -158,39 +156,3 @@ def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
 def is_metric_result(value: Any) -> bool:
     """Tell whether this value came from calling one of tf_keras's metrics."""
     return hasattr(value, "_metric_obj")
-
-
-def has_custom_gradient(op: tf.Operation) -> bool:
-    """Tell whether `op` ends a `tf.custom_gradient` function whose gradient must be kept.
-
-    TensorFlow's own uses, which only compute the true gradient in another way, do not count.
-    """
-    if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
-        return False
-    author = inspect.getclosurevars(_tape_gradient(op)).nonlocals["grad_fn"]
-    # Those of `tf.nn.silu` and `tf.recompute_grad` are the true gradient, with less memory.
-    module = author.__module__ if inspect.isfunction(author) else ""
-    is_true = module.endswith(("ops.nn_impl", "ops.math_ops")) or "recompute_grad" in repr(author)
-    return not (is_true and module.startswith("tensorflow."))
-
-
-def custom_result_count(op: tf.Operation) -> int:
-    """Return how many inputs of a custom gradient's `op` are results. Arguments follow."""
-    return inspect.getclosurevars(_tape_gradient(op)).nonlocals["flat_result_len"]
-
-
-def custom_gradients(op: tf.Operation, upstream: Sequence[tf.Tensor]) -> list[tf.Tensor | None]:
-    """Run the gradient function of the `tf.custom_gradient` that ends in `op`.
-
-    Args:
-        op: An operator for which `has_custom_gradient` holds.
-        upstream: The gradient of each of the function's results.
-
-    Returns:
-        A gradient, or None, for each of the function's arguments and variables.
-    """
-    return _tape_gradient(op)(*upstream)[len(upstream) :]
-
-
-def _tape_gradient(op: tf.Operation) -> Callable[..., list[tf.Tensor | None]]:
-    return inspect.getclosurevars(ops.get_gradient_function(op)).nonlocals["tape_grad_fn"]

@@ -21,7 +21,9 @@ def layer_tree(layer: Layer) -> list[Layer]:
     Keras 3's bare operations, such as `x + y` in a functional model, are included. Use `layers_in`
     where weights or a dtype policy are needed.
     """
-    layers = layers_in(layer) or [layer]
+    if not is_layer(layer):
+        return [layer]
+    layers = list(layer._flatten_layers())
     graphs = [graph for graph in layers if isinstance(graph, keras.Function)]
     operations = [operation for graph in graphs for operation in graph.operations]
     return list({id(inner): inner for inner in layers + operations}.values())
@@ -29,7 +31,7 @@ def layer_tree(layer: Layer) -> list[Layer]:
 
 def layers_in(layer: Layer) -> list[Layer]:
     """Return the layer and every layer inside it, as `layer_tree` does, but no bare operation."""
-    return list(layer._flatten_layers()) if is_layer(layer) else []
+    return [inner for inner in layer_tree(layer) if is_layer(inner)]
 
 
 def children(layer: Layer) -> list[Layer]:
@@ -80,7 +82,7 @@ def describe_weights(model: Model | None) -> Iterator[WeightInfo]:
     if model is None or not is_layer(model):
         return
     trained = {id(variable) for variable in model.trainable_weights}
-    for layer in layers_in(model):
+    for layer in model._flatten_layers():
         if is_keras3(keras_of(layer)):
             learnable, fixed = layer._trainable_variables, layer._non_trainable_variables
             regularizers = {id(v): v.regularizer for v in learnable}

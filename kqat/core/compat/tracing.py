@@ -4,6 +4,7 @@
 in float. The last three change a setting of the whole process, under a lock, and restore it.
 """
 
+import inspect
 import logging
 import sys
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import ops
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 
@@ -87,6 +89,43 @@ def same_operator(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tens
     attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
     dtypes, graph = [y.dtype for y in op.outputs], tf.compat.v1.get_default_graph()
     return list(graph.create_op(op.type, list(inputs), dtypes, attrs=attrs).outputs)
+
+
+def has_custom_gradient(op: tf.Operation) -> bool:
+    """Tell whether `op` ends a `tf.custom_gradient` function whose gradient must be kept.
+
+    TensorFlow's own uses, which only compute the true gradient in another way, do not count.
+    """
+    if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
+        return False
+    author = inspect.getclosurevars(_tape_gradient(op)).nonlocals["grad_fn"]
+    # Those of `tf.nn.silu` and `tf.recompute_grad` are the true gradient, with less memory.
+    module = author.__module__ if inspect.isfunction(author) else ""
+    is_true = module.endswith(("ops.nn_impl", "ops.math_ops")) or "recompute_grad" in repr(author)
+    return not (is_true and module.startswith("tensorflow."))
+
+
+def custom_result_count(op: tf.Operation) -> int:
+    """Return how many inputs of a custom gradient's `op` are results. Arguments follow."""
+    return inspect.getclosurevars(_tape_gradient(op)).nonlocals["flat_result_len"]
+
+
+def custom_gradients(op: tf.Operation, upstream: Sequence[tf.Tensor]) -> list[tf.Tensor | None]:
+    """Run the gradient function of the `tf.custom_gradient` that ends in `op`.
+
+    Args:
+        op: An operator for which `has_custom_gradient` holds.
+        upstream: The gradient of each of the function's results.
+
+    Returns:
+        A gradient, or None, for each of the function's arguments and variables.
+    """
+    gradients = _tape_gradient(op)(*upstream)[len(upstream) :]
+    return [g if g is None else tf.convert_to_tensor(g) for g in gradients]
+
+
+def _tape_gradient(op: tf.Operation) -> Callable[..., list[tf.Tensor | None]]:
+    return inspect.getclosurevars(ops.get_gradient_function(op)).nonlocals["tape_grad_fn"]
 
 
 @contextmanager

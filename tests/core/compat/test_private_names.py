@@ -11,6 +11,7 @@ import tf_keras
 from support import chain
 
 import kqat
+from kqat.core.compat import tracing
 
 pytestmark = pytest.mark.quick
 
@@ -138,5 +139,5 @@ def test_tf_keras_still_keeps_regularizers_where_kqat_finds_them():
 def test_tensorflow_still_marks_a_custom_gradient_as_kqat_expects():
     function = tf.function(tf.custom_gradient(lambda x: ((x * 2, x), lambda a, b: a - b)))
     graph = function.get_concrete_function(tf.TensorSpec([1])).graph
-    (op,) = filter(kqat.core.compat.has_custom_gradient, graph.get_operations())
-    assert kqat.core.compat.custom_result_count(op) == 2
+    (op,) = filter(tracing.has_custom_gradient, graph.get_operations())
+    assert tracing.custom_result_count(op) == 2
