@@ -18,7 +18,7 @@ pytestmark = pytest.mark.quick
 PACKAGE = Path(kqat.__file__).parent
 PRIVATE = re.compile(r"_[a-z]\w*|__internal__")
 PRIVATE_MODULE = re.compile(r"(tensorflow\w*\.python|(tf_)?keras\.src)\b")
-OF_NAMED_TUPLES = {"_replace", "_fields"}
+OF_NAMED_TUPLES = {"_replace", "_fields", "_asdict"}
 
 
 def private_names(path):
