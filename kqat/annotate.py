@@ -17,8 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.core.quantizers import ActivationQuantizer, WeightQuantizer
 from kqat.scheme import Scheme
 

@@ -11,12 +11,11 @@ from typing import Any
 
 from kqat.analysis.scoring import score
 from kqat.api.export import export
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.compat.training import loss_totals, next_learning_rate
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
-from kqat.formats.litert.running.runtime import TFLiteModel
-from kqat.layers.replay import Replay
+from kqat.formats.litert.running.interpreter import TFLiteModel
+from kqat.layers import Replay
 
 __all__ = ["Monitor", "TFLiteMetrics"]
 

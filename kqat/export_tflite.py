@@ -7,14 +7,14 @@ file with `formats/litert/`, and run it once to see that it works.
 from pathlib import Path
 from typing import Any
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.core.targets import LITERT, MICRO, TARGETS, Target
 from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.litert.firmware.c_array import c_source
 from kqat.formats.litert.firmware.self_test import input_codes
 from kqat.formats.litert.smoke_tests import check_runs, check_runs_on_micro
 from kqat.formats.litert.writing import BuiltFile, build_file
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 
 _FOR_FIRMWARE = (
     "Quantize with target='micro', which picks forms that run there, and change any layer that it "

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 
 
 @dataclass(frozen=True)

@@ -182,16 +182,17 @@ def signature(name):
     return f"{name}{inspect.Signature(bare)}"
 
 
+MODULES = {"applications", "callbacks", "ir", "layers", "scheme", "training"}
+CALLS = sorted(set(kqat.__all__) - MODULES - {"KqatError", "AccuracyWarning"})
+
+
 def test_the_reference_has_every_signature():
-    modules = {"applications", "callbacks", "layers", "KqatError", "AccuracyWarning"}
-    names = [*set(kqat.__all__) - modules, *(f"callbacks.{n}" for n in kqat.callbacks.__all__)]
+    names = [*CALLS, *(f"callbacks.{n}" for n in kqat.callbacks.__all__)]
     assert [s for s in map(signature, names) if f"`{s}`" not in text("docs/api.md")] == []
 
 
 PUBLIC = [
-    *sorted(
-        set(kqat.__all__) - {"applications", "callbacks", "layers", "KqatError", "AccuracyWarning"}
-    ),
+    *CALLS,
     *(f"callbacks.{name}" for name in kqat.callbacks.__all__),
     *(f"applications.{name}" for name in kqat.applications.__all__),
     *("layers.ConvBnAct", "layers.DenseBnAct", "scheme.Scheme", "training.fit"),

@@ -12,8 +12,7 @@ from kqat.analysis.error_attribution import BLAME_VALUES, CLIPPING, WEIGHTS, Lay
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.judging.figures import Figures
 from kqat.analysis.sensitivity import Probe
-from kqat.core import pages
-from kqat.core.files import PathLike
+from kqat.core import PathLike, pages
 from kqat.core.tables import printable, table
 
 _LISTED = 8  # how many of the costliest layers the table shows

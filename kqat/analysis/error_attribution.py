@@ -18,10 +18,8 @@ from kqat.analysis.judging.figures import LEAST_DECIBELS
 from kqat.analysis.sensitivity import CallGradients, ErrorShare, Probe
 from kqat.core.numerics.grid import NARROW, WIDE, Grid
 from kqat.core.targets import LITERT
-from kqat.ir.ops import Placement
-from kqat.layers.base import Mode
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import Key, LayerCall, Replay
+from kqat.ir import Placement
+from kqat.layers import Key, LayerCall, Mode, QuantizedLinear, Replay
 
 # The causes of error, in the words of the report.
 WEIGHTS, ROUNDING, CLIPPING = "rounded weights", "rounded output", "clipped output"

@@ -10,14 +10,11 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.core.numerics.grid import Grid, fake_quant, no_grid
-from kqat.ir.ops import Placement
+from kqat.ir import Placement
+from kqat.layers import LayerCall, Mode, QuantizedLinear, QuantizedOperator, Replay, Signal
 from kqat.layers.activation_grid import biased_and_clamped
-from kqat.layers.base import Mode, Signal
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.operator import QuantizedOperator
-from kqat.layers.replay import LayerCall, Replay
 
 _Sample = tuple[list[Signal], list[Signal]]  # what a call read and gave, on made-up inputs
 

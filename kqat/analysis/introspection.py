@@ -11,12 +11,17 @@ import numpy as np
 from kqat.core import compat
 from kqat.core.numerics.grid import Clamp, Grid, to_codes, zero_point
 from kqat.core.tables import Text, table
-from kqat.layers.base import Mode, Signal
+from kqat.layers import (
+    IntegerWeights,
+    LayerCall,
+    Mode,
+    QuantizedLinear,
+    QuantizedOperator,
+    Replay,
+    Signal,
+    constant_format,
+)
 from kqat.layers.kept import KeptLayer
-from kqat.layers.kernel_quantizer import IntegerWeights
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.operator import QuantizedOperator, constant_format
-from kqat.layers.replay import LayerCall, Replay
 
 _CLAMP_NAMES: dict[Clamp, str] = {(0, None): "ReLU", (0, 6): "ReLU6"}
 

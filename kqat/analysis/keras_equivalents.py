@@ -10,8 +10,7 @@ import numpy as np
 
 from kqat.core import compat
 from kqat.core.numerics.grid import Clamp
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.site import Site
+from kqat.layers import QuantizedLinear, Site
 
 _MERGES = {
     "AddV2": "Add",

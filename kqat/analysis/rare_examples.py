@@ -17,7 +17,7 @@ import numpy as np
 from kqat.analysis.judging.columns import FEW_COLUMNS
 from kqat.core.data.feeding import BATCH_SIZE
 from kqat.core.data.sampling import Batch, Sample
-from kqat.layers.replay import Replay, Visit
+from kqat.layers import Replay, Visit
 
 # Each column of a tensor is watched if it and an example have at most this many values.
 _SMALL, _MOST_COLUMNS = 2**13, 256

@@ -12,12 +12,10 @@ import tensorflow as tf
 
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.sensitivity import Probe
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch
-from kqat.core.errors import KqatError
-from kqat.layers.base import Mode
-from kqat.layers.layer_calls import is_flat_quantized
+from kqat.layers import Mode, is_flat_quantized
 
 _ENOUGH = 32  # examples to tell whether two models differ in more than rounding
 

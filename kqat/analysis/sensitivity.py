@@ -26,8 +26,7 @@ from kqat.analysis.rare_examples import RareExampleFinder
 from kqat.core.data.sampling import Batch, Sample
 from kqat.core.numerics.grid import no_grid
 from kqat.core.numerics.xla import reals
-from kqat.layers.base import Mode, Signal
-from kqat.layers.replay import Key, LayerCall, Replay, Visit
+from kqat.layers import Key, LayerCall, Mode, Replay, Signal, Visit
 
 # Limits on a batch, for memory: the values of all its tensors in a backward pass, the values of
 # its largest tensor in a forward pass, and its examples in either.

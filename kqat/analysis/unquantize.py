@@ -15,16 +15,18 @@ from kqat.analysis import keras_equivalents
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.numerics.grid import NO_CLAMP
-from kqat.ir.names import Names
-from kqat.ir.program import Instruction, Program
-from kqat.layers.base import QuantizedLayer
-from kqat.layers.float_operator import FloatOperator
-from kqat.layers.float_recurrence import FloatRecurrence
+from kqat.ir import Instruction, Names, Program
+from kqat.layers import (
+    FloatOperator,
+    FloatRecurrence,
+    LayerCall,
+    QuantizedLayer,
+    QuantizedLinear,
+    Replay,
+    Site,
+)
 from kqat.layers.kept import KeptLayer, call_from_template
-from kqat.layers.linear import QuantizedLinear
 from kqat.layers.loop_wiring import InnerCall
-from kqat.layers.replay import LayerCall, Replay
-from kqat.layers.site import Site
 from kqat.layers.versioned import Weights, name_variables
 
 

@@ -7,8 +7,7 @@ quantization changes its outputs.
 import numpy as np
 
 from kqat.core import compat
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import Replay
+from kqat.layers import QuantizedLinear, Replay
 
 # With no training, a network of a few kernels hardly varies with its input. A deep one may
 # give next to nothing at all, until its normalization has statistics.

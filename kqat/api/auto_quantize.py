@@ -9,11 +9,10 @@ from typing import Any
 
 from kqat.analysis.untrained import SHALLOW, untrained_depth
 from kqat.annotate import Rule
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.core.targets import LITERT
 from kqat.formats.trial_export import check_exportable
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 from kqat.search.candidates import Search, check_answers_kept
 from kqat.search.converter import Converter
 from kqat.search.examples import Examples

@@ -12,14 +12,11 @@ from kqat.analysis.comparison import Comparison, explain_answers
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.reference import Reference, check_is_reference
 from kqat.analysis.sensitivity import Probe
-from kqat.core import compat
+from kqat.core import KqatError, PathLike, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Sample
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike
 from kqat.formats.backends import backend_for
-from kqat.layers.base import Mode
-from kqat.layers.replay import Replay
+from kqat.layers import Mode, Replay
 
 _SAMPLE_SIZE = 256  # the examples that are kept, to find the layers that cost most
 _DATA = "The data"  # how errors name the argument

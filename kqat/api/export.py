@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from kqat.core import compat
+from kqat.core import KqatError, PathLike, atomic_path, compat
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike, atomic_path
 from kqat.core.targets import LITERT, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS, Target, find_target
 from kqat.export_tflite import build_for_c, c_bytes, tflite_bytes
 from kqat.formats.backends import onnx_bytes
 from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
 from kqat.formats.graphdef import pb_bytes
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 
 C_SUFFIXES = (".h", ".cc")
 SUFFIXES = (".tflite", ONNX_SUFFIX, ".pb", *C_SUFFIXES)

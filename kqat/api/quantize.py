@@ -11,7 +11,7 @@ from kqat.analysis.untrained import SHALLOW, untrained_depth
 from kqat.annotate import Rule
 from kqat.core import compat
 from kqat.formats.trial_export import check_exportable
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 from kqat.search import int8_check
 from kqat.search.candidates import Search, check_answers_kept
 from kqat.search.converter import Converter

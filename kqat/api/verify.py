@@ -6,13 +6,12 @@ The work is done in `kqat.formats`, by the back end that reads the file's format
 from collections.abc import Sequence
 from typing import Any
 
-from kqat.core import compat
-from kqat.core.files import PathLike
+from kqat.core import PathLike, compat
 from kqat.formats.backends import backend_for
 from kqat.formats.deployed.inspection import Inspection
 from kqat.formats.verification.report import Report
 from kqat.formats.verification.verifier import verify_file
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 
 
 def verify(

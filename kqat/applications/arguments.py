@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike, expanded
+from kqat.core import KqatError, PathLike, expanded
 
 ImageShape = Sequence[int | None]
 

@@ -9,8 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from kqat.applications.arguments import ImageShape, check_arguments, load_keras_weights
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike
+from kqat.core import KqatError, PathLike
 
 
 def LeNet5(

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from kqat.applications.arguments import ImageShape, check_arguments, load_keras_weights
 from kqat.applications.timm_weights import download_resnet50, load_timm_weights
-from kqat.core.files import PathLike, expanded
+from kqat.core import PathLike, expanded
 
 # For each stage, the channels of its 3x3 convolutions and its number of blocks.
 _STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))

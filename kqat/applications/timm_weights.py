@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 
 RESNET50_REPOSITORY = "timm/resnet50.a1_in1k"
 

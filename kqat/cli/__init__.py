@@ -17,7 +17,7 @@ from contextlib import nullcontext, redirect_stdout
 
 from kqat.cli.arguments import make_parser
 from kqat.cli.process import interruptible, quiet_libraries
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 
 __all__ = ["main"]
 

@@ -15,7 +15,7 @@ from types import NoneType
 from typing import Any, NoReturn, get_args
 
 from kqat.cli.recipes import RECIPES
-from kqat.core.files import expanded
+from kqat.core import expanded
 from kqat.core.targets import TARGETS
 from kqat.training.settings import SAMPLE, Settings, flag
 

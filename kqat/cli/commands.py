@@ -15,8 +15,7 @@ from kqat.cli import arguments, process, unlabelled_data
 from kqat.cli.labelled_data import labelled_images
 from kqat.cli.outputs import Outcome, check_outputs
 from kqat.cli.quantize import quantize
-from kqat.core.errors import KqatError
-from kqat.core.files import is_same_file
+from kqat.core import KqatError, is_same_file
 from kqat.formats.backends import open_file
 from kqat.training import evaluation, run_folder
 from kqat.training import run as training_run

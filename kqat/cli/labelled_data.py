@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from kqat.cli.arguments import given_settings
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training import pixel_scale
 from kqat.training.pipeline import plain_batches
 from kqat.training.preprocessing import Preprocessing, Shape

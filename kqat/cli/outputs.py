@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kqat.api.export import C_SUFFIXES
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike, is_same_file
+from kqat.core import KqatError, PathLike, is_same_file
 
 # No command reads such files from a folder of inputs, so they may be replaced inside one.
 _RESULTS = (".tflite", ".onnx", ".html", *C_SUFFIXES)

@@ -18,8 +18,7 @@ import kqat
 from kqat.api.export import C_SUFFIXES
 from kqat.cli import arguments, scale_check, unlabelled_data
 from kqat.cli.outputs import Outcome, check_outputs
-from kqat.core.errors import KqatError
-from kqat.core.files import atomic_path
+from kqat.core import KqatError, atomic_path
 from kqat.core.targets import MICRO, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS
 from kqat.formats.backends import is_onnx
 from kqat.formats.deployed.inspection import Inspection

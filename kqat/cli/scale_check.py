@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.training import pixel_scale, statistics
 
 # Bounds on `Comparison.misfit`. A poor fit counts only if another usual scale fits closely.

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
 from kqat.training import pixel_scale
 from kqat.training.data import folders, image_files, numpy_files, splits
 from kqat.training.preprocessing import Preprocessing, input_shape_of

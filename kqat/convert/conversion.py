@@ -27,7 +27,7 @@ from kqat.convert.passes.masks import is_penalty
 from kqat.convert.passes.overrides import Overrides
 from kqat.convert.passes.support import check_supported
 from kqat.core import compat
-from kqat.ir.node import Graph, Node
+from kqat.ir import Graph, Node
 from kqat.layers.quantized_model import CLASSES
 
 Variables = dict[int, compat.Variable]  # by the id of a float variable or metric, its copy

@@ -13,14 +13,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
-from kqat.ir.node import dtype_name
-from kqat.layers.base import Mode, Signal
-from kqat.layers.layer_calls import is_flat_quantized
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import LayerCall, Replay, check_finite
+from kqat.ir import dtype_name
+from kqat.layers import (
+    LayerCall,
+    Mode,
+    QuantizedLinear,
+    Replay,
+    Signal,
+    check_finite,
+    is_flat_quantized,
+)
 
 _DATA = "The calibration data"
 

@@ -14,3 +14,8 @@
 
 `import kqat` and `kqat --help` must not load TensorFlow, so this file imports nothing.
 """
+
+# What other packages use.
+# ruff: noqa: F401
+from kqat.core.errors import AccuracyWarning, KqatError, NoIntegerForm
+from kqat.core.files import PathLike, atomic_path, expanded, is_same_file

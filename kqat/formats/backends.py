@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kqat.analysis.judging.output_parts import Layout
-from kqat.core.files import PathLike
+from kqat.core import PathLike
 from kqat.core.targets import ONNX_SUFFIX, Target
 from kqat.formats.deployed.inspection import Inspection
 from kqat.formats.deployed.lowering import ExportSpec
@@ -18,10 +18,10 @@ from kqat.formats.deployed.running import FileModel
 from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.inspection import inspection
 from kqat.formats.litert.output_layouts import file_layouts
-from kqat.formats.litert.running.runtime import TFLiteModel
+from kqat.formats.litert.running.interpreter import TFLiteModel
 from kqat.formats.litert.verification import subject
 from kqat.formats.verification.verifier import FileUnderTest
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 
 
 class Backend(NamedTuple):

@@ -11,12 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from kqat.analysis.freezing import deployed_function
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
-from kqat.ir.names import Names
-from kqat.ir.node import post_order
-from kqat.layers.replay import Replay
+from kqat.ir import Names, post_order
+from kqat.layers import Replay
 
 GraphDef: Any = tf.compat.v1.GraphDef
 

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch
-from kqat.core.errors import KqatError
 from kqat.core.targets import Target
 from kqat.formats.backends import onnx_bytes
 from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
@@ -21,9 +20,8 @@ from kqat.formats.litert.lowerings.builder import FloatLayerTest
 from kqat.formats.litert.lowerings.float_layers import Unconvertible, convert_float_layer
 from kqat.formats.litert.smoke_tests import check_float_layers
 from kqat.formats.litert.writing import build_file
-from kqat.ir.ops import op_named
-from kqat.layers.base import Mode, Signal
-from kqat.layers.replay import LayerCall, Replay
+from kqat.ir import op_named
+from kqat.layers import LayerCall, Mode, Replay, Signal
 from kqat.tuning.calibration import set_ranges
 
 # A smoke test takes long. A float layer needs none if it has only these TensorFlow operators and

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.core.numerics.deviation import bound_factors, inverse_deviation
 from kqat.core.numerics.grid import clamped
 from kqat.core.numerics.recurrence import as_clips, dropout_factors, dropped

@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.ir.ops import op_named
 
 

@@ -28,29 +28,23 @@ Whole models:
     layer_calls, replay: A model as a list of calls that can be run one at a time.
 """
 
+# What other packages use.
+# ruff: noqa: F401
+
 from kqat.layers.activation_grid import ActivationGrid
+from kqat.layers.base import Mode, QuantizedLayer, Signal
 from kqat.layers.blocks import ConvBnAct, DenseBnAct
 from kqat.layers.decided_input import DecidedInput
 from kqat.layers.float_operator import FloatOperator
 from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.layers.kept import FloatLayer, QuantizedPart, TrainingOnly
+from kqat.layers.kernel_quantizer import IntegerWeights
+from kqat.layers.layer_calls import is_flat_quantized
 from kqat.layers.linear import QuantizedLinear
-from kqat.layers.operator import QuantizedOperator
+from kqat.layers.operator import QuantizedOperator, constant_format
 from kqat.layers.passthrough import Passthrough
 from kqat.layers.recurrence import Recurrence
+from kqat.layers.replay import Key, LayerCall, Replay, Visit, check_finite
+from kqat.layers.site import Site
 
-__all__ = [
-    "ActivationGrid",
-    "ConvBnAct",
-    "DecidedInput",
-    "DenseBnAct",
-    "FloatLayer",
-    "FloatOperator",
-    "FloatRecurrence",
-    "Passthrough",
-    "QuantizedLinear",
-    "QuantizedOperator",
-    "QuantizedPart",
-    "Recurrence",
-    "TrainingOnly",
-]
+__all__ = ["ConvBnAct", "DenseBnAct", "FloatOperator"]  # the names that the manual shows

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.core.numerics import grid as grids
 from kqat.core.numerics.activations import activate
 from kqat.core.numerics.batch_norm import LiveNorm

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.core.numerics.grid import Grid, no_grid
 from kqat.layers.resetting import ResetsStates
 from kqat.layers.site import Site

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 
 keras = tf.keras
 

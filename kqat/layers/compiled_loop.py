@@ -17,7 +17,7 @@ from kqat.core.numerics.grid import Grid, clamped
 from kqat.core.numerics.linear import Linear
 from kqat.core.numerics.recurrence import as_rows, by_time, snap_in_loop
 from kqat.core.numerics.xla import Tensors, reals, run_traced, with_gradient, xla_available
-from kqat.ir.program import apply
+from kqat.ir import apply
 from kqat.layers.linear_weights import BIAS
 from kqat.layers.site import Site
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics.grid import Grid, snap
-from kqat.ir.program import apply
+from kqat.ir import apply
 from kqat.layers.activation_grid import ActivationGrid, apply_epilogue
 from kqat.layers.base import Mode, Signal
 from kqat.layers.operator import QuantizedOperator

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from kqat.core.numerics.linear import Linear
-from kqat.ir.program import apply
+from kqat.ir import apply
 from kqat.layers.base import QuantizedLayer
 from kqat.layers.passthrough import report_to_keras
 

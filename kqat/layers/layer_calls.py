@@ -12,11 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
-from kqat.ir.names import Names
-from kqat.ir.ops import Op
+from kqat.ir import Names, Op
 from kqat.layers import FloatOperator, FloatRecurrence, QuantizedPart, Recurrence
 from kqat.layers.activation_grid import ActivationGrid, apply_epilogue
 from kqat.layers.base import Mode, QuantizedLayer, Signal, values_of

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.core.numerics.recurrence import as_clips
 from kqat.core.numerics.xla import Tensors
 from kqat.layers.base import QuantizedLayer

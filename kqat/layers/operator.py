@@ -16,8 +16,7 @@ from kqat.core.numerics.grid import Flag, Grid, choose, fake_quant, no_grid, str
 from kqat.core.numerics.row_scales import RowScaled, round_rows
 from kqat.core.numerics.xla import run_pointwise
 from kqat.core.tensor_format import TensorFormat
-from kqat.ir.ops import Placement
-from kqat.ir.program import apply
+from kqat.ir import Placement, apply
 from kqat.layers.activation_grid import Epilogue, apply_epilogue
 from kqat.layers.base import Mode, QuantizedLayer, Signal
 from kqat.layers.site import Site

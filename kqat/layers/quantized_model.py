@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
 from kqat.layers.range_tracking import RangeFollower
 from kqat.layers.recurrence import Recurrence
 from kqat.layers.versioned import Untracked

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import no_grid
-from kqat.ir.node import post_order
+from kqat.ir import post_order
 from kqat.layers import ActivationGrid, DecidedInput, FloatLayer, Recurrence
 from kqat.layers.base import Mode, Signal
 from kqat.layers.layer_calls import CallGraph, Key, LayerCall, is_quantized

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from kqat.core import KqatError
 from kqat.core.compat.states import connected_layers
-from kqat.core.errors import KqatError
 
 
 class ResetsStates:

@@ -11,8 +11,7 @@ from typing import Any
 from kqat.core import compat
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
 from kqat.core.tensor_format import TensorFormat
-from kqat.ir.ops import Op, Placement, op_named
-from kqat.ir.program import Program
+from kqat.ir import Op, Placement, Program, op_named
 
 _SAVED_FORMAT_FIELDS = ("bits", "symmetric", "narrow")  # an activation has no others
 

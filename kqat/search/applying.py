@@ -14,8 +14,8 @@ from kqat.convert.passes.choices import INT16
 from kqat.convert.passes.equalizers import equalizer, split_activation, storable
 from kqat.convert.passes.overrides import Override
 from kqat.core import compat
-from kqat.ir.node import Node
-from kqat.layers.replay import Key
+from kqat.ir import Node
+from kqat.layers import Key
 from kqat.search.dataflow import Dataflow, Link
 from kqat.search.planning import Plan
 from kqat.search.weight_formats import WeightFormats

@@ -15,10 +15,10 @@ from kqat.analysis import error_attribution
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.sensitivity import Probe
 from kqat.convert.conversion import Conversion
+from kqat.core import AccuracyWarning, KqatError
 from kqat.core.data.sampling import Sample
-from kqat.core.errors import AccuracyWarning, KqatError
 from kqat.core.numerics.grid import NARROW
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 from kqat.search.converter import Converter
 from kqat.search.dataflow import Dataflow
 from kqat.search.examples import SAMPLE_SIZE, Examples

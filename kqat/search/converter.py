@@ -16,8 +16,7 @@ from kqat.convert.own_steps.model import carry_over
 from kqat.convert.own_steps.overrides import OwnSteps
 from kqat.convert.passes.choices import Annotator
 from kqat.convert.passes.overrides import Override
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.core.targets import find_target
 from kqat.scheme import Scheme
 from kqat.search.float_advice import convert_with_advice

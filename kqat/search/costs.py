@@ -10,9 +10,7 @@ import numpy as np
 
 from kqat.core.cost_model import CostModel, Times
 from kqat.core.numerics.weights import has_short_sums
-from kqat.layers.base import Signal
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import LayerCall
+from kqat.layers import LayerCall, QuantizedLinear, Signal
 
 # The kind of work in a `CostModel` that each operator counts as. All the rest are "other".
 _KINDS = {

@@ -12,10 +12,8 @@ import numpy as np
 from kqat.convert.conversion import Conversion
 from kqat.core.numerics.grid import NARROW, NO_CLAMP
 from kqat.core.targets import Target
-from kqat.ir.node import Node
-from kqat.ir.ops import Placement
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import Key, LayerCall, Replay
+from kqat.ir import Node, Placement
+from kqat.layers import Key, LayerCall, QuantizedLinear, Replay
 from kqat.tuning.kernel_edits import can_scale_inputs, can_scale_outputs
 
 # A factor on each channel passes through the first operators whatever their options, and through

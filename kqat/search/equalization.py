@@ -17,9 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from kqat.layers.base import Mode
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import Key, LayerCall
+from kqat.layers import Key, LayerCall, Mode, QuantizedLinear
 from kqat.search.dataflow import Link
 from kqat.search.measuring import ChannelValues, Measurements
 from kqat.search.weight_formats import WeightFormats

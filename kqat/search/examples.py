@@ -14,13 +14,11 @@ import tensorflow as tf
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.rare_examples import RareExampleFinder
 from kqat.analysis.sensitivity import Probe
+from kqat.core import KqatError
 from kqat.core.data import feeding
 from kqat.core.data.endless import fingerprints
 from kqat.core.data.sampling import Batch, Sample
-from kqat.core.errors import KqatError
-from kqat.layers.base import Mode
-from kqat.layers.decided_input import DecidedInput
-from kqat.layers.replay import Replay
+from kqat.layers import DecidedInput, Mode, Replay
 from kqat.tuning.progress import Progress
 
 SAMPLE_SIZE = 512  # the most examples that the search measures on

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from kqat.annotate import Rule
 from kqat.convert.conversion import Conversion
-from kqat.core.errors import KqatError, NoIntegerForm
+from kqat.core import KqatError, NoIntegerForm
 from kqat.core.targets import Target
 from kqat.formats.trial_export import tflite_obstacle
 

@@ -20,12 +20,10 @@ from kqat.analysis.rare_examples import RareExampleFinder
 from kqat.analysis.sensitivity import Probe
 from kqat.analysis.untrained import DEEP, SHALLOW
 from kqat.convert.conversion import Conversion
-from kqat.core import compat
+from kqat.core import AccuracyWarning, compat
 from kqat.core.data.sampling import Sample
-from kqat.core.errors import AccuracyWarning
 from kqat.core.tables import printable
-from kqat.layers.base import Mode
-from kqat.layers.replay import Replay
+from kqat.layers import Mode, Replay
 from kqat.search.candidates import Candidate
 from kqat.search.converter import Converter
 from kqat.search.dataflow import Dataflow

@@ -15,9 +15,7 @@ from kqat.analysis.judging.columns import FEW_COLUMNS
 from kqat.analysis.judging.figures import LEAST_DECIBELS
 from kqat.core.data.sampling import Batch
 from kqat.core.numerics.grid import NARROW, NO_CLAMP, WIDE
-from kqat.layers.base import Mode, Signal
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import LayerCall
+from kqat.layers import LayerCall, Mode, QuantizedLinear, Signal
 from kqat.search.dataflow import Dataflow, Link
 from kqat.search.planning import Plan
 

@@ -11,9 +11,8 @@ from typing import Any
 
 from kqat.analysis.judging.answers import Answers
 from kqat.convert.conversion import Conversion
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data.sampling import Batch
-from kqat.core.errors import KqatError
 from kqat.core.targets import LITERT, MICRO, MICRO_COMPRESSED, TARGETS, Target
 from kqat.core.tensor_format import TensorFormat
 from kqat.formats.trial_export import trial_file

@@ -13,12 +13,11 @@ import tensorflow as tf
 
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.sensitivity import ErrorShare, Probe
+from kqat.core import KqatError
 from kqat.core.data.sampling import Batch
-from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import NARROW
-from kqat.ir.ops import Placement
-from kqat.layers.base import Mode
-from kqat.layers.replay import Key, LayerCall
+from kqat.ir import Placement
+from kqat.layers import Key, LayerCall, Mode
 from kqat.search.dataflow import Dataflow, Link
 from kqat.search.examples import Examples
 from kqat.tuning.progress import Progress

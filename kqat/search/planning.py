@@ -20,8 +20,7 @@ from kqat.analysis.judging.figures import LEAST_DECIBELS
 from kqat.convert.passes.equalizers import LINEAR_FROM
 from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.integer_program import IntegerProgram
-from kqat.layers.base import Mode
-from kqat.layers.replay import Key, LayerCall
+from kqat.layers import Key, LayerCall, Mode
 from kqat.search import costs
 from kqat.search.dataflow import Link
 from kqat.search.equalization import Equalization, FactorSearch

@@ -17,9 +17,8 @@ from kqat.convert.conversion import Conversion
 from kqat.core.data.sampling import Sample
 from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.histogram import GradientProfile
-from kqat.ir.ops import Placement
-from kqat.layers.base import Mode
-from kqat.layers.replay import LayerCall, Replay
+from kqat.ir import Placement
+from kqat.layers import LayerCall, Mode, Replay
 from kqat.search.examples import Examples, with_rare
 from kqat.search.measuring import Measurements, slope_examples
 from kqat.tuning.calibration import set_ranges

@@ -13,9 +13,8 @@ from kqat.convert.passes.choices import Choice
 from kqat.convert.passes.embeddings import is_embedding
 from kqat.core.numerics.integer_program import IntegerProgram
 from kqat.core.tensor_format import Granularity, TensorFormat
-from kqat.ir.node import Node
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import LayerCall
+from kqat.ir import Node
+from kqat.layers import LayerCall, QuantizedLinear
 from kqat.search.dataflow import Dataflow
 
 _SCALE_BYTES = 8  # of each channel: its kernel's scale and its bias's

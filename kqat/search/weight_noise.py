@@ -18,10 +18,8 @@ from kqat.core.numerics.gptq import error_after_feedback
 from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.row_scales import round_rows
 from kqat.core.tensor_format import TensorFormat
-from kqat.ir.program import apply
-from kqat.layers.base import Mode, Signal
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import LayerCall
+from kqat.ir import apply
+from kqat.layers import LayerCall, Mode, QuantizedLinear, Signal
 from kqat.search.measuring import Measurements, slope_examples
 from kqat.search.weight_formats import NARROW_TABLE_BITS, FormatOptions
 from kqat.tuning.kernel_edits import can_shift

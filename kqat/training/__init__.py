@@ -23,15 +23,7 @@ Files:
 - `model_files.py`: opening a saved model without running code from it.
 """
 
-from typing import Any
+import lazy_loader
 
-__all__ = ["fit"]
-
-
-def __getattr__(name: str) -> Any:
-    # `kqat --help` imports the settings from this package, and must not wait for TensorFlow.
-    if name == "fit":
-        from kqat.training.loop import fit
-
-        return fit
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# `kqat --help` imports the settings from this package, and must not wait for TensorFlow.
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submod_attrs={"loop": ["fit"]})

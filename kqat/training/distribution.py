@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 
 # Gradients travel in packs of this size: few messages, yet the first leaves during backprop.
 _BYTES_PER_PACK = 32 * 2**20

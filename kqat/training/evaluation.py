@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 
 Predict = Callable[[np.ndarray], Any]  # from a batch of inputs to scores of shape (batch, classes)
 

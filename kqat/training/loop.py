@@ -11,10 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.compat.training import build_for_training, unshared_norms
-from kqat.core.errors import KqatError
-from kqat.layers.linear import QuantizedLinear
+from kqat.layers import QuantizedLinear
 
 
 def fit(

@@ -18,10 +18,8 @@ from typing import Any
 import h5py
 import tensorflow as tf
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
-from kqat.core.files import expanded
-from kqat.ir.ops import OPS
+from kqat.core import KqatError, compat, expanded
+from kqat.ir import OPS
 from kqat.training.data.limits import check_size, open_archive
 
 _REMEDY = (

@@ -13,8 +13,7 @@ import tensorflow as tf
 import kqat
 from kqat import applications
 from kqat.applications.lenet import lenet_prelu
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.training import model_files, pixel_scale
 from kqat.training.data import Split
 from kqat.training.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, input_shape_of

@@ -6,8 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.training.networks import policies_of
 from kqat.training.settings import Settings
 

@@ -11,9 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.callbacks import Monitor
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.compat.training import build_optimizer, optimizer_variables, synchronize_batch_norm
-from kqat.core.errors import KqatError
 from kqat.core.numerics import xla
 from kqat.training import distribution, loop, model_files, objective
 from kqat.training.pipeline import BatchStream

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training.data.splits import Split
 from kqat.training.preprocessing import Preprocessing
 from kqat.training.settings import Settings

@@ -14,9 +14,7 @@ from kqat.core import compat
 from kqat.core.data.feeding import model_ports
 from kqat.core.numerics.grid import NARROW
 from kqat.formats.deployed.running import FileModel
-from kqat.layers.base import Mode
-from kqat.layers.layer_calls import is_flat_quantized
-from kqat.layers.replay import Replay
+from kqat.layers import Mode, Replay, is_flat_quantized
 from kqat.training import pipeline, statistics
 from kqat.training.data import Split
 from kqat.training.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing

@@ -9,8 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kqat.core.errors import KqatError
-from kqat.core.files import atomic_path
+from kqat.core import KqatError, atomic_path
 from kqat.training.data import ImageData, open_data
 from kqat.training.preprocessing import Preprocessing
 from kqat.training.settings import Settings

@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 
 import kqat
-from kqat.core import compat
-from kqat.core.errors import KqatError
-from kqat.core.files import atomic_path
+from kqat.core import KqatError, atomic_path, compat
 from kqat.scheme import Scheme
 from kqat.training import distribution, evaluation, networks, run_folder
 from kqat.training.phase import Phase, Trainer

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kqat.core.errors import KqatError
-from kqat.core.files import atomic_path
+from kqat.core import KqatError, atomic_path
 from kqat.training.data.numpy_files import read_arrays
 from kqat.training.record import FILE_NAME, read_record
 from kqat.training.settings import Settings

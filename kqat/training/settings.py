@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.scheme import Scheme
 
 SAMPLE = "sample"  # the name of the bundled data set

@@ -13,16 +13,13 @@ from typing import Any
 import numpy as np
 
 from kqat.analysis.sensitivity import Probe
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch, Sample
-from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import WIDE
 from kqat.core.numerics.histogram import GradientProfile, Histogram, widest
-from kqat.ir.ops import Placement
-from kqat.layers.base import Mode, Signal
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import Key, LayerCall, Replay, Visit
+from kqat.ir import Placement
+from kqat.layers import Key, LayerCall, Mode, QuantizedLinear, Replay, Signal, Visit
 from kqat.tuning.progress import Progress
 
 METHODS = ("minmax", "percentile", "mse")

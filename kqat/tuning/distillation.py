@@ -13,9 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
-from kqat.layers.replay import Replay
+from kqat.core import KqatError, compat
+from kqat.layers import Replay
 from kqat.layers.versioned import Untracked
 
 # For a final softmax. It lets the likelier wrong classes count too, and not just the top one.

@@ -20,11 +20,9 @@ import tensorflow as tf
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.judging.figures import LEAST_DECIBELS
 from kqat.analysis.sensitivity import Probe
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data.sampling import Batch
-from kqat.core.errors import KqatError
-from kqat.layers.base import Mode
-from kqat.layers.replay import Key, Replay
+from kqat.layers import Key, Mode, Replay
 from kqat.tuning.distillation import make_distiller, softened_divergence
 from kqat.tuning.progress import Progress
 from kqat.tuning.scaled_adam import ScaledAdam

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.layers.linear import QuantizedLinear
+from kqat.layers import QuantizedLinear
 
 
 def as_matrix(layer: QuantizedLinear, stored: Any) -> tf.Tensor:

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from kqat.core.numerics.convolution import convolve_fixed
 from kqat.core.numerics.gptq import Factors, damp, factorize
-from kqat.layers.linear import QuantizedLinear
+from kqat.layers import QuantizedLinear
 from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.threads import worker_count
 

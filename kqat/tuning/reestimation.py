@@ -11,13 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch
-from kqat.core.errors import KqatError
-from kqat.layers.base import Mode, Signal
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import LayerCall, Replay
+from kqat.layers import LayerCall, Mode, QuantizedLinear, Replay, Signal
 from kqat.tuning.progress import Progress
 
 _FEWEST_VALUES = 8  # for each channel, to estimate a variance from

@@ -29,9 +29,7 @@ from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch, Sample
 from kqat.core.numerics.gptq import improve_by_descent, round_with_feedback, solve
-from kqat.layers.base import Mode, Signal
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import LayerCall, Replay
+from kqat.layers import LayerCall, Mode, QuantizedLinear, Replay, Signal
 from kqat.tuning.kernel_edits import shift_by, store_matrix, stored_matrix
 from kqat.tuning.moments import MOST_INPUTS, KernelInputs, Moments, split_groups
 from kqat.tuning.progress import Progress

@@ -15,9 +15,7 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics.grid import Grid
-from kqat.layers.base import Mode, Signal
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import Replay
+from kqat.layers import Mode, QuantizedLinear, Replay, Signal
 from kqat.tuning.kernel_edits import as_matrix, as_stored, stored_matrix
 
 _KERNEL_RATE = 0.008  # in quantization steps

@@ -19,7 +19,7 @@ from kqat.analysis.judging.class_scores import MANY_CLASSES, Leaders, signal_of_
 from kqat.analysis.judging.columns import FEW_COLUMNS, ROUND_OFF, Sums, Tally, joined
 from kqat.analysis.judging.figures import LEAST_DECIBELS, LEAST_EQUAL, Aspect, Figures, in_decibels
 from kqat.analysis.judging.output_parts import Layout, ValueKind
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 
 _MASKED = 1e8  # a logit of this size stands for "never", and a file holds its lowest code there
 # The decibels that each kind of detail needs. At 12, the error is a quarter of the variation.

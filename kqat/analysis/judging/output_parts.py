@@ -16,10 +16,8 @@ import tensorflow as tf
 
 from kqat.core.data import feeding
 from kqat.core.numerics.grid import no_grid
-from kqat.ir.node import post_order
-from kqat.ir.ops import Placement
-from kqat.layers.base import Mode, Signal
-from kqat.layers.replay import Key, Replay
+from kqat.ir import Placement, post_order
+from kqat.layers import Key, Mode, Replay, Signal
 
 # Besides reshapes, these operators move values about and change none.
 _MOVING = ("ConcatV2", "Transpose", "StridedSlice", "Slice", "ReverseV2")

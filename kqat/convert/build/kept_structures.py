@@ -14,8 +14,7 @@ import tensorflow as tf
 from kqat.convert.passes.grids import PlacedGraph
 from kqat.core import compat
 from kqat.core.numerics.structure import Structure, find_structure
-from kqat.ir.inlining import variables
-from kqat.ir.node import Node
+from kqat.ir import Node, variables
 
 _READ_KERNELS = ("Linear", "BatchMatMulV2", "GatherV2")
 _MOST_NAMED = 5  # layers that the warning lists

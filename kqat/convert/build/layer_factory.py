@@ -12,16 +12,16 @@ from kqat.convert.build.weight_copies import OwnWeights, WeightCopier, freeze_if
 from kqat.convert.passes.embeddings import table_bits
 from kqat.convert.passes.grids import GridGroup
 from kqat.core import compat
-from kqat.ir.inlining import compile_program
-from kqat.ir.node import Node
-from kqat.ir.ops import Placement
-from kqat.layers import kept
-from kqat.layers.activation_grid import ActivationGrid
-from kqat.layers.decided_input import DecidedInput
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.operator import QuantizedOperator
-from kqat.layers.passthrough import Passthrough
-from kqat.layers.site import Site
+from kqat.ir import Node, Placement, compile_program
+from kqat.layers import (
+    ActivationGrid,
+    DecidedInput,
+    Passthrough,
+    QuantizedLinear,
+    QuantizedOperator,
+    Site,
+    kept,
+)
 
 _KEPT_WHOLE = {"FloatLayer": kept.FloatLayer, "TrainingOnly": kept.TrainingOnly}
 

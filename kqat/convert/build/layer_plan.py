@@ -16,11 +16,8 @@ from typing import Any
 from kqat.convert.build import loop_layers
 from kqat.convert.passes.fuse import kernel_identity
 from kqat.convert.passes.grids import PlacedGraph
-from kqat.core import compat
-from kqat.core.errors import KqatError
-from kqat.ir.inlining import variables
-from kqat.ir.names import Names
-from kqat.ir.node import Node
+from kqat.core import KqatError, compat
+from kqat.ir import Names, Node, variables
 from kqat.layers.kept import TENSOR, fill
 
 

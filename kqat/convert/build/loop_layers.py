@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kqat.convert.passes.loops import previous_of
-from kqat.core.errors import KqatError
-from kqat.ir.inlining import compile_program, dependencies
-from kqat.ir.node import Graph, Node, post_order
+from kqat.core import KqatError
+from kqat.ir import Graph, Node, compile_program, dependencies, post_order
+from kqat.layers import Site
 from kqat.layers.loop_wiring import InnerCall, Wiring
-from kqat.layers.site import Site
 
 
 @dataclass

@@ -14,12 +14,8 @@ from kqat.convert.build.layer_plan import LayerPlan
 from kqat.convert.build.weight_copies import OwnWeights, WeightCopier, freeze_if_weights_are
 from kqat.convert.passes.grids import GridGroup, PlacedGraph
 from kqat.core import compat
-from kqat.ir.inlining import compile_program
-from kqat.ir.names import Names
-from kqat.ir.node import Node
-from kqat.layers.passthrough import Passthrough
-from kqat.layers.recurrence import Recurrence
-from kqat.layers.site import Site
+from kqat.ir import Names, Node, compile_program
+from kqat.layers import Passthrough, Recurrence, Site
 
 
 class ModelBuilder:

@@ -10,8 +10,7 @@ from typing import Any
 
 from kqat.core import compat
 from kqat.core.numerics.structure import Structure
-from kqat.ir.names import Names
-from kqat.ir.node import Node
+from kqat.ir import Names, Node
 from kqat.layers.versioned import Weights, WeightSpec, name_variables
 
 

@@ -9,8 +9,7 @@ result on unchanged, and runs that program in the backward pass.
 import dataclasses
 from collections.abc import Sequence
 
-from kqat.ir.inlining import compile_program
-from kqat.ir.node import Node, computed, post_order
+from kqat.ir import Node, compile_program, computed, post_order
 
 # Operators through which the gradients of several results stay separate terms of a sum.
 _SUMS = ("AddN", "AddV2", "Sub", "ConcatV2", "Pack")

@@ -13,9 +13,8 @@ import tensorflow as tf
 
 from kqat.convert.capture.reader import TraceReader
 from kqat.convert.capture.trace import Plan, Trace
-from kqat.core import compat
-from kqat.core.errors import KqatError, NoIntegerForm
-from kqat.ir.node import Call, Graph, Node, constant, post_order
+from kqat.core import KqatError, NoIntegerForm, compat
+from kqat.ir import Call, Graph, Node, constant, post_order
 
 # Recorded layers keep their operands as real tensors, even if only a loss reads their result.
 _WHOLE_LAYERS = ("Linear", "BatchNorm", "TrainingOnly", "FloatLayer", "Item", "Refused", "Previous")

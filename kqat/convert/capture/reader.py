@@ -15,12 +15,9 @@ from kqat.convert.capture.custom_gradients import refuse_gradient, with_custom_g
 from kqat.convert.capture.expansions import CALLS, EXPANSIONS
 from kqat.convert.capture.recording import placeholder
 from kqat.convert.capture.trace import Trace
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.compat import tracing
-from kqat.core.errors import KqatError
-from kqat.ir import program
-from kqat.ir.node import Graph, Node, Scope, constant, dtype_name, post_order
-from kqat.ir.ops import op_named
+from kqat.ir import Graph, Node, Scope, constant, dtype_name, op_named, post_order, program
 
 # Operators that pass their operands on unchanged, and so get no node.
 _COPIES = ("Identity", "IdentityN", "Snapshot", "ReadVariableOp")

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics.linear import Linear
-from kqat.ir.node import Node, constant
+from kqat.ir import Node, constant
 
 
 class Leaf(NamedTuple):

@@ -29,8 +29,8 @@ from kqat.core import compat
 from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.linear import Linear
 from kqat.core.numerics.recurrence import GATE_SCALE
-from kqat.ir.ops import DROPOUT_MASK
-from kqat.layers.float_recurrence import FloatRecurrence
+from kqat.ir import DROPOUT_MASK
+from kqat.layers import FloatRecurrence
 
 # LiteRT's fused integer LSTM has fixed 16-bit formats. It holds the gates' inputs in the first of
 # these ranges (see `passes/gate_terms.py`), and the product that gives h in the second.

@@ -22,9 +22,9 @@ from kqat.convert.capture.recording import Recording
 from kqat.core import compat
 from kqat.core.compat import Layer
 from kqat.core.numerics.linear import Linear
+from kqat.ir import MASKED_LOGIT
 from kqat.ir.axes import channels_last_shape, with_channels_last
-from kqat.ir.ops import MASKED_LOGIT
-from kqat.layers.float_recurrence import FloatRecurrence
+from kqat.layers import FloatRecurrence
 
 Recorder = Callable[..., tf.Tensor]
 

@@ -27,10 +27,8 @@ import tensorflow as tf
 
 from kqat.convert.capture import stock_layers
 from kqat.convert.capture.recording import Recording, placeholder
-from kqat.core import compat
-from kqat.core.errors import KqatError, NoIntegerForm
-from kqat.ir.node import Call, Scope, dtype_name
-from kqat.ir.ops import op_named
+from kqat.core import KqatError, NoIntegerForm, compat
+from kqat.ir import Call, Scope, dtype_name, op_named
 from kqat.layers.kept import TENSOR
 
 

@@ -14,8 +14,7 @@ import tensorflow as tf
 
 from kqat.convert.conversion import Conversion
 from kqat.core import compat
-from kqat.layers.kept import QuantizedPart
-from kqat.layers.linear import QuantizedLinear
+from kqat.layers import QuantizedLinear, QuantizedPart
 from kqat.layers.quantized_model import ModelCall, note
 
 

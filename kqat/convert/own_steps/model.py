@@ -19,13 +19,11 @@ from kqat.convert.conversion import Conversion
 from kqat.convert.own_steps import saving
 from kqat.convert.own_steps.attributes import Counterparts
 from kqat.convert.own_steps.overrides import STEPS, OwnSteps
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.compat import subclassing
-from kqat.core.errors import KqatError
-from kqat.layers.kept import QuantizedPart
+from kqat.layers import QuantizedPart, Replay
 from kqat.layers.quantized_model import CLASSES, ModelCall, flat_inputs, recording_calls
 from kqat.layers.range_tracking import calls_with_ranges, follow
-from kqat.layers.replay import Replay
 from kqat.layers.versioned import Untracked
 
 # Two attributes that kqat adds. One stands for the float model's `layers`. The other holds the

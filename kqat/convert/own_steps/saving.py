@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core import compat
-from kqat.layers.kept import QuantizedPart
+from kqat.layers import QuantizedPart
 
 # These keys are in saved files.
 _PART, _OBJECT, _VARIABLE = "__part__", "__object__", "__variable__"

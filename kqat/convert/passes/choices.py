@@ -15,16 +15,13 @@ from kqat.annotate import Annotated, Rule, activation_quantizer, weight_quantize
 from kqat.convert.passes import requests
 from kqat.convert.passes.overrides import Override, Overrides
 from kqat.convert.passes.requests import Request, Settings
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.core.numerics.grid import NARROW, WIDE
 from kqat.core.quantizers import WeightQuantizer
 from kqat.core.targets import LITERT, TARGETS, Target
 from kqat.core.tensor_format import TensorFormat
-from kqat.ir.inlining import dependencies
-from kqat.ir.node import Call, Graph, Node, Scope
-from kqat.ir.ops import Placement
-from kqat.layers.layer_calls import is_flat_quantized
+from kqat.ir import Call, Graph, Node, Placement, Scope, dependencies
+from kqat.layers import is_flat_quantized
 from kqat.scheme import Scheme
 
 # TFLite's kernels for more than 8 bits have no zero point.

@@ -16,7 +16,7 @@ import numpy as np
 from kqat.convert.passes.masks import PICKING
 from kqat.convert.passes.support import holds_ids
 from kqat.core import compat
-from kqat.ir.node import Alone, Graph, Node, constant, with_constant
+from kqat.ir import Alone, Graph, Node, constant, with_constant
 
 # These only move values, so a decision can be made before them just as well as after.
 _MOVING = (*PICKING, "ReverseV2", "ConcatV2", "GatherV2")

@@ -10,8 +10,7 @@ from dataclasses import replace
 from kqat.convert.passes.choices import Choice
 from kqat.core.numerics.grid import NARROW
 from kqat.core.quantizers import WeightQuantizer
-from kqat.ir.inlining import variables
-from kqat.ir.node import Node
+from kqat.ir import Node, variables
 
 _NARROWEST = 4  # a row's range is not clipped, so fewer bits would round most weights to 0
 _KEEP_VALUES = ("Identity", "Cast", "Reshape", "StopGradient", "Transpose")

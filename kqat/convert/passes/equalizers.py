@@ -11,7 +11,7 @@ from kqat.convert.passes.fuse import SCALE
 from kqat.convert.passes.overrides import Override, Overrides
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
 from kqat.core.tensor_format import Granularity, TensorFormat
-from kqat.ir.node import Node, constant
+from kqat.ir import Node, constant
 
 # From these values upward, each of these activations returns its input, to 1 part in 30,000.
 LINEAR_FROM = {"Gelu": 4.0, "HardSwish": 3.0}

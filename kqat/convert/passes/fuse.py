@@ -16,8 +16,7 @@ from typing import Any
 from kqat.core.numerics.grid import NO_CLAMP
 from kqat.core.numerics.linear import Linear
 from kqat.core.numerics.volumes import Window
-from kqat.ir.inlining import dependencies, variables
-from kqat.ir.node import Alone, Graph, Node, computed, constant, with_constant
+from kqat.ir import Alone, Graph, Node, computed, constant, dependencies, variables, with_constant
 
 SCALE = dataclasses.asdict(Linear("scale"))  # the attributes of a factor for each channel
 

@@ -14,9 +14,8 @@ import numpy as np
 
 from kqat.convert.passes.choices import Annotator
 from kqat.core.numerics.grid import NARROW, WIDE
-from kqat.ir.node import Graph, Node
-from kqat.layers.base import Mode
-from kqat.layers.replay import Replay
+from kqat.ir import Graph, Node
+from kqat.layers import Mode, Replay
 
 _MOST_ERROR = 2.0**-7  # allowed in any one gate: a quantization step of the kernel's 8-bit state
 

@@ -10,8 +10,7 @@ from kqat.convert.passes.choices import Choice
 from kqat.core.numerics.grid import NARROW
 from kqat.core.quantizers import ActivationQuantizer
 from kqat.core.tensor_format import TensorFormat
-from kqat.ir.node import Graph, Node
-from kqat.ir.ops import Placement
+from kqat.ir import Graph, Node, Placement
 
 
 @dataclass(eq=False)

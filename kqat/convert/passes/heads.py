@@ -10,9 +10,7 @@ from dataclasses import replace
 
 from kqat.convert.passes.grids import PlacedGraph
 from kqat.core.numerics.grid import NO_CLAMP
-from kqat.ir.inlining import dependencies, is_stored
-from kqat.ir.node import Node
-from kqat.ir.ops import Placement
+from kqat.ir import Node, Placement, dependencies, is_stored
 
 
 def unround_heads(placed: PlacedGraph) -> PlacedGraph:

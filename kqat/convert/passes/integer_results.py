@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from kqat.convert.passes.support import holds_ids
-from kqat.ir.node import Alone, Graph, Node, constant, post_order
+from kqat.ir import Alone, Graph, Node, constant, post_order
 
 # For each comparison, the one that gives the same result with the operands swapped.
 _MIRRORED = {

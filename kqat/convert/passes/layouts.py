@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from kqat.ir import Alone, Graph, Node, computed, constant
 from kqat.ir.axes import channels_last_shape, to_first, to_last
-from kqat.ir.node import Alone, Graph, Node, computed, constant
 
 
 def cancel_transposes(graph: Graph) -> Graph:

@@ -9,8 +9,7 @@ layer.
 from collections import defaultdict
 
 from kqat.core.numerics.grid import WIDE
-from kqat.ir.node import Graph, Node, post_order
-from kqat.ir.ops import Placement
+from kqat.ir import Graph, Node, Placement, post_order
 
 
 def mark_loops(graph: Graph) -> Graph:

@@ -14,9 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat.ir.inlining import dependencies
-from kqat.ir.node import Alone, Graph, Node, constant, post_order, with_constant
-from kqat.ir.program import apply
+from kqat.ir import Alone, Graph, Node, apply, constant, dependencies, post_order, with_constant
 
 # How far down a value must be pushed, for each reader to ignore it.
 _LEAST_PENALTY = 100.0

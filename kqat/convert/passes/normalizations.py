@@ -8,7 +8,7 @@ values straight to the factor that normalizes them. The arithmetic around it run
 import math
 
 from kqat.core.numerics.grid import WIDE
-from kqat.ir.node import Alone, Graph, Node, post_order, with_constant
+from kqat.ir import Alone, Graph, Node, post_order, with_constant
 
 # A variance that is rounded indexes the table of its inverse root, which 13 bits keep to 8 KiB.
 _VARIANCE_BITS = 13

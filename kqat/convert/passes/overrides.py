@@ -7,7 +7,7 @@ The search passes its overrides to `Conversion.rebuild`. Each then becomes part 
 from dataclasses import dataclass
 
 from kqat.core.tensor_format import TensorFormat
-from kqat.ir.node import Node
+from kqat.ir import Node
 
 
 @dataclass

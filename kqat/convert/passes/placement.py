@@ -25,9 +25,7 @@ from kqat.convert.passes.support import holds_ids
 from kqat.core.numerics.grid import NARROW, WIDE
 from kqat.core.quantizers import ActivationQuantizer, CustomQuantizer
 from kqat.core.tensor_format import TensorFormat
-from kqat.ir.inlining import dependencies, variables
-from kqat.ir.node import Alone, Graph, Node
-from kqat.ir.ops import Placement
+from kqat.ir import Alone, Graph, Node, Placement, dependencies, variables
 
 # A masked logit takes the lowest code, which must then vanish in the softmax: exp(-12) does.
 _MASK_MARGIN = 12.0

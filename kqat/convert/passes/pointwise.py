@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.ir.node import Graph, Node, post_order
-from kqat.ir.program import apply
+from kqat.ir import Graph, Node, apply, post_order
 
 _LONGEST_RUN = 24  # operators in a chain, which bounds the search for a run's source
 # Dense points where activations bend, and sparse ones far out, where a clamp would show.

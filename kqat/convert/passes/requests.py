@@ -14,7 +14,7 @@ import tensorflow as tf
 from kqat.annotate import QuantizeConfig, activation_quantizer
 from kqat.core import compat
 from kqat.core.quantizers import ActivationQuantizer, CustomQuantizer
-from kqat.ir.node import Call, Scope
+from kqat.ir import Call, Scope
 from kqat.scheme import Scheme
 
 

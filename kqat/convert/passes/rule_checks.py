@@ -13,12 +13,9 @@ from kqat.convert.passes.choices import Annotator
 from kqat.convert.passes.embeddings import is_embedding
 from kqat.convert.passes.grids import PlacedGraph
 from kqat.convert.passes.requests import Request
-from kqat.core import compat
-from kqat.core.errors import KqatError
-from kqat.ir.inlining import dependencies
-from kqat.ir.node import Graph, Node
-from kqat.ir.ops import Placement
-from kqat.layers.layer_calls import is_flat_quantized
+from kqat.core import KqatError, compat
+from kqat.ir import Graph, Node, Placement, dependencies
+from kqat.layers import is_flat_quantized
 from kqat.scheme import Scheme
 
 

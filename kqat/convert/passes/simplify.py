@@ -9,8 +9,7 @@ from collections.abc import Collection
 
 from kqat.convert.passes import integer_results, layouts, masks, normalizations, pointwise
 from kqat.convert.passes.decisions import decide_before_rounding
-from kqat.ir.node import Alone, Graph, Node, computed, constant, with_constant
-from kqat.ir.ops import DROPOUT_MASK
+from kqat.ir import DROPOUT_MASK, Alone, Graph, Node, computed, constant, with_constant
 
 
 def simplify(graph: Graph, penalty_inputs: Collection[Node] | None = ()) -> Graph:

@@ -3,10 +3,8 @@
 The check runs on the fused graph, after every pass that could have rewritten an operator.
 """
 
-from kqat.core import compat
-from kqat.core.errors import KqatError, NoIntegerForm
-from kqat.ir.node import Graph, Node
-from kqat.ir.ops import DROPOUT_MASK
+from kqat.core import KqatError, NoIntegerForm, compat
+from kqat.ir import DROPOUT_MASK, Graph, Node
 
 # These need no integer kernel of their own.
 _ALWAYS_FINE = ("Input", "FloatLayer", "Item", "TrainingOnly", "Previous", "DropoutFactors")

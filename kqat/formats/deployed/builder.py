@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.core.numerics.grid import NO_CLAMP, Clamp, Grid, zero_point
 from kqat.core.targets import Target
 from kqat.core.tensor_format import TensorFormat
 from kqat.formats.deployed.content import FREE, RESHAPE, File, Operator, Subgraph, Tensor, packed
-from kqat.ir.names import Names
+from kqat.ir import Names
 
 # For a free batch, the model runs at both of these batch sizes. Whatever differs between the two
 # runs depends on the batch size, and is taken to be linear in it.

@@ -8,13 +8,12 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.core.numerics.grid import Grid
 from kqat.formats.deployed.builder import CHECKED_SIZES, StaticValue
 from kqat.formats.deployed.content import FREE
 from kqat.formats.deployed.layer_view import LayerView
-from kqat.ir.ops import op_named
-from kqat.ir.program import Instruction, apply
+from kqat.ir import Instruction, apply, op_named
 
 # Two such scales multiply to near the end of float32. No model that still works comes close.
 _LARGEST_SCALE = 2.0**40

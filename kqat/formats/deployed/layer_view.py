@@ -15,10 +15,7 @@ import tensorflow as tf
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
 from kqat.formats.deployed.builder import CHECKED_SIZES, Builder, StaticValue, with_shapes
 from kqat.formats.deployed.content import FREE, Tensor
-from kqat.layers.base import Mode, Signal
-from kqat.layers.kernel_quantizer import IntegerWeights
-from kqat.layers.operator import QuantizedOperator, constant_format
-from kqat.layers.replay import LayerCall
+from kqat.layers import IntegerWeights, LayerCall, Mode, QuantizedOperator, Signal, constant_format
 
 _HUGE_BATCH = 2**20  # larger than any limit that a slice of the batch axis is likely to have
 

@@ -19,8 +19,7 @@ from kqat.formats.deployed.builder import Builder, StaticValue
 from kqat.formats.deployed.content import FREE, Operator, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.deployed.loops import LOOP, Loop, PlainLstm
-from kqat.layers.base import Signal
-from kqat.layers.replay import Key, LayerCall, Replay
+from kqat.layers import Key, LayerCall, Replay, Signal
 
 # The operators before a loop that treat each frame on its own, and so can move into its body.
 _ROW_BY_ROW = ("Linear", "Quantize", "Dropped", "StridedSlice")

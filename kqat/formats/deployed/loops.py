@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kqat.formats.deployed.builder import Builder
 from kqat.formats.deployed.content import Operator, Subgraph, Tensor
-from kqat.layers.kernel_quantizer import IntegerWeights
+from kqat.layers import IntegerWeights
 
 LOOP = "LOOP"
 

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kqat.core import compat
+from kqat.core import KqatError, compat
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
 from kqat.core.numerics.grid import NO_CLAMP, Grid
 from kqat.core.targets import Target
 from kqat.formats.deployed.builder import PROBE_SIZES, Builder, with_shapes
@@ -26,8 +25,7 @@ from kqat.formats.deployed.loops import LOOP, Loop
 from kqat.formats.deployed.streaming.clips import io_tensors
 from kqat.formats.deployed.streaming.rewrite import Streamed, Streamer
 from kqat.formats.deployed.streaming.timing import TimeRules, Unstreamable
-from kqat.layers.base import Mode
-from kqat.layers.replay import Key, LayerCall, Replay
+from kqat.layers import Key, LayerCall, Mode, Replay
 
 # The operators that leave nothing in a file: their result is their first operand.
 PASS_THROUGH_OPS = (

@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.analysis.scoring import score
+from kqat.core import KqatError
 from kqat.core.data import feeding
-from kqat.core.errors import KqatError
 from kqat.formats.deployed.content import FREE, File, Tensor
 from kqat.formats.deployed.streaming import clips
 

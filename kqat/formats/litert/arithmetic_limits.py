@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.core.numerics.grid import MAX_MULTIPLIER
 from kqat.formats.deployed.content import File, Operator, Tensor
 

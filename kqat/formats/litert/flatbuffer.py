@@ -16,8 +16,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike, expanded
+from kqat.core import KqatError, PathLike, expanded
 from kqat.formats.deployed.content import File, Operator, Stream, Subgraph, Tensor
 from kqat.formats.litert.compression import without_decoders
 

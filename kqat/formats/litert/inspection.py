@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from kqat.core.files import PathLike, expanded
+from kqat.core import PathLike, expanded
 from kqat.core.targets import MICRO
 from kqat.formats.deployed.content import File
 from kqat.formats.deployed.inspection import Inspection, describe_port, median_milliseconds

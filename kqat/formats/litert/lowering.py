@@ -19,7 +19,7 @@ from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.formats.litert.operators import row_for, version_of
 from kqat.formats.litert.releases import least_release
 from kqat.formats.litert.targets import RUNTIME_RULES
-from kqat.layers.replay import LayerCall, Replay
+from kqat.layers import LayerCall, Replay
 
 
 def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, list[FloatLayerTest]]:

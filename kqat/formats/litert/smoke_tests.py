@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.core.targets import MICRO, TARGETS
 from kqat.formats.deployed.content import File, Operator, Subgraph
 from kqat.formats.litert import flatbuffer

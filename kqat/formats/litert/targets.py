@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.core.targets import LITERT, MICRO, MICRO_COMPRESSED, Target
 from kqat.formats.deployed.content import File, Operator
 from kqat.formats.litert.lowerings import workarounds

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kqat.core.files import PathLike
+from kqat.core import PathLike
 from kqat.core.targets import LITERT, TARGETS
 from kqat.formats.deployed.content import SCALE_TOLERANCE, File, Operator, Subgraph, Tensor
 from kqat.formats.deployed.lowering import ExportSpec, Lowered
@@ -24,7 +24,7 @@ from kqat.formats.litert.running.kernel_sets import chosen_kernels, runs_on
 from kqat.formats.litert.targets import RUNTIME_RULES
 from kqat.formats.verification.probing import Probes, Ticks, prepend_inputs
 from kqat.formats.verification.verifier import FileUnderTest, FreshExport
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 
 
 def subject(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest:

@@ -6,15 +6,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.core.targets import Target
 from kqat.formats.deployed.content import File
 from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.litert import arithmetic_limits, compression, flatbuffer, targets
 from kqat.formats.litert.lowering import lower
 from kqat.formats.litert.lowerings.builder import FloatLayerTest
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 
 # A flatbuffer's offsets reach 2 GiB. A mebibyte of that is left for the graph.
 _LARGEST_FILE = 2**31 - 2**20

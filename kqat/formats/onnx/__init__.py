@@ -19,7 +19,7 @@ Importing this package raises a `KqatError` if the optional package `onnx` is mi
 
 import importlib.util
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 
 
 def require(package: str) -> None:

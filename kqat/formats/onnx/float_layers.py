@@ -16,9 +16,8 @@ from kqat.formats.deployed.builder import StaticValue
 from kqat.formats.deployed.content import FREE, Tensor
 from kqat.formats.onnx.float_operators import FLOAT_LOWERINGS, Traced
 from kqat.formats.onnx.lowerings import View, lookup_table
-from kqat.ir.node import post_order
-from kqat.ir.ops import op_named
-from kqat.layers.base import Mode, Signal
+from kqat.ir import op_named, post_order
+from kqat.layers import Mode, Signal
 
 # These have no jumps and no poles, so a runtime's rounding errors change next to nothing.
 _SMOOTH = {

@@ -12,8 +12,7 @@ import onnx
 from onnx import helper
 
 import kqat
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.core.targets import TENSORRT, Target
 from kqat.formats.deployed.content import FREE, File, Operator, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
@@ -26,8 +25,8 @@ from kqat.formats.onnx.operators import LOWERINGS, ROWS, TIME_RULES
 from kqat.formats.onnx.reading import metadata_of
 from kqat.formats.onnx.tensorrt import check_for_tensorrt
 from kqat.formats.onnx.writer import FIRST_OPSET, WIDE_OPSET, Writer, held_as, type_code
-from kqat.ir.names import Names
-from kqat.layers.replay import Replay
+from kqat.ir import Names
+from kqat.layers import Replay
 
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike, expanded
+from kqat.core import KqatError, PathLike, expanded
 from kqat.formats.deployed.content import File, Operator, Tensor
 from kqat.formats.deployed.inspection import Inspection, describe_port, median_milliseconds
 from kqat.formats.onnx.reading import graphs_in, load, read_interface, read_operators

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.formats.deployed.content import Operator, Tensor
 from kqat.formats.onnx.writer import Stored, Writer, as_in_model, channels_first, working_type
 

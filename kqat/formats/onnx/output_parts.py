@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from kqat.analysis.judging.output_parts import Layout, TensorOrigin, ValueKind, trace_layout
-from kqat.core.files import PathLike
+from kqat.core import PathLike
 from kqat.formats.deployed.content import Tensor
 from kqat.formats.onnx.reading import load, read_operators
 

@@ -14,8 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike, expanded
+from kqat.core import KqatError, PathLike, expanded
 from kqat.formats.deployed.content import FREE, File, Operator, Stream, Subgraph, Tensor
 
 # The keys of kqat's entries in a model's metadata.

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike
+from kqat.core import KqatError, PathLike
 from kqat.formats.deployed.running import FileModel
 from kqat.formats.deployed.streaming.clips import Runs, carried
 from kqat.formats.onnx import require

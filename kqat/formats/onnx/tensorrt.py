@@ -6,7 +6,7 @@ can break, since the writer follows the others.
 
 from collections.abc import Iterator, Sequence
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.formats.deployed.content import Operator
 
 _MOST_TOP_VALUES = 3839  # TensorRT limits the k of a TopK

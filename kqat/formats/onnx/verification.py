@@ -12,8 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike
+from kqat.core import KqatError, PathLike
 from kqat.core.targets import ONNX_RUNTIME, TARGETS
 from kqat.formats.deployed.content import SCALE_TOLERANCE, File
 from kqat.formats.deployed.lowering import ExportSpec
@@ -22,7 +21,7 @@ from kqat.formats.onnx.reading import graphs_in, load, read_interface
 from kqat.formats.onnx.runtime import KERNELS, open_session
 from kqat.formats.verification.probing import Probes, Ticks
 from kqat.formats.verification.verifier import FileUnderTest, FreshExport
-from kqat.layers.replay import Replay
+from kqat.layers import Replay
 
 # The nodes around every operator, which the report leaves out of a layer's list.
 _AROUND = ("QuantizeLinear", "DequantizeLinear", "Identity")

@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 from kqat.core.numerics.grid import NO_CLAMP
 from kqat.core.targets import Target
 from kqat.formats.deployed.content import FREE, Operator, Tensor
-from kqat.ir.names import Names
+from kqat.ir import Names
 
 Order = tuple[int, ...]  # a layout: for each axis as it is stored, which of the model's axes it is
 FIRST_OPSET = 13  # the first with a scale for each channel

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.formats.verification.findings import LayerFindings
 
 _NAMED_TICKS = 40  # the most layer names that fit along an axis

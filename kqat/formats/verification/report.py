@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kqat.analysis.comparison import Comparison
-from kqat.core import pages
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike, is_same_file
+from kqat.core import KqatError, PathLike, is_same_file, pages
 from kqat.core.tables import printable, table
 from kqat.formats.verification import plots
 from kqat.formats.verification.findings import LayerFindings

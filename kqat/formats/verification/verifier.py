@@ -19,11 +19,9 @@ from kqat.analysis.judging.answers import Answers
 from kqat.analysis.reference import Reference
 from kqat.analysis.sensitivity import Probe
 from kqat.analysis.untrained import SHALLOW, untrained_depth
-from kqat.core import compat
+from kqat.core import KqatError, PathLike, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Sample
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike
 from kqat.core.numerics.grid import NARROW, Grid
 from kqat.core.numerics.histogram import Histogram
 from kqat.formats.deployed.content import FREE, LOWERING_VERSION, File, Tensor
@@ -34,10 +32,8 @@ from kqat.formats.deployed.streaming.clips import Runs, io_tensors, padded_group
 from kqat.formats.verification.findings import LayerFindings
 from kqat.formats.verification.probing import Probes, Seen
 from kqat.formats.verification.report import Report
-from kqat.ir.ops import Placement
-from kqat.layers.base import Mode, Signal
-from kqat.layers.linear import QuantizedLinear
-from kqat.layers.replay import Key, LayerCall, Replay
+from kqat.ir import Placement
+from kqat.layers import Key, LayerCall, Mode, QuantizedLinear, Replay, Signal
 
 _VALUES_AT_ONCE = 2**25  # bounds the memory of a batch, for which every layer's values are held
 _SAMPLE_SIZE = 64  # the examples that are kept, to find the layers that cost the answers most

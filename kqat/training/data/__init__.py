@@ -11,7 +11,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training.data import cifar, folders, idx, npz
 from kqat.training.data.splits import ImageData, Split, split_named
 from kqat.training.settings import SAMPLE

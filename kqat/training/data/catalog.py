@@ -11,7 +11,7 @@ import requests
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training.data.splits import ImageData, Split, decode_each, split_named
 
 _CONNECT_SECONDS = 5

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training.data.limits import check_size
 from kqat.training.data.splits import ImageData, from_arrays
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training.data.image_files import SUFFIXES, check_bit_depth, read_header, read_image
 from kqat.training.data.splits import ImageData, Split, decode_each, split_named
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training.data.limits import MAX_DEFLATE_RATIO, check_claim
 from kqat.training.data.splits import ImageData, from_arrays, split_named
 

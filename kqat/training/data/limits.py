@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 
 MAX_BYTES = 4 * 2**30  # in one file, unpacked
 MAX_PIXELS = 64_000_000  # in one image

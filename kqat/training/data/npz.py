@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training.data.numpy_files import read_arrays
 from kqat.training.data.splits import ImageData, from_arrays, split_named
 

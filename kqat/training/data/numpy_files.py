@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training.data.limits import check_claim, open_archive
 
 # NumPy parses a header as a Python literal; zipfile raises RuntimeError for an encrypted member.

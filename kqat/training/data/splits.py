@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.training.data.limits import MAX_CLASSES
 
 Size = tuple[int, int]  # height and width

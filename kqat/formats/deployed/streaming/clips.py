@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.formats.deployed.content import File, Stream, Tensor
 
 # A function that runs a file several times: from the inputs of each run to the outputs of each.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kqat.core.errors import KqatError
+from kqat.core import KqatError
 from kqat.formats.deployed.builder import Builder
 from kqat.formats.deployed.content import Operator, Stream, Tensor
 from kqat.formats.deployed.loops import LOOP, Loop, loop_operands, slice_frames, unroll_loop

@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core import compat
-from kqat.core.errors import KqatError
+from kqat.core import KqatError, compat
 from kqat.formats.deployed.builder import with_shapes
 from kqat.formats.deployed.content import FREE, File, Tensor
 from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.lowerings.builder import FloatLayerTest
 from kqat.formats.litert.lowerings.layer_view import LayerView
-from kqat.layers.base import Mode, Signal
-from kqat.layers.replay import LayerCall
+from kqat.layers import LayerCall, Mode, Signal
 
 
 class Unconvertible(KqatError):

@@ -12,7 +12,7 @@ from kqat.core.numerics.recurrence import GATE_SCALE
 from kqat.formats.deployed.content import Operator, Tensor
 from kqat.formats.deployed.loops import Loop, loop_operands
 from kqat.formats.litert.lowerings.builder import Builder, centred_grid
-from kqat.layers.kernel_quantizer import IntegerWeights
+from kqat.layers import IntegerWeights
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _GATES = ("input", "forget", "cell", "output")

@@ -21,7 +21,7 @@ from kqat.formats.deployed.builder import StaticValue
 from kqat.formats.deployed.content import FREE, Tensor
 from kqat.formats.litert.lowerings.builder import Builder, centred_grid
 from kqat.formats.litert.lowerings.layer_view import LayerView
-from kqat.layers.kernel_quantizer import IntegerWeights
+from kqat.layers import IntegerWeights
 
 PB_ONLY = "Export to .pb or .onnx, which hold any scheme."
 _ALL_BUT_DEPTH = 0b1101  # a STRIDED_SLICE's mask for the axes that it keeps to their end

@@ -1,6 +1,6 @@
-"""Runs a file with LiteRT's interpreter in this process, on the file's own integers.
+"""Runs a file with LiteRT's interpreter in this process.
 
-`TFLiteModel` and `kqat.verify` convert real values on top of this.
+`Runner` takes the file's own integers. The public `TFLiteModel` takes and gives real values.
 """
 
 import functools
@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike
+from kqat.core import KqatError, PathLike
+from kqat.formats.deployed.running import FileModel
 from kqat.formats.deployed.streaming.clips import Runs
+from kqat.formats.litert import flatbuffer
 from kqat.formats.litert.running.worker import in_turn, on_interpreter
 
 KERNELS = {"xnnpack": OpResolverType.AUTO, "reference": OpResolverType.BUILTIN_REF}
@@ -54,3 +55,23 @@ def litert_runs(path: PathLike, content: bytes, kernels: str, threads: int | Non
         return functools.partial(in_turn, Runner(content, kernels, threads))
     except RuntimeError as error:
         raise KqatError(f"LiteRT cannot run '{path}': {' '.join(str(error).split())}") from error
+
+
+class TFLiteModel(FileModel):
+    """Any `.tflite` file, run by LiteRT.
+
+    A streaming file takes whole clips here, and runs each a frame at a time from zero states. If
+    its model was stateful, the examples of one `predict` follow each other as they do in Keras.
+
+    Args:
+        path: The file.
+        kernels: "xnnpack", which phones and servers use, or "reference", whose arithmetic is that
+            of microcontrollers.
+        threads: How many threads the interpreter may use.
+    """
+
+    def __init__(
+        self, path: PathLike, kernels: str = "xnnpack", threads: int | None = None
+    ) -> None:
+        file, content = flatbuffer.read(path)
+        super().__init__(file, litert_runs(path, content, kernels, threads))

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kqat.core.errors import KqatError
-from kqat.core.files import PathLike
+from kqat.core import KqatError, PathLike
 from kqat.core.targets import MICRO, MICRO_COMPRESSED
 from kqat.formats.deployed.content import File
 from kqat.formats.deployed.streaming.clips import Runs
