@@ -16,40 +16,27 @@ from kqat.formats.litert.smoke_tests import check_runs, check_runs_on_micro
 from kqat.formats.litert.writing import BuiltFile, build_file
 from kqat.layers import Replay
 
+C_SUFFIXES = (".h", ".cc")
 _FOR_FIRMWARE = (
     "Quantize with target='micro', which picks forms that run there, and change any layer that it "
     "refuses. For an array that LiteRT will read, export with target='litert'."
 )
 
 
-def tflite_bytes(replay: Replay, form: ExportSpec, target: Target) -> bytes:
-    """Build a `.tflite` file, run it once, and return its bytes.
+def checked_bytes(built: BuiltFile, path: Path, example: Any = None) -> bytes:
+    """Run a `.tflite` file once, and return what is to be saved: its bytes, or C source.
 
     Args:
-        replay: The quantized model, whose ranges have seen data.
-        form: The shapes, batch size and type of the file's inputs, and whether it streams.
-        target: The device that must run it.
-
-    Raises:
-        KqatError: If a layer has no form in the file, or LiteRT or the target will not run it.
-    """
-    built = build_file(replay, form, target)
-    check_runs(*built)
-    return built.content
-
-
-def c_bytes(built: BuiltFile, path: Path, example: Any) -> bytes:
-    """Run a `.tflite` file once, and return C source that holds it.
-
-    Args:
-        built: The file, from `build_for_c`.
-        path: Where the source will go. Its stem names the symbols, and its suffix is `.h` or `.cc`.
-        example: Data for the source's self-test. With None, the test's input is noise.
+        built: The file, from `build_file` or `build_for_c`.
+        path: Where it will go. A suffix of `.h` or `.cc` asks for C, whose symbols the stem names.
+        example: Data for the C source's self-test. With None, the test's input is noise.
 
     Raises:
         KqatError: If LiteRT will not run the file.
     """
     check_runs(*built)
+    if path.suffix.lower() not in C_SUFFIXES:
+        return built.content
     return c_source(built.file, built.content, path, input_codes(built.file, example))
 
 

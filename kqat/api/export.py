@@ -13,13 +13,12 @@ import numpy as np
 from kqat.core import KqatError, PathLike, atomic_path, compat
 from kqat.core.data import feeding
 from kqat.core.targets import LITERT, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS, Target, find_target
-from kqat.export_tflite import build_for_c, c_bytes, tflite_bytes
+from kqat.export_tflite import C_SUFFIXES, build_file, build_for_c, checked_bytes
 from kqat.formats.backends import onnx_bytes
 from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
 from kqat.formats.graphdef import pb_bytes
 from kqat.layers import Replay
 
-C_SUFFIXES = (".h", ".cc")
 SUFFIXES = (".tflite", ONNX_SUFFIX, ".pb", *C_SUFFIXES)
 IO_DTYPES = ("int8", "uint8", "float32")
 
@@ -108,9 +107,9 @@ def export(
             content = onnx_bytes(replay, form, device)
         elif suffix in C_SUFFIXES:
             built = build_for_c(replay, form, chosen, for_litert=target == LITERT)
-            content = c_bytes(built, Path(path), example)
+            content = checked_bytes(built, Path(path), example)
         else:
-            content = tflite_bytes(replay, form, device)
+            content = checked_bytes(build_file(replay, form, device), Path(path))
         temporary.write_bytes(content)
 
 

@@ -15,10 +15,12 @@ import tensorflow as tf
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.ir import Names, Op
-from kqat.layers import FloatOperator, FloatRecurrence, QuantizedPart, Recurrence
 from kqat.layers.activation_grid import ActivationGrid, apply_epilogue
 from kqat.layers.base import Mode, QuantizedLayer, Signal, values_of
-from kqat.layers.kept import fill
+from kqat.layers.float_operator import FloatOperator
+from kqat.layers.float_recurrence import FloatRecurrence
+from kqat.layers.kept import QuantizedPart, fill
+from kqat.layers.recurrence import Recurrence
 from kqat.layers.site import Site
 
 Key = int  # stands for one of the model's symbolic tensors

@@ -16,9 +16,12 @@ from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.numerics.grid import no_grid
 from kqat.ir import post_order
-from kqat.layers import ActivationGrid, DecidedInput, FloatLayer, Recurrence
+from kqat.layers.activation_grid import ActivationGrid
 from kqat.layers.base import Mode, Signal
+from kqat.layers.decided_input import DecidedInput
+from kqat.layers.kept import FloatLayer
 from kqat.layers.layer_calls import CallGraph, Key, LayerCall, is_quantized
+from kqat.layers.recurrence import Recurrence
 from kqat.layers.versioned import Untracked
 
 Hook = Callable[[LayerCall, list[Signal]], None]  # sees a call and its inputs before it runs

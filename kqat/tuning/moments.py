@@ -18,7 +18,7 @@ from kqat.core.numerics.convolution import convolve_fixed
 from kqat.core.numerics.gptq import Factors, damp, factorize
 from kqat.layers import QuantizedLinear
 from kqat.tuning.kernel_edits import can_shift
-from kqat.tuning.threads import worker_count
+from kqat.tuning.threads import WORKERS
 
 # A Gram matrix of this many inputs takes 85 MB. More are split into parts, whose weights make up
 # only for the errors within that part.
@@ -121,7 +121,7 @@ class KernelInputs:
     def _chunks_by_thread(self, rows: slice) -> list[list[slice]]:
         """Split the examples into chunks that fit in memory, and deal those out to the threads."""
         examples, gram = len(self._x), self.groups * (rows.stop - rows.start) ** 2
-        threads = max(min(worker_count(), examples, _GRAM_VALUES_AT_ONCE // gram), 1)
+        threads = max(min(WORKERS.get(), examples, _GRAM_VALUES_AT_ONCE // gram), 1)
         step = max(min(_VALUES_AT_ONCE // self._values, examples + threads - 1) // threads, 1)
         chunks = [slice(start, start + step) for start in range(0, examples, step)]
         return [chunks[thread::threads] for thread in range(min(threads, len(chunks)))]

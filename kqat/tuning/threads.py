@@ -13,7 +13,8 @@ from threadpoolctl import ThreadpoolController
 
 from kqat.core import compat
 
-_workers = ContextVar("workers", default=1)
+# How many threads should multiply side by side: as many as `serial_blas` took away.
+WORKERS = ContextVar("workers", default=1)
 
 
 @contextlib.contextmanager
@@ -21,10 +22,5 @@ def serial_blas() -> Iterator[None]:
     """Hold BLAS to one thread, so that each matrix product runs on the thread that asks for it."""
     blas = ThreadpoolController().select(user_api="blas")
     workers = min((library["num_threads"] for library in blas.info()), default=1)
-    with compat.holding(_workers, workers), blas.limit(limits=1):
+    with compat.holding(WORKERS, workers), blas.limit(limits=1):
         yield
-
-
-def worker_count() -> int:
-    """How many threads should multiply side by side: as many as BLAS had before `serial_blas`."""
-    return _workers.get()

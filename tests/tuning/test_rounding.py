@@ -22,7 +22,7 @@ import kqat
 from kqat.core.numerics.gptq import error_after_feedback, factorize, round_with_feedback, solve
 from kqat.core.numerics.linear import Linear
 from kqat.tuning import moments, rounding
-from kqat.tuning.threads import serial_blas, worker_count
+from kqat.tuning.threads import WORKERS, serial_blas
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_the_moments_are_those_of_all_chunks_on_any_number_of_threads(
     monkeypatch.setattr(moments, "_VALUES_AT_ONCE", 1200)
     monkeypatch.setattr(moments, "damp", lambda *_: None)
     with threadpool_limits(threads), serial_blas():
-        assert worker_count() == threads
+        assert WORKERS.get() == threads
         (found,) = moments.KernelInputs(layer, tf.constant(x), (tf.constant(exact), matrix))
 
     def patches(values):
