@@ -178,7 +178,7 @@ def test_moving_statistics_follow_those_of_the_float_model(K):
 @pytest.mark.parametrize("per_channel", [True, False], ids=["per-channel", "per-tensor"])
 def test_the_deployed_integers_follow_the_folding_formula(K, per_channel):
     model, q = block(K, per_channel=(per_channel, False))
-    kernel, bias = reference.folded(*map(np.float64, model.get_weights()), EPSILON)
+    kernel, bias = reference.folded_matrix(*map(np.float64, model.get_weights()), EPSILON)
     scale = reference.weight_scale(kernel, per_channel=per_channel)
     ours = kqat.integer_weights(q)["conv"]
     np.testing.assert_allclose(ours.scale, scale, rtol=1e-6)
