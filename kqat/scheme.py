@@ -14,6 +14,8 @@ from typing import Any
 
 from kqat.core import KqatError
 
+_LEAST_BLOCK = 32  # XNNPACK takes only multiples of this
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -42,6 +44,12 @@ class Scheme:
             quantization, and do not follow the data.
         keep_structure: Whether a pruned kernel keeps its zeros, and a clustered one its shared
             values, through training and `optimize_rounding`.
+        dynamic: Whether a layer's products round each row of their input to 8 bits as they run,
+            and leave their results in float. That needs no calibration. It is for a CPU, and
+            `target="cpu"` chooses it for each layer unless you do.
+        block_size: Gives a Dense kernel or an embedding table a scale for each block of this many
+            inputs, which must be a multiple of 32. Such a layer is dynamic. One whose inputs are
+            not a multiple of the size, or that has under 4 units, keeps a scale for each channel.
     """
 
     bits: tuple[int, int] = (8, 8)
@@ -54,13 +62,15 @@ class Scheme:
     freeze_ranges: int | None = None
     learned_ranges: bool = False
     keep_structure: bool = True
+    dynamic: bool = False
+    block_size: int | None = None
 
     def __post_init__(self) -> None:
         self._pair("bits", _is_width, "whole numbers from 2 to 16", int)
         self._pair("quant_delay", _is_step, "step counts of 0 or more", int)
         for name in ("per_channel", "symmetric", "narrow_range"):
             self._pair(name, _is_flag, "True or False", bool)
-        for name in ("bn_fold", "learned_ranges", "keep_structure"):
+        for name in ("bn_fold", "learned_ranges", "keep_structure", "dynamic"):
             if not _is_flag(getattr(self, name)):
                 raise KqatError(f"{name}={getattr(self, name)!r} is not valid. Give True or False.")
         for name in ("freeze_bn", "freeze_ranges"):
@@ -81,6 +91,31 @@ class Scheme:
                 "learned_ranges=True trains the ranges, and freeze_ranges holds them still. "
                 "Give only one of the two."
             )
+        self._check_dynamic()
+
+    def _check_dynamic(self) -> None:
+        if (size := self.block_size) is not None:
+            if not (_is_step(size) and size and size % _LEAST_BLOCK == 0):
+                raise KqatError(
+                    f"block_size={size!r} is not valid. Give {_LEAST_BLOCK} or a multiple, or None."
+                )
+            object.__setattr__(self, "block_size", int(size))
+            if not (self.per_channel[0] and self.symmetric[0] and self.bits[0] <= 8):
+                raise KqatError(
+                    "block_size needs symmetric, per-channel weights of at most 8 bits. Leave out "
+                    "block_size, or the option that says otherwise."
+                )
+        if (self.dynamic or self.block_size) and not self.has_plain_activations:
+            raise KqatError(
+                "A dynamic layer rounds its input to 8 bits, with a zero point and the full range. "
+                "Leave the activations' bits, symmetric and narrow_range at their defaults, or "
+                "give dynamic=False with no block_size."
+            )
+
+    @property
+    def has_plain_activations(self) -> bool:
+        """Whether activations are asymmetric int8 with the full range, as dynamic ones are."""
+        return self.bits[1] == 8 and not self.symmetric[1] and not self.narrow_range[1]
 
     def _pair(self, name: str, is_valid: Callable[[Any], bool], kind: str, cast: type) -> None:
         """Check a (weights, activations) option, and store it as a tuple of plain Python values."""

@@ -17,12 +17,13 @@ from kqat.analysis.judging.answers import Answers
 from kqat.analysis.judging.figures import LEAST_DECIBELS
 from kqat.analysis.sensitivity import CallGradients, ErrorShare, Probe
 from kqat.core.numerics.grid import NARROW, WIDE, Grid
-from kqat.core.targets import LITERT
+from kqat.core.targets import CPU, LITERT
 from kqat.ir import Placement
 from kqat.layers import Key, LayerCall, Mode, QuantizedLinear, Replay
 
 # The causes of error, in the words of the report.
 WEIGHTS, ROUNDING, CLIPPING = "rounded weights", "rounded output", "clipped output"
+DYNAMIC = "rounded input"  # of a dynamic product
 # What suggested rules may leave of the error that passes. It is small, as costs are estimates.
 _HARMLESS = 0.25 * 10 ** (-LEAST_DECIBELS / 10)
 _MOST_RULES = 8
@@ -40,7 +41,7 @@ class Fault:
 
     Attributes:
         call: Where the error arises.
-        cause: WEIGHTS, ROUNDING or CLIPPING.
+        cause: WEIGHTS, ROUNDING, CLIPPING or DYNAMIC.
         cost: The share of the outputs' signal that it destroys.
         cost_at_16_bits: The share that rounding the call's result to 16 bits would destroy.
     """
@@ -72,8 +73,13 @@ class LayerCost:
 
     @property
     def cause(self) -> str:
-        """The greatest cause: "rounded weights", "rounded output" or "clipped output"."""
+        """The greatest cause, such as "rounded weights" or "clipped output"."""
         return self.faults[0].cause
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        """Whether the greatest cause is weights of under 8 bits."""
+        return self.cause == WEIGHTS and _weight_bits(self.faults[0].call) < NARROW
 
     def to_dict(self) -> dict[str, Any]:
         return {"name": self.name, "share": self.share, "cause": self.cause}
@@ -101,7 +107,9 @@ def layer_costs(probe: Probe, answers: Answers, examples: int) -> list[LayerCost
     wide: dict[LayerCall, float] = defaultdict(float)
     for count, calls in probe.slopes(answers, examples):
         for at in calls:
-            if at.gradient is not None and at.call.site.format and not at.call.site.only_observes:
+            site = at.call.site
+            rounds = site.is_float or (site.format and not site.only_observes)
+            if at.gradient is not None and rounds:
                 for cause, error in _errors(at, *grids[at.call]).items():
                     damages[at.call, cause].add(at.gradient, error, count)
                 # Uniform rounding noise has the variance step^2 / 12.
@@ -128,9 +136,11 @@ def _errors(
     """What a call's own rounding adds to its exact result, by cause. `packed` is its grid."""
     call, errors, unrounded = at.call, {}, at.values
     signals = [x._replace(grid=grid) for x, grid in zip(at.signals, input_grids, strict=True)]
-    if isinstance(call.layer, QuantizedLinear) or call.site.constants:
+    if isinstance(call.layer, QuantizedLinear) or call.site.rounds_constants:
         unrounded = call.run(signals, Mode.CALIBRATING)[0].values
         errors[WEIGHTS] = unrounded - at.values
+    if call.site.row_axes:
+        errors[DYNAMIC] = call.run(signals, Mode.DEPLOYED)[0].values - unrounded
     if call.grid is not None:
         scale, low, high, _ = Grid.unpack(packed)
         clipped = tf.clip_by_value(unrounded, low - scale / 2, high + scale / 2)
@@ -170,6 +180,9 @@ def suggest_rules(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
             else:
                 skipped.append(call.origin)
             continue
+        if fault.cause == DYNAMIC:
+            skipped.append(call.origin)
+            continue
         touched = _sharing_grid(replay, call)
         can_widen = all(other.op.has_16_bits for other in touched) and _widths(call)[1] < WIDE
         if can_widen and fault.cost_at_16_bits < _HARMLESS:
@@ -181,7 +194,7 @@ def suggest_rules(replay: Replay, layers: Sequence[LayerCost]) -> list[str]:
     rules |= dict.fromkeys(skipped, "skip=True")
     # A device may lack a float or a 16-bit kernel for a layer. `auto_quantize` tries each out.
     adds_types = skipped or any(bits[1] > NARROW for bits in widths.values())
-    if adds_types and replay.target not in (None, LITERT):
+    if adds_types and replay.target not in (None, LITERT, CPU):
         return []
     named = {origin for call in replay.calls for origin in call.site.origins}
     if len(rules) > _MOST_RULES or not named.issuperset(rules):
@@ -211,19 +224,18 @@ def layers_to_keep_in_float(
         fault = layer.faults[0]
         is_port = fault.call.origin in unquantized or fault.call.site.op == "Quantize"
         calls = _sharing_grid(replay, fault.call) if is_port else [fault.call]
-        if fault.cause != WEIGHTS and not is_port:
+        if fault.cause in (ROUNDING, CLIPPING) and not is_port:
             # These would round its result again, even if the layer itself were in float.
             sharing = _sharing_grid(replay, fault.call)
             calls += [call for call in sharing if call.site.placement is Placement.SHARED]
         names = [x for call in calls for x in call.site.origins if x not in unquantized]
-        is_narrow = fault.cause == WEIGHTS and _weight_bits(fault.call) < NARROW
         if only_at_ports:
-            is_due = layer.share >= _GOOD_PART and not is_narrow
+            is_due = layer.share >= _GOOD_PART and not layer.has_narrow_weights
             at_ports = _layers_at_ports(replay)
             return [x for x in dict.fromkeys(names) if x in at_ports and is_due]
         if found and layer.share < layers[0].share * _GOOD_PART:
             break
-        found += [] if is_narrow else names
+        found += [] if layer.has_narrow_weights else names
     return list(dict.fromkeys(found))[:_MOST_RULES]
 
 
@@ -235,13 +247,16 @@ def _layers_at_ports(replay: Replay) -> set[str]:
             near, far = (call.reads, call.outputs) if order is calls else (call.outputs, call.reads)
             if keys.intersection(near):
                 computes = call.site.placement in (Placement.FREE, Placement.FIXED)
+                computes |= call.site.op == "Linear"
                 keys.update(() if computes and call.site.op != "Quantize" else far)
                 found.update(call.site.origins)
     return found - set(replay.float_layers)
 
 
 def _weight_bits(call: LayerCall) -> int:
-    return call.layer.kernel_format.bits if isinstance(call.layer, QuantizedLinear) else NARROW
+    if isinstance(call.layer, QuantizedLinear):
+        return call.layer.kernel_format.bits
+    return call.site.table_format.bits if call.site.table_format else NARROW
 
 
 def _widths(call: LayerCall) -> list[int]:

@@ -11,6 +11,7 @@ import numpy as np
 from kqat.core import compat
 from kqat.core.numerics.grid import Clamp, Grid, to_codes, zero_point
 from kqat.core.tables import Text, table
+from kqat.core.tensor_format import TensorFormat
 from kqat.layers import (
     IntegerWeights,
     LayerCall,
@@ -73,11 +74,14 @@ def _operator(call: LayerCall) -> str:
 def _weights(call: LayerCall) -> str:
     """The summary's text for a call's weights, such as "int8 per channel". Empty if it has none."""
     if not isinstance(call.layer, QuantizedLinear):
-        unit = "row" if call.site.table_bits else "tensor"
-        return f"int{constant_format(call.site).bits} per {unit}" if call.site.constants else ""
+        return _in_words(constant_format(call.site)) if call.site.rounds_constants else ""
     if call.layer.custom:
         return type(call.layer.quantizer).__name__
-    return f"int{call.layer.kernel_format.bits} per {call.layer.kernel_format.granularity.value}"
+    return _in_words(call.layer.kernel_format)
+
+
+def _in_words(form: TensorFormat) -> str:
+    return f"int{form.bits} per {form.scale_unit}"
 
 
 def _structure(call: LayerCall) -> str:
@@ -90,8 +94,8 @@ def _grid(call: LayerCall, result: Signal) -> list[str]:
     """The summary's texts for the type and the range of a call's result."""
     if call.site.op in ("FloatLayer", "TrainingOnly"):
         return ["float" if call.site.op == "FloatLayer" else "training only", ""]
-    if call.site.only_observes:
-        return ["float", ""]
+    if call.site.only_observes or call.site.is_float:
+        return ["float", "dynamic" if call.site.row_axes else ""]
     if call.site.format is None:
         return [call.site.dtype, ""]
     grid = Grid.unpack(result.grid)
@@ -138,6 +142,8 @@ def integer_weights(q: compat.Model) -> dict[str, IntegerWeights]:
     for call, signals, _ in replay.sample_walk(Mode.DEPLOYED):
         if isinstance(call.layer, QuantizedLinear):
             found[call.name] = call.layer.integer_weights(signals, call.site_index)
+        elif call.site.table_format:
+            found[call.name] = call.layer.float_table(signals, call.site_index)
         elif isinstance(call.layer, QuantizedOperator) and call.layer.own and call.site.constants:
             found[call.name] = _constant_integers(call, signals)
         else:

@@ -92,3 +92,20 @@ FLOAT_FALLBACK_COSTS = CostModel(
     conversion=_ONE_PASS,
     int16_rounding=2 * _ONE_PASS,
 )
+
+
+# Measured: XNNPACK's dynamic FULLY_CONNECTED on one x86 thread with VNNI, in nanoseconds. A
+# multiplication takes this long by the stored width, and with blocks as `_IN_BLOCKS` says.
+_BY_CHANNEL = {8: 0.004, 4: 0.0058, 2: 0.017}
+_IN_BLOCKS, _FOR_EACH_BLOCK = 0.0117, 0.2
+_FETCHING_A_BIT = 0.009
+
+
+def dynamic_product_time(bits: int, block_size: int | None, rows: float) -> float:
+    """The time that each weight of a dynamic Dense takes on a CPU, on an input of so many rows.
+
+    On one row, fetching the weights takes longest, so narrow ones are faster. On many, blocks take
+    three to four times as long as int8.
+    """
+    each = _IN_BLOCKS + _FOR_EACH_BLOCK / block_size if block_size else _BY_CHANNEL[bits]
+    return _FETCHING_A_BIT * bits + each * rows

@@ -9,6 +9,7 @@ makes variables on a layer, and a call rounds a tensor with them.
 """
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics.activations import activate
+from kqat.core.numerics.blocks import in_blocks
 from kqat.core.numerics.grid import NARROW, Grid, fake_quant, grid_over, no_grid
 from kqat.core.numerics.ranges import HORIZON, RangeState, advance, current_grid
 from kqat.core.numerics.weights import Parameters, training_weights
@@ -63,17 +65,24 @@ class WeightQuantizer(_Quantizer):
         per_channel: Whether each output channel has a scale of its own.
         is_table: Whether the channels are also the rows of a tied embedding table. They then take
             only the scales that such a table can hold.
+        block_size: How many inputs of a channel share a scale, or None for all of them.
+        dynamic: Whether the layer's results are floats. A table's scales are then floats too.
     """
 
     symmetric: bool = True
     narrow_range: bool = True
     per_channel: bool = True
     is_table: bool = False
+    block_size: int | None = None
+    dynamic: bool = False
 
     @property
     def format(self) -> TensorFormat:
         granularity = Granularity.of(self.per_channel)
-        return dataclasses.replace(super().format, granularity=granularity, is_table=self.is_table)
+        if self.block_size or (self.is_table and self.dynamic):
+            granularity = Granularity.BLOCK if self.block_size else Granularity.ROW
+        form = super().format.resized(self.bits, granularity, self.block_size)
+        return dataclasses.replace(form, is_table=self.is_table)
 
     def build(self, tensor_shape: Any, name: str, layer: Any) -> Weights:
         """Add the quantizer's variables to `layer`, and return them by name.
@@ -83,14 +92,16 @@ class WeightQuantizer(_Quantizer):
         """
         if self.format.bits >= 8 and not self.learned:
             return {}
-        shape = (tensor_shape[-1],) if self.format.per_channel else ()
+        shape: Any = (tensor_shape[-1],) if self.format.per_channel else ()
+        if self.block_size:
+            shape = (math.prod(tensor_shape[:-1]) // self.block_size, 1, *shape)
         # Weight decay pulls a logarithm to 0, so to the kernel's extremes, never to a zero scale.
         stretch = layer.add_weight(f"{name}_log_stretch", shape=shape, trainable=self.learned)
         return {"log_stretch": stretch}
 
     def __call__(self, inputs: tf.Tensor, training: Any, weights: Weights, **_: Any) -> tf.Tensor:
         """Round a kernel as a training step does, with no batch normalization folded in."""
-        matrix = tf.reshape(inputs, [-1, inputs.shape[-1]])
+        matrix = in_blocks(tf.reshape(inputs, [-1, inputs.shape[-1]]), self.format)
         parameters = Parameters(matrix, log_stretch=read(weights.get("log_stretch")))
         rounded = training_weights(parameters, no_grid(), self.format, False, True)[0]
         return tf.reshape(rounded, inputs.shape)

@@ -15,6 +15,7 @@ from kqat.core.tensor_format import TensorFormat
 
 LITERT, MICRO, MICRO_COMPRESSED = "litert", "micro", "micro-compressed"
 ONNX_RUNTIME, TENSORRT = "onnxruntime", "tensorrt"
+CPU = "cpu"
 ONNX_SUFFIX = ".onnx"
 DECODER_BYTES = 280  # what a decoding operator adds to a file, besides its table
 
@@ -27,12 +28,14 @@ class KernelDescription(NamedTuple):
         size: How many weights it has.
         format: How it is held. A kernel with one channel counts as per-tensor.
         is_wide: Whether its activations have 16 bits.
+        dynamic_inputs: How many inputs each output channel has, if the layer is dynamic. Else None.
     """
 
     kind: Literal["dense", "pointwise", "conv", "depthwise", "transposed"]
     size: int
     format: TensorFormat
     is_wide: bool
+    dynamic_inputs: int | None = None
 
 
 class Storage(NamedTuple):
@@ -58,9 +61,18 @@ def _as_int4_or_int8(kernel: KernelDescription) -> Storage:
 
 
 def _with_int2(kernel: KernelDescription) -> Storage:
+    if kernel.dynamic_inputs is not None:
+        return _when_dynamic(kernel, kernel.dynamic_inputs)
     # Of LiteRT's integer kernels, only FULLY_CONNECTED reads two bits.
     is_int2 = kernel.format.bits == 2 and kernel.kind in ("dense", "pointwise")
     return Storage(2) if is_int2 else _as_int4_or_int8(kernel)
+
+
+def _when_dynamic(kernel: KernelDescription, inputs: int) -> Storage:
+    # XNNPACK packs only a dynamic Dense, with whole bytes in each channel, and no 2-bit blocks.
+    fits = [bits for bits in (2, 4) if kernel.format.bits <= bits and inputs * bits % 8 == 0]
+    fits = [bits for bits in fits if bits == 4 or not kernel.format.block_size]
+    return Storage(fits[0] if fits and kernel.kind == "dense" else 8)
 
 
 def _for_micro(kernel: KernelDescription) -> Storage:
@@ -93,6 +105,7 @@ class Target:
         storage: How a file for it holds a kernel.
         widths: The kernel widths to choose from, the widest first. Each can save bytes.
         has_floats: Whether it runs layers that are kept in float.
+        has_dynamic: Whether it runs dynamic layers. It then reads both formats, with float ports.
         has_16_bits: Whether it has 16-bit activations at all.
         has_int64: Whether it has int64. If not, its files hold ids and indices as int32.
         has_per_channel_dense: Whether a Dense may have a scale for each channel.
@@ -113,6 +126,7 @@ class Target:
     storage: Callable[[KernelDescription], Storage] = _as_int8
     widths: tuple[int, ...] = (8,)
     has_floats: bool = True
+    has_dynamic: bool = False
     has_16_bits: bool = True
     has_int64: bool = True
     has_per_channel_dense: bool = True
@@ -125,6 +139,10 @@ class Target:
     has_float_biases: bool = False
     has_float_loops: bool = False
     keeps_16_bits_in_float: bool = False
+
+    def reads(self, suffix: str) -> bool:
+        """Whether it reads the format of this suffix. Any but ".onnx" counts as TFLite."""
+        return self.has_dynamic or self.reads_onnx == (suffix == ONNX_SUFFIX)
 
     def runs(self, kernel: KernelDescription) -> bool:
         """Whether the target runs a kernel with this granularity."""
@@ -152,6 +170,8 @@ _ONNX_RUNTIME = Target(
 )
 _ALL = (
     Target(LITERT, "LiteRT", LITERT_COSTS, _with_int2, widths=(8, 4, 2), has_many_runtimes=True),
+    # XNNPACK has no 16-bit kernels, so the search makes a layer dynamic instead of widening it.
+    Target(CPU, "a CPU", LITERT_COSTS, _with_int2, (8, 4, 2), has_dynamic=True, has_16_bits=False),
     _MICRO,
     replace(_MICRO, name=MICRO_COMPRESSED, storage=_with_decoders, widths=(8, 7, 6, 5, 4, 3, 2)),
     Target(

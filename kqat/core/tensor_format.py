@@ -11,12 +11,17 @@ A format becomes scales in two places: `numerics.weights.weight_grid` for a kern
 from dataclasses import dataclass, replace
 from enum import Enum
 
+# A file holds a wider blockwise code as 16 * high + low, of two int4 codes.
+_HIGHEST_IN_BLOCKS = 16 * 7 + 7
+
 
 class Granularity(Enum):
     """Which values of a tensor share a scale."""
 
     TENSOR = "tensor"
     CHANNEL = "channel"  # an output channel of a kernel, or a row of an embedding table
+    BLOCK = "block"  # a run of `block_size` inputs, within one channel or one row of a table
+    ROW = "row"  # one vector of a product's input, or a row of a table that is read in float
 
     @classmethod
     def of(cls, per_channel: bool) -> "Granularity":
@@ -32,9 +37,12 @@ class TensorFormat:
         bits: The width of a code.
         symmetric: Whether the range is centred on zero, so that the zero point is 0.
         narrow: Whether the lowest code is left out, so that int8 runs from -127 to 127.
-        granularity: Which values share a scale. An activation always has one for the tensor.
+        granularity: Which values share a scale.
         is_table: Whether a kernel's channels are also the rows of an embedding table. They then
             take only the scales that a table can hold.
+        block_size: How many weights a block has. None unless the granularity is BLOCK.
+        is_dynamic: Whether the runtime finds the range anew for each input. Otherwise it is
+            static, and stored in the file.
     """
 
     bits: int = 8
@@ -42,6 +50,8 @@ class TensorFormat:
     narrow: bool = False
     granularity: Granularity = Granularity.TENSOR
     is_table: bool = False
+    block_size: int | None = None
+    is_dynamic: bool = False
 
     @property
     def lowest(self) -> int:
@@ -51,18 +61,30 @@ class TensorFormat:
     @property
     def highest(self) -> int:
         """The greatest code."""
-        return 2 ** (self.bits - 1) - 1
+        highest = 2 ** (self.bits - 1) - 1
+        return min(highest, _HIGHEST_IN_BLOCKS) if self.block_size else highest
 
     @property
     def per_channel(self) -> bool:
-        """Whether each channel has a scale of its own."""
-        return self.granularity is Granularity.CHANNEL
+        """Whether each channel has a scale of its own, or several."""
+        return self.granularity is not Granularity.TENSOR
 
     @property
     def ignores_gain(self) -> bool:
         """Whether Q(k W) / k = Q(W) for every channel's factor k, negative ones included."""
-        return self.per_channel and self.symmetric and self.narrow
+        return self.per_channel and self.symmetric and self.narrow and not self.block_size
 
-    def resized(self, bits: int, granularity: Granularity) -> "TensorFormat":
-        """This format with another width and granularity, the two that the search chooses."""
-        return replace(self, bits=bits, granularity=granularity)
+    def resized(
+        self, bits: int, granularity: Granularity, block_size: int | None = None
+    ) -> "TensorFormat":
+        """This format with another width and granularity, which are what the search chooses."""
+        return replace(self, bits=bits, granularity=granularity, block_size=block_size)
+
+    @property
+    def scale_unit(self) -> str:
+        """What has a scale of its own, in words, such as "channel" or "block of 32"."""
+        return f"block of {self.block_size}" if self.block_size else self.granularity.value
+
+
+DYNAMIC_ROWS = TensorFormat(8, granularity=Granularity.ROW, is_dynamic=True)
+"""The input of a dynamic product."""

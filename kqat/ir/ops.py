@@ -31,6 +31,7 @@ class Placement(Enum):
     FIXED = "fixed"  # the integer kernel dictates it
     SHARED = "shared"  # it is the grid of the operands
     DERIVED = "derived"  # it follows from the embedding table that is looked up
+    FLOAT = "float"  # there is none: the result is real values, in a dynamic layer
     NONE = "none"  # there is none: the result is integers, or a float layer's
 
 

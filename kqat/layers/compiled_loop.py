@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core.numerics import recurrence
+from kqat.core.numerics.dynamic import round_rows_plainly
 from kqat.core.numerics.grid import Grid, clamped
 from kqat.core.numerics.linear import Linear
 from kqat.core.numerics.recurrence import as_rows, by_time, snap_in_loop
@@ -33,6 +34,7 @@ class Stage:
             tensors.
         grid: The index there of the grid that its result is rounded to, or None.
         input_grid: The index there of its first operand's grid, or None if the operator ignores it.
+        rounds_input: The index there of the flag that a dynamic product rounds its input, or None.
     """
 
     site: Site
@@ -40,6 +42,7 @@ class Stage:
     prepared: dict[int, int]
     grid: int | None
     input_grid: int | None
+    rounds_input: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,6 +178,9 @@ def _run_stage(stage: Stage, inputs: Sequence[tf.Tensor | None], fixed: Tensors)
         step = Grid.unpack(tf.stop_gradient(fixed[stage.input_grid])).active_scale
     if op.inverts_variance:
         operands[0] = tf.maximum(operands[0], step / 2)
+    if stage.rounds_input is not None:
+        rounding = tf.stop_gradient(fixed[stage.rounds_input]) > 0
+        operands[0] = round_rows_plainly(operands[0], site.row_axes, rounding)
     if site.op == "Linear":
         z = Linear(**site.attrs)(*operands[:2]) + fixed[stage.prepared[BIAS]]
     else:

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core import compat
+from kqat.core.numerics import blocks, weights
 from kqat.core.numerics import grid as grids
-from kqat.core.numerics import weights
 from kqat.core.numerics.grid import Flag, Grid, straight_through
 from kqat.core.numerics.weights import Parameters, fold
 from kqat.core.numerics.xla import Tensors
@@ -26,7 +26,7 @@ class DeployedWeights(NamedTuple):
 
     Attributes:
         kernel: The rounded kernel with batch normalization (BN) folded in, in Keras's layout.
-        grid: The kernel's grid. Its fields are scalars, or have a value for each output channel.
+        grid: The kernel's grid. Its fields are scalars, or have a value for each channel or block.
         format: How the kernel is held.
         bias: The folded bias, rounded to the accumulator's grid.
     """
@@ -43,10 +43,11 @@ class IntegerWeights(NamedTuple):
     Attributes:
         kernel: The codes, in Keras's layout.
         scale: One for each output channel, a column with one for each row of a table, or just one.
+            With blocks, it is [blocks, channels] for a kernel, and [rows, blocks] for a table.
         zero_point: The code that stands for 0, for each scale.
         bits: The width that the codes fit in.
-        bias: The bias's codes. Their zero point is 0.
-        bias_scale: The input's scale times `scale`.
+        bias: The bias's codes. Their zero point is 0. A dynamic layer has float32 values here.
+        bias_scale: The input's scale times `scale`, or ones in a dynamic layer.
     """
 
     kernel: np.ndarray
@@ -81,13 +82,13 @@ class KernelQuantizer:
         self._linear, self._shape = layer.linear, layer.kernel_shape
         self._shows_matrix = layer.shows_matrix
         channels, view = layer.sites[0].shape[-1], compat.TfmotView(layer)
-        self.custom = None
+        matrix = (self._shape.num_elements() // (channels or 1), channels)
+        self._is_dynamic, self.custom = layer.sites[0].is_float, None
         if not isinstance(layer.quantizer, WeightQuantizer):
-            matrix = (self._shape.num_elements() // (channels or 1), channels)
             shape = matrix if self._shows_matrix else tuple(self._shape)
             self.custom = CustomQuantizer(layer.quantizer, shape, view)
         self.builtin = WeightQuantizer() if self.custom else layer.quantizer
-        self.variables = self.builtin.build((channels,), "kernel", view)
+        self.variables = self.builtin.build(matrix, "kernel", view)
         self.format: TensorFormat = (self.custom and self.custom.format) or self.builtin.format
 
     def fit_range(self, p: Parameters, widest: float, may_clip: bool) -> None:
@@ -95,7 +96,7 @@ class KernelQuantizer:
         if self.custom:
             self.custom(self._as_shown(p.matrix * fold(p)[0]), True)
         elif self.format.bits < 8:
-            stretch = weights.least_error_stretch(p, self.format) * may_clip
+            stretch = weights.least_error_stretch(self._in_blocks(p), self.format) * may_clip
             self.variables["log_stretch"].assign(np.minimum(stretch, np.float32(np.log(widest))))
 
     def for_training(
@@ -103,7 +104,9 @@ class KernelQuantizer:
     ) -> Tensors:
         """Round the weights with gradients. Arguments and results are `training_weights`'s."""
         if not self.custom:
-            return weights.training_weights(p, input_grid, self.format, live, rounding)
+            arguments = self._in_blocks(p), input_grid, self.format, live, rounding
+            matrix, *others = weights.training_weights(*arguments)
+            return [blocks.as_matrix(matrix), *others]
         gain, bias = fold(p)
         gain = grids.choose(live, tf.stop_gradient(gain), gain)
         kernel, grid = self._round_custom(self.custom, p.matrix * gain, True)
@@ -119,6 +122,7 @@ class KernelQuantizer:
         if self.custom:
             kernel, grid = self._round_custom(self.custom, p.matrix * gain, False)
         else:
+            p = self._in_blocks(p)
             grid = weights.weight_grid(p, gain, bias, input_grid, self.format)
             kernel = self._round(p.matrix if p.variance is None else p.matrix * gain, grid)
         bias = weights.round_bias(bias, input_grid, grid.scale)
@@ -130,12 +134,29 @@ class KernelQuantizer:
         """Convert the deployed weights to codes. An input of over 8 bits has an int64 bias."""
         kernel, grid, form, bias = self.deployed_weights(p, packed)
         scale, zero = (np.atleast_1d(x) for x in (grid.scale, grids.zero_point(grid, form)))
-        matrix = grids.to_codes(self._linear.as_matrix(kernel), scale, zero)
-        codes = self.as_kernel(matrix).numpy().astype(np.int8 if form.bits <= 8 else np.int16)
+        matrix = grids.to_codes(blocks.in_blocks(self._linear.as_matrix(kernel), form), scale, zero)
+        codes = (
+            self.as_kernel(matrix.reshape(-1, matrix.shape[-1]))
+            .numpy()
+            .astype(np.int8 if form.bits <= 8 else np.int16)
+        )
+        if self._is_dynamic:
+            scale, zero = (x[:, 0] if form.block_size else x for x in (scale, zero))
+            ones = np.ones(bias.shape, np.float32)
+            return IntegerWeights(codes, scale, zero, form.bits, bias.numpy(), ones)
         bias_scale = scale * Grid.unpack(packed).scale.numpy()
         stored = np.iinfo(np.int64 if has_wide_input else np.int32)
         bias = np.clip(grids.to_codes(bias, bias_scale, 0), stored.min, stored.max)
         return IntegerWeights(codes, scale, zero, form.bits, bias.astype(stored.dtype), bias_scale)
+
+    def steps(self, p: Parameters, packed: tf.Tensor) -> tf.Tensor:
+        """Compute the change that moves a float weight by one code. It broadcasts to the matrix."""
+        gain, bias = fold(p)
+        grid = weights.weight_grid(self._in_blocks(p), gain, bias, Grid.unpack(packed), self.format)
+        return tf.math.divide_no_nan(blocks.for_each_weight(grid.scale, self.format), tf.abs(gain))
+
+    def _in_blocks(self, p: Parameters) -> Parameters:
+        return p._replace(matrix=blocks.in_blocks(p.matrix, self.format))
 
     def as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
         """Turn a matrix with a column for each output channel into the kernel's own shape."""
@@ -151,7 +172,7 @@ class KernelQuantizer:
             matrix = straight_through(grids.round_half_up(matrix / grid.scale) * grid.scale, matrix)
         if self._has_marker:
             return self.with_fake_quant(self.as_kernel(matrix), grid)
-        return self.as_kernel(straight_through(grids.snap(matrix, grid), matrix))
+        return self.as_kernel(blocks.as_matrix(straight_through(grids.snap(matrix, grid), matrix)))
 
     @property
     def _has_marker(self) -> bool:

@@ -2,7 +2,8 @@
 
 It fuses what an integer runtime does in one operator: the linear map, the bias or batch
 normalization (BN), the clamp and the rounding of the result. `numerics.weights` explains how BN is
-folded in training. The layer's variables are in its base class, in `linear_weights`.
+folded in training. A dynamic layer rounds its input in place of its result. The layer's variables
+are in its base class, in `linear_weights`.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.core.numerics import batch_norm, convolution
+from kqat.core.numerics import batch_norm, convolution, dynamic
 from kqat.core.numerics.convolution import convolve, convolve_fixed, convolve_forward
 from kqat.core.numerics.grid import Flag, no_grid
 from kqat.core.numerics.weights import Parameters, fold, least_output_scale, unfold
@@ -30,6 +31,11 @@ class QuantizedLinear(LinearWeights):
     def forward(self, signals: Sequence[Signal], site: int, mode: Mode) -> Signal:
         # Scoring skips FakeQuant, which on a large kernel takes longer than the convolution.
         may_fuse = mode.learns or (mode is Mode.DEPLOYED and is_evaluation_graph())
+        if (rounding := self.rounds_input(site, mode)) is not False:
+            round_rows = dynamic.round_rows_fused if may_fuse else dynamic.round_rows_plainly
+            signals, index = list(signals), self.sites[site].program.source(0) or 0
+            x = round_rows(signals[index].values, self.sites[site].row_axes, rounding)
+            signals[index] = signals[index]._replace(values=x)
         if mode is not Mode.TRAINING and (self.custom or not may_fuse):
             x, kernel, bias, floor = self._inference_operands(signals, site, mode)
             is_kept = (site, mode) in (self.cached_weights.value or ())
@@ -37,7 +43,7 @@ class QuantizedLinear(LinearWeights):
         else:
             x, *weights = self.operands(signals, site)
             x = tf.cast(x, self.working_dtype(mode))
-            p, input_grid = self._parameters(*weights), signals[0].grid
+            p, input_grid = self._parameters(*weights), self._input_grid(signals)
             if mode is Mode.TRAINING:
                 return self._train(x, p, input_grid, site)
             matrix, bias, floor = self._rounding.for_training(p, input_grid)
@@ -46,13 +52,21 @@ class QuantizedLinear(LinearWeights):
         epilogue = Epilogue(self.sites[site].clamp, floor, bias)
         return apply_epilogue(self.grid_at(site), z, mode, epilogue)[0]
 
+    def rounds_input(self, site: int, mode: Mode) -> Flag:
+        """Whether this call is a dynamic product that rounds its input in this mode and step."""
+        spec, calls = self.sites[site], self.calls
+        if not spec.row_axes or mode in (Mode.FLOAT, Mode.CALIBRATING):
+            return False
+        is_delayed = mode is Mode.TRAINING and spec.delay and calls is not None
+        return tf.convert_to_tensor(calls) >= spec.delay * len(self.sites) if is_delayed else True
+
     def _inference_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Any]:
         """Return the input, the folded kernel, the bias, and the least scale of the result."""
         kept, program = self.cached_weights.value, self.sites[site].program
         if kept and (site, mode) in kept:
             return [tf.cast(signals[program.source(0) or 0].values, tf.float32), *kept[site, mode]]
         x, *weights = self.operands(signals, site)
-        p, input_grid = self._parameters(*weights), signals[0].grid
+        p, input_grid = self._parameters(*weights), self._input_grid(signals)
         if mode is Mode.FLOAT:
             gain, bias = fold(p)
             found = [self._rounding.as_kernel(p.matrix * gain), bias, 0.0]
@@ -73,7 +87,7 @@ class QuantizedLinear(LinearWeights):
 
         The arguments are those of `forward`. The kernel is right only for a layer without BN.
         """
-        p, input_grid = self._parameters_at(signals, site), signals[0].grid
+        p, input_grid = self._parameters_at(signals, site), self._input_grid(signals)
         if mode is Mode.FLOAT:
             return self._rounding.as_kernel(p.matrix), fold(p)[1]
         if self.custom or not mode.learns:

@@ -14,10 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core import compat
-from kqat.core.numerics.grid import Grid
+from kqat.core.numerics.grid import Grid, no_grid
 from kqat.core.numerics.linear import Linear
 from kqat.core.numerics.structure import Structure
-from kqat.core.numerics.weights import Parameters, fold, weight_grid
+from kqat.core.numerics.weights import Parameters, fold
 from kqat.core.quantizers import read
 from kqat.core.targets import KernelDescription
 from kqat.core.tensor_format import Granularity, TensorFormat
@@ -141,6 +141,10 @@ class LinearWeights(QuantizedLayer):
             epsilon=float(self.norm.epsilon),
         )
 
+    def _input_grid(self, signals: Sequence[Signal]) -> tf.Tensor:
+        """The packed grid on which the bias's depends. A dynamic layer has a float bias."""
+        return no_grid() if self.sites[0].is_float else signals[0].grid
+
     def _parameters_at(self, signals: Sequence[Signal], site: int = 0) -> Parameters:
         return self._parameters(*self.operands(signals, site)[KERNEL:])
 
@@ -193,26 +197,27 @@ class LinearWeights(QuantizedLayer):
             kind = "pointwise"
         elif linear.kind == "conv" and shape[-2] * shape[:-4].num_elements() == 1 != channels:
             kind = "depthwise"
-        if self.sites[0].shape[-1] == 1:
+        site, size = self.sites[0], shape.num_elements()
+        if site.shape[-1] == 1 and not form.block_size:
             form = form.resized(form.bits, Granularity.TENSOR)
-        return KernelDescription(kind, shape.num_elements(), form, is_wide)
+        inputs = size // (site.shape[-1] or 1) if site.is_float else None
+        return KernelDescription(kind, size, form, is_wide, inputs)
 
     def kernel_steps(self, signals: Sequence[Signal]) -> tf.Tensor:
-        """Compute, for each output channel, the change that moves a float weight by one code."""
-        p = self._parameters_at(signals)
-        gain, bias = fold(p)
-        grid = weight_grid(p, gain, bias, Grid.unpack(signals[0].grid), self.kernel_format)
-        return tf.math.divide_no_nan(grid.scale, tf.abs(gain))
+        """Compute the change that moves a float weight by one code. It broadcasts to the matrix."""
+        return self._rounding.steps(self._parameters_at(signals), self._input_grid(signals))
 
     def deployed_weights(self, signals: Sequence[Signal], site: int = 0) -> DeployedWeights:
         """Fold and round the weights as a file holds them, from the inputs at `site`."""
-        return self._rounding.deployed_weights(self._parameters_at(signals, site), signals[0].grid)
+        return self._rounding.deployed_weights(
+            self._parameters_at(signals, site), self._input_grid(signals)
+        )
 
     def integer_weights(self, signals: Sequence[Signal], site: int) -> IntegerWeights:
         """Compute the codes and scales that a file holds, from the inputs at `site`."""
         is_wide = (self.sites[site].format or TensorFormat()).bits > 8
         p = self._parameters_at(signals, site)
-        return self._rounding.integer_weights(p, signals[0].grid, is_wide)
+        return self._rounding.integer_weights(p, self._input_grid(signals), is_wide)
 
     def with_fake_quant(self, kernel: tf.Tensor, grid: Grid) -> tf.Tensor:
         """Pass a kernel through the FakeQuant from which TensorFlow's converter takes its scales.

@@ -7,18 +7,21 @@ from its site where the result's grid comes from.
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from kqat.core import compat
 from kqat.core.numerics import grid as grids
 from kqat.core.numerics.activations import activate
+from kqat.core.numerics.blocks import round_table, snap_table
 from kqat.core.numerics.grid import Flag, Grid, choose, fake_quant, no_grid, straight_through
 from kqat.core.numerics.row_scales import RowScaled, round_rows
 from kqat.core.numerics.xla import run_pointwise
-from kqat.core.tensor_format import TensorFormat
+from kqat.core.tensor_format import Granularity, TensorFormat
 from kqat.ir import Placement, apply
 from kqat.layers.activation_grid import Epilogue, apply_epilogue
 from kqat.layers.base import Mode, QuantizedLayer, Signal
+from kqat.layers.kernel_quantizer import IntegerWeights
 from kqat.layers.site import Site
 
 
@@ -31,6 +34,8 @@ class QuantizedOperator(QuantizedLayer):
             signals = [_exactly_on_grid(x) for x in signals] if mode is Mode.DEPLOYED else signals
             attrs = spec.attrs_for(mode is Mode.TRAINING)
             return Signal(apply(spec.op, self.operands(signals, site), attrs), no_grid())
+        if spec.is_float:
+            return Signal(self._in_float(signals, site, mode), no_grid())
         may_hit_poles = op.has_poles and mode.learns
         if may_hit_poles:
             signals = [s._replace(values=_finite_gradient(s.values)) for s in signals]
@@ -58,6 +63,22 @@ class QuantizedOperator(QuantizedLayer):
             z = fake_quant(z, Grid.unpack(grid), _result_format(spec))
         return Signal(z, grid)
 
+    def _in_float(self, signals: Sequence[Signal], site: int, mode: Mode) -> tf.Tensor:
+        """Compute an operator of a dynamic layer. Only an embedding table is rounded."""
+        spec = self.sites[site]
+        operands = [Signal(x, no_grid()) for x in self.operands(signals, site)]
+        z = grids.clamped(self.compute(operands, site, mode), spec.clamp)
+        if spec.table_format and mode is not Mode.FLOAT:
+            z = choose(self._is_rounding(site, mode), snap_table(z, spec.table_format), z)
+        if spec.record.exposes_logits:
+            compat.with_logits(z, tf.cast(operands[0].values, tf.float32))
+        return z
+
+    def _is_rounding(self, site: int, mode: Mode) -> Flag:
+        """Whether weights are rounded. In training, this counts a call toward the delay."""
+        step = self.count_step() if mode is Mode.TRAINING else None
+        return (mode is not Mode.FLOAT) if step is None else (step >= self.sites[site].delay)
+
     def rounded_operands(self, signals: Sequence[Signal], site: int, mode: Mode) -> list[Signal]:
         """Compute every operand with its grid, and round the weights and constants among the data.
 
@@ -68,12 +89,13 @@ class QuantizedOperator(QuantizedLayer):
         operands = self.operands(signals, site)
         has_data = spec.placement is not Placement.NONE
         data = spec.record.data.among(operands) if has_data else ()
-        step = self.count_step() if mode is Mode.TRAINING else None
-        rounding = (mode is not Mode.FLOAT) if step is None else (step >= spec.delay)
+        rounding = self._is_rounding(site, mode)
         result = []
         for index, values in enumerate(operands):
             if index == 0 and spec.table_bits:
                 result.append(_round_table(values, constant_format(spec), rounding, mode))
+            elif index == 0 and spec.table_format and mode is not Mode.FLOAT:
+                result.append(Signal(snap_table(values, spec.table_format), no_grid()))
             elif index in spec.constants and index in data:
                 result.append(_round_constant(values, constant_format(spec), rounding, mode))
             else:
@@ -84,6 +106,14 @@ class QuantizedOperator(QuantizedLayer):
     def table(self, signals: Sequence[Signal], site: int) -> RowScaled:
         """Round the table of an embedding that has `table_bits`, given the call's inputs."""
         return round_rows(self.operands(signals, site)[0], constant_format(self.sites[site]).bits)
+
+    def float_table(self, signals: Sequence[Signal], site: int) -> IntegerWeights:
+        """Round the table of an embedding that has a `table_format`, given the call's inputs."""
+        table, form = self.operands(signals, site)[0], constant_format(self.sites[site])
+        codes, scales = round_table(table, form)
+        integers, scale = codes.numpy().astype(np.int8).reshape(table.shape), scales.numpy()[..., 0]
+        zeros, no_bias = np.zeros(scale.shape, np.int32), np.array([], np.float32)
+        return IntegerWeights(integers, scale, zeros, form.bits, no_bias, no_bias)
 
     def compute(self, operands: Sequence[Signal], site: int, mode: Mode) -> tf.Tensor:
         """Compute the result from the `rounded_operands`, before the clamp and the grid."""
@@ -143,8 +173,10 @@ def constant_format(spec: Site) -> TensorFormat:
     An embedding table has a width of its own. Any other constant is stored in the type of the
     activations that it meets.
     """
+    if spec.table_format:
+        return spec.table_format
     if spec.table_bits:
-        return TensorFormat(spec.table_bits, symmetric=True, narrow=True)
+        return TensorFormat(spec.table_bits, True, True, Granularity.ROW)
     if spec.placement is Placement.DERIVED:
         return _result_format(spec)
     return TensorFormat(16, symmetric=True) if _result_format(spec).bits > 8 else TensorFormat(8)

@@ -181,10 +181,12 @@ class Recurrence(LoopLayer):
             return len(fixed) - 1
 
         layer, signals = self.inner[call.layer], [slots[slot] for slot in call.inputs]
-        site = layer.sites[call.site]
+        site, rounds_input = layer.sites[call.site], None
         if isinstance(layer, QuantizedLinear):
             weights = layer.rounded_weights(signals, call.site, mode)
             prepared = dict(zip((KERNEL, BIAS), map(place, weights), strict=True))
+            if (flag := layer.rounds_input(call.site, mode)) is not False:
+                rounds_input = place(tf.cast(flag, tf.float32))
         else:
             operands = layer.rounded_operands(signals, call.site, _without_updates(mode))
             prepared = {
@@ -197,12 +199,12 @@ class Recurrence(LoopLayer):
         grid = Grid.unpack(result.grid)
         if owner is not None and mode is Mode.TRAINING:
             grid = grid._replace(active=grid.active * owner.has_started())
-        has_grid = owner is not None or site.record.rounds
+        has_grid = owner is not None or (site.record.rounds and not site.is_float)
         rounds = has_grid and mode not in (Mode.FLOAT, Mode.CALIBRATING)
         needs_step = site.record.bounded or site.record.inverts_variance
         own_grid = place(grid.packed()) if rounds else None
         input_grid = place(signals[0].grid) if needs_step else None
-        return Stage(site, list(call.inputs), prepared, own_grid, input_grid)
+        return Stage(site, list(call.inputs), prepared, own_grid, input_grid, rounds_input)
 
     def _reads_weights(self, call: InnerCall, operand: int) -> bool:
         """Whether an operand is computed from weights, or from an input that all steps share."""

@@ -15,6 +15,7 @@ import tensorflow as tf
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.numerics.grid import no_grid
+from kqat.core.targets import CPU
 from kqat.ir import post_order
 from kqat.layers.activation_grid import ActivationGrid
 from kqat.layers.base import Mode, Signal
@@ -229,7 +230,8 @@ class Replay:
     @property
     def target(self) -> str | None:
         """The device that the model was quantized for, or None if none was named."""
-        return next((call.site.target for call in self.calls if call.site.target), None)
+        implied = CPU if any(call.site.is_float for call in self.calls) else None
+        return next((call.site.target for call in self.calls if call.site.target), implied)
 
     @property
     def float_layers(self) -> list[str]:

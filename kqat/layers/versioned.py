@@ -16,7 +16,7 @@ from kqat.core import KqatError, compat
 from kqat.core.numerics.structure import Structure
 from kqat.core.numerics.xla import with_gradient
 
-FORMAT_VERSION = 6  # rises with each change to a layer's configuration or variables
+FORMAT_VERSION = 7  # rises with each change to a layer's configuration or variables
 _KERAS_OBJECTS = ("regularizer", "constraint")  # the fields of a `WeightSpec` that Keras serializes
 
 

@@ -28,6 +28,9 @@ def build(K):
     words = L.Flatten()(L.LSTM(2, return_sequences=True, dropout=0.1)(words))
     words = L.LayerNormalization()(words)
     head = L.Dense(4, "softplus", kernel_regularizer="l2", name="head")
+    wide = L.Embedding(5, 32, name="rows")(tokens)
+    wide = L.GRU(2, name="dynamic_gru")(L.Dense(4, "gelu", name="blocks")(wide))
+    words = L.Concatenate()([words, wide])
     x = L.Lambda(halved_gradient, lambda shape: shape)(
         head(L.Concatenate()([x, words, L.GRU(2)(frames)]))
     )
@@ -44,6 +47,9 @@ for K in compat.KERASES:
     x = [np.float32(random.normal(size=(8, 6, 6, 2))), np.int32(random.integers(0, 5, (8, 3)))]
     rules = [
         kqat.Rule("words", bits=(4, 8)),
+        kqat.Rule("rows", dynamic=True),
+        kqat.Rule("blocks", bits=(4, 8), block_size=32),
+        kqat.Rule("dynamic_gru", dynamic=True),
         kqat.Rule("kept", skip=True),
         kqat.Rule("head", bits=(4, 8), learned_ranges=True),
     ]

@@ -9,7 +9,7 @@ from typing import Any
 
 from kqat.convert.build.layer_plan import LayerPlan
 from kqat.convert.build.weight_copies import OwnWeights, WeightCopier, freeze_if_weights_are
-from kqat.convert.passes.embeddings import table_bits
+from kqat.convert.passes.embeddings import float_table_format, table_bits
 from kqat.convert.passes.grids import GridGroup
 from kqat.core import compat
 from kqat.ir import Node, Placement, compile_program
@@ -61,7 +61,7 @@ class LayerFactory:
         elif first.op == "Linear":
             layer = self._linear(first, sites, options)
         else:
-            counts = any(site.delay and site.constants for site in sites)
+            counts = any(site.delay and site.rounds_constants for site in sites)
             kind = DecidedInput if "tests" in first.attrs else QuantizedOperator
             layer = kind.of(self._keras)(sites, counts_steps=counts, **options)
         return freeze_if_weights_are(layer)
@@ -111,6 +111,9 @@ class LayerFactory:
         """Make a dense or convolutional layer, with a copy of its batch normalization if any."""
         choice, norm = self._placed.choices[node], node.payload
         freeze_bn = choice.scheme.freeze_bn if norm is not None else None
+        delay = getattr(choice.kernel_quantizer, "delay", 0) or (
+            sites[0].row_axes and sites[0].delay
+        )
         layer = QuantizedLinear.of(self._keras)(
             sites,
             choice.kernel_quantizer,
@@ -118,7 +121,7 @@ class LayerFactory:
             norm=None if norm is None else compat.last_axis_copy(norm),
             freeze_bn=freeze_bn,
             shows_matrix=bool(getattr(choice.kernel_quantizer, "per_axis", False)),
-            counts_steps=bool(freeze_bn or getattr(choice.kernel_quantizer, "delay", 0)),
+            counts_steps=bool(freeze_bn or delay),
             **options,
         )
         if norm is not None:
@@ -139,18 +142,34 @@ class LayerFactory:
             return replace(site, attrs=reports.attrs)
         choice, group = self._placed.choices[node], self._placed.groups.get(node)
         placement = self._placed.placements.get(node, Placement.NONE)
-        has_data = placement is not Placement.NONE and node.op not in ("Linear", "Quantize")
+        has_data = group is not None and node.op not in ("Linear", "Quantize")
         data = node.data_positions if has_data else ()
+        row_axes = _row_axes(node) if placement is Placement.FLOAT else 0
         return replace(
             site,
             clamp=node.clamp,
             placement=placement,
             format=group.format if group else None,
             constants=[index for index in data if node.inputs[index].inline],
-            delay=choice.scheme.quant_delay[0],
+            delay=choice.scheme.quant_delay[1 if row_axes else 0],
+            row_axes=row_axes,
+            table_format=float_table_format(node, choice),
             follows_training=node.follows_training,
             origins=node.origins,
             notes=choice.override.notes,
             target=choice.target,
             table_bits=table_bits(node, choice),
         )
+
+
+def _row_axes(node: Node) -> int:
+    """How many of the last axes of a dynamic node's input are rounded on one range.
+
+    XNNPACK rounds each vector that a Dense reads, and each whole example that an ordinary
+    convolution reads. Any other kernel has only its weights rounded, and the result is 0.
+    """
+    if node.op != "Linear":
+        return 0
+    x, kernel, kind = *node.inputs[:2], node.attrs["kind"]
+    is_ordinary = kind == "conv" and len(x.shape) <= 4 and kernel.shape[-2] == x.shape[-1]
+    return len(x.shape) - 1 if is_ordinary else int(kind == "dense")

@@ -13,6 +13,7 @@
     loops.py: Marks the nodes that run one time step at a time.
     support.py: Reports all that has no integer form.
     choices.py: Gives each node its quantizers, from `requests.py` and `overrides.py`.
+    forms.py: Tells it which nodes a CPU runs fastest in static int8.
     placement.py: Gives each tensor a grid, in the records of `grids.py`. `embeddings.py` helps.
     heads.py: Gives losses the unrounded probabilities of a final softmax or sigmoid.
     gate_terms.py: Takes an LSTM out of the fused kernel's format, if that would harm it.

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from kqat.annotate import Annotated, Rule, activation_quantizer, weight_quantizer
-from kqat.convert.passes import requests
+from kqat.convert.passes import forms, requests
 from kqat.convert.passes.overrides import Override, Overrides
 from kqat.convert.passes.requests import Request, Settings
 from kqat.core import KqatError, compat
@@ -26,6 +26,7 @@ from kqat.scheme import Scheme
 
 # TFLite's kernels for more than 8 bits have no zero point.
 INT8, INT16 = TensorFormat(NARROW), TensorFormat(WIDE, symmetric=True)
+_FEWEST_UNITS_IN_BLOCKS = 4  # LiteRT refuses a narrower Dense
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ class Choice:
         output_quantizer: Rounds its result, if that gets a free grid.
         required_format: The format that the computation or the search asks for its result, where
             the scheme gives 8 bits. None if neither asks.
+        is_dynamic: Whether its result stays in float. A product then rounds its input as it runs.
         is_explicit: Whether the user chose the range or the quantizer of this very result.
         has_chosen_bits: Whether the user gave `bits`, for the model or for this layer.
-        has_chosen_granularity: Whether the user gave `per_channel`, for the model or this layer.
+        has_chosen_granularity: Whether the user gave `per_channel` or `block_size`.
         has_dictated_kernel_quantizer: Whether the user or the kind of kernel dictates the kernel's
             quantizer, so that the search must leave it alone.
         target: The target's name as the user gave it, or None. It is saved with the layer.
@@ -52,6 +54,7 @@ class Choice:
     kernel_quantizer: Any
     output_quantizer: Any
     required_format: TensorFormat | None
+    is_dynamic: bool
     is_explicit: bool
     has_chosen_bits: bool
     has_chosen_granularity: bool
@@ -76,7 +79,7 @@ class Choice:
     def suits_fused_kernel(self) -> bool:
         """Whether an LSTM takes the fixed grids of LiteRT's fused kernel: int8, per tensor."""
         wants_channels = self.has_chosen_granularity and self.scheme.per_channel[0]
-        return self.scheme.bits == (8, 8) and not wants_channels
+        return self.scheme.bits == (8, 8) and not wants_channels and not self.is_dynamic
 
     def allows_16_bits(self, node: Node) -> bool:
         """Whether the node's operator has a 16-bit kernel on the target."""
@@ -96,6 +99,8 @@ class Annotator:
         target: A valid target's name, or None.
 
     Attributes:
+        made_dynamic: The names of the layers that the search makes dynamic on a CPU, though they
+            would be faster in static int8.
         overrides: What the search has decided, by the node of the conversion's graph.
         appended: By layer, the function that `traced_quantizer` put after it.
         parts: By layer, the model that was quantized on its own to stand for it.
@@ -113,6 +118,7 @@ class Annotator:
         self.scheme, self.rules = scheme, rules
         self._given = frozenset(given)
         self._target, self._device = target, TARGETS[target or LITERT]
+        self.made_dynamic: frozenset[str] = frozenset()
         self.overrides: Overrides = {}
         self.appended: dict[compat.Layer, Callable[[tf.Tensor], tf.Tensor]] = {}
         self.parts: dict[compat.Layer, compat.Model] = {}
@@ -215,12 +221,39 @@ class Annotator:
         """Choose the quantizers for every node of a fused graph.
 
         Raises:
-            KqatError: If the user asked for zero points on a target that has none.
+            KqatError: If the user asked for zero points on a target that has none, or for
+                dynamic layers on an integer-only one.
         """
-        readers = graph.readers()
-        return {node: self._choose(node, readers[node]) for node in graph.nodes()}
+        readers, nodes = graph.readers(), graph.nodes()
+        static = forms.static_nodes(graph, self.made_dynamic) if self._device.has_dynamic else ()
+        dynamic = {node for node in nodes if self._is_dynamic(node, node not in static)}
+        # A loop's states pass through all of it, so it is dynamic as a whole.
+        loops = {node.loop for node in dynamic} - {None}
+        dynamic.update(node for node in nodes if node.loop in loops)
+        return {node: self._choose(node, readers[node], node in dynamic) for node in nodes}
 
-    def _choose(self, node: Node, readers: list[Node | None]) -> Choice:
+    def _is_dynamic(self, node: Node, is_faster: bool) -> bool:
+        """Whether the node is dynamic: as the user says, or else on a CPU if that `is_faster`."""
+        _, settings = self._decide(*node.scopes)
+        scheme, given = settings.scheme, self._given | settings.given
+        if scheme.block_size and "dynamic" in given and not scheme.dynamic:
+            if "dynamic" in settings.given and "block_size" not in settings.given:
+                return False  # a rule takes this layer out of a blockwise model
+            raise KqatError(
+                "block_size needs a dynamic layer, as no static kernel reads blocks. Leave out "
+                "dynamic=False, or block_size."
+            )
+        if not (scheme.dynamic or scheme.block_size):
+            is_open = "dynamic" not in given and scheme.has_plain_activations
+            return self._device.has_dynamic and is_open and is_faster
+        if self._target is not None and not self._device.has_dynamic:
+            raise KqatError(
+                f"target='{self._target}' is integer-only, and a layer with dynamic=True or a "
+                "block_size leaves its results in float. Use target='cpu', or leave those out."
+            )
+        return True
+
+    def _choose(self, node: Node, readers: list[Node | None], is_dynamic: bool) -> Choice:
         _, settings = self._decide(*node.scopes)
         scheme, given = settings.scheme, self._given | settings.given
         if self._device.is_symmetric and "symmetric" in given and not all(scheme.symmetric):
@@ -229,13 +262,17 @@ class Annotator:
                 "lacks. Leave out symmetric, or the target."
             )
         override = self.overrides.get(node, Override())
-        usual = weight_quantizer(scheme)
+        usual = replace(weight_quantizer(scheme), dynamic=is_dynamic)
         if (form := override.kernel_format) is not None:
             usual = replace(usual, bits=form.bits, per_channel=form.per_channel)
+            usual = replace(usual, narrow_range=form.narrow) if is_dynamic else usual
+        if is_dynamic:
+            size = scheme.block_size if form is None else form.block_size
+            usual = replace(usual, block_size=size if can_have_blocks(node, size) else None)
         is_dense = node.op == "Linear" and node.attrs["kind"] == "dense"
         if is_dense and not self._device.has_per_channel_dense and "per_channel" not in given:
             usual = replace(usual, per_channel=False)
-        may_coarsen = "per_channel" not in given and form is None
+        may_coarsen = "per_channel" not in given and form is None and not is_dynamic
         kernel = _kernel_quantizer(node, usual, settings, may_coarsen)
         output = self._output_quantizer(node, readers)
         is_explicit = requests.names_grid(output)
@@ -245,9 +282,10 @@ class Annotator:
             kernel,
             output if is_explicit else activation_quantizer(scheme),
             required_format=override.result_format or needed,
+            is_dynamic=is_dynamic,
             is_explicit=is_explicit,
             has_chosen_bits="bits" in given,
-            has_chosen_granularity="per_channel" in given,
+            has_chosen_granularity="per_channel" in given or "block_size" in given,
             has_dictated_kernel_quantizer=kernel is not usual,
             target=self._target,
             device=self._device,
@@ -292,6 +330,16 @@ def _kernel_quantizer(node: Node, usual: Any, settings: Settings, may_coarsen: b
     for source in dependencies(node.inputs[1:2]):
         kernel = settings.weights.get(id(source.payload), kernel)
     return kernel
+
+
+def can_have_blocks(node: Node, size: int | None) -> bool:
+    """Whether the node reads a Dense kernel or a table whose inputs split into such blocks."""
+    is_dense = node.op == "Linear" and node.attrs["kind"] == "dense"
+    if size is None or not (is_dense or node.op == "GatherV2"):
+        return False
+    inputs = node.inputs[1].shape[0] if is_dense else node.inputs[0].shape[-1]
+    is_wide_enough = not is_dense or (node.shape[-1] or 0) >= _FEWEST_UNITS_IN_BLOCKS
+    return is_wide_enough and inputs is not None and inputs % size == 0
 
 
 def _is_fixed(node: Node) -> bool:

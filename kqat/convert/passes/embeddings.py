@@ -10,6 +10,7 @@ from dataclasses import replace
 from kqat.convert.passes.choices import Choice
 from kqat.core.numerics.grid import NARROW
 from kqat.core.quantizers import WeightQuantizer
+from kqat.core.tensor_format import TensorFormat
 from kqat.ir import Node, variables
 
 _NARROWEST = 4  # a row's range is not clipped, so fewer bits would round most weights to 0
@@ -33,8 +34,21 @@ def table_bits(node: Node, choice: Choice) -> int | None:
     weights = choice.kernel_quantizer
     if not is_embedding(node) or not weights.per_channel or weights.bits > NARROW:
         return None
+    if choice.is_dynamic:
+        return None
     bits = _table_width(weights.bits)
     return bits if weights.is_table or bits < choice.scheme.bits[1] else None
+
+
+def float_table_format(node: Node, choice: Choice) -> TensorFormat | None:
+    """How a dynamic embedding's table is held. None for any other node, or a table of floats.
+
+    It has symmetric codes and a float scale for each row or block, whatever a kernel would have.
+    """
+    weights = choice.kernel_quantizer
+    if not (choice.is_dynamic and is_embedding(node)) or weights.bits > NARROW:
+        return None
+    return replace(weights, bits=_table_width(weights.bits), symmetric=True, is_table=True).format
 
 
 def _table_width(bits: int) -> int:
@@ -76,8 +90,13 @@ def _source(node: Node) -> Node:
 def _may_share(head: Choice, lookup: Choice) -> bool:
     """Whether the user's options leave both with symmetric rows of one width."""
     is_plain = all(
-        isinstance(x, WeightQuantizer) and x.format.ignores_gain and x.bits <= NARROW
+        isinstance(x, WeightQuantizer)
+        and x.per_channel
+        and x.symmetric
+        and x.narrow_range
+        and x.bits <= NARROW
         for x in (head.kernel_quantizer, lookup.kernel_quantizer)
     )
     is_alike = _table_width(head.scheme.bits[0]) == _table_width(lookup.scheme.bits[0])
+    is_alike &= head.is_dynamic == lookup.is_dynamic
     return is_plain and is_alike and not head.has_dictated_kernel_quantizer

@@ -7,6 +7,8 @@ A grid is one of four kinds:
     shared: It is the grid of the operands, as for a concatenation or a pool.
     derived: It follows from other grids, as the rows of an embedding follow their table.
 
+The nodes of a dynamic layer get no grid, as their results stay in float.
+
 This pass runs after `choices.py`. Where a tensor is not on the grid or in the integer type that its
 reader needs, the pass inserts a "Quantize" node. Training thus rounds where the file will.
 """
@@ -99,6 +101,7 @@ class _Placer:
         self.placements: dict[Node, Placement] = {}
         self.groups: dict[Node, GridGroup] = {}
         self._readers = graph.readers()
+        self._floats: set[Node] = set()  # the real results that dynamic layers leave unrounded
         # By source, whether the result has 16 bits, and loop, so that readers share a conversion.
         self._conversions: dict[tuple[Node, bool, int | None], Node] = {}
         # For each rounded input or result of a float layer, what other float layers read instead.
@@ -114,7 +117,7 @@ class _Placer:
             return self._round_float_source(node) if has_reals else node
         if _reads_floats(node):
             node.inputs = [self._unrounded.get(source, source) for source in node.inputs]
-        if not node.is_float and not choice.allows_16_bits(node):
+        if not (node.is_float or choice.allows_16_bits(node) or self._floats & set(node.inputs)):
             self._convert_operands(node, [0], wide=False)
         if node.op in ("FloatLayer", "Previous") or not node.is_float:
             return node
@@ -122,6 +125,12 @@ class _Placer:
             return self._round_float_source(node)
 
         quantizer = self._free_quantizer(node, choice)
+        if choice.is_dynamic:
+            self._leave_in_float(node)
+            return self._requantize(node, quantizer, node) if choice.is_explicit else node
+        from_floats = [index for index in node.data_positions if node.inputs[index] in self._floats]
+        if node.op != "Quantize":
+            self._convert_operands(node, from_floats, _default_quantizer(choice).bits > NARROW)
         if table_bits(node, choice):
             self._produce(node, quantizer, Placement.FREE)
         elif node.op == "GatherV2" and node.inputs[0].inline:
@@ -136,6 +145,11 @@ class _Placer:
                 self._convert_operands(node, node.data_positions, is_wide)
         if choice.is_explicit and self.placements[node] is not Placement.FREE:
             return self._requantize(node, quantizer, node)
+        return node
+
+    def _leave_in_float(self, node: Node) -> Node:
+        self.placements[node] = Placement.FLOAT
+        self._floats.add(node)
         return node
 
     def is_signed(self, node: Node) -> bool:
@@ -155,6 +169,13 @@ class _Placer:
     def _round_float_source(self, node: Node) -> Node:
         """Round an input or a float layer's result. Float layers and decisions bypass that."""
         choice, readers = self.choices[node], self._readers[node]
+        computing = [x for x in readers if x and x.is_float and not x.inline]
+        is_read_in_float = any(self.choices[x].is_dynamic for x in (node, *computing))
+        if is_read_in_float and not choice.is_explicit:
+            # This node rounds nothing. It tells a file that the tensor holds real values, not ids.
+            unrounded = Node("Quantize", [node], node.shape, scope=node.scope)
+            self.choices[unrounded] = choice
+            return self._leave_in_float(unrounded)
         rounded = self._requantize(node, self._free_quantizer(node, choice), node)
         self.choices[rounded] = choice  # the search's notes on the tensor go with its rounding
         decisions = [x for x in readers if x and _decides(x)]
@@ -180,7 +201,7 @@ class _Placer:
 
     def as_output(self, node: Node, is_wide: bool) -> Node:
         """Convert an output to the scheme's integer type, or to int16 if `is_wide`."""
-        if node.inline or node.attrs.get("only_observes"):
+        if node.inline or node.attrs.get("only_observes") or node in self._floats:
             return node
         is_wide = is_wide or self.choices[node].scheme.bits[1] > NARROW
         return self._at_storage_width(node, is_wide, node)
@@ -228,7 +249,8 @@ class _Placer:
 
     def _at_storage_width(self, source: Node, wide: bool, reader: Node) -> Node:
         """Return `source` as int16 if `wide`, or else as int8, converting it if need be."""
-        if source not in self.groups or self.groups[source].root.is_wide == wide:
+        has_type = source not in self.groups or self.groups[source].root.is_wide == wide
+        if has_type and source not in self._floats:
             return source
         # What is the same at every step is converted once, outside the loop.
         loop = reader.loop if reader.loop == source.loop else None

@@ -136,17 +136,24 @@ def _fulfilled(wanted: Scheme, base: Scheme, node: Node, placed: PlacedGraph) ->
     """Yield the aspects that take effect at this node, for a request with the scheme `wanted`."""
     if node.op == "FloatLayer":
         yield "skip"
-    if placed.choices[node].is_explicit and node in placed.groups:
+    if placed.choices[node].is_explicit and node in placed.placements:
         yield "output"
     if node.op == "Linear":
         yield from (id(source.payload) for source in dependencies(node.inputs[1:2]))
-    if node in placed.groups and _has_options(wanted, base, node, placed):
+    if node in placed.placements and _has_options(wanted, base, node, placed):
         yield "options"
 
 
 def _has_options(wanted: Scheme, base: Scheme, node: Node, placed: PlacedGraph) -> bool:
     """Whether the node differs from the base scheme in any of the ways that `wanted` does."""
-    choice, group, placement = placed.choices[node], placed.groups[node], placed.placements[node]
+    choice, placement = placed.choices[node], placed.placements[node]
+    if wanted.block_size and wanted.block_size != base.block_size:
+        return getattr(choice.kernel_quantizer, "block_size", None) == wanted.block_size
+    if wanted.dynamic != base.dynamic:
+        return choice.scheme == wanted
+    if placement is Placement.FLOAT:
+        return (node.op == "Linear" or is_embedding(node)) and choice.scheme == wanted
+    group = placed.groups[node]
     is_table = placement is Placement.DERIVED or is_embedding(node)
     activations, weights = activation_quantizer(wanted), weight_quantizer(wanted)
     if activations != activation_quantizer(base):

@@ -4,10 +4,12 @@ Grids and ranges:
     grid: Fitting a grid to a range, and rounding to it.
     ranges: How an activation's range follows the training batches.
     histogram: Choosing a range in calibration.
+    dynamic: Rounding each row of a product's input on a range of its own.
 
 Weights:
     weights: Folding batch normalization (BN) into a kernel, and rounding the kernel and its bias.
     row_scales: Rounding an embedding table with a scale for each row.
+    blocks: A scale for each block of a kernel's inputs, and the tables of dynamic layers.
     gptq: Rounding a kernel so that its outputs, and not its weights, change least.
     structure: Keeping a pruned or clustered kernel as it is.
 

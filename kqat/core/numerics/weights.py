@@ -6,8 +6,8 @@ kernel is folded with the moving statistics, rounded, and divided by the same ga
 frozen, it stays folded. This follows Krishnamoorthi, 2018, "Quantizing deep convolutional networks
 for efficient inference: A whitepaper" (arXiv:1806.08342).
 
-A kernel here is a matrix with one column for each output channel. `layers.kernel_quantizer` is the
-main caller.
+A kernel here is a matrix with one column for each output channel. A blockwise one comes as
+`blocks.in_blocks` shapes it. `layers.kernel_quantizer` is the main caller.
 """
 
 from typing import NamedTuple
@@ -15,14 +15,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from kqat.core.numerics import blocks, xla
 from kqat.core.numerics import grid as grids
-from kqat.core.numerics import xla
 from kqat.core.numerics.grid import Flag, Grid, choose, round_half_up
 from kqat.core.numerics.row_scales import row_scales
 from kqat.core.numerics.xla import Run, Tensors
-from kqat.core.tensor_format import TensorFormat
+from kqat.core.tensor_format import Granularity, TensorFormat
 
-MIN_WEIGHT_SCALE = 1e-7  # so that a channel of zeros has a grid too
 # Leaves the int32 accumulator room for the products, and is exact in float32.
 MAX_BIAS_CODE = 2.0**23
 # The greatest sum of the magnitudes of one channel's codes. Times the greatest 8-bit input, it
@@ -70,7 +69,7 @@ def fold(p: Parameters) -> tuple[tf.Tensor, tf.Tensor]:
 
     The folded kernel is `p.matrix * gain`. Without BN, the gain is 1.
     """
-    ones = tf.ones(tf.shape(p.matrix)[1:])
+    ones = tf.ones(tf.shape(p.matrix)[-1:])
     bias = ones * 0 if p.bias is None else p.bias
     if p.variance is None:
         return ones, bias
@@ -99,9 +98,12 @@ def weight_grid(
         run: Runs the pass over the matrix.
 
     Returns:
-        A grid whose fields are scalars, or have a value for each channel.
+        A grid whose fields are scalars, or have a value for each channel or block.
     """
-    least, greatest = run(grids.column_extremes, p.matrix)
+    if form.is_table and form.granularity is not Granularity.CHANNEL:
+        scale = blocks.table_scales(p.matrix, form, -2)
+        return _symmetric_grid(scale if form.block_size else scale[0], form)
+    least, greatest = run(_extremes, p.matrix)
     if form.symmetric:
         high = tf.maximum(greatest, -least) * tf.abs(gain)
         low = -high
@@ -112,7 +114,7 @@ def weight_grid(
     # 16-bit inputs have a 64-bit accumulator, so their scale counts as one of 8 bits.
     input_scale = tf.maximum(input_grid.scale, (input_grid.high - input_grid.low) / 256)
     floor = tf.abs(bias) * input_grid.active / (input_scale * MAX_BIAS_CODE)
-    floor = tf.maximum(floor, MIN_WEIGHT_SCALE)
+    floor = tf.maximum(floor, blocks.MIN_WEIGHT_SCALE)
     if (p.matrix.shape[0] or 0) * form.highest > _MOST_CODE_SUM and form.bits <= 8:
         # Rounding at most doubles a weight's size, and at most adds a half to it.
         room = max(_MOST_CODE_SUM / 2, _MOST_CODE_SUM - p.matrix.shape[0] / 2)
@@ -125,14 +127,27 @@ def weight_grid(
         return grids.grid_over(0 * low, 0 * high, form, tf.maximum(multiples * unit, floor))
     if p.log_stretch is not None:
         low, high = low * tf.exp(p.log_stretch), high * tf.exp(p.log_stretch)
-    return grids.grid_over(low, high, form, floor)
+    grid = grids.grid_over(low, high, form, floor)
+    return _symmetric_grid(blocks.storable_scales(grid.scale), form) if form.block_size else grid
+
+
+def _extremes(matrix: tf.Tensor) -> Tensors:
+    """The least and the greatest weight of each channel, or of each block."""
+    return [blocks.reduce_groups(reduce, matrix) for reduce in (tf.reduce_min, tf.reduce_max)]
+
+
+def _symmetric_grid(scale: tf.Tensor, form: TensorFormat) -> Grid:
+    return Grid(scale, scale * form.lowest, scale * form.highest)
 
 
 def round_bias(bias: tf.Tensor, input_grid: Grid, weight_scale: tf.Tensor) -> tf.Tensor:
     """Round the bias to the accumulator's grid, whose scale is the input's times the kernel's.
 
-    While the input's grid is inactive, the bias stays as it is.
+    While the input's grid is inactive, the bias stays as it is. So it does with blocks, which only
+    dynamic layers have.
     """
+    if weight_scale.shape.rank == 3:
+        return bias
     scale = tf.stop_gradient(input_grid.scale * weight_scale)
     rounded = grids.straight_through(round_half_up(bias / scale) * scale, bias)
     return tf.where(input_grid.active > 0, rounded, bias)
@@ -168,7 +183,7 @@ def sums_fit_32_bits(codes: np.ndarray, bias: np.ndarray) -> bool:
 def unfold(rounded: tf.Tensor, matrix: tf.Tensor, gain: tf.Tensor) -> tf.Tensor:
     """Divide a folded and rounded matrix by its gain, so that live BN can scale it again."""
     # A column that rounds to nothing stays as it is, or its gamma would never get a gradient.
-    alive = tf.reduce_max(tf.abs(rounded), 0) > 0
+    alive = tf.reduce_max(tf.abs(rounded), _all_but_last(rounded)) > 0
     return tf.where(alive, rounded / tf.where(alive, gain, 1.0), matrix)
 
 
@@ -190,7 +205,7 @@ def training_weights(
     """
     step = _Step(input_grid, form, live, rounding)
     matrix, bias, least = xla.run_in_passes(_forward, p, step)
-    bias.set_shape(p.matrix.shape[1:])
+    bias.set_shape(p.matrix.shape[-1:])
     results = [xla.shaped_like(matrix, p.matrix), bias]
 
     def backward(_: object, upstream: Tensors) -> Tensors:
@@ -251,7 +266,11 @@ def _backward(run: Run, p: Parameters, step: _Step, upstream: Tensors) -> Tensor
 
 
 def _column_products(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(a * b, 0)
+    return tf.reduce_sum(a * b, _all_but_last(a))
+
+
+def _all_but_last(x: tf.Tensor) -> list[int]:
+    return list(range(x.shape.rank - 1))
 
 
 def _by_differentiating(p: Parameters, step: _Step, upstream: Tensors) -> Tensors:
@@ -284,4 +303,4 @@ def _rounding_error(
 ) -> tf.Tensor:
     grid = weight_grid(p, gain, bias, Grid(1.0, 0.0, 0.0), form)
     error = tf.square(grids.snap(p.matrix * gain, grid) - p.matrix * gain)
-    return tf.reduce_sum(error, 0 if form.per_channel else None)
+    return blocks.reduce_groups(tf.reduce_sum, error) if form.per_channel else tf.reduce_sum(error)
