@@ -57,7 +57,7 @@ def build_for_c(
     """
     litert, micro = TARGETS[LITERT], TARGETS[MICRO]
     if for_litert:
-        return build_file(replay, form, litert)
+        return build_file(replay, form, target or litert)
     is_chosen = target not in (None, litert)
     result = build_file(replay, form, target if target and is_chosen else micro, is_chosen)
     check_runs_on_micro(result.file, _FOR_FIRMWARE)

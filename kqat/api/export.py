@@ -4,6 +4,7 @@ It checks the arguments, has the format's writer in `kqat.formats` or `kqat.expo
 the bytes, and puts the file in place in one step.
 """
 
+from collections.abc import Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ import numpy as np
 
 from kqat.core import KqatError, PathLike, atomic_path, compat
 from kqat.core.data import feeding
-from kqat.core.targets import LITERT, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS, Target, find_target
+from kqat.core.tables import printable
+from kqat.core.targets import CPU, LITERT, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS, Target, find_target
 from kqat.export_tflite import C_SUFFIXES, build_file, build_for_c, checked_bytes
 from kqat.formats.backends import onnx_bytes
 from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
 from kqat.formats.graphdef import pb_bytes
 from kqat.layers import Replay
+from kqat.search.costs import time_over_float
 
 SUFFIXES = (".tflite", ONNX_SUFFIX, ".pb", *C_SUFFIXES)
 IO_DTYPES = ("int8", "uint8", "float32")
@@ -43,14 +46,15 @@ def export(
             a dict of shapes for several inputs.
         batch_size: The number of examples that the file takes at once. None allows any number.
         io_dtype: "int8", "uint8" or "float32": the type of the real-valued inputs and outputs. The
-            default is "int8". It is "float32" for a `.pb` file and for TensorRT. It is also
+            default is "int8". It is "float32" for a `.pb` file, a CPU and TensorRT. It is also
             "float32" for a model that does not round an input or an output, as when its first or
             last layer is skipped.
         target: Where the file will run. kqat stores the weights in forms that run there, and
             refuses a model that will not run. TFLite has "litert", "micro", "micro-compressed",
-            "ethos-u" and "edgetpu". ONNX has "onnxruntime", "onnxruntime-vnni" and "tensorrt". The
-            default is the target that `q` was made for, or else the first in the format's list. A C
-            array must run on TFLite Micro, unless this says "litert".
+            "ethos-u" and "edgetpu". ONNX has "onnxruntime", "onnxruntime-vnni" and "tensorrt". Both
+            have "cpu", the one target that runs dynamic layers. The default is the target that `q`
+            was made for, or else the first in the format's list. A C array must run on TFLite
+            Micro, unless this says "litert" or "cpu".
         example: For a C file, the input of its self-test, in any form that `model.predict` takes.
             Only the first example is used. The default is noise.
         streaming: Write a file that takes a frame at each call, or a few if the model has strides.
@@ -69,6 +73,7 @@ def export(
         )
     chosen = _choose_target(replay, named, suffix)
     device = chosen or TARGETS[ONNX_RUNTIME if suffix == ONNX_SUFFIX else LITERT]
+    _check_dynamic(replay, device, suffix, target)
     if io_dtype is None:
         io_dtype = "float32" if suffix == ".pb" else default_io_dtype(replay, device)
     elif isinstance(io_dtype, (type, np.dtype)):
@@ -106,11 +111,27 @@ def export(
         elif suffix == ONNX_SUFFIX:
             content = onnx_bytes(replay, form, device)
         elif suffix in C_SUFFIXES:
-            built = build_for_c(replay, form, chosen, for_litert=target == LITERT)
+            built = build_for_c(replay, form, chosen, for_litert=target in (LITERT, CPU))
             content = checked_bytes(built, Path(path), example)
         else:
             content = checked_bytes(build_file(replay, form, device), Path(path))
         temporary.write_bytes(content)
+    if suffix == ".tflite" and chosen is None and not streaming:
+        _say_if_slower_than_float(replay, shapes, path)
+
+
+def _say_if_slower_than_float(replay: Replay, shapes: Sequence[Any], path: PathLike) -> None:
+    """Point to the target for a CPU, if a default file has many slow 16-bit operators."""
+    if all(call.site.format.bits <= 8 for call in replay.calls if call.site.format):
+        return
+    ports = replay.input_ports
+    example = feeding.random_batch(ports, shapes, ports[0].shape[0] or 1)
+    if time_over_float(TARGETS[LITERT].costs, replay, example) > 1:
+        print(
+            f"kqat: '{printable(str(path))}' is integer-only, and on a phone's or a server's CPU "
+            "it is likely to be slower than the float model. There, quantize with target='cpu'.",
+            flush=True,
+        )
 
 
 def _choose_target(replay: Replay, target: Target | None, suffix: str) -> Target | None:
@@ -121,7 +142,7 @@ def _choose_target(replay: Replay, target: Target | None, suffix: str) -> Target
     device = target or find_target(replay.target)
     if device is None or suffix == ".pb":
         return None
-    if device.reads_onnx == (suffix == ONNX_SUFFIX):
+    if device.reads(suffix):
         return device
     wanted = ONNX_SUFFIX if device.reads_onnx else ".tflite"
     if target is not None:
@@ -134,6 +155,18 @@ def _choose_target(replay: Replay, target: Target | None, suffix: str) -> Target
             f"{wanted}, or quantize it again without that target."
         )
     return None
+
+
+def _check_dynamic(replay: Replay, device: Target, suffix: str, named: str | None) -> None:
+    """Refuse dynamic layers in a file for an integer-only target."""
+    first = next((call for call in replay.deployed_calls() if call.site.is_float), None)
+    is_for_micro = suffix in C_SUFFIXES and named is None
+    if first and suffix != ".pb" and (is_for_micro or not device.has_dynamic):
+        where = "TFLite Micro, which reads a C file," if is_for_micro else f"target='{device.name}'"
+        raise KqatError(
+            f"Layer '{first.origin}' is dynamic, so its results are floats, but {where} is "
+            "integer-only. Export with target='cpu', or quantize the model again for this target."
+        )
 
 
 def _check_streaming(replay: Replay, streaming: bool, suffix: str, batch_size: int | None) -> None:

@@ -46,7 +46,8 @@ def quantize_model(
             axis. Give a list or a dict of shapes for several inputs.
         rules: Choices for single layers. The first `Rule` that matches a layer decides.
         target: The device, as for `export`, which then defaults to it. The model gets the forms
-            that run there, and what has none is refused now.
+            that run there, and what has none is refused now. With "cpu", each layer gets the
+            fastest form that keeps the answers: static int8, dynamic or float.
         **scheme: The options of `kqat.scheme.Scheme`, such as `bits=(4, 8)` or `freeze_bn=0`.
             With `bits`, even `(8, 8)`, the model gets just those widths and is not changed further.
 

@@ -5,12 +5,14 @@ target. They only guide the choice, as `limits.py` measures the real file.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from kqat.core.cost_model import CostModel, Times
+from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.weights import has_short_sums
-from kqat.layers import LayerCall, QuantizedLinear, Signal
+from kqat.layers import LayerCall, Mode, QuantizedLinear, Replay, Signal
 
 # The kind of work in a `CostModel` that each operator counts as. All the rest are "other".
 _KINDS = {
@@ -42,6 +44,17 @@ def call_times(costs: CostModel, call: LayerCall, signals: list[Signal], result:
     if isinstance(call.layer, QuantizedLinear):
         times = _linear_times(costs, call.layer, signals, sizes[0], size)
     return times._replace(int16=times.int16 + costs.int16_rounding * size)
+
+
+def time_over_float(costs: CostModel, replay: Replay, example: Sequence[np.ndarray]) -> float:
+    """Estimate a static model's time as a multiple of the float model's, on one `example`."""
+    deployed, own, baseline = set(replay.deployed_calls()), 0.0, 1.0
+    for call, signals, results in replay.walk(example, Mode.FLOAT):
+        if call in deployed and call.grid is not None and not call.site.only_observes:
+            times = call_times(costs, call, signals, results[0])
+            own += times.int16 if call.grid.format.bits > NARROW else times.int8
+            baseline += 0 if call.site.op == "Quantize" else times.baseline
+    return own / baseline
 
 
 def _linear_times(

@@ -27,10 +27,10 @@ def check_call(view: LayerView, has_free_batch: bool) -> None:
         has_free_batch: Whether it must be right at every batch size.
     """
     call = view.call
+    if call.site.op == "Linear":
+        kernel = call.layer.deployed_weights(view.signals[0], call.site_index)
+        _check_scales(call.name, "weights", np.asarray(kernel.grid.scale))
     if call.site.format is not None:
-        if call.site.op == "Linear":
-            kernel = call.layer.deployed_weights(view.signals[0], call.site_index)
-            _check_scales(call.name, "weights", np.asarray(kernel.grid.scale))
         _check_scales(call.name, "output", np.asarray(Grid.unpack(view.results[0][0].grid).scale))
     if has_free_batch:
         _check_any_batch(view)

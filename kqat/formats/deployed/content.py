@@ -41,6 +41,8 @@ class Tensor:
         data: A constant's bytes, as the function `packed` lays them out.
         is_variable: Whether the runtime keeps its values from one run to the next.
         decoded_bits: The width in which a constant is stored, if an operator has to unpack it.
+        block_scales: For a matrix of codes with a scale for each block of a row, the constant that
+            holds those, of shape [rows, blocks]. `scale` is then None.
     """
 
     name: str
@@ -53,6 +55,7 @@ class Tensor:
     data: bytes | None = None
     is_variable: bool = False
     decoded_bits: int | None = None
+    block_scales: "Tensor | None" = None
 
     @property
     def open_shape(self) -> tuple[int, ...]:
@@ -62,6 +65,11 @@ class Tensor:
     @property
     def is_float(self) -> bool:
         return "float" in self.dtype
+
+    @property
+    def block_size(self) -> int | None:
+        """How many codes share each of the `block_scales`. None if there are none."""
+        return self.shape[-1] // self.block_scales.shape[-1] if self.block_scales else None
 
     @property
     def size_in_bytes(self) -> int:
@@ -171,8 +179,9 @@ class Subgraph:
 
     def tensors(self) -> list[Tensor]:
         """List every tensor once, in the order of first use."""
-        used = (x for op in self.operators for x in (*op.tensors, *op.intermediates))
-        return list(dict.fromkeys([*self.inputs, *used, *self.outputs]))
+        used = [x for op in self.operators for x in (*op.tensors, *op.intermediates)]
+        scales = (x.block_scales for x in used if x.block_scales)
+        return list(dict.fromkeys([*self.inputs, *used, *self.outputs, *scales]))
 
     def merge_reshapes(self) -> dict[Tensor, Tensor]:
         """Make each reshape read the start of its chain, and bypass those that change nothing.
@@ -259,6 +268,11 @@ class File:
     @property
     def main(self) -> Subgraph:
         return self.subgraphs[0]
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether any of its weights have a scale for each block."""
+        return any(tensor.block_scales for tensor in self.tensors())
 
     def tensors(self) -> Iterator[Tensor]:
         for subgraph in self.subgraphs:

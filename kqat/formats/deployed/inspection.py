@@ -30,7 +30,7 @@ class Inspection:
         macs: The multiply-accumulates of a run, in convolutions and matrix products.
         arena_bytes: The working memory that TFLite Micro's reference kernels need. None for ONNX,
             if TFLite Micro lacks one of the operators, or if a loop has sizes that change.
-        layers: For each layer, its `name`, its `operators`, the type of its `weights`, the `bytes`
+        layers: For each layer, its `name`, its `operators`, the form of its `weights`, the `bytes`
             of its constants and their scales, and its `macs`.
         target: The target that kqat wrote the file for. None if the file does not say.
         min_runtime_version: The oldest TensorFlow, from 2.14 on, whose interpreter runs the file
@@ -121,6 +121,11 @@ def describe_port(name: str, tensor: Tensor) -> dict[str, Any]:
         "scale": np.ravel(tensor.scale)[0].item() if has_grid else None,
         "zero_point": np.ravel(tensor.zero_point)[0].item() if has_grid else None,
     }
+
+
+def weight_form(dtype: str, block_size: int | None, is_dynamic: bool) -> str:
+    """Describe how a file holds a layer's weights, as in "int4 in blocks of 32, dynamic"."""
+    return dtype + (f" in blocks of {block_size}" if block_size else "") + ", dynamic" * is_dynamic
 
 
 def median_milliseconds(run: Callable[[], Any]) -> float:

@@ -112,6 +112,8 @@ class LayerView:
             grid = self.builder.on_grid("", self._operands[0][index].grid, constant_format(site))
             row = self.builder.codes_like(grid, "constant", grid.codes(operand.value))
         else:
+            if site.is_float and index in site.record.data.among(range(self.count)):
+                dtype = "float32"
             is_id = operand.value.dtype.kind == "f" and dtype != "float32"
             values = np.floor(operand.value) if is_id else operand.value
             dtype = dtype or self.builder.plain_type(values.dtype.name)
@@ -139,6 +141,10 @@ class LayerView:
     def weights(self) -> IntegerWeights:
         """Return the integer kernel and bias of a Dense or convolutional layer."""
         return self.call.layer.integer_weights(self.signals[0], self.call.site_index)
+
+    def table(self) -> IntegerWeights:
+        """Return the codes and the float scales of a dynamic embedding's table."""
+        return self.call.layer.float_table(self.signals[0], self.call.site_index)
 
     @property
     def is_bare_head(self) -> bool:

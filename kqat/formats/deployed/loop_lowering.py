@@ -77,7 +77,8 @@ def find_cells(replay: Replay) -> list[Cell]:
             continue
         inner = [call for call in replay.inner_calls(first) if call in deployed]
         cell = Cell(first, [], inner, replay.slots_of(first))
-        for call in reversed(deployed[:position]):
+        # In float, memory is no concern, and one product for all the frames is much faster.
+        for call in () if any(x.site.is_float for x in inner) else reversed(deployed[:position]):
             is_own = call.origin == first.origin and call.site.op in _ROW_BY_ROW and not call.loop
             others = readers[call.outputs[0]]
             if is_own and others <= set(cell.calls) and others - {first}:
@@ -166,7 +167,8 @@ def _as_state(b: Builder, x: Tensor, state: Tensor) -> Tensor:
     is_alike = (x.dtype, x.scale, x.zero_point) == (state.dtype, state.scale, state.zero_point)
     if is_alike and x.data is None and x not in b.graph.inputs:
         return b.reshape(x, b.like(state, "state"))
-    return b.requantized(x, b.like(state, "state"))
+    copy = b.reshape if x.is_float and state.is_float else b.requantized
+    return copy(x, b.like(state, "state"))
 
 
 def _initial_state(view: LayerView, operand: int, state: Tensor) -> Tensor:
@@ -183,7 +185,7 @@ def _plain_lstm(cell: Cell, views: dict[LayerCall, LayerView]) -> PlainLstm | No
 
     That takes two per-tensor kernels that are stored in 8 bits, with results on the gates' grid.
     """
-    if not cell.first.site.attrs["is_plain_lstm"]:
+    if not cell.first.site.attrs["is_plain_lstm"] or any(x.site.is_float for x in cell.inner):
         return None
     found = []
     for view in (views[call] for call in cell.calls if call.site.op == "Linear"):

@@ -55,6 +55,14 @@ class ExportSpec(NamedTuple):
     streaming: bool = False
 
 
+class KeptRow(NamedTuple):
+    """The one position of a tensor that a file computes: `index` of `size`, along `axis`."""
+
+    axis: int
+    index: int  # type: ignore[assignment]
+    size: int
+
+
 @dataclass
 class Lowered:
     """A file's content, and how it corresponds to the model.
@@ -66,6 +74,7 @@ class Lowered:
         origins: For the result of a reshape, which may have been dropped, a tensor with its values.
         loops: For each recurrent layer: its calls, its loop, and the tensors of one step.
         streamed: In a streaming file, the part of each clip's tensor that one call computes.
+        kept_rows: By name, the tensors of which the file computes only one position.
     """
 
     file: File
@@ -73,6 +82,7 @@ class Lowered:
     origins: dict[Tensor, Tensor] = field(default_factory=dict)
     loops: list[tuple[Cell, Loop, dict[Key, Tensor]]] = field(default_factory=list)
     streamed: dict[Tensor, Streamed] = field(default_factory=dict)
+    kept_rows: dict[str, KeptRow] = field(default_factory=dict)
 
     def graphs(self) -> list[Subgraph]:
         """List the file's subgraphs, and the bodies of the LOOP operators that are left."""
@@ -174,6 +184,7 @@ def _lower_calls(
         builder.layer = name
         inner = tensors[key]
         if inner.is_float and io_dtype != "float32":
+            _check_has_range(inner in output_forms, builder)
             inner = builder.converted(inner, builder.like(output_forms[inner], "rounded"))
         file.main.outputs.append(_lower_output(builder, inner, name, io_dtype))
 
@@ -199,9 +210,21 @@ def _port_fields(inner: Tensor, builder: Builder, io_dtype: str) -> dict[str, An
     return {"dtype": "uint8", "scale": inner.scale, "zero_point": inner.zero_point + _UINT8_OFFSET}
 
 
+def _check_has_range(has_range: bool, builder: Builder) -> None:
+    """Refuse an integer port beside a dynamic layer."""
+    if not has_range:
+        raise builder.refusal(
+            "it is dynamic, and so has no range for an integer input or output. Leave out io_dtype."
+        )
+
+
 def _lower_input(view: LayerView, port: Tensor, io_dtype: str) -> Tensor:
     """Give an input its type and grid, and return the tensor that the next layers read."""
     inner = view.output
+    _check_has_range(io_dtype == "float32" or not view.call.site.is_float, view.builder)
+    if view.call.site.is_float:
+        port.dtype = "float32"
+        return port
     form = _port_fields(inner, view.builder, io_dtype)
     if port.scale is not None and not all(np.array_equal(vars(port)[k], form[k]) for k in form):
         raise view.builder.refusal(
@@ -242,7 +265,8 @@ def default_io_dtype(replay: Replay, device: Target) -> str:
         if call.site.only_observes or (call.op.only_trains and unrounded.intersection(call.reads)):
             unrounded.update(call.outputs)
     has_floats = replay.float_inputs or unrounded.intersection(replay.outputs)
-    return "float32" if has_floats or replay.needs_float_ports or device.is_symmetric else "int8"
+    needs_floats = device.is_symmetric or device.has_dynamic or replay.needs_float_ports
+    return "float32" if has_floats or needs_floats else "int8"
 
 
 def io_dtype_of(file: File) -> str:

@@ -21,7 +21,7 @@ _KERNEL_CHANNELS = {"CONV_2D": 0, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0, "DE
 
 def check_rescaling(operators: Sequence[Operator]) -> None:
     """Raise a KqatError if an operator's output scale is far too fine for its inputs' scales."""
-    for op in operators:
+    for op in (op for op in operators if not op.outputs[0].is_float):
         *scales, own = (0.0 if x.scale is None else float(x.scale.max()) for x in op.tensors)
         if op.kind in _KERNEL_CHANNELS:
             scales = [float(_input_of(op).scale[0] * op.tensors[1].scale.max())] if own else [0.0]

@@ -139,6 +139,8 @@ def buffer_keys(file: File) -> dict[Tensor, tuple[bytes, bytes]]:
     """
 
     def key(x: Tensor) -> tuple[bytes, bytes]:
+        if x.block_scales:
+            return x.data or b"", x.block_scales.data or b""
         has_scales = x.data and x.scale is not None
         return x.data or b"", np.float32(x.scale).tobytes() if has_scales else b""
 
@@ -150,7 +152,7 @@ def buffer_keys(file: File) -> dict[Tensor, tuple[bytes, bytes]]:
 def _encode_subgraph(subgraph: Subgraph, buffers: dict[Tensor, int], codes: dict) -> Any:
     """Make the schema's subgraph. `codes` numbers the operator codes, and gains any new ones."""
     positions: dict[Tensor | None, int] = {t: i for i, t in enumerate(subgraph.tensors())}
-    tensors = [_encode_tensor(tensor, buffers[tensor]) for tensor in subgraph.tensors()]
+    tensors = [_encode_tensor(x, buffers[x], positions) for x in subgraph.tensors()]
     positions[None] = -1  # an optional operand that is left out
     operators = []
     for operator in subgraph.operators:
@@ -170,7 +172,7 @@ def _encode_subgraph(subgraph: Subgraph, buffers: dict[Tensor, int], codes: dict
     return schema.SubGraphT(tensors, *ends, operators)
 
 
-def _encode_tensor(tensor: Tensor, buffer: int) -> Any:
+def _encode_tensor(tensor: Tensor, buffer: int, positions: dict[Tensor | None, int]) -> Any:
     encoded = schema.TensorT(
         shape=np.array(tensor.shape, np.int32),
         type=type_code(tensor.dtype),
@@ -185,6 +187,13 @@ def _encode_tensor(tensor: Tensor, buffer: int) -> Any:
             scale=np.asarray(tensor.scale, np.float32),
             zeroPoint=np.asarray(tensor.zero_point, np.int64),
             quantizedDimension=tensor.axis,
+        )
+    if tensor.block_scales:
+        no_zero_points = -1
+        scales = positions[tensor.block_scales]
+        encoded.quantization = schema.QuantizationParametersT(
+            detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+            details=schema.BlockwiseQuantizationT(scales, no_zero_points, tensor.block_size),
         )
     return encoded
 
@@ -256,6 +265,10 @@ def output_positions(content: bytes) -> dict[str, int]:
 
 def _decode_subgraph(subgraph: Any, model: Any, content: bytes) -> Subgraph:
     tensors = [_decode_tensor(t, model.buffers[t.buffer], content) for t in subgraph.tensors]
+    for tensor, stored in zip(tensors, subgraph.tensors, strict=True):
+        details = stored.quantization and stored.quantization.details
+        if isinstance(details, schema.BlockwiseQuantizationT):
+            tensor.block_scales = tensors[details.scales]
 
     def picked(indices: Any) -> list[Any]:
         return [None if index < 0 else tensors[index] for index in _ints(indices)]

@@ -8,6 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from kqat.formats.deployed.content import File, Operator, Tensor
+from kqat.formats.deployed.inspection import weight_form
 from kqat.formats.litert.flatbuffer import buffer_keys
 
 
@@ -31,6 +32,7 @@ def layer_footprints(file: File) -> list[dict[str, Any]]:
         scales = b"" if tensor.scale is None else tensor.scale.tobytes()
         if keys[tensor] in counted:  # the file holds a shared kernel once
             return len(scales)
+        scales += (tensor.block_scales and tensor.block_scales.data) or b""
         counted.add(keys[tensor])
         packed = -(-len(tensor.data) * (tensor.decoded_bits or 8) // 8)
         return packed + len(scales)
@@ -78,12 +80,17 @@ def _layer_of(operator: Operator, is_from_kqat: bool) -> str:
 def _weight_type(operators: list[Operator]) -> str | None:
     """The type of a layer's first kernel, or else of its largest constant with real values."""
     constants = [x for op in operators for x in op.tensors if x.data]
-    weights = [x for x in constants if x.is_float or x.scale is not None]
+    weights = [x for x in constants if x.is_float or x.scale is not None or x.block_scales]
     kernels = [op.tensors[1] for op in operators if multiply_accumulates(op) and op.tensors[1].data]
     found = kernels[0] if kernels else max(weights, key=lambda x: x.size_in_bytes, default=None)
     if found is None:
         return None
-    return f"int{found.decoded_bits}" if found.decoded_bits else found.dtype
+    is_dynamic = not found.is_float and any(
+        multiply_accumulates(op) and op.tensors[0].is_float and found in op.inputs
+        for op in operators
+    )
+    dtype = f"int{found.decoded_bits}" if found.decoded_bits else found.dtype
+    return weight_form(dtype, found.block_size, is_dynamic)
 
 
 def multiply_accumulates(operator: Operator) -> int:

@@ -12,7 +12,7 @@ from kqat.core.targets import Target
 from kqat.formats.deployed import layer_view
 from kqat.formats.deployed.content import Tensor
 from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
-from kqat.formats.litert.lowerings import kernels, loops, time_rules, workarounds
+from kqat.formats.litert.lowerings import floats, kernels, loops, shortcuts, time_rules, workarounds
 from kqat.formats.litert.lowerings.builder import Builder, FloatLayerTest
 from kqat.formats.litert.lowerings.float_layers import lower_float_layer
 from kqat.formats.litert.lowerings.layer_view import LayerView
@@ -48,6 +48,10 @@ def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, li
             return [view.tensor(0)]
         row = row_for(op)
         view.kind = row.kind
+        if view.call.site.is_float:
+            return [floats.LOWERINGS.get(op, row.lowers[op])(floats.with_float_inputs(view))]
+        if op == "Table" and view.tensor(0).is_float:  # one whose results are integers
+            return [floats.function(view)]
         return [row.lowers[op](view)]
 
     _check_activations(replay.deployed_calls(), builder)
@@ -55,6 +59,9 @@ def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, li
     if lowered.loops:
         lowered.tidy()
         loops.lower_loops(builder, rules.has("WHILE"))
+    if target.has_dynamic and not form.streaming:
+        shortcuts.share_results(builder.file.main)
+        lowered.kept_rows = shortcuts.compute_only_read_rows(builder)
     workarounds.apply_workarounds(builder, rules.rewrites)
     lowered.tidy()
     file = lowered.file

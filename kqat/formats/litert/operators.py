@@ -105,6 +105,8 @@ def _lstm_tolerance(operator: Operator) -> int:
 
 def _bilinear_tolerance(operator: Operator) -> int:
     x, y = operator.tensors[0], operator.outputs[0]
+    if y.is_float:
+        return 1
     # The error of a scale factor that ten binary places do not hold grows along the axis.
     sizes = zip(x.shape[1:3], y.shape[1:3], strict=True)
     drifting = sum(new for old, new in sizes if old * _COORDINATE_FRACTIONS % (2 * new))
@@ -206,7 +208,7 @@ _ROWS = [
     # Conversions
     Builtin("QUANTIZE", ALL, Versions(1, 1, special=versions.of_quantize),
             {"Quantize": conversions.quantize}),
-    Builtin("DEQUANTIZE", MICRO, Versions(2, 3)),
+    Builtin("DEQUANTIZE", MICRO, Versions(2, 3, special=versions.of_dequantize)),
     Builtin("CAST", MICRO, Versions(1, 1, special=versions.of_cast), {"Cast": conversions.cast}),
     Builtin("SHAPE", MICRO, _FIRST),
 
@@ -221,11 +223,16 @@ _ROWS = [
     Builtin("LOGICAL_OR", MICRO, _FIRST, {"LogicalOr": general.on_all}),
     Builtin("LOGICAL_NOT", MICRO, _FIRST, {"LogicalNot": general.on_all}),
 
-    *_only_in_float("EXPAND_DIMS PACK RELU6 RSQRT SPLIT SQUARED_DIFFERENCE SQUEEZE", ALL),
+    # In dynamic layers. `lowerings/floats.py` writes them.
+    Builtin("EMBEDDING_LOOKUP", MICRO, Versions(4, 4, other=4)),
+    Builtin("RSQRT", ALL, _FIRST),
+    Builtin("SQUARE", MICRO, _FIRST),
+
+    *_only_in_float("EXPAND_DIMS PACK RELU6 SPLIT SQUARED_DIFFERENCE SQUEEZE", ALL),
     *_only_in_float("ABS EXP LOG NEG SPLIT_V UNPACK", ARM),
     *_only_in_float("ADD_N BATCH_TO_SPACE_ND BROADCAST_ARGS CEIL COS CUMSUM DIV "
                     "DYNAMIC_UPDATE_SLICE FILL FLOOR FLOOR_DIV FLOOR_MOD GATHER_ND IF ROUND SIN "
-                    "SPACE_TO_BATCH_ND SQRT SQUARE ZEROS_LIKE", MICRO),
+                    "SPACE_TO_BATCH_ND SQRT ZEROS_LIKE", MICRO),
 ]
 # fmt: on
 

@@ -7,6 +7,8 @@ TensorFlow's numbers here, as they do in that metadata.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from kqat.formats.deployed.content import PACKED_BITS, File, Operator
 
 Number = tuple[int, int]
@@ -75,12 +77,14 @@ def _needs(op: Operator) -> Iterator[Release]:
         yield Release((2, 21), "QUANTIZE from int8 to int16")
     if types == ("int16", "int4"):
         yield Release((2, 18), "4-bit weights with 16-bit activations")
-    if op.kind == "FULLY_CONNECTED" and types[1] == "int4" and op.tensors[1].scale.size > 1:
+    if op.kind == "FULLY_CONNECTED" and types[1] == "int4" and np.size(op.tensors[1].scale) > 1:
         yield Release((2, 18), "a per-channel Dense of 4 bits")
     if op.kind == "FULLY_CONNECTED" and types[1] == "int2":
         yield Release((2, 21), "2-bit weights")
     if op.kind == "FULLY_CONNECTED" and types[1] in PACKED_BITS and op.tensors[1].shape[0] == 1:
         yield Release((2, 22), "a Dense of one unit in fewer than 8 bits")
+    if any(x.block_scales for x in op.tensors):
+        yield Release((2, 21), "a scale for each block")
     if op.kind in _AT_MOST_FOUR_AXES and len(op.outputs[0].shape) > 4:
         yield Release((2, 22), f"{op.kind} on more than four axes")
     for kind, version, number in _FIRST_IN:

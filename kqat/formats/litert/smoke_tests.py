@@ -71,7 +71,9 @@ def _zeros(file: File) -> list[np.ndarray]:
 def _jobs(file: File, content: bytes) -> list[isolation.Job]:
     """A job for XNNPACK and one for the reference kernels."""
     # The reference kernels only load the file, as a run would take seconds.
-    runs = {"AUTO": [_zeros(file)], "BUILTIN_REF": []}
+    # They have no blocks, so LiteRT's usual kernels then take their place.
+    second = "BUILTIN_WITHOUT_DEFAULT_DELEGATES" if file.has_blocks else "BUILTIN_REF"
+    runs = {"AUTO": [_zeros(file)], second: []}
     return [isolation.litert_job(file, content, resolver, runs[resolver]) for resolver in runs]
 
 

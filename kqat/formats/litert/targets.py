@@ -12,7 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.core import KqatError
-from kqat.core.targets import LITERT, MICRO, MICRO_COMPRESSED, Target
+from kqat.core.targets import CPU, LITERT, MICRO, MICRO_COMPRESSED, Target
 from kqat.formats.deployed.content import File, Operator
 from kqat.formats.litert.lowerings import workarounds
 from kqat.formats.litert.lowerings.ranks import FEW_AXES_KINDS, MOST_AXES, with_few_axes
@@ -158,11 +158,18 @@ _FOR_EDGE_TPU = (workarounds.groups_apart, workarounds.tile_as_concatenations, *
 
 RUNTIME_RULES = {
     LITERT: RuntimeRules(None, (*_FOR_LITERT, *_EVERYWHERE)),
+    CPU: RuntimeRules(None, (*_FOR_LITERT, with_few_axes)),
     MICRO: _MICRO,
     MICRO_COMPRESSED: _MICRO,
     "ethos-u": RuntimeRules("ethos-u", _EVERYWHERE, ("float32",), _ethos_u_faults),
     "edgetpu": RuntimeRules("edgetpu", _FOR_EDGE_TPU, ("int16", "float32"), _edge_tpu_faults),
 }
+
+
+def _is_dynamic(op: Operator) -> bool:
+    """Whether the operator computes floats from a kernel or a table of integers."""
+    has_weights = op.kind in (*_WITH_KERNEL, "EMBEDDING_LOOKUP")
+    return has_weights and op.outputs[0].is_float and not op.tensors[1].is_float
 
 
 def faults_on(file: File, name: str) -> dict[str, str]:
@@ -179,6 +186,8 @@ def faults_on(file: File, name: str) -> dict[str, str]:
             faults[op.layer] = f"needs the operator {op.custom or op.kind}"
         elif foreign:
             faults[op.layer] = f"holds {foreign[0]} values"
+        elif _is_dynamic(op):
+            faults[op.layer] = "is dynamic"
         elif op not in may_be_open and any(x.signature for x in op.tensors):
             faults[op.layer] = "has sizes that change as it runs, as in a float recurrent layer"
         elif reason := next(target.faults(op), None):

@@ -135,6 +135,7 @@ def _differences(expected: File, actual: File) -> tuple[dict[str, list[str]], li
     operators = (op for graph in reversed(actual.subgraphs) for op in graph.operators)
     by_output = {op.outputs[0].name: op for op in operators}
     found: dict[str, list[str]] = defaultdict(list)
+    converted = {y for op in expected.operators() if op.in_float_layer for y in op.outputs}
     for op in expected.operators():
         twin = by_output.get(op.outputs[0].name)
         if op.in_float_layer:
@@ -142,7 +143,7 @@ def _differences(expected: File, actual: File) -> tuple[dict[str, list[str]], li
         if twin is None or (twin.kind, len(twin.tensors)) != (op.kind, len(op.tensors)):
             found[op.layer].append(f"the file lacks its {op.kind}")
         else:
-            found[op.layer] += _operator_differences(op, twin)
+            found[op.layer] += _operator_differences(op, twin, converted)
     whole = [
         f"Input '{ours.name}': {difference}."
         for ours, theirs in zip(expected.main.inputs, actual.main.inputs, strict=False)
@@ -168,8 +169,13 @@ def _port_names(graph: Subgraph) -> list[str]:
     return [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
 
 
-def _operator_differences(ours: Operator, theirs: Operator) -> Iterator[str]:
-    """How the file's operator differs in its options, constants, results or wiring."""
+def _operator_differences(
+    ours: Operator, theirs: Operator, converted: set[Tensor]
+) -> Iterator[str]:
+    """How the file's operator differs in its options, constants, results or wiring.
+
+    The names of the tensors in `converted` come from TensorFlow's converter, and may differ.
+    """
     if _options(ours) != _options(theirs):
         yield f"{ours.kind} has other options"
     for a, b in zip(ours.tensors, theirs.tensors, strict=True):
@@ -177,7 +183,7 @@ def _operator_differences(ours: Operator, theirs: Operator) -> Iterator[str]:
             yield from _tensor_differences(a.name.rsplit("/", 1)[-1], a, b)
         elif a in ours.outputs:
             yield from _tensor_differences("output", a, b)
-        elif a.name != b.name and not a.is_float:
+        elif a.name != b.name and a not in converted:
             yield f"reads '{b.name}', not '{a.name}'"
 
 
@@ -190,7 +196,8 @@ def _tensor_differences(role: str, ours: Tensor, theirs: Tensor) -> Iterator[str
     """How the file's tensor differs in its type, shape, grid or data. `role` begins each phrase."""
 
     def form(tensor: Tensor) -> tuple[object, ...]:
-        return tensor.dtype, tensor.shape, np.shape(tensor.scale), len(tensor.data or b"")
+        scales = np.shape(tensor.scale), tensor.block_size
+        return tensor.dtype, tensor.shape, scales, len(tensor.data or b"")
 
     if form(ours) != form(theirs):
         yield f"{role} type or shape differs"
@@ -201,6 +208,11 @@ def _tensor_differences(role: str, ours: Tensor, theirs: Tensor) -> Iterator[str
             yield f"{role} scale differs"
         if np.any(ours.zero_point != theirs.zero_point):
             yield f"{role} zero point differs"
+    if ours.block_scales and theirs.block_scales:
+        yield from _tensor_differences(f"{role} scale", ours.block_scales, theirs.block_scales)
+    # Folding on another processor can move a float in the last place.
+    tolerance = SCALE_TOLERANCE if ours.dtype == "float32" else 0
     if ours.data != theirs.data:
-        count = np.count_nonzero(ours.array() != theirs.array())
-        yield f"{role} differs in {count:,} of {ours.array().size:,} values"
+        values = ours.array()
+        if count := np.count_nonzero(~np.isclose(values, theirs.array(), tolerance, 0)):
+            yield f"{role} differs in {count:,} of {values.size:,} values"

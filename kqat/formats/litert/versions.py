@@ -45,13 +45,15 @@ def of_depthwise(operator: Operator) -> int | None:
     if _types(operator) == ("int8", "int4"):
         return 7
     is_dilated = max(operator.options.dilationHFactor, operator.options.dilationWFactor) > 1
-    return 2 if is_dilated and _types(operator)[0] == "int16" else None
+    return 2 if is_dilated and _types(operator)[0] != "int8" else None
 
 
 def of_convolution(operator: Operator) -> int | None:
     x, kernel = operator.tensors[:2]
     if x.shape[-1] != kernel.shape[-1]:  # it has groups
         return 6
+    if x.is_float and not kernel.is_float:
+        return 5
     return 7 if _types(operator) == ("int8", "int4") else None
 
 
@@ -61,6 +63,8 @@ def of_dense(operator: Operator) -> int | None:
         return 14
     if types == ("int16", "int4"):
         return 13
+    if types[0] == "float32":
+        return 12
     if operator.options.keepNumDims:
         return 5
     return 10 if types[1] == "int4" else None
@@ -111,6 +115,10 @@ def of_resize(operator: Operator) -> int | None:
 
 def of_quantize(operator: Operator) -> int | None:
     return 2 if operator.outputs[0].dtype == "int16" else None
+
+
+def of_dequantize(operator: Operator) -> int | None:
+    return 5 if operator.tensors[0].scale.size > 1 else None
 
 
 def of_cast(operator: Operator) -> int | None:

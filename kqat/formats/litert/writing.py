@@ -51,7 +51,8 @@ def build_file(
     with compat.in_full_precision():
         lowered, float_tests = lower(replay, form, target)
     file = lowered.file
-    _check_integer_only(file)
+    if not target.has_dynamic:
+        _check_integer_only(file)
     arithmetic_limits.check_sums(file)
     if checks_target:
         targets.check_target(file, target)

@@ -49,11 +49,13 @@ def lower_float_layer(view: View) -> list[Tensor]:
 def lower_table(view: View) -> Tensor:
     """Lower an elementwise function that would be a lookup table in an integer-only file.
 
-    A smooth one is written as its formula, which runtimes compute sooner than they look it up.
+    A smooth one is written as its formula, which runtimes compute sooner than they look it up. So
+    is any function of floats.
     """
     call = view.call
     kinds = {step.op for step in call.site.program.instructions}
-    if call.site.format is None or not kinds <= _SMOOTH:
+    has_grid = view.input_grid.active and not view.is_dynamic
+    if has_grid and (call.site.format is None or not kinds <= _SMOOTH):
         return lookup_table(view)
     results = _trace_and_lower(view, lambda x: call.layer.operands(x, call.site_index)[1:])
     return view.add("Quantize", results)

@@ -6,7 +6,7 @@ serializes the result, and `kqat.verify` compares it with a file.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import helper
@@ -19,6 +19,7 @@ from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.deployed.loops import LOOP, loop_operands
 from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
 from kqat.formats.onnx.builder import Builder
+from kqat.formats.onnx.dynamic import DOMAIN
 from kqat.formats.onnx.float_layers import lower_float_layer
 from kqat.formats.onnx.lowerings import View
 from kqat.formats.onnx.operators import LOWERINGS, ROWS, TIME_RULES
@@ -79,9 +80,10 @@ def build_model(replay: Replay, form: ExportSpec, target: Target) -> Export:
     names = Names([*file.input_names, *file.output_names])
     w = Writer(WIDE_OPSET if is_wide else FIRST_OPSET, target, names)
     opsets = [helper.make_opsetid("", w.opset)]
+    has_own_operators = any(op.kind == "DynamicDense" for op in operators)
     model = helper.make_model(
         _main_graph(w, file, replay.model.name),
-        opset_imports=opsets,
+        opset_imports=opsets + [helper.make_opsetid(DOMAIN, 1)] * has_own_operators,
         ir_version=helper.find_min_ir_version_for(opsets),
         producer_name=file.producer,
         producer_version=kqat.__version__,
@@ -131,12 +133,24 @@ def _main_graph(w: Writer, file: File, title: str) -> onnx.GraphProto:
             w.node("QuantizeLinear", [w.read(y), *grids[port]], [port])
         else:
             w.node("Identity", [w.read(y)], [port])
-    graph = helper.make_graph(w.nodes, title, inputs, outputs, w.initializers)
+    graph = _graph_of(w, title, inputs, outputs, w.initializers)
     for name, (scale, zero_point) in grids.items():
         note = graph.quantization_annotation.add(tensor_name=name).quant_parameter_tensor_names
         note.add(key="SCALE_TENSOR", value=scale)
         note.add(key="ZERO_POINT_TENSOR", value=zero_point)
     return graph
+
+
+def _graph_of(w: Writer, title: str, *ports_and_constants: Any) -> onnx.GraphProto:
+    """Make a graph of the writer's nodes. The other arguments are those of `make_graph`."""
+    graph = helper.make_graph(w.nodes, title, *ports_and_constants)
+    graph.value_info.extend(_float_info(x, name) for name, x in w.known_shapes.items())
+    return graph
+
+
+def _float_info(x: Tensor, name: str) -> onnx.ValueInfoProto:
+    shape = [None if size == FREE else size for size in x.open_shape]
+    return helper.make_tensor_value_info(name, type_code("float32"), shape)
 
 
 def _write_operators(w: Writer, graph: Subgraph) -> None:
@@ -169,25 +183,21 @@ def _write_scan(w: Writer, op: Operator) -> None:
         shape = w.node("Concat", [batch, w.integers("sizes", state.shape[1:])], axis=0)
         return w.node("Expand", [w.array("zero", 0), shape])
 
-    def value_info(x: Tensor, name: str) -> onnx.ValueInfoProto:
-        shape = [None if size == FREE else size for size in x.open_shape]
-        return helper.make_tensor_value_info(name, type_code("float32"), shape)
-
     operands = list(map(start_of, body.inputs, starts))
     operands += [w.unsqueezed(w.read_as(x, "float32"), [2]) for x in sequences]
-    inputs = [value_info(x, inner.name("carried")) for x in body.inputs]
+    inputs = [_float_info(x, inner.name("carried")) for x in body.inputs]
     for x, port in zip(body.inputs, inputs, strict=True):
         inner.put(x, inner.cast(port.name, "float32", held_as(x)))
     _write_operators(inner, body)
     w.layer = inner.layer = op.layer
     names = [inner.node("Identity", [inner.read_as(y, "float32")]) for y in body.outputs]
-    outputs = list(map(value_info, body.outputs, names))
+    outputs = list(map(_float_info, body.outputs, names))
     results = [w.name("Scan") for _ in outputs]
     w.node(
         "Scan",
         operands,
         results,
-        body=helper.make_graph(inner.nodes, w.name("step"), inputs, outputs),
+        body=_graph_of(inner, w.name("step"), inputs, outputs),
         num_scan_inputs=len(sequences),
         scan_input_axes=[1] * len(sequences),
         scan_output_axes=[1] * len(op.outputs),

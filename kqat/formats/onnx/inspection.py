@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,16 @@ import onnx
 
 from kqat.core import KqatError, PathLike, expanded
 from kqat.formats.deployed.content import File, Operator, Tensor
-from kqat.formats.deployed.inspection import Inspection, describe_port, median_milliseconds
+from kqat.formats.deployed.inspection import (
+    Inspection,
+    describe_port,
+    median_milliseconds,
+    weight_form,
+)
 from kqat.formats.onnx.reading import graphs_in, load, read_interface, read_operators
 from kqat.formats.onnx.runtime import open_session
 
-_WITH_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_WITH_KERNELS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulNBits")
 _ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -39,6 +45,11 @@ def inspect_onnx(path: PathLike) -> Inspection:
         sources = (producers[x].tensors[0] if x in producers else x for x in found)
         return [x for x in sources if x.data is not None]
 
+    def weights(operators: list[Operator]) -> str | None:
+        for options in (op.options for op in operators if op.kind == "MatMulNBits"):
+            return weight_form(f"int{options['bits']}", options["block_size"], is_dynamic=True)
+        return next((x.dtype for x in kernels(operators)), None)
+
     counted: set[Tensor] = set()  # a shared constant counts for the first layer that reads it
 
     def own_bytes(operators: list[Operator]) -> int:
@@ -50,7 +61,7 @@ def inspect_onnx(path: PathLike) -> Inspection:
         {
             "name": name,
             "operators": [op.kind for op in operators if op.kind not in _ROUNDING],
-            "weights": next((x.dtype for x in kernels(operators)), None),
+            "weights": weights(operators),
             "bytes": own_bytes(operators),
             "macs": sum(runs[op] * _multiply_accumulates(op) for op in operators),
         }
@@ -71,9 +82,16 @@ def inspect_onnx(path: PathLike) -> Inspection:
         sum(layer["macs"] for layer in layers),
         layers=layers,
         target=file.target,
-        runs_on=f"a runtime with ONNX opset {opset}",
+        runs_on=_needs_onnx_runtime(runs) or f"a runtime with ONNX opset {opset}",
         kernels=fused,
     )
+
+
+def _needs_onnx_runtime(operators: Iterable[Operator]) -> str:
+    """Name the oldest ONNX Runtime that has the file's MatMulNBits. Empty if it has none."""
+    bits = max((op.options["bits"] for op in operators if op.kind == "MatMulNBits"), default=0)
+    release = "1.22" if bits > 4 else "1.17"
+    return f"ONNX Runtime {release} or later, for MatMulNBits of {bits} bits" if bits else ""
 
 
 def _multiply_accumulates(op: Operator) -> int:
@@ -81,6 +99,8 @@ def _multiply_accumulates(op: Operator) -> int:
     if op.kind not in _WITH_KERNELS or not all(x.shape for x in op.tensors[:2]):
         return 0
     (x, kernel), y = op.tensors[:2], op.outputs[0]
+    if op.kind == "MatMulNBits":
+        return math.prod(x.shape) * op.options["N"]
     if op.kind.startswith("Conv"):
         return math.prod((y if op.kind == "Conv" else x).shape) * math.prod(kernel.shape[1:])
     return math.prod(y.shape) * x.shape[0 if op.options.get("transA") else -1]

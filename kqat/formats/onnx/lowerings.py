@@ -18,6 +18,8 @@ from kqat.core.numerics.linear import Linear
 from kqat.formats.deployed.content import FREE, Tensor
 from kqat.formats.deployed.layer_view import LayerView, lower_reshape
 from kqat.formats.onnx.builder import Builder
+from kqat.ir import MASKED_LOGIT
+from kqat.layers import IntegerWeights
 
 _PACKED = 4  # the narrowest width, in bits, that most runtimes read
 
@@ -43,6 +45,10 @@ class View(LayerView):
     def data(self) -> list[Tensor]:
         """Return the operands that hold data, in one type."""
         return self.alike(self.call.op.data.among(range(self.count)))
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.call.site.is_float
 
     @property
     def input_grid(self) -> Grid:
@@ -119,8 +125,8 @@ def select(view: View) -> Tensor:
 
 
 def mask(view: View) -> Tensor:
-    """Lower an attention mask: a masked position gets the lowest value of the operand's grid."""
-    code = view.output.codes(np.array(view.input_grid.low))
+    """Lower an attention mask: a masked position gets the lowest value of any grid it has."""
+    code = view.output.codes(np.array(MASKED_LOGIT if view.is_dynamic else view.input_grid.low))
     lowest = view.builder.codes_like(view.output, "masked", code)
     return view.add("SelectV2", [view.tensor(1), view.tensor(0), lowest])
 
@@ -131,11 +137,13 @@ def quantize(view: View) -> Tensor:
 
 def inverse_root(view: View) -> Tensor:
     """Lower an Rsqrt. Its operand counts as at least half a quantization step, and never as 0."""
-    return view.add("Rsqrt", [view.tensor(0)], least=view.input_grid.scale / 2)
+    least = 0 if view.is_dynamic else view.input_grid.scale / 2
+    return view.add("Rsqrt", [view.tensor(0)], least=least)
 
 
 def inverse_deviation(view: View) -> Tensor:
     greatest = 1 / (math.sqrt(view.attrs["gain"] * LEAST_ENERGY) * view.input_grid.scale)
+    greatest = math.inf if view.is_dynamic else greatest
     return view.add("InverseDeviation", [view.tensor(0)], **view.attrs, greatest=greatest)
 
 
@@ -152,6 +160,10 @@ def lookup_table(view: View) -> Tensor:
 def gather(view: View) -> Tensor:
     """Lower a gather. An embedding's table becomes a constant of its trained codes and scales."""
     b, site = view.builder, view.call.site
+    if site.table_format:
+        table = view.table()
+        stored = _in_blocks(b, "table", table.kernel, table.scale, table.bits)
+        return view.add("Embedding", [stored, view.tensor(1, "int32")], axis=0, batch_dims=0)
     if site.table_bits:
         rows = view.call.layer.table(view.signals[0], view.call.site_index)
         scales = rows.scales.numpy().ravel()
@@ -167,17 +179,39 @@ def linear(view: View) -> Tensor:
     """Lower a layer with a kernel, which becomes a constant of its trained codes and scales."""
     b, weights, form = view.builder, view.weights(), view.call.layer.linear
     codes, axis = in_onnx_layout(form, weights.kernel)
+    if view.is_dynamic and form.kind == "dense" and weights.bits <= NARROW:
+        return _dynamic_dense(view, weights)
     grid = {"scale": weights.scale, "zero_point": weights.zero_point.astype(np.int64)}
     kernel = b.constant("kernel", codes, _weight_type(b, weights.bits), axis=axis, **grid)
-    if view.is_bare_head and not b.device.has_float_biases:
+    has_float_bias = b.device.has_float_biases or view.is_dynamic
+    if view.is_bare_head and not has_float_bias:
         return view.add("Linear", [view.tensor(0), kernel], form=form)
     # DequantizeLinear takes no int64, and TensorRT's no int32.
-    if b.device.has_float_biases or np.abs(np.int64(weights.bias)).max() >= 2**31:
+    if has_float_bias or np.abs(np.int64(weights.bias)).max() >= 2**31:
         bias = b.constant("bias", np.float32(weights.bias) * weights.bias_scale, "float32")
     else:
         grid = {"scale": weights.bias_scale, "zero_point": np.zeros_like(grid["zero_point"])}
         bias = b.constant("bias", weights.bias, "int32", **grid)
     return view.add("Linear", [view.tensor(0), kernel, bias], form=form)
+
+
+def _dynamic_dense(view: View, weights: IntegerWeights) -> Tensor:
+    b, channels = view.builder, weights.kernel.shape[1]
+    if weights.zero_point.any():
+        raise b.refusal("a dynamic Dense needs symmetric weights. Leave out symmetric.")
+    scales = np.broadcast_to(
+        np.atleast_2d(weights.scale).T, (channels, len(np.atleast_2d(weights.scale)))
+    )
+    operands = [view.tensor(0), _in_blocks(b, "kernel", weights.kernel.T, scales, weights.bits)]
+    if view.count > 2 or view.call.layer.norm is not None:
+        operands.append(b.constant("bias", weights.bias, "float32"))
+    return view.add("DynamicDense", operands)
+
+
+def _in_blocks(b: Builder, role: str, codes: np.ndarray, scales: np.ndarray, bits: int) -> Tensor:
+    """Make a constant of codes [channels, inputs], with the scales [channels, blocks or 1]."""
+    block_scales = b.constant("scales", scales, "float32")
+    return b.constant(role, codes, _weight_type(b, bits), block_scales=block_scales)
 
 
 def in_onnx_layout(form: Linear, kernel: np.ndarray) -> tuple[np.ndarray, int]:

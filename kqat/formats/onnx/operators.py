@@ -15,7 +15,7 @@ from kqat.formats.deployed.layer_view import lower_last_step, lower_reshape
 from kqat.formats.deployed.loops import LOOP
 from kqat.formats.deployed.streaming import receptive_fields as fields
 from kqat.formats.deployed.streaming.timing import FieldRule, ReceptiveField, TimeRules
-from kqat.formats.onnx import kernels, lowerings, movements, reductions
+from kqat.formats.onnx import dynamic, kernels, lowerings, movements, reductions
 from kqat.formats.onnx.float_layers import lower_table
 from kqat.formats.onnx.lowerings import Lowering, along_axes, direct
 from kqat.formats.onnx.pointwise import FORMULAS, pointwise
@@ -103,6 +103,8 @@ ROWS: dict[str, Row] = {
     **dict.fromkeys(FORMULAS, Row(pointwise, fields.elementwise)),
     **for_kinds("Quantize Fence", Row(pointwise, partial(fields.elementwise, keeps_zeros=True))),
     "Linear": Row(kernels.linear, _linear),
+    "DynamicDense": Row(dynamic.dense, fields.dense),
+    "Embedding": Row(dynamic.embedding, _with_options(fields.gather, "axis", "batch_dims")),
     "BatchMatMulV2": Row(kernels.product, _with_options(fields.product, "adj_x")),
     "Einsum": Row(kernels.einsum),
     **for_kinds("MaxPool AvgPool", Row(kernels.pool, _windowed)),

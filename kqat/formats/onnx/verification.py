@@ -54,6 +54,7 @@ def prepare_onnx(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest
             {name: _Probes(path, model, file, fresh, name) for name in names},
             {layer: [x for x in found if x not in _AROUND] or found[:1] for layer, found in kinds},
             *_differences(fresh.model, model),
+            has_other_rounding=True,
         )
 
     return FileUnderTest(path, file, lambda: open_session(path, model, names[0]), expected)

@@ -91,6 +91,7 @@ class Writer:
         initializers: The constants of the whole file.
         stored: Where each tensor is.
         kinds: For each layer, the kinds of its nodes.
+        known_shapes: By name, the tensor for each value whose type and shape ONNX cannot infer.
         outer: For a loop's body, the writer of the graph around it.
         layer: The name of the layer being written.
         nodes: The nodes so far.
@@ -102,6 +103,7 @@ class Writer:
     initializers: list[onnx.TensorProto] = field(default_factory=list)
     stored: dict[Tensor, Stored] = field(default_factory=dict)
     kinds: dict[str, list[str]] = field(default_factory=dict)
+    known_shapes: dict[str, Tensor] = field(default_factory=dict)
     outer: "Writer | None" = None
     layer: str = ""
     nodes: list[onnx.NodeProto] = field(default_factory=list)
@@ -112,7 +114,7 @@ class Writer:
 
     def for_body(self) -> "Writer":
         """Make the writer of a loop's body, which shares all but its nodes with this one."""
-        return replace(self, outer=self, nodes=[], _cache={})
+        return replace(self, outer=self, nodes=[], known_shapes={}, _cache={})
 
     @property
     def _has_only_floats(self) -> bool:
@@ -175,9 +177,13 @@ class Writer:
         """Add the initializer of a tensor's scales. A table shares them with a tied kernel."""
         if len(x.scale) == 1:
             return self.array(role, x.scale[0])
-        key = ("scales", x.scale.tobytes())
+        return self.shared(role, np.asarray(x.scale, np.float32))
+
+    def shared(self, role: str, values: np.ndarray) -> str:
+        """Add an initializer in the type of `values`, unless an equal one has been added so."""
+        key = ("shared", values.dtype.name, values.shape, values.tobytes())
         if key not in self._shared:
-            self._shared[key] = self.array(role, x.scale)
+            self._shared[key] = self.array(role, values, values.dtype.name)
         return self._shared[key]
 
     def codes(self, role: str, x: Tensor, values: np.ndarray) -> str:

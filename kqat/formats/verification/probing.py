@@ -69,6 +69,9 @@ class Probes(ABC):
         for x in self._lowered.tensors.values():
             with suppress(KeyError):
                 seen[x.name] = [self._whole(x, ticks) for ticks in batches]
+        for name, row in self._lowered.kept_rows.items():
+            if name in seen:  # the one position stands for them all
+                seen[name] = [np.repeat(values, row.size, row.axis) for values in seen[name]]
         for _, loop, step in self._lowered.loops:
             for x in step.values():
                 with suppress(KeyError):

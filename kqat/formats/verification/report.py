@@ -41,6 +41,7 @@ class Report:
             quantization-aware training.
         has_other_lowering: Whether a release of kqat with another lowering wrote the file. A
             difference from the model is then no proof of a bad file.
+        remark: How far the runtime's own rounding may differ from training's, or an empty string.
     """
 
     path: str
@@ -54,6 +55,7 @@ class Report:
     has_reference: bool = False
     only_warns: bool = False
     has_other_lowering: bool = False
+    remark: str = ""
 
     @property
     def failed(self) -> list[LayerFindings]:
@@ -117,10 +119,12 @@ class Report:
         """A sentence on how far the outputs differ."""
         share = self.top1_agreement
         agreement = "" if share is None else f"top-1 agrees on {share:.2%}, and "
+        steps = self.largest_difference_steps
+        in_steps = f" ({steps:.0f} steps)" if steps or not self.largest_difference else ""
         return (
             f"On {self.examples:,} examples, {agreement}the outputs differ by at most "
-            f"{self.largest_difference:.3g} ({self.largest_difference_steps:.0f} steps)."
-        )
+            f"{self.largest_difference:.3g}{in_steps}. {self.remark}"
+        ).rstrip()
 
     def columns(self) -> tuple[list[str], list[list[str]]]:
         """Return the header and the rows of the printed table."""

@@ -29,10 +29,11 @@ from kqat.formats.deployed.loop_lowering import Cell
 from kqat.formats.deployed.lowering import ExportSpec, Lowered, io_dtype_of
 from kqat.formats.deployed.running import outputs_by_run, ports_of
 from kqat.formats.deployed.streaming.clips import Runs, io_tensors, padded_groups
+from kqat.formats.verification import dynamic
 from kqat.formats.verification.findings import LayerFindings
 from kqat.formats.verification.probing import Probes, Seen
 from kqat.formats.verification.report import Report
-from kqat.ir import Placement
+from kqat.ir import MASKED_LOGIT, Placement
 from kqat.layers import Key, LayerCall, Mode, QuantizedLinear, Replay, Signal
 
 _VALUES_AT_ONCE = 2**25  # bounds the memory of a batch, for which every layer's values are held
@@ -55,6 +56,8 @@ class FreshExport:
         tolerances: For each layer, the quantization steps that its kernels may be off. The default
             is one.
         fused: The names of the recurrent layers that run as one kernel.
+        has_other_rounding: Whether the runtime rounds the input of a dynamic product otherwise than
+            training does.
     """
 
     lowered: Lowered
@@ -64,6 +67,7 @@ class FreshExport:
     file_problems: list[str]
     tolerances: dict[str, int] = dataclasses.field(default_factory=dict)
     fused: Collection[str] = ()
+    has_other_rounding: bool = False
 
 
 class FileUnderTest(NamedTuple):
@@ -134,6 +138,7 @@ class _Verifier:
         unclaimed = [f"At '{layer}', {m}." for layer, ms in expected.mismatches.items() for m in ms]
         problems = [*expected.file_problems, *unclaimed]
         self.report = Report(os.fspath(subject.path), list(self.findings.values()), problems)
+        self._allow_for_other_rounding(expected.has_other_rounding)
         self._agreed = self._choices = 0  # the counts behind the top-1 agreement
 
     def _pair_with(self, shapes: Sequence[compat.Shape]) -> FreshExport:
@@ -146,7 +151,7 @@ class _Verifier:
         differs = expected.file_problems or any(expected.mismatches.values())
         if differs and self._has_other_lowering:
             self.probes = {}  # a name may mean another tensor there, even one of another shape
-        self.tensors = lowered.tensors
+        self.tensors, self._kept_rows = lowered.tensors, lowered.kept_rows
         self.in_steps = {call: step for cell, _, step in lowered.loops for call in cell.calls}
         self._fused = [cell for cell, *_ in lowered.loops if cell.first.name in expected.fused]
         self._frames = {call: loop.steps for cell, loop, _ in lowered.loops for call in cell.calls}
@@ -190,6 +195,25 @@ class _Verifier:
                     histogram=Histogram() if call.grid is not None else None,
                 )
         return findings
+
+    def _allow_for_other_rounding(self, is_everywhere: bool) -> None:
+        """Widen the tolerance of the dynamic products whose input the file rounds otherwise.
+
+        A stream does so for a convolution, which finds its range on a few frames and not on a clip.
+        """
+        streams = self.file.stream is not None
+        affected = {x for x in self.findings if x.site.row_axes > (0 if is_everywhere else 1)}
+        if not affected or not (is_everywhere or streams):
+            return
+        for call, signals, _ in self.replay.sample_walk(Mode.DEPLOYED):
+            if call in affected:
+                self.findings[call].allowed_steps = dynamic.steps_of_other_rounding(call, signals)
+        most = max(self.findings[call].allowed_steps for call in affected)
+        self.report.remark = (
+            "The runtime rounds the input of a dynamic layer otherwise than training does. So such "
+            f"a layer may be up to {most} steps off, where a step is the most that one input code "
+            "adds to a result."
+        )
 
     def chunks(self, data: Any) -> Iterator[list[np.ndarray]]:
         """Yield batches that are small enough to hold every layer's values.
@@ -258,6 +282,7 @@ class _Verifier:
         """
         calls = self.replay.deployed_calls()
         widths = [x.weight_bits for x in self.report.layers] + [x.site.table_bits for x in calls]
+        widths += [call.site.table_format.bits for call in calls if call.site.table_format]
         widths += [call.site.format.bits for call in calls if call.site.format]
         is_narrow = min(filter(None, widths), default=NARROW) < NARROW
         has_trained = any(call.grid.has_trained() for call in calls if call.grid is not None)
@@ -306,7 +331,10 @@ class _Verifier:
                     values = tf.cast(x.real(run[x.name]), signals[index].values.dtype)
                     theirs[index] = signals[index]._replace(values=values)
             ours = output.codes(call.run(theirs, Mode.DEPLOYED)[0].values)
-            findings.count(kernels, _distance(ours, run[output.name], output))
+            distances = _distance(ours, run[output.name], output, *dynamic.room_of(call, theirs))
+            if row := self._kept_rows.get(output.name):
+                distances = np.repeat(distances.take([row.index], row.axis), row.size, row.axis)
+            findings.count(kernels, distances)
 
     def _measure_outputs(
         self, ours: list[np.ndarray], codes: list[np.ndarray], count: int
@@ -356,14 +384,19 @@ def _split_runs(seen: Seen, shapes: dict[str, tf.TensorShape]) -> list[dict[str,
     return [dict(zip(shapes, values, strict=True)) for values in by_run]
 
 
-def _distance(ours: np.ndarray, theirs: np.ndarray, tensor: Tensor) -> np.ndarray:
+def _distance(
+    ours: np.ndarray, theirs: np.ndarray, tensor: Tensor, step: float = 0, free: Any = 0
+) -> np.ndarray:
     """Return the distance of each value, in quantization steps.
 
-    For floats, a step is a small share of the largest value. Integers with no grid must be equal.
+    For floats, a step is a small share of the largest value, or `step` if that is more. Integers
+    with no grid must be equal. A difference of up to `free` does not count.
     """
     difference = np.abs(ours.astype(np.float64) - theirs.reshape(ours.shape))
+    difference = np.maximum(difference - free, 0)
     if tensor.is_float:
-        unit = _FLOAT_TOLERANCE * np.abs(ours).max(initial=1e-30)
+        largest = np.abs(ours).max(initial=1e-30, where=ours > MASKED_LOGIT / 2)
+        unit = max(_FLOAT_TOLERANCE * largest, step)
         return np.floor(np.nan_to_num(difference / unit, nan=2**31, posinf=2**31))
     return difference if tensor.scale is not None else difference * _BEYOND_ANY_TOLERANCE
 

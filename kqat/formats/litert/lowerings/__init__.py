@@ -7,11 +7,13 @@ the tensor of the result. The table in `../operators.py` says which lowering ser
 - `general.py` has the lowerings that take one or two operators.
 - `kernels.py`, `embeddings.py`, `activations.py`, `reductions.py`, `normalization.py` and
   `conversions.py` have the longer ones.
+- `floats.py` and `dynamic.py` have those of dynamic layers: their operators, and their weights.
 - `float_layers.py` has TensorFlow's converter write the layers that are kept in float.
 
 These then rewrite the whole file, in this order:
 
 - `time_rules.py` tells the streaming pass how each operator treats the time axis.
 - `loops.py` and `fused_lstm.py` write the recurrent layers.
+- `shortcuts.py` saves work in a file for a CPU.
 - `workarounds.py` and `ranks.py` replace operators that a runtime refuses or gets wrong.
 """

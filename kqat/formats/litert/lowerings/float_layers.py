@@ -58,7 +58,7 @@ def lower_float_layer(view: LayerView) -> list[Tensor]:
             if hasattr(operator.options, field):
                 index = getattr(operator.options, field) + len(b.file.subgraphs) - 1
                 setattr(operator.options, field, index)
-    b.file.main.operators += converted.main.operators
+    b.graph.operators += converted.main.operators
     b.file.subgraphs += converted.subgraphs[1:]
     outputs = [known.get(y, y) for y in converted.main.outputs]
     for position, y in enumerate(outputs):
@@ -75,7 +75,7 @@ def _in_own_type(view: LayerView, x: Tensor, signal: Signal) -> Tensor:
     own = view.builder.like(x, "input", dtype=dtype, scale=None, zero_point=None)
     dequantizes = x.scale is not None and own.is_float
     view.builder.add("DEQUANTIZE" if dequantizes else "CAST", [x], own)
-    view.builder.file.main.operators[-1].in_float_layer = True
+    view.builder.graph.operators[-1].in_float_layer = True
     return own
 
 

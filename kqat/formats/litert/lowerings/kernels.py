@@ -19,6 +19,7 @@ from kqat.core.numerics.weights import has_short_sums, sums_fit_32_bits
 from kqat.core.targets import Storage
 from kqat.formats.deployed.builder import StaticValue
 from kqat.formats.deployed.content import FREE, Tensor
+from kqat.formats.litert.lowerings import dynamic
 from kqat.formats.litert.lowerings.builder import Builder, centred_grid
 from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.layers import IntegerWeights
@@ -34,8 +35,10 @@ def lower_linear(view: LayerView) -> Tensor:
         KqatError: If the weights are not symmetric, with a narrow range and at most 8 bits.
     """
     b, layer = view.builder, view.call.layer
-    weights, form = view.weights(), layer.kernel_format
-    is_allowed = layer.custom is not None or (form.symmetric and form.narrow)
+    weights, form, is_dynamic = view.weights(), layer.kernel_format, view.call.site.is_float
+    # A dynamic product reads the lowest code of a narrow kernel too.
+    is_narrow = form.narrow or (is_dynamic and weights.bits < 8)
+    is_allowed = layer.custom is not None or (form.symmetric and is_narrow)
     if weights.bits > 8 or weights.zero_point.any() or not is_allowed:
         raise b.refusal(
             "TFLite's weights have at most 8 bits, and are symmetric with a narrow range. "
@@ -50,10 +53,16 @@ def lower_linear(view: LayerView) -> Tensor:
 
     storage = b.device.storage(layer.describe_kernel(x.shape[-1], form, x.dtype == "int16"))
     kernel, stored = weights.kernel, functools.partial(_weights, b, weights, storage)
+    if is_dynamic:
+        stored = functools.partial(dynamic.convolution_weights, view, weights)
 
     def emit(output: Tensor, fused: int) -> None:
+        if is_dynamic and linear.kind == "dense":
+            dynamic.dense(view, weights, storage.bits, output, fused)
+        elif is_dynamic and linear.kind == "scale":
+            dynamic.scaling(view, weights, output, fused)
         # Only FULLY_CONNECTED reads two bits, so a pointwise convolution then becomes one.
-        if linear.kind == "dense" or storage == Storage(2):
+        elif linear.kind == "dense" or storage == Storage(2):
             codes, bias = stored(kernel.reshape(kernel.shape[-2:]).T, 0)
             is_int8 = x.dtype == "int8"
             # Without a 64-bit bias, LiteRT adds in 32 bits.
@@ -74,7 +83,9 @@ def lower_linear(view: LayerView) -> Tensor:
             b.reshape(image, output)
 
     # CMSIS-NN and OpenVINO ignore a transposed convolution's fused activation.
-    return view.clamped(emit, view.call.site.clamp, can_fuse=linear.kind != "transposed")
+    # Without XNNPACK, some releases ignore that of a Dense with blocks.
+    can_fuse = linear.kind != "transposed" and not form.block_size
+    return view.clamped(emit, view.call.site.clamp, can_fuse)
 
 
 def _as_image(x: Tensor) -> tuple[int, ...]:

@@ -50,9 +50,11 @@ class LayerView(layer_view.LayerView):
         """
         output, codes = self.output, self.call.site.format
         fused = _FUSED.get(clamp) if can_fuse else None
+        low, high = NO_CLAMP if fused is not None else clamp
         limits = []
-        if codes is not None:
-            low, high = NO_CLAMP if fused is not None else clamp
+        if output.is_float:
+            limits = [x for x in (("MAXIMUM", low), ("MINIMUM", high)) if x[1] is not None]
+        elif codes is not None:
             stored = np.iinfo(output.dtype)
             ends = output.codes(np.array([low or 0, high or 0])).tolist()
             lowest = codes.lowest if low is None else max(ends[0], codes.lowest)

@@ -1,7 +1,8 @@
 """Replaces each LOOP, the format-independent form of a recurrent layer, by LiteRT's operators.
 
 A loop becomes the fused LSTM if that computes the same. Otherwise it becomes a WHILE, or is
-unrolled if the target has no WHILE or there is only one step. Sequences have time on axis 1.
+unrolled if the target has no WHILE or there is only one step. A short loop in float is unrolled
+too, for speed. Sequences have time on axis 1.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,9 @@ from kqat.formats.deployed.content import Operator, Subgraph, Tensor
 from kqat.formats.deployed.loops import LOOP, Loop, loop_operands, slice_frames, unroll_loop
 from kqat.formats.litert.lowerings.builder import UNIT_GRID, Builder
 from kqat.formats.litert.lowerings.fused_lstm import as_fused_lstm
+
+# XNNPACK runs an unrolled float loop in one partition. Each step adds some 3 kB to the file.
+_MOST_UNROLLED = 128
 
 
 def lower_loops(b: Builder, has_while: bool) -> None:
@@ -35,7 +39,9 @@ def lower_loops(b: Builder, has_while: bool) -> None:
                 continue
             last_only = [y for y in op.outputs if _only_last_is_read(y, operators, main.outputs)]
             is_single = op.outputs[0].shape[1] == 1 and not op.outputs[0].signature
-            lower = _as_while if has_while and not is_single else _unrolled
+            is_short = op.outputs[0].shape[1] <= _MOST_UNROLLED and not op.outputs[0].signature
+            is_unrolled = is_single or not has_while or (is_short and op.outputs[0].is_float)
+            lower = _unrolled if is_unrolled else _as_while
             lasts.update(lower(b, op, last_only))
 
 

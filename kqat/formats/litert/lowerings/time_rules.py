@@ -58,6 +58,11 @@ def _resize(op: Operator, read: fields.Timings) -> ReceptiveField:
     return fields.enlargement(op, read, 0, [math.inf if interpolates else 1] * 2)
 
 
+def _table_first(op: Operator) -> Operator:
+    """An EMBEDDING_LOOKUP with its operands in a GATHER's order."""
+    return replace(op, inputs=op.inputs[::-1])
+
+
 def _pad(op: Operator, read: fields.Timings) -> ReceptiveField:
     return fields.pad(op, read, _parameter(op), _FILLS[op.kind])
 
@@ -80,6 +85,7 @@ _RECEPTIVE_FIELDS = {
     "FULLY_CONNECTED": lambda op, read: fields.dense(op, read, op.options.keepNumDims),
     "BATCH_MATMUL": lambda op, read: fields.product(op, read, op.options.adjX),
     "GATHER": lambda op, read: fields.gather(op, read, op.options.axis, op.options.batchDims),
+    "EMBEDDING_LOOKUP": lambda op, read: fields.gather(_table_first(op), read, 0, 0),
     "LOOP": fields.loop,
 }
 

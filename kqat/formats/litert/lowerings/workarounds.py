@@ -93,7 +93,7 @@ def any_as_not_all(b: Builder, op: Operator) -> bool:
 
 
 def _is_per_channel_dense(op: Operator) -> bool:
-    return op.kind == "FULLY_CONNECTED" and op.tensors[1].scale.size > 1
+    return op.kind == "FULLY_CONNECTED" and np.size(op.tensors[1].scale) > 1
 
 
 def wide_dense_on_a_matrix(b: Builder, op: Operator) -> bool:

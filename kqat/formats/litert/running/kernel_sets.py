@@ -19,9 +19,11 @@ from kqat.formats.litert.running.isolation import JobFailed, has_micro, micro_jo
 def chosen_kernels(kernels: Sequence[str] | None, file: File) -> list[str]:
     """Check the names of the sets of kernels that the user asked for, and return them as a list.
 
-    None stands for LiteRT's two. It also includes TFLite Micro, if that is installed and the file
-    was written for it.
+    None stands for LiteRT's two, or XNNPACK alone for blocks, which the reference kernels lack.
+    It also includes TFLite Micro, if that is installed and the file was written for it.
     """
+    if kernels is None and file.has_blocks:
+        return ["xnnpack"]
     if kernels is None:
         is_for_micro = file.target in (MICRO, MICRO_COMPRESSED)
         return [*KERNELS, MICRO] if is_for_micro and has_micro() else list(KERNELS)
