@@ -1,4 +1,4 @@
-"""Put a small vision transformer into an integer-only file.
+"""Put a small vision transformer into a file for a phone's or a server's CPU.
 
 python examples/transformer.py
 """
@@ -21,7 +21,7 @@ tokens = layers.LayerNormalization()(tokens + mixed)
 model = keras.Model(image, layers.Dense(10)(layers.Flatten()(tokens)))
 fashion.train(model, x, y, args.epochs)
 
-q = kqat.auto_quantize(model, x[:256])
+q = kqat.auto_quantize(model, x[:256], target="cpu")
 kqat.export(q, "model.tflite")
 
 print(kqat.inspect("model.tflite").headline)

@@ -17,7 +17,7 @@ FOLDER = Path(__file__).parents[1] / "examples"
 SAYS = {
     "first_model": "is the model that was trained",
     "microcontroller": "an arena of",
-    "transformer": "integer only",
+    "transformer": "holds floats",
     "pruned": "Zeros in the file: 80%",
     "accuracy_dropped": "Trained, as file",
 }

@@ -19,7 +19,7 @@ from kqat.api.export import C_SUFFIXES
 from kqat.cli import arguments, scale_check, unlabelled_data
 from kqat.cli.outputs import Outcome, check_outputs
 from kqat.core import KqatError, atomic_path
-from kqat.core.targets import MICRO, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS
+from kqat.core.targets import CPU, MICRO, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS
 from kqat.formats.backends import is_onnx
 from kqat.formats.deployed.inspection import Inspection
 from kqat.formats.verification.report import Report
@@ -94,7 +94,7 @@ def _check_outputs(args: Namespace) -> None:
     """Refuse `--out`, `--save` and `--html` now, if writing them would fail or lose an input."""
     if args.out.suffix.lower() not in (".tflite", *_USUAL_TARGETS):
         raise KqatError(f"--out '{args.out}' names no format. End it in .tflite, .onnx, .h or .cc.")
-    if args.target and TARGETS[args.target].reads_onnx != is_onnx(args.out):
+    if args.target and not TARGETS[args.target].reads(args.out.suffix.lower()):
         wanted = ".tflite" if is_onnx(args.out) else ONNX_SUFFIX
         raise KqatError(f"--target {args.target} cannot read '{args.out}'. End --out in {wanted}.")
     if is_onnx(args.out):
@@ -116,7 +116,7 @@ def _export_and_check(
     shapes = tf.nest.map_structure(lambda array: array.shape[1:], checked)
     is_open = any(None in x.shape[1:] for x in q.inputs)
     options: dict[str, Any] = {"input_shape": shapes} if is_open else {}
-    options["streaming"] = args.streaming
+    options |= {"streaming": args.streaming, "target": args.target if args.target == CPU else None}
     with tempfile.TemporaryDirectory() as folder:
         is_c = args.out.suffix.lower() in C_SUFFIXES
         path = Path(folder, "model.tflite" if is_c else args.out.name)

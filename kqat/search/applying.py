@@ -5,6 +5,7 @@ This module states them as overrides on a copy of the fused graph, and converts 
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,15 +15,19 @@ from kqat.convert.passes.choices import INT16
 from kqat.convert.passes.equalizers import equalizer, split_activation, storable
 from kqat.convert.passes.overrides import Override
 from kqat.core import compat
+from kqat.core.tensor_format import TensorFormat
 from kqat.ir import Node
 from kqat.layers import Key
 from kqat.search.dataflow import Dataflow, Link
 from kqat.search.planning import Plan
+from kqat.search.smoothing import Smoothing
 from kqat.search.weight_formats import WeightFormats
 from kqat.tuning.kernel_edits import scale_inputs, scale_outputs
 
 
-def apply_plan(flow: Dataflow, plan: Plan, formats: WeightFormats) -> Conversion:
+def apply_plan(
+    flow: Dataflow, plan: Plan, formats: WeightFormats, smoothings: Sequence[Smoothing] = ()
+) -> Conversion:
     """Build the model again with a plan's widths and factors. In float, it is the same function.
 
     Equalization divides each channel of a tensor by a factor, and multiplies the weights that read
@@ -33,6 +38,7 @@ def apply_plan(flow: Dataflow, plan: Plan, formats: WeightFormats) -> Conversion
         flow: The model that the plan was made for. It is left unchanged.
         plan: The calls that get 16 bits, and the factors for each channel.
         formats: By layer of that model, the format of its weights.
+        smoothings: The factors for the inputs of dynamic products.
 
     Returns:
         A new conversion, whose model has no activation ranges yet.
@@ -44,9 +50,9 @@ def apply_plan(flow: Dataflow, plan: Plan, formats: WeightFormats) -> Conversion
         overrides[copies[node]] = replace(override)
     for call, node in nodes.items():
         form, own = formats.get(call.layer), flow.choices[flow.nodes[call]].kernel_quantizer
-        if form is not None and (form.bits, form.per_channel) != (own.bits, own.per_channel):
+        if form is not None and _chosen_fields(form) != _chosen_fields(own.format):
             overrides[node].kernel_format = form
-            overrides[node].notes += (f"{form.bits}-bit weights per {form.granularity.value}",)
+            overrides[node].notes += (f"{form.bits}-bit weights per {form.scale_unit}",)
     for call in plan.widened:
         overrides[nodes[call]].result_format = INT16
         overrides[nodes[call]].notes += ("16 bits",)
@@ -86,6 +92,16 @@ def apply_plan(flow: Dataflow, plan: Plan, formats: WeightFormats) -> Conversion
             on_inputs[nodes[link.reader]] = flow.tiled(plan.split[link.producer][1], link)
         elif link.reader in plan.split:
             on_outputs[nodes[link.producer]] = plan.split[link.reader][0]
+    for readers, producer, factors in smoothings:
+        first = nodes[readers[0]]
+        if producer is None:
+            smoothed = equalizer(first.inputs[0], 1 / factors, first, overrides)
+            overrides[smoothed].result_format = None
+        else:
+            on_outputs[nodes[producer]] = factors
+        for reader in map(nodes.__getitem__, readers):
+            on_inputs[reader] = factors
+            reader.inputs[0] = smoothed if producer is None else reader.inputs[0]
     for call, (before, after) in plan.split.items():
         split_activation(nodes[call], before, after, overrides)
     for node in (*on_outputs, *(nodes[call] for call in plan.split)):
@@ -99,3 +115,7 @@ def apply_plan(flow: Dataflow, plan: Plan, formats: WeightFormats) -> Conversion
 
     with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(flow.conversion.original.model):
         return flow.conversion.rebuild(graph, dict(overrides), move_factors_into_weights)
+
+
+def _chosen_fields(form: TensorFormat) -> tuple[int, bool, int | None]:
+    return form.bits, form.per_channel, form.block_size

@@ -1,9 +1,9 @@
 """The search's outer loop: finding the cheapest model that keeps the float model's answers.
 
 `Search.best` tries all-integer candidates first, the cheapest first. If none keeps the answers, it
-falls back to keeping the worst layers in float, and searches again. `check_answers_kept` then
-raises or warns if even that has failed. `kqat.analysis.judging.answers` defines what keeping them
-means.
+makes static layers dynamic, where the target has such layers. Then it falls back to keeping the
+worst layers in float, and searches again. `check_answers_kept` then raises or warns if even that
+has failed. `kqat.analysis.judging.answers` defines what keeping them means.
 """
 
 import warnings
@@ -29,6 +29,7 @@ from kqat.tuning.progress import Progress
 from kqat.tuning.rounding import rounding_batch
 
 _MOST_FLOAT_ROUNDS = 5  # how often more layers are moved to float before the search gives up
+_PARTLY_DYNAMIC_ROUNDS = 2  # how often more layers are made dynamic before all of them are
 # New data fares a little worse than the sample. So where a candidate is cheap to try, the search
 # looks for this margin, in decibels.
 _COMFORTABLE = 4.0
@@ -132,6 +133,9 @@ class Search:
         # The search cannot change a part that was quantized on its own.
         if conversion.parts and not (best.answers.ok or is_constrained):
             return self.best(self.converter.convert(has_parts=False), has_parts=False)
+        if not best.answers.ok and (names := self._more_dynamic(best)):
+            search = replace(self, converter=self.converter.with_dynamic(names))
+            return _better(best, search.best(search.converter.convert((), has_parts), has_parts))
         for _ in range(_MOST_FLOAT_ROUNDS):
             if best.answers.ok or not (more := self._more_floats(latest)):
                 break
@@ -173,6 +177,23 @@ class Search:
         if not (optimizes or closest.answers.ok or closest.has_asked_for_loss):
             answers = tuner.optimize_rounding(closest.flow.replay, closest.answers)
             yield replace(closest, answers=answers)
+
+    def _more_dynamic(self, candidate: Candidate) -> set[str]:
+        """The static layers to make dynamic next: the worst at first, and in the end all of them.
+
+        It is empty if the target has no dynamic layers, or if they would be no help.
+        """
+        if not self.limits.target.has_dynamic or candidate.probe.is_random:
+            return set()
+        flow, earlier = candidate.flow, self.converter.made_dynamic
+        static = (call for call in flow.nodes if call.site.format)
+        names = {name for call in static for name in call.site.origins}.difference(*earlier)
+        if not names or not candidate.costs or candidate.costs[0].has_narrow_weights:
+            return set()
+        worst = names & set(
+            error_attribution.layers_to_keep_in_float(flow.replay, candidate.costs, False)
+        )
+        return worst if worst and len(earlier) < _PARTLY_DYNAMIC_ROUNDS else names
 
     def _more_floats(self, candidate: Candidate) -> list[str]:
         """The names of the layers to move to float next. Empty if that is ruled out or no help."""
@@ -217,7 +238,9 @@ def check_answers_kept(candidate: Candidate, is_allowed: bool) -> None:
         )
         return
     target = limits.target
-    lacks = ["16 bits"] * (not target.has_16_bits) + ["floats"] * (not target.has_floats)
+    lacks = ["16 bits"] * (not (target.has_16_bits or target.has_dynamic)) + ["floats"] * (
+        not target.has_floats
+    )
     where = f" for {target.title}, which has no {' or '.join(lacks)}," if lacks else ""
     inputs = {port.layer_name for port in candidate.flow.replay.input_ports}
     is_at_input = bool(candidate.costs) and candidate.costs[0].name in inputs

@@ -4,9 +4,10 @@
 conversion whenever it keeps further layers in float.
 """
 
+import copy
 import glob
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kqat.annotate import Rule
@@ -37,6 +38,7 @@ class Converter:
         original: The float model, with its symbolic inputs and a sample batch.
         target: The target that the user named, or None.
         has_chosen_bits: Whether the user gave `bits` for the whole model.
+        made_dynamic: For each call of `with_dynamic` that led to this converter, its layers.
 
     Raises:
         KqatError: If an argument is not valid, or the model does not run.
@@ -57,9 +59,16 @@ class Converter:
         self.target, self.has_chosen_bits = find_target(target), "bits" in scheme
         check_is_float_model(model)
         self._rules, self._given = rules, scheme
+        self.made_dynamic: tuple[frozenset[str], ...] = ()
         self._own_steps = OwnSteps(model)
         with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(model):
             self.original = Original(model, data, input_shape)
+
+    def with_dynamic(self, names: Iterable[str]) -> "Converter":
+        """Copy the converter, to make these layers dynamic on a CPU besides any earlier ones."""
+        changed = copy.copy(self)
+        changed.made_dynamic = (*self.made_dynamic, frozenset(names))
+        return changed
 
     def convert(self, floats: Sequence[str] = (), has_parts: bool = True) -> Conversion:
         """Convert the model. The result has no activation ranges yet.
@@ -80,6 +89,7 @@ class Converter:
         def convert_with(first: Sequence[Rule]) -> Conversion:
             rules = [*first, *self._rules, *skips]
             annotator = Annotator(self._options, rules, self._given, target_name)
+            annotator.made_dynamic = frozenset().union(*self.made_dynamic)
             # A layer that the model's own steps call is quantized apart, to round in full there.
             apart = self._own_steps.called_layers(self.original.inputs) if has_parts else ()
             return convert(self.original, apart, annotator)
@@ -92,6 +102,9 @@ class Converter:
                 overrides[node] = Override(needs_floats=True)
             if node.op == "FloatLayer" and node.payload.name in floats:
                 overrides[node] = Override(notes=("kept in float",))
+        for node in conversion.graph.nodes():
+            if node.op == "Linear" and conversion.annotator.made_dynamic & set(node.origins):
+                overrides[node] = Override(notes=("dynamic",))
         return conversion
 
     def final_model(self, conversion: Conversion, floats: Sequence[str]) -> compat.Model:

@@ -86,7 +86,8 @@ class Dataflow:
         """The one tensor whose grid the call keeps or only converts to another width, if any."""
         site, program = call.site, call.site.program
         sources = [program.source(index) for index in call.op.data.among(program.results)]
-        converts = site.op == "Quantize" and call not in self.nodes and not call.grid.is_pinned
+        converts = site.op == "Quantize" and call not in self.nodes and not site.is_float
+        converts = converts and not call.grid.is_pinned
         keeps = site.placement is Placement.SHARED and self._has_16_bits(call)
         passes = converts or keeps or call.op.only_trains
         if not passes or len(sources) != 1 or sources[0] is None:
@@ -135,8 +136,7 @@ class Dataflow:
 
     def is_wide(self, call: LayerCall) -> bool:
         """Whether the call's result has more than 8 bits already."""
-        assert call.site.format is not None
-        return call.site.format.bits > NARROW
+        return call.site.format is not None and call.site.format.bits > NARROW
 
     def may_widen(self, call: LayerCall) -> bool:
         """Whether the call has 8 bits and could have 16, and the user has left that open."""

@@ -10,22 +10,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from kqat.analysis.judging.answers import Answers
+from kqat.analysis.sensitivity import Probe
 from kqat.convert.conversion import Conversion
 from kqat.core import KqatError, compat
 from kqat.core.data.sampling import Batch
 from kqat.core.targets import LITERT, MICRO, MICRO_COMPRESSED, TARGETS, Target
 from kqat.core.tensor_format import TensorFormat
 from kqat.formats.trial_export import trial_file
+from kqat.layers import LayerCall
 from kqat.search.applying import apply_plan
 from kqat.search.dataflow import Dataflow
 from kqat.search.equalization import FactorSearch
 from kqat.search.measuring import Measurements
 from kqat.search.planning import NO_CHANGE, Allowance, Plan, plans_to_try
+from kqat.search.smoothing import Smoother, dynamic_readers
 from kqat.search.weight_formats import FormatOptions
 from kqat.search.weight_noise import format_noise
 from kqat.tuning.progress import Progress
 
 _PRICED_SHARE = 0.1  # of the room for weights, over which the worth of a byte is averaged
+_WORTH_OF_TIME = 0.25  # saving a tenth of the time is worth a tenth of this share of more noise
 
 
 class DoesNotFit(KqatError):
@@ -83,6 +87,7 @@ class CandidateBuilder:
         self.flow, self._limits = Dataflow(conversion, limits.target), limits
         self._options = FormatOptions(self.flow)
         self._noise: dict[tuple[Any, TensorFormat], float] = {}
+        self._smoother: Smoother | None = None
         self._room = math.inf  # for what `FormatOptions.bytes_of` counts
         if limits.max_bytes is not None:
             excess = limits.excess(apply_plan(self.flow, NO_CHANGE, self._options.smallest).q)
@@ -117,6 +122,7 @@ class CandidateBuilder:
         if self._limits.max_bytes is not None and batch is not None:
             if options.undecided:
                 self._noise = format_noise(options, measured, batch, progress)
+                self._add_price_of_time(measured.probe)
             # A byte that a plan adds is taken from the weights. Less room shows what that costs.
             formats = options.best_within(room, self._noise)
             fewer = options.best_within(room * (1 - _PRICED_SHARE), self._noise)
@@ -126,7 +132,23 @@ class CandidateBuilder:
                 most_bytes=max(room - options.bytes_of(options.smallest), 0),
                 noise_a_byte=(noise[1] - noise[0]) / saved if saved > 0 else 0.0,
             )
+        if dynamic_readers(self.flow):
+            self._smoother = Smoother(measured, is_optimized=batch is not None)
+        if not self.flow.calls:  # no layer is static
+            return [NO_CHANGE]
         return plans_to_try(measured, FactorSearch(measured, formats, batch is not None), allowance)
+
+    def _add_price_of_time(self, probe: Probe) -> None:
+        """Count each dynamic format's time as noise, so that a slow one must earn its place."""
+
+        def rows(call: LayerCall) -> float:
+            return probe.sizes[call.outputs[0]] / call.layer.kernel_shape[-1]
+
+        if times := self._options.times(rows):
+            quietest = self._options.best_within(self._room, self._noise).items()
+            noise, time = (sum(x.get(pair, 0) for pair in quietest) for x in (self._noise, times))
+            for pair, own in times.items():
+                self._noise[pair] = self._noise.get(pair, 0) + _WORTH_OF_TIME * noise * own / time
 
     def models(
         self, plans: Sequence[Plan], tune: Callable[[Conversion], Answers]
@@ -159,7 +181,10 @@ class CandidateBuilder:
         options, room = FormatOptions(self.flow, plan.widened), self._room - plan.bytes
         while True:
             formats = options.best_within(room, self._noise)
-            built = apply_plan(self.flow, plan, formats)
+            smoothings = self._smoother.plan(formats) if self._smoother else []
+            if formats == options.smallest and self._limits.max_bytes:  # no byte is to spare
+                smoothings = [x for x in smoothings if x.producer]
+            built = apply_plan(self.flow, plan, formats, smoothings)
             excess = self._limits.excess(built.q)
             if excess <= 0 or (plan is NO_CHANGE and formats == options.smallest):
                 answers = tune(built)

@@ -112,11 +112,9 @@ class Measurements:
         for call, _, results in replay.walk(batch, Mode.FLOAT):
             if (key := call.outputs[0]) in wanted:
                 self.channels[key].add(tf.reshape(results[0].values, [-1, flow.channels(key) or 1]))
-                if not np.isfinite(self.channels[key].extremes).all():
-                    raise KqatError(
-                        f"Layer '{call.name}' gives NaN or infinite values on the data. Check its "
-                        "weights, and that the data is scaled as in training."
-                    )
+                _check_finite(call, self.channels[key].extremes)
+            elif call.site.row_axes:
+                _check_finite(call, tf.reduce_sum(results[0].values))
             pairs = zip(call.outputs, results, strict=True)
             outputs.update({k: x.values for k, x in pairs if k in replay.outputs})
         return [outputs[key] for key in replay.outputs]
@@ -160,6 +158,14 @@ class Measurements:
             return (call.op.limits[1] - call.op.limits[0]) / (2**NARROW - 1)
         symmetric = site.format.symmetric and site.format.bits == NARROW
         return self.channels[call.outputs[0]].step(symmetric=symmetric)
+
+
+def _check_finite(call: LayerCall, values: Any) -> None:
+    if not np.isfinite(values).all():
+        raise KqatError(
+            f"Layer '{call.name}' gives NaN or infinite values on the data. Check its weights, and "
+            "that the data is scaled as in training."
+        )
 
 
 def slope_examples(probe: Probe) -> int:

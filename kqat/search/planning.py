@@ -30,7 +30,7 @@ from kqat.search.measuring import Measurements
 _PRICES = (*np.geomspace(1e-6, 10, 36), math.inf)
 _MOST_TIME = 1.45  # times the target's baseline, unless the answers need more
 _WORTH_A_DOUBLING = 12.0  # the decibels that a plan must gain if it doubles the model's cost
-_PLENTY = 35.0  # in decibels: no cost is taken on for more signal than this
+PLENTY = 35.0  # in decibels: no cost is taken on for more signal than this
 # A 16-bit input or output changes what the file's user must handle. It counts as this cost.
 _WIDE_PORT_COST = 0.03
 _LEAST_SAVING = 0.15  # an equalization that saves less of its links' noise is not offered
@@ -99,7 +99,7 @@ def plans_to_try(
 
     def best_of(candidates: list[Plan], decibels_for_a_doubling: float) -> Plan:
         price = decibels_for_a_doubling / (1 + candidates[0].cost)
-        return max(candidates, key=lambda plan: min(plan.decibels, _PLENTY) - price * plan.cost)
+        return max(candidates, key=lambda plan: min(plan.decibels, PLENTY) - price * plan.cost)
 
     passing = reaching(LEAST_DECIBELS)
     quick = [plan for plan in passing if plan.time <= _MOST_TIME]

@@ -69,8 +69,10 @@ class PostTrainingTuner:
     def _set_ranges(self, probe: Probe) -> Answers:
         """Calibrate with clipping where the gradients say it pays, unless rare examples suffer."""
         replay, progress, blank = probe.replay, self.progress, probe.replay.model.get_weights()
-        slopes = _steepnesses(probe, self.measured.answers, progress)
         rare, sample = self.examples.rare, self._evaluation_sample
+        if all(call.grid is None for call in replay.calls):
+            return self._evaluate(replay, sample)
+        slopes = _steepnesses(probe, self.measured.answers, progress)
 
         def calibrate(method: str) -> Answers:
             replay.model.set_weights(blank)

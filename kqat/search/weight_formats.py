@@ -4,14 +4,18 @@ Choosing one format for each layer, with the least noise in a given number of by
 problem. An integer program solves it, on the noise that `weight_noise.py` predicts.
 """
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from kqat.convert.passes.choices import Choice
-from kqat.convert.passes.embeddings import is_embedding
+from kqat.convert.passes.choices import Choice, can_have_blocks
+from kqat.convert.passes.embeddings import is_embedding, with_tied_tables
+from kqat.core.cost_model import dynamic_product_time
 from kqat.core.numerics.integer_program import IntegerProgram
+from kqat.core.targets import KernelDescription
 from kqat.core.tensor_format import Granularity, TensorFormat
 from kqat.ir import Node
 from kqat.layers import LayerCall, QuantizedLinear
@@ -21,6 +25,7 @@ _SCALE_BYTES = 8  # of each channel: its kernel's scale and its bias's
 _ZERO_POINT_BYTES = 8  # all the kernels with as many channels share one list of these
 _FINEST_FIRST = (Granularity.CHANNEL, Granularity.TENSOR)
 _UNPACKING_BYTES = 1500  # the operators and constants that a narrow table needs
+_BLOCK_SIZES = (32, 64, 128)
 NARROW_TABLE_BITS = 4  # the one width below 8 that an embedding table can have
 
 WeightFormats = dict[Any, TensorFormat]  # a format for each layer with weights
@@ -37,21 +42,28 @@ class FormatOptions:
 
     def __init__(self, flow: Dataflow, widened: Collection[LayerCall] = ()) -> None:
         self._target = flow.target
+        tied = with_tied_tables(flow.choices, list(filter(is_embedding, flow.nodes.values())))
         by_layer: dict[Any, list[LayerCall]] = defaultdict(list)
         for call, node in flow.nodes.items():
             is_kernel = isinstance(call.layer, QuantizedLinear) and not call.layer.custom
-            if is_kernel or (is_embedding(node) and not call.site.table_bits):
+            is_tied = is_embedding(node) and tied[node].kernel_quantizer.is_table
+            if is_kernel or (is_embedding(node) and not (call.site.table_bits or is_tied)):
                 by_layer[call.layer].append(call)
+        self._calls = by_layer
         # By layer, the bytes of each of its formats, the finest first.
         self._bytes: dict[Any, dict[TensorFormat, int]] = {}
         for layer, calls in by_layer.items():
             node = flow.nodes[calls[0]]
             is_wide = any(call in widened or flow.is_wide(call) for call in calls)
-            self._bytes[layer] = (
-                self._for_kernel(layer, node, flow.choices[node], is_wide)
-                if isinstance(layer, QuantizedLinear)
-                else self._for_table(node, flow.choices[node])
-            )
+            if calls[0].site.is_float:
+                self._bytes[layer] = self._when_dynamic(layer, node, flow.choices[node])
+            elif isinstance(layer, QuantizedLinear):
+                self._bytes[layer] = self._for_kernel(layer, node, flow.choices[node], is_wide)
+            else:
+                self._bytes[layer] = self._for_table(node, flow.choices[node])
+        self._channels = {
+            layer: _channels(layer, flow.nodes[x[0]]) for layer, x in by_layer.items()
+        }
 
     def _for_kernel(
         self, layer: QuantizedLinear, node: Node, choice: Choice, is_wide: bool
@@ -87,11 +99,57 @@ class FormatOptions:
             found[own.resized(NARROW_TABLE_BITS, own.granularity)] = narrow
         return found
 
+    def _when_dynamic(self, layer: Any, node: Node, choice: Choice) -> dict[TensorFormat, int]:
+        """The bytes of each format that a dynamic kernel or table may have."""
+        is_kernel = isinstance(layer, QuantizedLinear)
+        own = layer.kernel_format if is_kernel else layer.sites[0].table_format
+        if own is None or (is_kernel and layer.linear.kind != "dense"):
+            return {own or choice.kernel_quantizer.format: 0}
+        inputs, channels = layer.kernel_shape if is_kernel else node.inputs[0].shape[::-1]
+        assert inputs and channels
+        is_open = not choice.has_dictated_kernel_quantizer and own.per_channel
+        widths = self._target.widths if is_open and not choice.has_chosen_bits else (own.bits,)
+        sizes: list[int | None] = [own.block_size]
+        if is_open and not choice.has_chosen_granularity:
+            sizes = [*(size for size in _BLOCK_SIZES if can_have_blocks(node, size)), None]
+        whole = Granularity.ROW if own.is_table else Granularity.CHANNEL
+        found: dict[TensorFormat, int] = {}
+        for bits, size in itertools.product(widths, sizes):
+            if size and bits != NARROW_TABLE_BITS and size != own.block_size:
+                continue  # XNNPACK has blocks only at 4 bits
+            if own.is_table and bits < NARROW_TABLE_BITS:
+                continue
+            form = own.resized(bits, Granularity.BLOCK if size else whole, size) if is_open else own
+            if bits < own.bits:  # with so few codes, the lowest is worth having
+                form = replace(form, narrow=False)
+            kernel = KernelDescription("dense", inputs * channels, form, False, inputs)
+            scale_bytes = 2 * inputs // size if size else 4  # of each channel
+            found[form] = (
+                self._target.storage(kernel).bytes_for(kernel.size) + scale_bytes * channels
+            )
+        finest = next(iter(found))
+        return {
+            form: size for form, size in found.items() if form is finest or size < found[finest]
+        }
+
     def formats(self, layer: Any) -> set[TensorFormat]:
         """The formats that a layer's weights may have, at either width of its activations."""
         own = next(iter(self._bytes[layer]))
+        if layer.sites[0].is_float:
+            return set(self._bytes[layer])
         open_to_any = (own.resized(bits, x) for bits in self._target.widths for x in _FINEST_FIRST)
         return {*self._bytes[layer], *open_to_any}
+
+    def times(self, rows: Callable[[LayerCall], float]) -> dict[tuple[Any, TensorFormat], float]:
+        """Estimate the time of each dynamic Dense in each format. `rows` counts a call's rows."""
+        found = {}
+        for layer, calls in self._calls.items():
+            for form in self._bytes[layer] if calls[0].site.row_axes == 1 else ():
+                kernel = layer.describe_kernel(None, form, False)
+                bits = self._target.storage(kernel).bits
+                each = sum(dynamic_product_time(bits, form.block_size, rows(x)) for x in calls)
+                found[layer, form] = each * kernel.size
+        return found
 
     @property
     def undecided(self) -> set[Any]:
@@ -114,11 +172,9 @@ class FormatOptions:
         sizes = (self._bytes[layer][form] for layer, form in formats.items())
         return sum(sizes) + _ZERO_POINT_BYTES * sum(lists)
 
-    @staticmethod
-    def _zero_points(layer: Any, form: TensorFormat) -> int:
-        """The length of the kernel's list of zero points, or 0 if it has just one."""
-        has_list = isinstance(layer, QuantizedLinear) and form.per_channel
-        return (layer.sites[0].shape[-1] or 0) if has_list else 0
+    def _zero_points(self, layer: Any, form: TensorFormat) -> int:
+        """The length of the weights' list of zero points, or 0 if they have no list."""
+        return self._channels[layer] if form.per_channel and not form.block_size else 0
 
     def best_within(
         self, room: float, noise: Mapping[tuple[Any, TensorFormat], float]
@@ -148,3 +204,10 @@ class FormatOptions:
         ones = program.solve({pair: value / unit for pair, value in noise.items()})
         pairs = ((layer, form) for layer, forms in self._bytes.items() for form in forms)
         return dict(pair for pair in pairs if pair in ones)
+
+
+def _channels(layer: Any, node: Node) -> int:
+    """How many scales a kernel or a dynamic table has, if it has one for each channel or row."""
+    if isinstance(layer, QuantizedLinear):
+        return layer.sites[0].shape[-1] or 0
+    return (node.inputs[0].shape[0] or 0) if layer.sites[0].is_float else 0

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from kqat.analysis.sensitivity import CallGradients, ErrorShare
 from kqat.core.data.sampling import Batch
+from kqat.core.numerics.blocks import snap_table
 from kqat.core.numerics.gptq import error_after_feedback
 from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.row_scales import round_rows
@@ -50,7 +51,7 @@ def format_noise(
             errors[call.layer] = _simulated_error(call, signals, white)
 
     by_channel: dict[Any, Any] = defaultdict(float)
-    tables: dict[Any, ErrorShare] = defaultdict(ErrorShare)
+    tables: dict[tuple[Any, TensorFormat], ErrorShare] = defaultdict(ErrorShare)
     examples = slope_examples(probe)
     slopes = probe.slopes(measured.answers, examples)
     for count, calls in progress.stage(slopes, "Weighing the kernels"):
@@ -59,14 +60,10 @@ def format_noise(
                 effects = _channel_effects(at, *errors[at.call.layer], count)
                 by_channel[at.call.layer] += effects / examples
             else:
-                tables[at.call.layer].add(at.gradient, _table_error(at), count)
+                for form, error in _table_errors(at, options.formats(at.call.layer)).items():
+                    tables[at.call.layer, form].add(at.gradient, error, count)
 
-    noise = {
-        (layer, form): damage.share
-        for layer, damage in tables.items()
-        for form in options.formats(layer)
-        if form.bits == NARROW_TABLE_BITS and form.per_channel
-    }
+    noise = {pair: damage.share for pair, damage in tables.items()}
     for layer, effects in by_channel.items():
         for form in options.formats(layer):
             clips = form.bits < NARROW and clips_weights(layer, form.bits, len(batch[0]))
@@ -111,20 +108,24 @@ def _channel_effects(
     return np.square(sums.numpy().astype(np.float64)).sum(0)
 
 
-def _table_error(at: CallGradients) -> tf.Tensor:
-    """The error in an embedding's result if its table were rounded to 4 bits."""
+def _table_errors(at: CallGradients, forms: set[TensorFormat]) -> dict[TensorFormat, tf.Tensor]:
+    """The error in an embedding's result, for each of these formats that has one worth weighing."""
+    if at.call.site.is_float:
+        return {form: snap_table(at.values, form) - at.values for form in forms}
     table, *rest = at.call.layer.operands(at.signals, at.call.site_index)
     error = round_rows(table, NARROW_TABLE_BITS).values - table
-    return apply(at.call.site.op, [error, *rest], at.call.site.attrs)
+    error = apply(at.call.site.op, [error, *rest], at.call.site.attrs)
+    return {form: error for form in forms if form.bits == NARROW_TABLE_BITS and form.per_channel}
 
 
 def _mean_squared_errors(matrix: np.ndarray, form: TensorFormat, clips: bool) -> np.ndarray:
     """Each column's mean squared rounding error, on the range that rounding will choose."""
-    highest = form.highest
-    extremes = np.abs(matrix).max(0 if form.per_channel else None) + np.float32(1e-30)
-    rows = np.random.default_rng(0).permutation(len(matrix))[:_ROWS_FOR_AN_ERROR]
-    units, errors = matrix[rows] / extremes * highest, []
+    random, size = np.random.default_rng(0), form.block_size or len(matrix)
+    blocks = matrix.reshape(-1, size, matrix.shape[1])
+    blocks = blocks[random.permutation(len(blocks))[: -(-_ROWS_FOR_AN_ERROR // size)]]
+    steps = np.abs(blocks).max(1 if form.per_channel else None, keepdims=True) / form.highest
+    units, errors = blocks[:, random.permutation(size)[:_ROWS_FOR_AN_ERROR]] / (steps + 1e-30), []
     for stretch in _STRETCHES if clips else _STRETCHES[:1]:
-        rounded = np.clip(np.round(units / stretch), -highest, highest) * stretch
-        errors.append(np.square(rounded - units).mean(0) * (extremes / highest) ** 2)
-    return np.min(errors, 0) if form.per_channel else min(errors, key=np.sum)
+        rounded = np.clip(np.round(units / stretch), form.lowest, form.highest) * stretch
+        errors.append(np.square(rounded - units).mean(1) * steps[:, 0] ** 2)
+    return (np.min(errors, 0) if form.per_channel else min(errors, key=np.sum)).mean(0)

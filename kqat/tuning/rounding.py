@@ -206,14 +206,26 @@ def _move_kernel(
     assign(start)
     may_clip = clips_weights(layer, layer.kernel_format.bits, inputs.positions)
     layer.fit_weight_range(signals, _WIDEST_RANGE, may_clip)
+    form, size = layer.kernel_format, layer.kernel_format.block_size or start.shape[1]
+
+    def for_each_weight(by_block: np.ndarray) -> np.ndarray:
+        spread = np.repeat(by_block, size, 1) if form.block_size else by_block
+        return np.broadcast_to(spread, start.shape)
+
     scale, low, high = (
-        split_groups(np.broadcast_to(field, (1, len(gain))), groups)
+        for_each_weight(
+            split_groups(
+                np.ones(len(gain), np.float32) * np.reshape(field, (start.shape[1] // size, -1)),
+                groups,
+            )
+        )
         for field in layer.deployed_weights(signals).grid[:3]
     )
-    # The grid follows each column's extremes, so those keep their values and nearest codes.
-    least, greatest = start.min(1, keepdims=True), start.max(1, keepdims=True)
+    # The grid follows the extremes of each column or block, so those keep their nearest codes.
+    in_blocks = start.reshape(groups, -1, size, start.shape[2])
+    least, greatest = for_each_weight(in_blocks.min(2)), for_each_weight(in_blocks.max(2))
     stays = (start == least) | (start == greatest)
-    if layer.kernel_format.symmetric:
+    if form.symmetric:
         greatest = np.maximum(-least, greatest)
         least, stays = -greatest, np.abs(start) == greatest
     if is_pruned:
@@ -221,21 +233,22 @@ def _move_kernel(
 
     lowest, highest = np.clip(least, low, high), np.clip(greatest, low, high)
 
-    def nearest(values: np.ndarray) -> np.ndarray:
-        return np.floor(np.minimum(np.maximum(values, lowest), highest) / scale + 0.5) * scale
+    def nearest(values: np.ndarray, at: Any) -> np.ndarray:
+        within = np.minimum(np.maximum(values, lowest[at]), highest[at])
+        return np.floor(within / scale[at] + 0.5) * scale[at]
 
     def round_row(first: int, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         at = (np.arange(groups), first + rows)
-        return nearest(np.where(stays[at], start[at], values)[:, None])[:, 0]
+        return nearest(np.where(stays[at], start[at], values), at)
 
     rounded = np.empty_like(wanted)
     for m in inputs:
         goal, rounder = wanted[:, m.rows], functools.partial(round_row, m.rows.start)
         if is_pruned:
-            part = nearest(start[:, m.rows])
+            part = nearest(start[:, m.rows], np.s_[:, m.rows])
         else:
             part = round_with_feedback(goal, m.factors, rounder)
-        if is_pruned or layer.kernel_format.bits < 8:
+        if is_pruned or form.bits < 8:
             part = improve_by_descent(part, goal, m.gram, rounder)
         rounded[:, m.rows] = part
         yield m, part

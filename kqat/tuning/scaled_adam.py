@@ -80,18 +80,19 @@ class _Kernel:
         self._layer, self._signals, self._gain_rate = layer, signals, gain_rate
         self.variable = layer.stored_kernel
         matrix = np.abs(stored_matrix(layer))
-        # A grid follows its channel's extreme weight, and must not shift from under the others.
-        self._is_anchor = matrix == matrix.max(0)
+        # A grid follows its extreme weight, and must not shift from under the others.
+        blocks = matrix.reshape(-1, layer.kernel_format.block_size or len(matrix), matrix.shape[1])
+        self._is_anchor = (blocks == blocks.max(1, keepdims=True)).reshape(matrix.shape)
         self._axis = 0 if layer.kernel_format.per_channel else None
         has_gamma = layer.norm is not None and layer.norm.scale and self._axis == 0
         self.adam = _Adam(matrix.shape)
         self._gain_adam = None if has_gamma else _Adam(matrix.max(self._axis).shape)
 
     def _on_grid(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Each channel's quantization step, the weights in units of it, and their nearest codes."""
-        steps, highest = self._layer.kernel_steps(self._signals), self._layer.kernel_format.highest
+        """The quantization steps, the weights in units of those, and their nearest codes."""
+        steps, form = self._layer.kernel_steps(self._signals), self._layer.kernel_format
         units = tf.math.divide_no_nan(as_matrix(self._layer, self.variable), steps)
-        return steps, units, tf.clip_by_value(tf.round(units), -highest, highest)
+        return steps, units, tf.clip_by_value(tf.round(units), form.lowest, form.highest)
 
     def observe(self, gradient: tf.Tensor) -> None:
         steps, _, codes = self._on_grid()
@@ -107,8 +108,8 @@ class _Kernel:
         factor = tf.math.divide_no_nan(usual_size, self.adam.gradient_size)
         rate = schedule * _KERNEL_RATE * tf.minimum(factor, _GREATEST_FACTOR)
         units += rate * (self.adam.direction + pull * (codes - units))
-        limit = _INSIDE * layer.kernel_format.highest
-        moved = tf.clip_by_value(units, -limit, limit) * steps
+        limits = _INSIDE * layer.kernel_format.lowest, _INSIDE * layer.kernel_format.highest
+        moved = tf.clip_by_value(units, *limits) * steps
         moved = tf.where(self._is_anchor | (steps == 0), as_matrix(layer, self.variable), moved)
         if self._gain_adam is not None:
             moved *= 1 + schedule * self._gain_rate * self._gain_adam.direction
@@ -165,6 +166,8 @@ def _update_rules(
     if isinstance(layer, QuantizedLinear):
         grid, norm = Grid.unpack(result.grid), layer.norm
         deviation = float(grid.high - grid.low) / 8  # a range spans about 4 on each side
+        if layer.sites[0].is_float:
+            deviation = float(np.std(result.values))
         has_own_grid = (
             not layer.custom and layer.kernel_format.symmetric and layer.linear.kind != "scale"
         )
@@ -176,6 +179,9 @@ def _update_rules(
             yield _Plain(norm.beta, rate * deviation)
         if layer.stored_bias is not None:
             yield _Plain(layer.stored_bias, rate * deviation * (norm is None))
-    for spec, variable in layer.own.entries if layer.own else ():
+    # A dynamic table's rows would move only for the words that training happens to see.
+    for spec, variable in (
+        layer.own.entries if layer.own and not layer.sites[0].table_format else ()
+    ):
         if spec.trainable:
             yield _Plain(variable, rate * np.sqrt(np.mean(variable.numpy() ** 2)))

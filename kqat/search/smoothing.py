@@ -1,0 +1,197 @@
+"""Smoothing the inputs of dynamic products: dividing their large channels by factors.
+
+A dynamic product rounds each row on one grid, so a few huge channels coarsen all the others. Each
+such channel is divided by a factor, and the kernel's matching row is multiplied by it. The function
+stays the same, and part of the difficulty moves from the activations to the weights.
+
+The method is that of Xiao et al., 2023, "SmoothQuant: Accurate and Efficient Post-Training
+Quantization for Large Language Models" (arXiv:2211.10438). Its strength is chosen for each tensor,
+by the predicted noise at the model's outputs. `applying.py` builds the result.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kqat.core.numerics.grid import NO_CLAMP
+from kqat.core.tensor_format import DYNAMIC_ROWS, TensorFormat
+from kqat.layers import Key, LayerCall, Mode
+from kqat.search.dataflow import Dataflow
+from kqat.search.measuring import Measurements
+from kqat.search.planning import PLENTY
+from kqat.search.weight_formats import WeightFormats
+from kqat.tuning.kernel_edits import can_scale_outputs
+
+_STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 1.0)  # the powers of the ideal factors that are tried
+_NORM, _ITERATIONS = 6, 4
+_ROWS, _COLUMNS = 2048, 256  # of an input and of a kernel: enough to estimate their noise
+_HELD_VALUES = 2**23  # of the largest tensor, for all the examples that are measured
+_QUIETEST = 1e-2  # a channel counts as at least this share of a typical one, or it would blow up
+# Optimized rounding leaves about this share of the noise that the nearest codes would make.
+_LEFT_BY_ROUNDING = 0.5
+# Factors that no layer can take need an operator of their own. That must save this share of all
+# the model's noise, and none is added once the model keeps plenty of signal.
+_WORTH_AN_OPERATOR = 0.004
+
+
+class Smoothing(NamedTuple):
+    """The factors for one tensor.
+
+    Attributes:
+        readers: The dynamic Dense calls that read it, and whose kernels take the factors.
+        producer: The call whose weights divide by them. None if a product of its own must.
+        factors: One for each channel.
+    """
+
+    readers: list[LayerCall]
+    producer: LayerCall | None
+    factors: np.ndarray
+
+
+@dataclass
+class _Input:
+    """A tensor that dynamic Dense calls read, as the data shows it.
+
+    Attributes:
+        rows: A sample of its vectors, of shape [rows, channels].
+        energies: The mean square of each channel, or its variance if a bias will take up the mean.
+        kernels: By reader: some columns of its kernel, and how much noise in each of those harms
+            the model's outputs.
+    """
+
+    rows: np.ndarray
+    energies: np.ndarray
+    kernels: dict[LayerCall, tuple[np.ndarray, np.ndarray]]
+
+
+class Smoother:
+    """Measures the inputs of a model's dynamic products, and chooses their factors.
+
+    Args:
+        measured: The model, and the sensitivity of its outputs to each layer's result.
+        is_optimized: Whether the rounding of the weights will be optimized afterwards.
+    """
+
+    def __init__(self, measured: Measurements, is_optimized: bool) -> None:
+        self._flow, self._left = measured.flow, _LEFT_BY_ROUNDING if is_optimized else 1.0
+        self._inputs: dict[Key, _Input] = {}
+        self._chosen: dict[tuple[Any, ...], tuple[np.ndarray, float, float]] = {}
+        readers = dynamic_readers(self._flow)
+        random, probe = np.random.default_rng(0), measured.probe
+        batch = next(probe.sample.batches(max(_HELD_VALUES // probe.largest_tensor, 1)))
+        for call, signals, _ in self._flow.replay.walk(batch, Mode.FLOAT):
+            if call not in readers.get(key := call.inputs[0] if call.inputs else -1, ()):
+                continue
+            if key not in self._inputs:
+                x = np.asarray(signals[0].values).reshape(-1, call.layer.kernel_shape[0])
+                energies = x.var(0) if is_optimized else np.square(x).mean(0)
+                self._inputs[key] = _Input(random.permutation(x)[:_ROWS], energies, {})
+            matrix = call.layer.folded_matrix(signals)[0]
+            columns = random.permutation(matrix.shape[1])[:_COLUMNS]
+            harm = np.broadcast_to(measured.result_sensitivity[call], matrix.shape[1:])
+            share = len(columns) / matrix.shape[1]
+            self._inputs[key].kernels[call] = (
+                matrix[:, columns],
+                harm[columns].astype(np.float32) / share,
+            )
+
+    def plan(self, formats: WeightFormats) -> list[Smoothing]:
+        """Choose the factors that are worth their cost, when the kernels have these formats."""
+        found = {key: self._best(key, formats) for key in self._inputs}
+        producers = {key: self._folding_producer(key) for key in found}
+        plans, noise = [], sum(before for _, before, _ in found.values())
+        least = sum(after for _, _, after in found.values())
+
+        def priority(key: Key) -> tuple[bool, float]:
+            return producers[key] is not None, found[key][1] - found[key][2]
+
+        for key in sorted(found, key=priority, reverse=True):
+            (is_free, gain), readers = priority(key), list(self._inputs[key].kernels)
+            pays = gain > _WORTH_AN_OPERATOR * least and noise > 10 ** (-PLENTY / 10)
+            if pays or (is_free and gain > 0):
+                plans.append(Smoothing(readers, producers[key], found[key][0]))
+                noise -= gain
+        return plans
+
+    def _best(self, key: Key, formats: WeightFormats) -> tuple[np.ndarray, float, float]:
+        """Find a tensor's best factors, with the noise before and after them."""
+        x = self._inputs[key]
+        forms = [formats.get(call.layer, call.layer.kernel_format) for call in x.kernels]
+        if (key, *forms) not in self._chosen:
+            candidates = list(_candidates(x))
+            noise = [self._noise(x, factors, forms) for factors in candidates]
+            self._chosen[key, *forms] = candidates[int(np.argmin(noise))], noise[0], min(noise)
+        return self._chosen[key, *forms]
+
+    def _noise(self, x: _Input, factors: np.ndarray, forms: list[TensorFormat]) -> float:
+        """Predict the outputs' noise from rounding this input and its readers' kernels."""
+        rows = x.rows / factors
+        spans = np.maximum(rows.max(1), 0) - np.minimum(rows.min(1), 0)
+        input_step = np.mean(np.square(spans / (DYNAMIC_ROWS.highest - DYNAMIC_ROWS.lowest)))
+        noise = 0.0
+        for (matrix, harm), form in zip(x.kernels.values(), forms, strict=True):
+            size = form.block_size or len(matrix)
+            groups = (matrix * factors[:, None]).reshape(-1, size, len(harm))
+            energies = (x.energies / factors**2).reshape(-1, size).sum(1)
+            from_weights = energies @ np.square(abs(groups).max(1) / form.highest)
+            from_input = input_step * np.square(groups).sum((0, 1))
+            noise += float((from_input + self._left * from_weights) @ harm)
+        return noise / 12  # uniform rounding noise has the variance step^2 / 12
+
+    def _folding_producer(self, key: Key) -> LayerCall | None:
+        """The call whose own weights can divide the tensor, if nothing else reads it."""
+        replay, readers = self._flow.replay, list(self._inputs[key].kernels)
+        producer = next((call for call in self._flow.nodes if call.outputs[0] == key), None)
+        if producer is None or producer.site.op != "Linear" or not producer.site.is_float:
+            return None
+        users = [call for call in replay.calls if key in call.inputs]
+        is_private = users == readers and key not in replay.outputs
+        is_homogeneous = producer.site.clamp in (NO_CLAMP, (0, None)) and not producer.loop
+        is_free = producer.layer.kernel_format.per_channel and can_scale_outputs(producer.layer)
+        return producer if is_private and is_homogeneous and is_free else None
+
+
+def dynamic_readers(flow: Dataflow) -> dict[Key, list[LayerCall]]:
+    """By tensor, the dynamic Dense calls that read it, and whose kernels may take factors."""
+    readers = defaultdict(list)
+    for call in flow.nodes:
+        reads_directly = call.site.program.source(0) == 0
+        if call.site.row_axes == 1 and reads_directly and flow.takes_factors(call):
+            readers[call.inputs[0]].append(call)
+    return dict(readers)
+
+
+def _candidates(x: _Input) -> Iterator[np.ndarray]:
+    """Yield the factors to try, the first of them all ones.
+
+    Those that suit the input's rounding best are tried at several strengths. So are those that
+    protect the weights of the strongest channels, which matter more for narrow kernels.
+    """
+    yield np.ones_like(x.energies)
+    for ideal in (_least_input_noise(x), _relative(np.sqrt(x.energies))):
+        yield from (ideal**strength for strength in _STRENGTHS)
+
+
+def _least_input_noise(x: _Input) -> np.ndarray:
+    """Find the factors for which rounding the input harms the outputs least.
+
+    That harm is the mean squared span of a row, times the energy of the kernel's rows. With a high
+    norm in place of the span, its derivative is zero at the fixed point that this iterates to.
+    """
+    weights = _relative(sum(np.square(matrix) @ harm for matrix, harm in x.kernels.values()))
+    sizes, factors = np.abs(np.float64(x.rows)), np.ones(len(weights))
+    for _ in range(_ITERATIONS):
+        powers = (sizes / factors) ** _NORM
+        norms = powers.sum(1, keepdims=True) + 1e-300
+        shares = (powers / norms * norms ** (2 / _NORM)).mean(0)
+        factors = _relative(factors * (shares / (weights * factors**2)) ** (1 / (_NORM + 2)))
+    return factors
+
+
+def _relative(sizes: Any) -> np.ndarray:
+    """Divide sizes by a typical one."""
+    typical = np.median(sizes[sizes > 0]) if sizes.any() else 1
+    return np.maximum(np.where(sizes > 0, sizes / typical, 1), _QUIETEST).astype(np.float32)
