@@ -59,6 +59,7 @@ def convert(contender, model, x):
         return tfmot.quantization.keras.quantize_model(model)
     schemes = {
         "live": {},
+        "dynamic": {"dynamic": True},
         "frozen": {"freeze_bn": 0},
         "switched": {"freeze_bn": 2},
         "still": {"freeze_bn": 0, "freeze_ranges": 0, "calibration_data": x[:2]},

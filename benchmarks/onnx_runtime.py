@@ -34,7 +34,7 @@ def trained(name, folder):
     """The model, examples to calibrate on, and others to test on."""
     if name == "MiniLM":
         import encoders
-        from transformers_int8 import sentences
+        from transformer_files import sentences
 
         examples, tested, _ = sentences(folder)
         return encoders.minilm(), examples, tested[:64]
