@@ -179,7 +179,7 @@ class Settings:
 
     def scheme(self) -> Scheme:
         """The quantization options, as `kqat.quantize_model` takes them."""
-        given = Scheme(**{name: getattr(self, name) for name in vars(_SCHEME)})
+        given = Scheme(**{name: x for name, x in vars(self).items() if name in vars(_SCHEME)})
         # A scheme counts forward passes, and an accumulated step has several.
         parts = self.accumulate
         return dataclasses.replace(

@@ -23,7 +23,7 @@ def q():
     [
         ("q.mlmodel", {}, "End it in one of .tflite"),
         ("q.tflite", {"io_dtype": "int4"}, "Choose from int8"),
-        ("q.tflite", {"target": "gpu"}, "Choose from micro"),
+        ("q.tflite", {"target": "gpu"}, "Choose from cpu, micro"),
         ("q.tflite", {"batch_size": 0}, "Give 1 or more"),
         ("q.pb", {"target": "micro"}, "Leave out target"),
     ],

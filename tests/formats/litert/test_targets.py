@@ -38,7 +38,7 @@ def test_a_scheme_that_the_target_cannot_hold_is_refused_at_once():
         kqat.quantize_model(classifier(keras), target="edgetpu", bits=(8, 16))
     with pytest.raises(kqat.KqatError, match="symmetric with a narrow range"):
         kqat.quantize_model(classifier(keras), target="litert", symmetric=(False, False))
-    with pytest.raises(kqat.KqatError, match="Choose from micro"):
+    with pytest.raises(kqat.KqatError, match="Choose from cpu, micro"):
         kqat.quantize_model(classifier(keras), target="gpu")
 
 
