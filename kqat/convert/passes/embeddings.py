@@ -93,7 +93,7 @@ def _may_share(head: Choice, lookup: Choice) -> bool:
         isinstance(x, WeightQuantizer)
         and x.per_channel
         and x.symmetric
-        and x.narrow_range
+        and (x.narrow_range or head.is_dynamic)
         and x.bits <= NARROW
         for x in (head.kernel_quantizer, lookup.kernel_quantizer)
     )

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import chain, variation_kept
+from support import accepts_loss, chain, variation_kept
 
 import kqat
 
@@ -46,11 +46,17 @@ def test_it_is_stored_once_after_training_and_saving(bits, least_db, tmp_path):
     assert_stored_once(model, loaded, bits[0], least_db, tmp_path)
 
 
-def test_the_search_keeps_a_reversible_embedding_tied(tmp_path):
+@accepts_loss
+@pytest.mark.parametrize(
+    ("options", "bits", "least_db"),
+    [({}, 8, 22), ({"target": "cpu", "max_bytes": ROWS * WIDTH * 3 // 4}, 4, 17)],
+    ids=["static", "dynamic in a size"],
+)
+def test_the_search_keeps_a_reversible_embedding_tied(options, bits, least_db, tmp_path):
     keras.utils.set_random_seed(0)
     ids, table = keras.Input((4,), dtype="int32"), keras.layers.ReversibleEmbedding(ROWS, WIDTH)
     model = keras.Model(ids, table(keras.layers.LayerNormalization()(table(ids)), reverse=True))
-    assert_stored_once(model, kqat.auto_quantize(model, IDS), 8, 22, tmp_path)
+    assert_stored_once(model, kqat.auto_quantize(model, IDS, **options), bits, least_db, tmp_path)
 
 
 def test_a_value_between_two_codes_gets_the_same_one_in_both(tmp_path):
