@@ -39,3 +39,15 @@ def test_a_skipped_layer_shares_nothing_that_its_constructor_takes_as_it_is(K):
     q.train_on_batch(x, x)
     assert same(before, state(model))
     assert not same(before[:2], state(q.get_layer("kept").layer))
+
+
+def test_a_skipped_layer_gets_its_other_arguments_by_name(K, tmp_path):
+    class Shift(K.layers.Layer):
+        def call(self, x, by=0.0):
+            return x + by
+
+    inputs = K.Input((4,))
+    hidden = Shift(name="odd")(K.layers.Dense(3)(inputs), by=2.0)
+    model, x = K.Model(inputs, K.layers.Dense(2)(hidden)), noise(16, 4)
+    q = kqat.quantize_model(model, calibration_data=x, rules=[kqat.Rule("odd", skip=True)])
+    assert decibels(model(x), file_predictions(q, x, tmp_path)) > 28

@@ -378,7 +378,11 @@ def _call_template(layer: compat.Layer, bound: inspect.BoundArguments) -> tuple[
         if name != "training" and not is_default:
             others.arguments[name] = value
     kwargs = {k: v for k, v in others.kwargs.items() if k != "training" and v is not None}
-    attrs = {"args": _with_slots(others.args, tensors), "kwargs": _with_slots(kwargs, tensors)}
+    args, slots = others.args, list(bound.signature.parameters.values())[: len(others.args)]
+    if all(slot.kind is slot.POSITIONAL_OR_KEYWORD for slot in slots):
+        # Keras 3 takes only tensors by position.
+        args, kwargs = args[:1], {x.name: others.arguments[x.name] for x in slots[1:]} | kwargs
+    attrs = {"args": _with_slots(args, tensors), "kwargs": _with_slots(kwargs, tensors)}
     attrs["takes_training"] = flag is not None or "training" in bound.signature.parameters
     attrs["specs"] = [_spec(tensor) for tensor in tensors]
     return tensors, {"attrs": attrs, "payload": layer, "follows_training": bool(flag)}
