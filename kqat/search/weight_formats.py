@@ -25,6 +25,7 @@ _SCALE_BYTES = 8  # of each channel: its kernel's scale and its bias's
 _ZERO_POINT_BYTES = 8  # all the kernels with as many channels share one list of these
 _FINEST_FIRST = (Granularity.CHANNEL, Granularity.TENSOR)
 _UNPACKING_BYTES = 1500  # the operators and constants that a narrow table needs
+_SCALES_TENSOR_BYTES = 250  # the entries of the constant that holds the scales of blocks
 _BLOCK_SIZES = (32, 64, 128)
 NARROW_TABLE_BITS = 4  # the one width below 8 that an embedding table can have
 
@@ -125,7 +126,9 @@ class FormatOptions:
             kernel = KernelDescription("dense", inputs * channels, form, False, inputs)
             scale_bytes = 2 * inputs // size if size else 4  # of each channel
             found[form] = (
-                self._target.storage(kernel).bytes_for(kernel.size) + scale_bytes * channels
+                self._target.storage(kernel).bytes_for(kernel.size)
+                + scale_bytes * channels
+                + _SCALES_TENSOR_BYTES * bool(size)
             )
         finest = next(iter(found))
         return {
@@ -201,7 +204,7 @@ class FormatOptions:
         # The solver's tolerances are absolute, so the least possible total is brought to 1,000.
         least = sum(noise.get(pair, 0.0) for pair in self.finest.items())
         unit = max(least, 1e-9 * sum(noise.values()), 1e-30) / 1e3
-        ones = program.solve({pair: value / unit for pair, value in noise.items()})
+        ones = program.solve({pair: value / unit for pair, value in noise.items()}, presolve=False)
         pairs = ((layer, form) for layer, forms in self._bytes.items() for form in forms)
         return dict(pair for pair in pairs if pair in ones)
 

@@ -35,11 +35,13 @@ class IntegerProgram:
         """Require that exactly one of these variables is 1."""
         self._rows.append((dict.fromkeys(names, 1), 1, 1))
 
-    def solve(self, costs: Mapping[Hashable, float]) -> set[Hashable]:
+    def solve(self, costs: Mapping[Hashable, float], presolve: bool = True) -> set[Hashable]:
         """Find the assignment with the least total cost.
 
         Args:
             costs: What it costs to set each variable to 1. One that is left out costs nothing.
+            presolve: Whether the solver simplifies the program first. For a knapsack it then has to
+                repair its solutions, and SciPy 1.17 prints a line each time.
 
         Returns:
             The names of the variables that are 1.
@@ -59,7 +61,7 @@ class IntegerProgram:
             integrality=np.ones(len(self.variables)),
             bounds=optimize.Bounds(*np.transpose(self._bounds)),
             constraints=[optimize.LinearConstraint(matrix, *limits)] if self._rows else [],
-            options={"mip_rel_gap": 0.0},
+            options={"mip_rel_gap": 0.0, "presolve": presolve},
         )
         if result.x is None:
             raise ArithmeticError(f"The integer program has no solution: {result.message}")
