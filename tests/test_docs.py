@@ -196,7 +196,7 @@ PUBLIC = [
     *(f"callbacks.{name}" for name in kqat.callbacks.__all__),
     *(f"applications.{name}" for name in kqat.applications.__all__),
     *("layers.ConvBnAct", "layers.DenseBnAct", "scheme.Scheme", "training.fit"),
-    *("TFLiteModel.predict", "TFLiteModel.evaluate"),
+    *("TFLiteModel.predict", "TFLiteModel.evaluate", "TFLiteModel.generate"),
 ]
 
 

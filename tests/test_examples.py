@@ -41,7 +41,15 @@ def run_example(tmp_path, monkeypatch, capsys):
 @accepts_loss
 def test_it_runs(name, run_example):
     assert SAYS[name] in run_example(name, "--examples", "64", "--epochs", "1")
-    assert kqat.inspect("model.tflite").integer_only
+    assert kqat.inspect("model.tflite").integer_only == (name != "transformer")
+
+
+@accepts_loss
+def test_the_language_example_generates_text(run_example, tmp_path):
+    alphabet = "abcdefghijklmnopqrstuvwxyz "
+    (tmp_path / "text").write_text(alphabet * 14)
+    printed = run_example("language_model", "text", "--epochs", "4")
+    assert "OK:" in printed and f"Generated: {2 * alphabet}" in printed
 
 
 def test_the_speech_example_runs(run_example, tmp_path):

@@ -6,8 +6,10 @@ Whether the model keeps the float model's answers, for `kqat.compare`, `verify` 
 
 - `judging/` turns two models' outputs into figures and a verdict.
 - `reference.py` runs the user's float model. `untrained.py` tells if that has answers to keep.
+- `language.py` recognizes a language model, whose answers are distributions over tokens.
 - `rare_examples.py` finds the examples that a random sample would miss.
-- `sensitivity.py` measures how an error at each tensor changes the outputs.
+- `sensitivity.py` measures how an error at each tensor changes the outputs, from the gradients
+  of `backpropagation.py`.
 - `error_attribution.py` ranks the layers by that measure, and suggests rules.
 - `comparison.py` puts the findings into the report that the user sees.
 

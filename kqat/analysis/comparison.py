@@ -58,6 +58,21 @@ class Comparison:
         return min((x.agreement for x in self.outputs if x.agreement is not None), default=None)
 
     @property
+    def kl_divergence(self) -> float | None:
+        """A causal language model's mean KL divergence from the float model, in nats. Else None."""
+        return self.worst.text.kl_divergence if self.worst.text else None
+
+    @property
+    def perplexity(self) -> float | None:
+        """A causal language model's perplexity on the data. None for any other model."""
+        return self.worst.text.perplexity if self.worst.text else None
+
+    @property
+    def float_perplexity(self) -> float | None:
+        """The float model's perplexity, if `perplexity` is not None."""
+        return self.worst.text.float_perplexity if self.worst.text else None
+
+    @property
     def verdict(self) -> str:
         """`ok` as a sentence, with the figure of the worst output."""
         opening = f"OK: {self.subject} keeps" if self.ok else f"FAILED: {self.subject} has lost"

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kqat.analysis.backpropagation import CallGradients
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.judging.figures import LEAST_DECIBELS
-from kqat.analysis.sensitivity import CallGradients, ErrorShare, Probe
+from kqat.analysis.sensitivity import ErrorShare, Probe
 from kqat.core.numerics.grid import NARROW, WIDE, Grid
 from kqat.core.targets import CPU, LITERT
 from kqat.ir import Placement

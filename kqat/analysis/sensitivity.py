@@ -20,13 +20,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kqat.analysis.backpropagation import CallGradients, Operand, RecordedRun
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.judging.output_parts import Layout, layouts
+from kqat.analysis.language import causal_language, find_language
 from kqat.analysis.rare_examples import RareExampleFinder
 from kqat.core.data.sampling import Batch, Sample
-from kqat.core.numerics.grid import no_grid
-from kqat.core.numerics.xla import reals
-from kqat.layers import Key, LayerCall, Mode, Replay, Signal, Visit
+from kqat.layers import Key, LayerCall, Mode, Replay, Visit
 
 # Limits on a batch, for memory: the values of all its tensors in a backward pass, the values of
 # its largest tensor in a forward pass, and its examples in either.
@@ -35,33 +35,8 @@ _LARGEST_AT_ONCE = 2**22
 _MOST_AT_ONCE = 128
 # Small batches are joined until their largest tensor has so many values, or they so many examples.
 _LARGEST_JOINED, _MOST_JOINED = 2**18, 1024
-# These operators count as the identity, since the gradient that they state is not their slope.
-_TRANSPARENT = ("StopGradient", "CustomGradient")
 # Errors that pull one way count as such only if they are this far above what chance would give.
 _BEYOND_CHANCE = 3.0
-
-_Operands = dict[LayerCall, list[tf.Tensor]]  # each call's own copy of each of its inputs
-
-
-@dataclass(frozen=True)
-class CallGradients:
-    """One call in a run with nothing rounded, and the gradients around it.
-
-    The gradients are those of the outputs' signed sum, which the module's docstring describes.
-
-    Attributes:
-        call: The call.
-        signals: The inputs that it read, without grids.
-        values: Its result.
-        gradient: The gradient at its result, or None if the outputs do not depend on that smoothly.
-        input_gradients: The gradient at each of its inputs through this call alone, or None.
-    """
-
-    call: LayerCall
-    signals: list[Signal]
-    values: tf.Tensor
-    gradient: tf.Tensor | None
-    input_gradients: list[tf.Tensor | None]
 
 
 @dataclass
@@ -134,9 +109,11 @@ class Probe:
         """Join batches into larger ones, if the model is so small that each call's overhead counts.
 
         The first batch is yielded as it is. The caller must add it to the sample before it asks for
-        the second, as the tensors' sizes are learnt from it.
+        the second, as the tensors' sizes are learnt from it. A language model's batches are split
+        first, as its scores are large.
         """
-        batches = iter(batches)
+        language = find_language(self.replay)
+        batches = language.in_small_batches(batches) if language else iter(batches)
         yield (first := next(batches))
         examples = min(_LARGEST_JOINED // self.largest_tensor, _MOST_JOINED)
         values = examples * sum(array[0].size for array in first)
@@ -175,6 +152,11 @@ class Probe:
     def largest_tensor(self) -> int:
         """How many values the model's largest tensor has for one example."""
         return math.ceil(max(self.sizes.values()))
+
+    def rows_of(self, call: LayerCall) -> float:
+        """How many vectors a Dense reads in one run of a file, which may take just a token."""
+        rows = self.sizes[call.outputs[0]] / call.layer.kernel_shape[-1]
+        return 1 if causal_language(self.replay) else rows
 
     def examples_within(self, values: float) -> int:
         """For how many examples all the model's tensors together have at most `values` values."""
@@ -222,8 +204,8 @@ class Probe:
             stop: How many of the sample's examples to use.
 
         Yields:
-            The size of a batch, and the gradients around each call that the outputs depend on.
-            A batch's pass runs when its gradients are first read.
+            The size of a batch, and the gradients around each call that the outputs depend on,
+            the last call first. A batch's pass runs when its gradients are first read.
         """
         random, kept = np.random.default_rng(0), dict[Any, Any]()
         size = int(np.clip(self.examples_within(_VALUES_AT_ONCE), 1, _MOST_AT_ONCE))
@@ -234,73 +216,32 @@ class Probe:
         self, batch: Batch, answers: Answers, random: np.random.Generator, kept: dict[Any, Any]
     ) -> Iterator[CallGradients]:
         """Run one batch forward and backward. `kept` caches the folded weights between batches."""
-        values = dict(zip(self.replay.inputs, map(tf.convert_to_tensor, batch), strict=True))
-        operands: _Operands = {}
-        tape = tf.GradientTape(watch_accessed_variables=False)
-        with self.replay.caching_weights(kept), tape:
-            for call in self.replay.calls:
-                # A copy for each reader, to tell their gradients apart.
-                operands[call] = [tf.identity(values[key]) for key in call.inputs]
-                tape.watch(reals(operands[call]))
-                results = [x.values for x in call.run(_bare(operands[call]), Mode.FLOAT)]
-                source = call.site.program.source(0) if call.site.op in _TRANSPARENT else None
-                results = results if source is None else [operands[call][source]]
-                results = [tf.identity(y) for y in results]
-                tape.watch(reals(results))
-                values.update(zip(call.outputs, results, strict=True))
-        outputs, signs = [], []
-        for index, key in enumerate(self.replay.outputs):
-            for output, sign in self._signs(index, values[key], operands, answers, random):
-                outputs.append(output)
-                signs.append(tf.constant(sign, tf.float32))
-        deployed = self.replay.deployed_calls()
-        sources = reals([x for c in deployed for x in (values[c.outputs[0]], *operands[c])])
-        found = tape.gradient(outputs, sources, signs) if outputs else [None] * len(sources)
-        gradients = {id(x): g for x, g in zip(sources, found, strict=True) if g is not None}
-        del found
-
-        def gradient_at(x: tf.Tensor) -> tf.Tensor | None:
-            if id(x) not in gradients:
-                return None
-            gradient = tf.convert_to_tensor(gradients.pop(id(x)))
-            is_finite = np.isfinite(tf.reduce_sum(gradient))
-            return gradient if is_finite else tf.where(tf.math.is_finite(gradient), gradient, 0.0)
-
-        for call in deployed:
-            result, inputs = values[call.outputs[0]], operands[call]
-            at_inputs = [gradient_at(x) for x in inputs]
-            yield CallGradients(call, _bare(inputs), result, gradient_at(result), at_inputs)
+        with self.replay.caching_weights(kept):
+            run = RecordedRun(self.replay, batch)
+        for index in range(len(self.replay.outputs)):
+            for place, signs in self._signs(index, run, batch, answers, random):
+                run.add_gradient(place, np.asarray(signs, np.float32))
+        yield from run.backward()
 
     def _signs(
-        self, index: int, output: tf.Tensor, operands: _Operands, answers: Answers, random: Any
-    ) -> Iterator[tuple[tf.Tensor, np.ndarray]]:
+        self, index: int, run: RecordedRun, batch: Batch, answers: Answers, random: Any
+    ) -> Iterator[tuple[Key | Operand, np.ndarray]]:
         """Give the tensors that stand for one output, each with its scaled random signs."""
 
         def signs(x: tf.Tensor) -> np.ndarray:
             return random.choice([-1, 1], x.shape)
 
-        if not output.dtype.is_floating:
+        output = run.values(key := self.replay.outputs[index])
+        if answers.next_tokens:
+            yield key, answers.next_tokens.signs(output, batch, random)
+        elif not output.dtype.is_floating:
             # A choice has no slope, so the real values that it is made from stand for it.
-            for x in self._reals_behind(self.replay.outputs[index], operands):
-                yield x, signs(x) * (1 / (np.linalg.norm(x) / np.sqrt(len(x)) or 1))
+            for operand in run.reals_behind(key):
+                x = run.values(operand)
+                yield operand, signs(x) * (1 / (np.linalg.norm(x) / np.sqrt(len(x)) or 1))
         elif (leading := answers.emphasis_on_leaders(index, output)) is not None:
             # Top scores are taken from their mean, so a shift of all the scores costs nothing.
             scaled = signs(output) * leading
-            yield output, scaled - scaled.mean(-1, keepdims=True)
+            yield key, scaled - scaled.mean(-1, keepdims=True)
         else:
-            yield output, signs(output) * answers.emphasis(index, self.layouts[index], output)
-
-    def _reals_behind(self, key: Key, operands: _Operands) -> list[tf.Tensor]:
-        """The nearest real-valued tensors that an integer tensor is computed from."""
-        found, pending = [], {key}
-        for call in reversed(self.replay.calls):
-            if pending.intersection(call.outputs):
-                pairs = list(zip(call.inputs, operands[call], strict=True))
-                found += [x for key, x in pairs if x.dtype.is_floating and key in call.reads]
-                pending.update(key for key, x in pairs if not x.dtype.is_floating)
-        return found
-
-
-def _bare(tensors: Iterable[tf.Tensor]) -> list[Signal]:
-    """Wrap tensors as signals that have no grid."""
-    return [Signal(x, no_grid()) for x in tensors]
+            yield key, signs(output) * answers.emphasis(index, self.layouts[index], output)

@@ -9,14 +9,15 @@ from typing import Any
 
 from kqat.analysis.untrained import SHALLOW, untrained_depth
 from kqat.annotate import Rule
-from kqat.core import KqatError, compat
-from kqat.core.targets import LITERT
+from kqat.core import KqatError, PathLike, compat
+from kqat.core.targets import CPU, LITERT
 from kqat.formats.trial_export import check_exportable
 from kqat.layers import Replay
 from kqat.search.candidates import Search, check_answers_kept
 from kqat.search.converter import Converter
 from kqat.search.examples import Examples
 from kqat.search.limits import Limits
+from kqat.tuning.checkpoints import checked_folder
 from kqat.tuning.progress import Progress
 
 
@@ -30,6 +31,8 @@ def auto_quantize(
     rules: Sequence[Rule] = (),
     verbose: bool | None = None,
     streaming: bool = False,
+    context: int | None = None,
+    checkpoints: PathLike | None = None,
     **scheme: Any,
 ) -> compat.Model:
     """Quantize a trained model so that it keeps its answers. It needs no labels.
@@ -49,10 +52,15 @@ def auto_quantize(
         max_bytes: The most that the target's file may take. Each layer's weights then get the
             width and the granularity that keep most of the answers within it.
         steps: How many training steps to take toward `model`, at a batch of 32 unless the data
-            comes in batches. The result is never worse on held-out examples than it was before.
+            comes in batches. A large model takes smaller ones. The result is never worse on
+            held-out examples than it was before.
         rules: As for `quantize_model`. A rule's widths, range or quantizers are kept.
         verbose: Show progress. By default, only on a terminal.
         streaming: Whether `target` and `max_bytes` are for the file of `export(streaming=True)`.
+        context: For a causal language model, the `context` of the file that `max_bytes` is for. The
+            default is the length of the data's texts.
+        checkpoints: A folder in which training saves its state, every ten minutes and when it ends
+            or is interrupted. The same call then resumes from there.
         **scheme: The options of `kqat.scheme.Scheme`. With `bits`, no tensor gets another width.
 
     Returns:
@@ -70,6 +78,9 @@ def auto_quantize(
     max_bytes = None if max_bytes is None else _whole_number("max_bytes", max_bytes, 1)
     if not isinstance(streaming, bool):
         raise KqatError(f"streaming={streaming!r} is not valid. Give True or False.")
+    folder = checked_folder(checkpoints, steps)
+    if context is not None:
+        target = target or CPU
     if max_bytes is not None or streaming:
         target = target or LITERT  # so that a C file holds the same bytes
     converter = Converter(model, data, None, rules, target, scheme)
@@ -77,9 +88,9 @@ def auto_quantize(
     if target is None:  # with a target, the search writes each model's file
         check_exportable(conversion.q, converter.original.sample, None)
     replay = Replay(conversion.q)
-    examples = Examples.read(replay, converter.original.data, steps, progress)
+    examples = Examples.read(replay, converter.original.data, steps, progress, folder)
     batch = next(examples.sample.batches(2))
-    limits = Limits(converter.target, max_bytes, batch, streaming)
+    limits = Limits(converter.target, max_bytes, batch, streaming, context)
     best = Search(converter, examples, limits, progress, optimizes_rounding=True).best(conversion)
     check_answers_kept(best, converter.has_chosen_bits or untrained_depth(replay) >= SHALLOW)
     return converter.final_model(best.conversion, best.floats)

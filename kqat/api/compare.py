@@ -4,17 +4,19 @@ This module runs the two on the data. `kqat.analysis` judges their outputs.
 """
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from kqat.analysis.comparison import Comparison, explain_answers
 from kqat.analysis.judging.answers import Answers
+from kqat.analysis.language import Language
 from kqat.analysis.reference import Reference, check_is_reference
 from kqat.analysis.sensitivity import Probe
 from kqat.core import KqatError, PathLike, compat
 from kqat.core.data import feeding
-from kqat.core.data.sampling import Sample
+from kqat.core.data.sampling import Batch, Sample
 from kqat.formats.backends import backend_for
 from kqat.layers import Mode, Replay
 
@@ -29,6 +31,7 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
     signal is what varies between the examples. That also holds for each part of a concatenated
     output, and for a small column beside large ones. Rare events are checked too. If an output
     closely follows an input, their difference is also checked. Integer outputs must be 90% equal.
+    A causal language model is judged by the divergence of its distributions over the next token.
 
     Args:
         model: The float model.
@@ -38,7 +41,8 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
 
     Returns:
         A `Comparison`, which prints with its verdict first, and has `.ok`, `.to_dict()` and
-        `.to_html(path)`.
+        `.to_html(path)`. For a language model it also has `.kl_divergence`, `.perplexity`,
+        `.float_perplexity` and `.top1_agreement`.
 
     Raises:
         KqatError: If the file cannot be run, or the two models and the data do not fit each other.
@@ -63,9 +67,8 @@ def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
     file = backend.open(path)
     layouts = backend.output_layouts(path)[: len(file.outputs)]  # without a stream's states
     answers, ends = Answers(), compat.graph_io(model)
-    for x, _ in feeding.raw_batches(data, _DATA):
-        ports = file.inputs if ends is None else feeding.ports(ends.inputs)
-        batch = feeding.conform_batch(x, ports, _DATA)
+    ports = file.inputs if ends is None else feeding.ports(ends.inputs)
+    for x, batch in _batches(data, ports, layouts[0].language):
         expected = Reference(model, x, len(layouts))(batch)
         order = _positions_in_file(ports, [x.shape for x in batch], file.inputs)
         found = tf.nest.flatten(file.predict([batch[order.index(i)] for i in range(len(batch))]))
@@ -79,6 +82,17 @@ def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
             "kqat.auto_quantize(model, data) chooses what each layer needs."
         )
     return result
+
+
+def _batches(
+    data: Any, ports: list[feeding.Port], language: Language | None
+) -> Iterator[tuple[Any, Batch]]:
+    """Yield each batch of the data, both nested as it came and as an array for each input."""
+    for x, _ in feeding.raw_batches(data, _DATA):
+        batches = [feeding.conform_batch(x, ports, _DATA)]
+        yield from (
+            (x, batch) for batch in (language.in_small_batches(batches) if language else batches)
+        )
 
 
 def _positions_in_file(

@@ -17,6 +17,7 @@ from kqat.core.tables import printable
 from kqat.core.targets import CPU, LITERT, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS, Target, find_target
 from kqat.export_tflite import C_SUFFIXES, build_file, build_for_c, checked_bytes
 from kqat.formats.backends import onnx_bytes
+from kqat.formats.deployed.decoding import decoding_for
 from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
 from kqat.formats.graphdef import pb_bytes
 from kqat.layers import Replay
@@ -36,6 +37,7 @@ def export(
     target: str | None = None,
     example: Any = None,
     streaming: bool = False,
+    context: int | None = None,
 ) -> None:
     """Write a quantized model to a file, in the format that the suffix names. No data is needed.
 
@@ -59,6 +61,9 @@ def export(
             Only the first example is used. The default is noise.
         streaming: Write a file that takes a frame at each call, or a few if the model has strides.
             Its states are further inputs and outputs. Axis 1 of the model's input must be time.
+        context: For a causal language model that was quantized for "cpu", the most tokens that a
+            text may have. The `.tflite` file then takes a prompt at once and a token at a time
+            after that, with a cache of keys and values.
 
     Raises:
         KqatError: If an argument is not valid, or a layer cannot be written in this format or for
@@ -96,14 +101,22 @@ def export(
     _check_streaming(replay, streaming, suffix, batch_size)
     inputs = feeding.model_ports(q)[0]
     shapes: list[Any] = feeding.shapes_for(input_shape, inputs)
+    decoding = None
+    if context is not None:
+        if suffix != ".tflite" or streaming or batch_size != 1 or input_shape is not None:
+            raise KqatError(
+                "A file with a context is a .tflite file for one text. Export to .tflite, and "
+                "leave out streaming, batch_size and input_shape."
+            )
+        decoding = decoding_for(replay, context, device)
     for port, shape in zip(inputs, shapes, strict=True):
-        if None in (shape[1:] if streaming else shape) and suffix != ".pb":
+        if None in (shape[1:] if streaming else shape) and suffix != ".pb" and not decoding:
             raise KqatError(
                 f"Input '{port.name}' has the open shape {shape}, and the file needs sizes. "
                 "Pass input_shape, without the batch axis."
             )
     replay.check_deployable()
-    form = ExportSpec(shapes, batch_size, io_dtype, streaming)
+    form = ExportSpec(shapes, batch_size, io_dtype, streaming, decoding)
 
     with atomic_path(path) as temporary:
         if suffix == ".pb":

@@ -94,8 +94,10 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     # These two have a `dest`, so that `given_settings` does not take them for `kqat train`'s.
     steps_help = "steps of training toward the float model (0)"
     add("--steps", dest="training_steps", type=count, default=0, metavar="N", help=steps_help)
+    _add_path(parser, "--checkpoints", "save the training there, and resume it", metavar="DIR")
     add("--bits", dest="bit_widths", type=int, help="fix the widths", **_PAIR)
     add("--streaming", action="store_true", help="one frame a call, with states")
+    add("--context", type=positive, metavar="N", help="a language model's cache, for N tokens")
     add("--trust-data", action="store_true", help="take data that the model's statistics oppose")
     _add_path(parser, "--html", "also write a report page")
     _add_path(parser, "--save", "also save the quantized model as .keras")
@@ -133,6 +135,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add("--io-dtype", choices=("int8", "uint8", "float32"), help=dtype_help)
     add("--target", choices=TARGETS, help="check that it runs there")
     add("--streaming", action="store_true", help="one frame a call, with states")
+    add("--context", type=positive, metavar="N", help="a language model's cache, for N tokens")
 
 
 def _verify(parser: argparse.ArgumentParser) -> None:

@@ -117,6 +117,7 @@ def export(args: Namespace) -> Outcome:
         io_dtype=args.io_dtype,
         target=args.target,
         streaming=args.streaming,
+        context=args.context,
     )
     size = args.file.stat().st_size
     return Outcome(

@@ -28,6 +28,7 @@ from kqat.training.record import find_record
 
 _USUAL_TARGETS = {ONNX_SUFFIX: ONNX_RUNTIME, **dict.fromkeys(C_SUFFIXES, MICRO)}
 _MOST_CHECKED = 128  # examples that the file is verified on
+_MOST_TOKENS = 1024  # for a language model, over all of those
 # LiteRT's reference kernels are slow. They are left out above this many multiply-accumulates, over
 # all the checked examples.
 _MOST_REFERENCE_MACS = 2**32
@@ -83,6 +84,8 @@ def _search(model: Any, data: Any, args: Namespace) -> tuple[Any, str | None]:
             target=args.target or _USUAL_TARGETS.get(args.out.suffix.lower()),
             max_bytes=args.max_bytes,
             streaming=args.streaming,
+            context=args.context,
+            checkpoints=args.checkpoints,
             steps=args.training_steps,
             verbose=True,
             **options,
@@ -97,6 +100,8 @@ def _check_outputs(args: Namespace) -> None:
     if args.target and not TARGETS[args.target].reads(args.out.suffix.lower()):
         wanted = ".tflite" if is_onnx(args.out) else ONNX_SUFFIX
         raise KqatError(f"--target {args.target} cannot read '{args.out}'. End --out in {wanted}.")
+    if args.context and (args.out.suffix.lower() != ".tflite" or args.streaming):
+        raise KqatError("--context is for a .tflite file. End --out in that, with no --streaming.")
     if is_onnx(args.out):
         importlib.import_module("kqat.formats.onnx").require("onnxruntime")
     if args.save and args.save.suffix != ".keras":
@@ -116,6 +121,8 @@ def _export_and_check(
     shapes = tf.nest.map_structure(lambda array: array.shape[1:], checked)
     is_open = any(None in x.shape[1:] for x in q.inputs)
     options: dict[str, Any] = {"input_shape": shapes} if is_open else {}
+    if args.context:
+        options, checked = {"context": args.context}, _first_texts(q, checked, args.context)
     options |= {"streaming": args.streaming, "target": args.target if args.target == CPU else None}
     with tempfile.TemporaryDirectory() as folder:
         is_c = args.out.suffix.lower() in C_SUFFIXES
@@ -128,7 +135,7 @@ def _export_and_check(
                 f"{args.max_bytes:,}. Raise that, or use a smaller model."
             )
         is_small = inspection.macs * len(tf.nest.flatten(checked)[0]) <= _MOST_REFERENCE_MACS
-        kernels = None if is_small or is_onnx(path) else ("xnnpack",)
+        kernels = None if is_small or is_onnx(path) or args.context else ("xnnpack",)
         report = kqat.verify(q, path, checked, kernels=kernels, reference=model)
         if is_c:
             kqat.export(q, args.out, example=checked, **options)
@@ -137,6 +144,12 @@ def _export_and_check(
                 shutil.copyfile(path, temporary)
     report.path = str(args.out)
     return inspection, report
+
+
+def _first_texts(q: Any, checked: Any, context: int) -> Any:
+    """Cut a language model's examples down to as many tokens as are worth checking one by one."""
+    length = q.inputs[0].shape[1] or min(context, tf.nest.flatten(checked)[0].shape[1])
+    return tf.nest.map_structure(lambda x: x[: max(_MOST_TOKENS // length, 1), :length], checked)
 
 
 def _summary(args: Namespace, inspection: Inspection, report: Report, warning: str | None) -> str:

@@ -32,7 +32,7 @@ from kqat.layers.quantized_model import CLASSES
 
 Variables = dict[int, compat.Variable]  # by the id of a float variable or metric, its copy
 Sites = dict[Node, tuple[compat.Layer, int]]  # by node, its layer and which call of that it is
-Rescale = Callable[[Sites], None]  # multiplies the weights of newly built layers in place
+Rescale = Callable[[Sites, Variables], None]  # multiplies newly built weights in place
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Conversion:
             return {}
         variables, values = self.q.weights, self.q.get_weights()
         self.q.set_weights([np.ones_like(value) for value in values])
-        self.rescale(self.sites)
+        self.rescale(self.sites, self.variables)
         found = zip(variables, self.q.get_weights(), strict=True)
         self.q.set_weights(values)
         return {id(variable): factors for variable, factors in found if np.any(factors != 1)}
@@ -169,8 +169,8 @@ def _build(
     q = compat.functional_like(model, original.inputs, outputs, CLASSES[compat.keras_of(model)])
     builder.weights.copy_paths(q)
     sites = {node: builder.sites[copy] for node, copy in copies.items() if copy in builder.sites}
-    if rescale is not None:
-        rescale(sites)
-    original.check_and_prepare(q, annotator.appended)
     variables = builder.weights.copies
+    if rescale is not None:
+        rescale(sites, variables)
+    original.check_and_prepare(q, annotator.appended)
     return Conversion(original, annotator, graph, placed, q, variables, sites, (), rescale)

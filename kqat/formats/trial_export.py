@@ -6,14 +6,17 @@ search uses them to learn the real size of each candidate's file.
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 import tensorflow as tf
 
+from kqat.analysis.language import causal_language
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch
 from kqat.core.targets import Target
 from kqat.formats.backends import onnx_bytes
+from kqat.formats.deployed.decoding import decoding_for
 from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
 from kqat.formats.graphdef import pb_bytes
 from kqat.formats.litert.lowerings.builder import FloatLayerTest
@@ -51,19 +54,46 @@ def trial_file(
     Raises:
         KqatError: If the target will not run the model.
     """
-    replay, weights = Replay(q), q.get_weights()
+    replay = Replay(q)
+    weights = q.get_weights() if replay.has_ranges else None
     streaming = streaming or bool(replay.stateful_layers)
     shapes = [array.shape[1:] for array in batch]
     form = ExportSpec(shapes, 1, default_io_dtype(replay, target), streaming)
     try:
         # Which constants a file holds depends on the ranges, so a new model borrows some.
         with warnings.catch_warnings(action="ignore"):
-            set_ranges(replay, iter([(batch,)]), "minmax", verbose=False, only_unseen=True)
+            if weights is not None:
+                set_ranges(replay, iter([(batch,)]), "minmax", verbose=False, only_unseen=True)
         if target.reads_onnx:
             return onnx_bytes(replay, form, target), []
         return build_file(replay, form, target)[1:]
     finally:
-        q.set_weights(weights)
+        if weights is not None:
+            q.set_weights(weights)
+
+
+def trial_size(
+    q: compat.Model, batch: Batch, target: Target, streaming: bool, context: int | None
+) -> int:
+    """Count the bytes of a model's file. The arguments and errors are those of `trial_file`.
+
+    With a `context`, it is the file of `export(context=)`. With none, a dynamic language model
+    counts by the larger of its plain file and, if it can have one, that for the batch's length.
+    """
+    replay = Replay(q)
+
+    def with_cache(tokens: int) -> int:
+        decoding = decoding_for(replay, tokens, target)
+        form = ExportSpec([x.shape[1:] for x in replay.input_ports], 1, "float32", False, decoding)
+        return len(build_file(replay, form, target).content)
+
+    if context is not None:
+        return with_cache(context)
+    sizes = [len(trial_file(q, batch, target, streaming)[0])]
+    if target.has_dynamic and not streaming and causal_language(replay):
+        with suppress(KqatError):
+            sizes.append(with_cache(batch[0].shape[1]))
+    return max(sizes)
 
 
 def check_exportable(q: compat.Model, batch: Batch, target: Target | None) -> None:

@@ -69,7 +69,8 @@ class QuantizedLinear(LinearWeights):
         p, input_grid = self._parameters(*weights), self._input_grid(signals)
         if mode is Mode.FLOAT:
             gain, bias = fold(p)
-            found = [self._rounding.as_kernel(p.matrix * gain), bias, 0.0]
+            folded = p.matrix if self.norm is None else p.matrix * gain  # which saves a copy
+            found = [self._rounding.as_kernel(folded), bias, 0.0]
         else:
             kernel, grid, _, bias = self._rounding.deployed_weights(p, input_grid)
             found = [kernel, bias, least_output_scale(input_grid, grid.scale)]

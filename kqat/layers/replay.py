@@ -102,6 +102,11 @@ class Replay:
         """List the key of each slot of a loop's wiring, given the loop's own call."""
         return [*loop.inputs, *loop.outputs, *(call.outputs[0] for call in self.inner_calls(loop))]
 
+    @property
+    def has_ranges(self) -> bool:
+        """Whether any activation has a range to calibrate. None has if all layers are dynamic."""
+        return any(call.grid is not None for call in self.calls)
+
     def check_deployable(self) -> None:
         """Check that the model can be exported.
 
@@ -119,7 +124,12 @@ class Replay:
             )
 
     def walk(
-        self, inputs: Sequence, mode: Mode, before: Hook | None = None, exact_kernels: bool = False
+        self,
+        inputs: Sequence,
+        mode: Mode,
+        before: Hook | None = None,
+        exact_kernels: bool = False,
+        until: LayerCall | None = None,
     ) -> Iterator[Visit]:
         """Run the calls in turn on one batch. Each tensor is released after its last use.
 
@@ -128,6 +138,7 @@ class Replay:
             mode: What is rounded.
             before: Is called before each call runs, and may for example change its layer's weights.
             exact_kernels: Whether the layers that have a kernel round nothing, whatever the mode.
+            until: The call at which the walk ends. It is yielded with no results, and is not run.
 
         Yields:
             Each call, the signals that it read, and the list of its results. Later calls read from
@@ -140,6 +151,9 @@ class Replay:
             signals = [values[key] for key in call.inputs]
             if before is not None:
                 before(call, signals)
+            if call is until:
+                yield call, signals, []
+                return
             is_exact = exact_kernels and call.site.op == "Linear"
             results = call.run(signals, Mode.FLOAT if is_exact else mode)
             yield call, signals, results

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kqat.convert.conversion import Conversion, Sites
+from kqat.convert.conversion import Conversion, Sites, Variables
 from kqat.convert.passes.choices import INT16
 from kqat.convert.passes.equalizers import equalizer, split_activation, storable
 from kqat.convert.passes.overrides import Override
@@ -92,24 +92,38 @@ def apply_plan(
             on_inputs[nodes[link.reader]] = flow.tiled(plan.split[link.producer][1], link)
         elif link.reader in plan.split:
             on_outputs[nodes[link.producer]] = plan.split[link.reader][0]
-    for readers, producer, factors in smoothings:
+
+    def smoother(x: Node, factors: np.ndarray, reader: Node) -> Node:
+        """Make a node that divides `x` by `factors`, in float."""
+        node = equalizer(x, 1 / factors, reader, overrides)
+        overrides[node].result_format = None
+        return node
+
+    on_tables: dict[int, np.ndarray] = {}  # by the id of a tied table, the factors of its columns
+    restored: dict[Node, Node] = {}  # by a lookup in such a table, its result without the factors
+    for readers, producer, factors, _ in smoothings:
         first = nodes[readers[0]]
-        if producer is None:
-            smoothed = equalizer(first.inputs[0], 1 / factors, first, overrides)
-            overrides[smoothed].result_format = None
-        else:
+        smoothed = first.inputs[0] if producer else smoother(first.inputs[0], factors, first)
+        if producer is not None:
             on_outputs[nodes[producer]] = factors
-        for reader in map(nodes.__getitem__, readers):
-            on_inputs[reader] = factors
-            reader.inputs[0] = smoothed if producer is None else reader.inputs[0]
+        for reader in readers:
+            nodes[reader].inputs[0] = smoothed
+            if (table := flow.tied_table(reader)) is None:
+                on_inputs[nodes[reader]] = factors
+                continue
+            on_tables[id(table.variable)] = factors
+            restored |= {nodes[x]: smoother(nodes[x], factors, nodes[x]) for x in table.lookups}
+    graph = graph.rewrite(lambda node, _: restored.get(node))
     for call, (before, after) in plan.split.items():
         split_activation(nodes[call], before, after, overrides)
     for node in (*on_outputs, *(nodes[call] for call in plan.split)):
         overrides[node].notes += ("equalized",)
 
-    def move_factors_into_weights(sites: Sites) -> None:
+    def move_factors_into_weights(sites: Sites, variables: Variables) -> None:
         for node, factors in on_inputs.items():
             scale_inputs(sites[node][0], factors)
+        for table, factors in on_tables.items():
+            variables[table].assign(variables[table].numpy() * factors)
         for node, factors in on_outputs.items():
             scale_outputs(sites[node][0], 1 / factors)
 

@@ -164,7 +164,7 @@ class Search:
         builder = CandidateBuilder(conversion, self.limits)
         measured = Measurements(builder.flow, examples, progress)
         batch = rounding_batch(examples.for_rounding, measured.probe) if optimizes else None
-        plans = builder.plans(measured, batch, progress)
+        plans = builder.plans(measured, batch, optimizes and examples.checks > 0, progress)
         tuner = PostTrainingTuner(measured, examples, optimizes, progress)
         tried = []
         for built, answers in builder.models(plans, tuner.tune):

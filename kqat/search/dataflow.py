@@ -6,13 +6,15 @@ search works on these calls and links, and asks here what the user and the targe
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from kqat.convert.conversion import Conversion
+from kqat.core import compat
 from kqat.core.numerics.grid import NARROW, NO_CLAMP
 from kqat.core.targets import Target
-from kqat.ir import Node, Placement
+from kqat.ir import Node, Placement, variables
 from kqat.layers import Key, LayerCall, QuantizedLinear, Replay
 from kqat.tuning.kernel_edits import can_scale_inputs, can_scale_outputs
 
@@ -37,6 +39,13 @@ class Link:
     key: Key
     reader: LayerCall | None
     keeps_channels: bool
+
+
+class TiedTable(NamedTuple):
+    """An embedding table that is also a dynamic kernel: its float variable, and its lookups."""
+
+    variable: compat.Variable
+    lookups: list[LayerCall]
 
 
 class Dataflow:
@@ -159,6 +168,24 @@ class Dataflow:
         if call is None or call not in self.nodes or call.loop:
             return False
         return isinstance(call.layer, QuantizedLinear) and can_scale_inputs(call.layer)
+
+    def tied_table(self, head: LayerCall) -> TiedTable | None:
+        """The table that is a dynamic Dense's kernel, if its columns can take factors.
+
+        They can if it is a plain variable that nothing else reads but lookups.
+        """
+        if not head.layer.kernel_format.is_table or head.loop or len(head.layer.sites) > 1:
+            return None
+        (source, *adapters) = variables(self.nodes[head].inputs[1:2])
+        width, rows = head.layer.kernel_shape
+        copy = self.conversion.variables[id(source.payload)]
+        holder = next(x for x in self.replay.calls if any(w is copy for w in x.layer.weights))
+        others = [x for x in self.replay.calls if holder.outputs[0] in x.inputs and x is not head]
+        are_lookups = all(x in self.nodes and x.site.table_format and not x.loop for x in others)
+        # A square table would not show which of its axes the kernel reads.
+        is_plain = source.shape == (rows, width) and rows != width and not adapters
+        is_free = not any(spec.constraint or spec.structure for spec, _ in holder.layer.own.entries)
+        return TiedTable(source.payload, others) if are_lookups and is_plain and is_free else None
 
     def gives_factors(self, call: LayerCall) -> bool:
         """Whether a factor on each channel of the result can go into the weights, and be undone."""

@@ -6,12 +6,14 @@ what the later stages need of it is kept here, in bounded memory.
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from kqat.analysis.judging.answers import Answers
+from kqat.analysis.language import causal_language
 from kqat.analysis.rare_examples import RareExampleFinder
 from kqat.analysis.sensitivity import Probe
 from kqat.core import KqatError
@@ -27,6 +29,8 @@ _ONE_HELD_OUT_IN, _FEWEST_HELD_OUT = 5, 4
 _MOST_HELD_OUT, _MOST_HELD_OUT_OF_TRAINING = 64, 512
 _MOST_RARE, _FEWEST_RARE = 256, 8
 _RARE_VALUES = 2**26  # how many values a pass over the rare examples may go through
+_HELD_OUT_VALUES = 2**32  # and one over the held-out examples
+_TRAINED_VALUES = 2**30  # and a training step, which holds them all
 _DATA = "The data"  # its name in an error
 
 
@@ -37,6 +41,7 @@ class Examples:
         probe: A probe that has watched all the data, and has its random sample and its extremes.
         steps: How many training steps are to come.
         data: The user's data, to train on. Only needed with `steps`.
+        checkpoints: The folder in which training saves its state, or None.
 
     Attributes:
         sample: What the search measures on. It starts with the examples that check the rounding.
@@ -49,9 +54,12 @@ class Examples:
         KqatError: If there are `steps`, and too few examples to hold any out.
     """
 
-    def __init__(self, probe: Probe, steps: int = 0, data: Any = None) -> None:
+    def __init__(
+        self, probe: Probe, steps: int = 0, data: Any = None, checkpoints: Path | None = None
+    ) -> None:
         kept, most = probe.sample, _MOST_HELD_OUT_OF_TRAINING if steps else _MOST_HELD_OUT
         count = min(max(len(kept) // _ONE_HELD_OUT_IN, _FEWEST_HELD_OUT), most)
+        count = min(count, max(probe.examples_within(_HELD_OUT_VALUES), _FEWEST_HELD_OUT))
         count = count if len(kept) >= 2 * count else 0
         if steps and not count:
             raise KqatError(
@@ -67,10 +75,18 @@ class Examples:
         self.for_rounding = kept.part(count, count + _MOST_ROUNDED_ON if steps else SAMPLE_SIZE)
         self._gaps = {name: x.gaps.numpy() for name, x in _decided_inputs(probe.replay).items()}
         self._data = kept if feeding.is_read_once(data) else data
-        self._ports = probe.replay.input_ports
+        self._ports, self.checkpoints = probe.replay.input_ports, checkpoints
+        self._most_in_a_step = 2 ** int(np.log2(max(probe.examples_within(_TRAINED_VALUES), 1)))
 
     @classmethod
-    def read(cls, replay: Replay, data: Any, steps: int, progress: Progress) -> "Examples":
+    def read(
+        cls,
+        replay: Replay,
+        data: Any,
+        steps: int,
+        progress: Progress,
+        checkpoints: Path | None = None,
+    ) -> "Examples":
         """Run a model once on all of `data`, with nothing rounded, and keep the examples to use."""
         size = _MOST_HELD_OUT_OF_TRAINING * _ONE_HELD_OUT_IN if steps else SAMPLE_SIZE
         if feeding.is_read_once(data):  # so training has only what is kept of it now
@@ -79,10 +95,13 @@ class Examples:
         batches = feeding.batches(data, replay.input_ports, _DATA)
         with replay.caching_weights({}):
             for batch in progress.stage(probe.joined(batches), "Reading the data"):
+                if not needs_extremes(replay):
+                    probe.sample.add(batch)
+                    continue
                 for call, signals, _ in probe.watching(batch, replay.walk(batch, Mode.FLOAT)):
                     if isinstance(call.layer, DecidedInput):
                         call.layer.observe(signals[0].values)
-        return cls(probe, steps, data)
+        return cls(probe, steps, data, checkpoints)
 
     def share_threshold_gaps(self, replay: Replay) -> None:
         """Tell a newly built model how near all the data came to the thresholds on its inputs.
@@ -94,8 +113,16 @@ class Examples:
                 layer.gaps.assign(self._gaps[name])
 
     def for_training(self) -> Iterator[Batch]:
-        """Endless batches of all the data but the held-out examples."""
-        return training_batches(self._data, self._ports, self.held_out)
+        """Endless batches of all the data but the held-out examples, split to fit in memory."""
+        size = self._most_in_a_step
+        for batch in training_batches(self._data, self._ports, self.held_out):
+            for start in range(0, len(batch[0]), size):
+                yield [array[start : start + size] for array in batch]
+
+
+def needs_extremes(replay: Replay) -> bool:
+    """Whether a model must see all the data. A dynamic language model has no ranges to set."""
+    return replay.has_ranges or causal_language(replay) is None
 
 
 def _decided_inputs(replay: Replay) -> dict[str, DecidedInput]:

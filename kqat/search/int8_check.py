@@ -21,13 +21,14 @@ from kqat.analysis.sensitivity import Probe
 from kqat.analysis.untrained import DEEP, SHALLOW
 from kqat.convert.conversion import Conversion
 from kqat.core import AccuracyWarning, compat
+from kqat.core.data import feeding
 from kqat.core.data.sampling import Sample
 from kqat.core.tables import printable
 from kqat.layers import Mode, Replay
 from kqat.search.candidates import Candidate
 from kqat.search.converter import Converter
 from kqat.search.dataflow import Dataflow
-from kqat.search.examples import Examples, with_rare
+from kqat.search.examples import Examples, needs_extremes, with_rare
 from kqat.search.io_columns import plan_from_weights
 from kqat.search.limits import CandidateBuilder, Limits
 from kqat.search.post_training import CHEAP_VALUES
@@ -90,7 +91,11 @@ def calibrate_and_check(
         set_ranges(replay, data, only_unseen=True)
         return None
     probe = Probe(replay, Sample(_MOST_CHECKED), RareExampleFinder(replay))
-    set_ranges(replay, data, only_unseen=True, probe=probe)
+    if needs_extremes(replay):
+        set_ranges(replay, data, only_unseen=True, probe=probe)
+    else:
+        for batch in feeding.batches(data, replay.input_ports, "The calibration data"):
+            probe.sample.add(batch)
     examples = Examples(probe)
     answers = _measure_answers(probe, examples)
     is_lost = _has_lost_answers(answers, probe, untrained_depth)

@@ -16,8 +16,8 @@ from kqat.core import KqatError, compat
 from kqat.core.data.sampling import Batch
 from kqat.core.targets import LITERT, MICRO, MICRO_COMPRESSED, TARGETS, Target
 from kqat.core.tensor_format import TensorFormat
-from kqat.formats.trial_export import trial_file
-from kqat.layers import LayerCall
+from kqat.formats.trial_export import trial_size
+from kqat.layers import Replay
 from kqat.search.applying import apply_plan
 from kqat.search.dataflow import Dataflow
 from kqat.search.equalization import FactorSearch
@@ -45,12 +45,14 @@ class Limits:
         max_bytes: The most that the file may take, or None for any size.
         batch: A few examples of the usual shapes, for trial exports.
         streaming: Whether the limits are for the file of `export(streaming=True)`.
+        context: The `context` of the file that they are for, if the user gave one.
     """
 
     named_target: Target | None
     max_bytes: int | None
     batch: Batch
     streaming: bool = False
+    context: int | None = None
 
     @property
     def target(self) -> Target:
@@ -66,10 +68,10 @@ class Limits:
         if self.max_bytes is None and self.named_target is None:
             return 0
         try:
-            content, _ = trial_file(q, self.batch, self.target, self.streaming)
+            size = trial_size(q, self.batch, self.target, self.streaming, self.context)
         except KqatError as error:
             raise DoesNotFit(str(error)) from error
-        return 0 if self.max_bytes is None else len(content) - self.max_bytes
+        return 0 if self.max_bytes is None else size - self.max_bytes
 
 
 class CandidateBuilder:
@@ -112,10 +114,16 @@ class CandidateBuilder:
             f"a smaller model.{hint}"
         )
 
-    def plans(self, measured: Measurements, batch: Batch | None, progress: Progress) -> list[Plan]:
+    def plans(
+        self, measured: Measurements, batch: Batch | None, is_optimized: bool, progress: Progress
+    ) -> list[Plan]:
         """Choose the plans to try, the cheapest first.
 
-        `batch` has the examples that rounding will be fitted to. None means nearest rounding.
+        Args:
+            measured: The model, and its measurements.
+            batch: The examples that rounding is fitted to. None means nearest rounding.
+            is_optimized: Whether that rounding will be used, which needs examples to check it on.
+            progress: Shows the stages.
         """
         options, room = self._options, self._room
         formats, allowance = options.finest, None
@@ -133,18 +141,14 @@ class CandidateBuilder:
                 noise_a_byte=(noise[1] - noise[0]) / saved if saved > 0 else 0.0,
             )
         if dynamic_readers(self.flow):
-            self._smoother = Smoother(measured, is_optimized=batch is not None)
+            self._smoother = Smoother(measured, is_optimized)
         if not self.flow.calls:  # no layer is static
             return [NO_CHANGE]
         return plans_to_try(measured, FactorSearch(measured, formats, batch is not None), allowance)
 
     def _add_price_of_time(self, probe: Probe) -> None:
         """Count each dynamic format's time as noise, so that a slow one must earn its place."""
-
-        def rows(call: LayerCall) -> float:
-            return probe.sizes[call.outputs[0]] / call.layer.kernel_shape[-1]
-
-        if times := self._options.times(rows):
+        if times := self._options.times(probe.rows_of):
             quietest = self._options.best_within(self._room, self._noise).items()
             noise, time = (sum(x.get(pair, 0) for pair in quietest) for x in (self._noise, times))
             for pair, own in times.items():
@@ -182,16 +186,18 @@ class CandidateBuilder:
         while True:
             formats = options.best_within(room, self._noise)
             smoothings = self._smoother.plan(formats) if self._smoother else []
+            if added := sum(smoothing.bytes for smoothing in smoothings):
+                formats = options.best_within(room - added, self._noise)
             if formats == options.smallest and self._limits.max_bytes:  # no byte is to spare
-                smoothings = [x for x in smoothings if x.producer]
+                smoothings = [x for x in smoothings if not x.operators]
             built = apply_plan(self.flow, plan, formats, smoothings)
             excess = self._limits.excess(built.q)
             if excess <= 0 or (plan is NO_CHANGE and formats == options.smallest):
                 answers = tune(built)
                 # A clamp or a bias may need another form once the ranges are known.
-                excess = self._limits.excess(built.q)
+                excess = self._limits.excess(built.q) if Replay(built.q).has_ranges else excess
             if excess <= 0:
                 return built, answers
             if formats == options.smallest:
                 raise self._too_small((self._limits.max_bytes or 0) + excess)
-            room = options.bytes_of(formats) - excess
+            room = min(room - 1, options.bytes_of(formats) + added - excess)

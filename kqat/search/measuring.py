@@ -82,7 +82,8 @@ class Measurements:
         answers: How much each output varies.
         channels: The values of each tensor that a link starts or ends with.
         link_sensitivity: The sensitivity to noise on each link.
-        result_sensitivity: The sensitivity to noise on the result of each call with a kernel.
+        result_sensitivity: The sensitivity to noise on the result of each call with a kernel, and
+            of each lookup in a dynamic table.
         rounding: The harm that a plain 8-bit grid on each link does.
 
     Raises:
@@ -96,8 +97,10 @@ class Measurements:
         self.link_sensitivity: dict[Link, Any] = defaultdict(float)
         self.result_sensitivity: dict[LayerCall, Any] = defaultdict(float)
         self.rounding: dict[Link, ErrorShare] = defaultdict(ErrorShare)
+        # With no ranges to set, only the outputs' variation is measured, and on fewer examples.
+        stop = None if flow.links else 2 * slope_examples(probe)
         with flow.replay.caching_weights({}):
-            for batch in progress.stage(probe.large_batches(), "Measuring the values"):
+            for batch in progress.stage(probe.large_batches(stop=stop), "Measuring the values"):
                 exact = self._measure_values(batch)
                 self.answers.add(probe.layouts, batch, exact, exact)
             for batch in examples.rare.batches(probe.large_batch_size):
@@ -146,7 +149,8 @@ class Measurements:
                     add(link, at.signals[index].values, at.input_gradients[index], count)
                 if key in leaving:
                     add(leaving[key], at.values, at.gradient, count)
-                if at.call.site.op == "Linear" and at.gradient is not None:
+                has_weights = at.call.site.op == "Linear" or at.call.site.table_format
+                if has_weights and at.gradient is not None:
                     self.result_sensitivity[at.call] += sensitivity(key, at.values, at.gradient)
 
     def _plain_step(self, call: LayerCall) -> float:

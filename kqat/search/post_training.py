@@ -7,6 +7,7 @@ model, and undone if it does harm.
 """
 
 import functools
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ from kqat.tuning.progress import Progress
 from kqat.tuning.rounding import round_on_batch, rounding_batch
 
 _HEADROOM_16_BIT = 2.0  # one bit of sixteen is a small price for never clipping new data
+_MANY_EXAMPLES = 200
 CHEAP_VALUES = 2**24  # a pass through so many values takes next to no time
 
 
@@ -58,7 +60,15 @@ class PostTrainingTuner:
             return answers
         evaluate = functools.partial(self._evaluate, probe.replay, examples.held_out)
         teacher, batches = self.measured.probe, examples.for_training()
-        return fine_tune(probe.replay, teacher, batches, examples.steps, evaluate, self.progress)
+        return fine_tune(
+            probe.replay,
+            teacher,
+            batches,
+            examples.steps,
+            evaluate,
+            self.progress,
+            examples.checkpoints,
+        )
 
     @property
     def _evaluation_sample(self) -> Sample:
@@ -68,10 +78,11 @@ class PostTrainingTuner:
 
     def _set_ranges(self, probe: Probe) -> Answers:
         """Calibrate with clipping where the gradients say it pays, unless rare examples suffer."""
-        replay, progress, blank = probe.replay, self.progress, probe.replay.model.get_weights()
+        replay, progress = probe.replay, self.progress
         rare, sample = self.examples.rare, self._evaluation_sample
-        if all(call.grid is None for call in replay.calls):
+        if not replay.has_ranges:
             return self._evaluate(replay, sample)
+        blank = replay.model.get_weights()
         slopes = _steepnesses(probe, self.measured.answers, progress)
 
         def calibrate(method: str) -> Answers:
@@ -107,18 +118,34 @@ class PostTrainingTuner:
         """
         examples, progress, sample = self.examples, self.progress, self._evaluation_sample
         if not examples.checks:
+            self._say_rounding_stays(replay, len(examples.sample))
             return nearest
         checks, weights = examples.sample.part(0, examples.checks), replay.model.get_weights()
         has_others = len(sample) > len(checks)
         before = self._evaluate(replay, checks) if has_others else nearest
         inputs = rounding_batch(examples.for_rounding, self.measured.probe)
-        round_on_batch(replay, inputs, lambda x: progress.stage(x, "Rounding the weights"), True)
+        shown = functools.partial(
+            progress.stage, title="Rounding the weights", total=len(replay.calls)
+        )
+        round_on_batch(replay, inputs, shown, frozen_too=True)
         after = self._evaluate(replay, checks)
         if after.worst.margin >= before.worst.margin:
             return self._evaluate(replay, sample) if has_others else after
-        progress.say("Nearest rounding does better, and stays.")
         replay.model.set_weights(weights)
+        self._say_rounding_stays(replay, len(inputs[0]))
         return nearest
+
+    def _say_rounding_stays(self, replay: Replay, count: int) -> None:
+        """Say that optimized rounding did not help. Below 8 bits, that is a loss to warn of."""
+        text = (
+            f"Optimized rounding did not help on {count} examples, so the weights of model "
+            f"'{replay.model.name}' keep their nearest codes."
+        )
+        kernels = (call.layer for call in replay.calls if call.site.op == "Linear")
+        if count < _MANY_EXAMPLES and any(x.kernel_format.bits < NARROW for x in kernels):
+            warnings.warn(f"{text} Give some hundreds of examples.", stacklevel=2)
+        else:
+            self.progress.say(text)
 
     def _evaluate(self, replay: Replay, sample: Sample) -> Answers:
         """Compare a candidate with the user's float model, on `sample` and the rare examples."""

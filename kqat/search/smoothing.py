@@ -9,16 +9,19 @@ Quantization for Large Language Models" (arXiv:2211.10438). Its strength is chos
 by the predicted noise at the model's outputs. `applying.py` builds the result.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kqat.core.cost_model import dynamic_product_time
 from kqat.core.numerics.grid import NO_CLAMP
 from kqat.core.tensor_format import DYNAMIC_ROWS, TensorFormat
 from kqat.layers import Key, LayerCall, Mode
+from kqat.search.costs import OPERATOR_BYTES
 from kqat.search.dataflow import Dataflow
 from kqat.search.measuring import Measurements
 from kqat.search.planning import PLENTY
@@ -28,13 +31,14 @@ from kqat.tuning.kernel_edits import can_scale_outputs
 _STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 1.0)  # the powers of the ideal factors that are tried
 _NORM, _ITERATIONS = 6, 4
 _ROWS, _COLUMNS = 2048, 256  # of an input and of a kernel: enough to estimate their noise
-_HELD_VALUES = 2**23  # of the largest tensor, for all the examples that are measured
+_HELD_VALUES = 2**22  # of the largest input, for all the examples that are measured
 _QUIETEST = 1e-2  # a channel counts as at least this share of a typical one, or it would blow up
 # Optimized rounding leaves about this share of the noise that the nearest codes would make.
 _LEFT_BY_ROUNDING = 0.5
-# Factors that no layer can take need an operator of their own. That must save this share of all
-# the model's noise, and none is added once the model keeps plenty of signal.
-_WORTH_AN_OPERATOR = 0.004
+# Factors that no layer can take need an operator of their own. For each share of the model's time
+# and bytes that this adds, it must save these many such shares of the noise.
+_NOISE_FOR_TIME, _NOISE_FOR_BYTES = 3.0, 6.0
+_OPERATOR_TIME, _TIME_A_VALUE = 100.0, 0.25  # in nanoseconds, as in `cost_model.py`
 
 
 class Smoothing(NamedTuple):
@@ -44,11 +48,23 @@ class Smoothing(NamedTuple):
         readers: The dynamic Dense calls that read it, and whose kernels take the factors.
         producer: The call whose weights divide by them. None if a product of its own must.
         factors: One for each channel.
+        lookups: How many lookups read a kernel as their table, and so must divide by the factors.
     """
 
     readers: list[LayerCall]
     producer: LayerCall | None
     factors: np.ndarray
+    lookups: int
+
+    @property
+    def operators(self) -> int:
+        """How many products it adds to the model."""
+        return self.lookups + (self.producer is None)
+
+    @property
+    def bytes(self) -> int:
+        """What it adds to a file, which may have each operator in two signatures."""
+        return self.operators * (self.factors.nbytes + 2 * OPERATOR_BYTES)
 
 
 @dataclass
@@ -60,11 +76,14 @@ class _Input:
         energies: The mean square of each channel, or its variance if a bias will take up the mean.
         kernels: By reader: some columns of its kernel, and how much noise in each of those harms
             the model's outputs.
+        lookups: By a reader whose kernel is a table: for each lookup in that, how much noise in
+            each channel of its result harms the outputs.
     """
 
     rows: np.ndarray
     energies: np.ndarray
-    kernels: dict[LayerCall, tuple[np.ndarray, np.ndarray]]
+    kernels: dict[LayerCall, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    lookups: dict[LayerCall, list[np.ndarray]] = field(default_factory=dict)
 
 
 class Smoother:
@@ -81,14 +100,22 @@ class Smoother:
         self._chosen: dict[tuple[Any, ...], tuple[np.ndarray, float, float]] = {}
         readers = dynamic_readers(self._flow)
         random, probe = np.random.default_rng(0), measured.probe
-        batch = next(probe.sample.batches(max(_HELD_VALUES // probe.largest_tensor, 1)))
-        for call, signals, _ in self._flow.replay.walk(batch, Mode.FLOAT):
-            if call not in readers.get(key := call.inputs[0] if call.inputs else -1, ()):
+        calls = sorted(itertools.chain(*readers.values()), key=probe.replay.calls.index)
+        self._rows = {call: probe.rows_of(call) for call in calls}
+        self._weights = {call: call.layer.kernel_shape.num_elements() for call in calls}
+        largest = max(probe.sizes[key] for key in readers)
+        batch = next(probe.sample.batches(max(int(_HELD_VALUES // largest), 1)))
+        for call, signals, _ in self._flow.replay.walk(batch, Mode.FLOAT, until=calls[-1]):
+            if call not in self._rows:
                 continue
-            if key not in self._inputs:
+            if (key := call.inputs[0]) not in self._inputs:
                 x = np.asarray(signals[0].values).reshape(-1, call.layer.kernel_shape[0])
-                energies = x.var(0) if is_optimized else np.square(x).mean(0)
-                self._inputs[key] = _Input(random.permutation(x)[:_ROWS], energies, {})
+                is_centred = is_optimized and not call.layer.kernel_format.is_table
+                energies = x.var(0) if is_centred else np.square(x).mean(0)
+                self._inputs[key] = _Input(random.permutation(x)[:_ROWS], energies)
+            if table := self._flow.tied_table(call):
+                harms = [measured.result_sensitivity[lookup] for lookup in table.lookups]
+                self._inputs[key].lookups[call] = harms
             matrix = call.layer.folded_matrix(signals)[0]
             columns = random.permutation(matrix.shape[1])[:_COLUMNS]
             harm = np.broadcast_to(measured.result_sensitivity[call], matrix.shape[1:])
@@ -101,20 +128,37 @@ class Smoother:
     def plan(self, formats: WeightFormats) -> list[Smoothing]:
         """Choose the factors that are worth their cost, when the kernels have these formats."""
         found = {key: self._best(key, formats) for key in self._inputs}
-        producers = {key: self._folding_producer(key) for key in found}
+        options = {
+            key: Smoothing(
+                list(x.kernels),
+                self._folding_producer(key),
+                found[key][0],
+                sum(map(len, x.lookups.values())),
+            )
+            for key, x in self._inputs.items()
+        }
         plans, noise = [], sum(before for _, before, _ in found.values())
         least = sum(after for _, _, after in found.values())
 
         def priority(key: Key) -> tuple[bool, float]:
-            return producers[key] is not None, found[key][1] - found[key][2]
+            return not options[key].operators, found[key][1] - found[key][2]
 
         for key in sorted(found, key=priority, reverse=True):
-            (is_free, gain), readers = priority(key), list(self._inputs[key].kernels)
-            pays = gain > _WORTH_AN_OPERATOR * least and noise > 10 ** (-PLENTY / 10)
+            (is_free, gain), plan = priority(key), options[key]
+            pays = gain > self._price(plan) * least and noise > 10 ** (-PLENTY / 10)
             if pays or (is_free and gain > 0):
-                plans.append(Smoothing(readers, producers[key], found[key][0]))
+                plans.append(plan)
                 noise -= gain
         return plans
+
+    def _price(self, plan: Smoothing) -> float:
+        """The share of the model's noise that the operators for these factors must save."""
+        rows, weights = self._rows[plan.readers[0]], self._weights
+        time = plan.operators * (_OPERATOR_TIME + _TIME_A_VALUE * rows * plan.factors.size)
+        whole = sum(dynamic_product_time(8, None, self._rows[x]) * weights[x] for x in weights)
+        return _NOISE_FOR_TIME * time / whole + _NOISE_FOR_BYTES * plan.bytes / sum(
+            weights.values()
+        )
 
     def _best(self, key: Key, formats: WeightFormats) -> tuple[np.ndarray, float, float]:
         """Find a tensor's best factors, with the noise before and after them."""
@@ -132,13 +176,16 @@ class Smoother:
         spans = np.maximum(rows.max(1), 0) - np.minimum(rows.min(1), 0)
         input_step = np.mean(np.square(spans / (DYNAMIC_ROWS.highest - DYNAMIC_ROWS.lowest)))
         noise = 0.0
-        for (matrix, harm), form in zip(x.kernels.values(), forms, strict=True):
+        for (call, (matrix, harm)), form in zip(x.kernels.items(), forms, strict=True):
             size = form.block_size or len(matrix)
             groups = (matrix * factors[:, None]).reshape(-1, size, len(harm))
-            energies = (x.energies / factors**2).reshape(-1, size).sum(1)
-            from_weights = energies @ np.square(abs(groups).max(1) / form.highest)
+            steps = np.square(abs(groups).max(1) / form.highest)
+            from_weights = (x.energies / factors**2).reshape(-1, size).sum(1) @ steps
             from_input = input_step * np.square(groups).sum((0, 1))
-            noise += float((from_input + self._left * from_weights) @ harm)
+            left = 1.0 if call in x.lookups else self._left  # a table keeps its nearest codes
+            noise += float((from_input + left * from_weights) @ harm)
+            for by_channel in x.lookups.get(call, ()):
+                noise += float((by_channel / factors**2).reshape(-1, size).sum(1) @ steps.mean(1))
         return noise / 12  # uniform rounding noise has the variance step^2 / 12
 
     def _folding_producer(self, key: Key) -> LayerCall | None:
@@ -159,7 +206,8 @@ def dynamic_readers(flow: Dataflow) -> dict[Key, list[LayerCall]]:
     readers = defaultdict(list)
     for call in flow.nodes:
         reads_directly = call.site.program.source(0) == 0
-        if call.site.row_axes == 1 and reads_directly and flow.takes_factors(call):
+        is_dense = call.site.row_axes == 1 and reads_directly
+        if is_dense and (flow.takes_factors(call) or flow.tied_table(call)):
             readers[call.inputs[0]].append(call)
     return dict(readers)
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kqat.analysis.sensitivity import CallGradients, ErrorShare
+from kqat.analysis.backpropagation import CallGradients
+from kqat.analysis.sensitivity import ErrorShare
 from kqat.core.data.sampling import Batch
 from kqat.core.numerics.blocks import snap_table
 from kqat.core.numerics.gptq import error_after_feedback
@@ -26,7 +27,7 @@ from kqat.search.weight_formats import NARROW_TABLE_BITS, FormatOptions
 from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.moments import split_groups
 from kqat.tuning.progress import Progress
-from kqat.tuning.rounding import can_move_weights, clips_weights, sampled_inputs
+from kqat.tuning.rounding import can_move_weights, clips_weights, last_kernel, sampled_inputs
 
 _ROWS_FOR_AN_ERROR = 512  # enough to estimate a column's mean squared error
 # The fractions of a kernel's full range that are tried as its clipped range.
@@ -42,32 +43,40 @@ def format_noise(
     rounding will be fitted to.
     """
     random, layers, probe = np.random.default_rng(0), options.undecided, measured.probe
-    errors, matrices = {}, {}
-    walk = probe.replay.walk(batch, Mode.FLOAT)
-    for call, signals, _ in progress.stage(walk, "Sampling the kernels"):
-        if call.layer in layers and isinstance(call.layer, QuantizedLinear):
-            matrices[call.layer] = call.layer.folded_matrix(signals)[0]
-            white = random.standard_normal(matrices[call.layer].shape, np.float32)
-            errors[call.layer] = _simulated_error(call, signals, white)
+    errors, squares = {}, {}
+    walk = probe.replay.walk(batch, Mode.FLOAT, until=last_kernel(probe.replay))
+    for call, signals, _ in progress.stage(walk, "Sampling the kernels", len(probe.replay.calls)):
+        if (layer := call.layer) in layers and isinstance(layer, QuantizedLinear):
+            matrix = layer.folded_matrix(signals)[0]
+            errors[layer] = _simulated_error(
+                call, signals, random.standard_normal(matrix.shape, np.float32)
+            )
+            for form in options.formats(layer):
+                clips = form.bits < NARROW and clips_weights(layer, form.bits, len(batch[0]))
+                squares[layer, form] = _mean_squared_errors(matrix, form, clips)
+    # By the key of a table that is also a dynamic kernel, that kernel's layer, whose format it has.
+    tied = (x for x in probe.replay.calls if x.layer in errors and x.site.is_float)
+    heads = {key: x.layer for x in tied if x.layer.kernel_format.is_table for key in x.inputs[1:]}
 
     by_channel: dict[Any, Any] = defaultdict(float)
     tables: dict[tuple[Any, TensorFormat], ErrorShare] = defaultdict(ErrorShare)
     examples = slope_examples(probe)
     slopes = probe.slopes(measured.answers, examples)
     for count, calls in progress.stage(slopes, "Weighing the kernels"):
-        for at in (x for x in calls if x.call.layer in layers and x.gradient is not None):
+        for at in (x for x in calls if x.gradient is not None):
+            layer = at.call.layer
+            if at.call.site.table_format:
+                layer = next((heads[key] for key in at.call.inputs if key in heads), layer)
             if at.call.layer in errors:
-                effects = _channel_effects(at, *errors[at.call.layer], count)
-                by_channel[at.call.layer] += effects / examples
-            else:
-                for form, error in _table_errors(at, options.formats(at.call.layer)).items():
-                    tables[at.call.layer, form].add(at.gradient, error, count)
+                by_channel[layer] += _channel_effects(at, *errors[layer], count) / examples
+            elif layer in layers:
+                for form, error in _table_errors(at, options.formats(layer)).items():
+                    tables[layer, form].add(at.gradient, error, count)
 
     noise = {pair: damage.share for pair, damage in tables.items()}
-    for layer, effects in by_channel.items():
-        for form in options.formats(layer):
-            clips = form.bits < NARROW and clips_weights(layer, form.bits, len(batch[0]))
-            noise[layer, form] = float(effects @ _mean_squared_errors(matrices[layer], form, clips))
+    for (layer, form), by_column in squares.items():
+        own = float(np.sum(by_channel[layer] * by_column))
+        noise[layer, form] = noise.get((layer, form), 0.0) + own
     return noise
 
 

@@ -7,6 +7,7 @@ Each technique is a public call, and the search in `kqat.search` uses the first 
   the statistics that it needs, and `threads.py` shares out the cores meanwhile.
 - `distillation.py`: the distiller, which trains a model toward a float teacher. `fine_tuning.py`
   drives it for `auto_quantize(steps=)`, with the optimizer in `scaled_adam.py`.
+  `checkpoints.py` saves its state.
 - `reestimation.py`: refreshes batch normalization's statistics after training.
 
 They share `kernel_edits.py`, which changes a layer's stored weights, and `progress.py`.

@@ -12,7 +12,8 @@ The search calls `fine_tune` last, on a calibrated and rounded model. It drives 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -23,6 +24,7 @@ from kqat.analysis.sensitivity import Probe
 from kqat.core import KqatError, compat
 from kqat.core.data.sampling import Batch
 from kqat.layers import Key, Mode, Replay
+from kqat.tuning.checkpoints import Checkpoint, State
 from kqat.tuning.distillation import make_distiller, softened_divergence
 from kqat.tuning.progress import Progress
 from kqat.tuning.scaled_adam import ScaledAdam
@@ -40,6 +42,7 @@ def fine_tune(
     steps: int,
     evaluate: Callable[[], Answers],
     progress: Progress,
+    folder: Path | None = None,
 ) -> Answers:
     """Train a quantized model in place toward its float twin, and keep the best weights.
 
@@ -50,6 +53,7 @@ def fine_tune(
         steps: How many training steps to take.
         evaluate: Measures the student as it now is, on examples that are not in `batches`.
         progress: Shows the steps.
+        folder: Where to save the state of the training, and to resume it from. None for nowhere.
 
     Returns:
         What `evaluate` gave for the weights that are kept. Those may be the untrained ones.
@@ -58,9 +62,24 @@ def fine_tune(
         KqatError: If no output has a gradient.
     """
     q, best = student.model, evaluate()
-    weights, best_step = q.get_weights(), 0
     error = min(10 ** (-(best.worst.margin + LEAST_DECIBELS) / 20), 1.0)
     distiller, optimizer = _distiller(student, teacher, best), ScaledAdam(student, error, steps)
+    first, batches = _peek(batches)
+    forms = [
+        (call.name, getattr(call.layer, "kernel_format", call.site.format))
+        for call in student.calls
+    ]
+    checkpoint = Checkpoint(folder, f"{steps} {forms}", [*first, *teacher.replay.model.weights])
+    saved = checkpoint.load()
+    done, best_step = map(int, saved.get("steps", (0, 0)))
+    weights = list(saved.get("best") or q.get_weights())
+    if saved:
+        progress.say(f"Resuming at step {done}.")
+        q.set_weights(weights)
+        best = evaluate()
+        q.set_weights(saved.pop("weights"))
+    for variable, values in zip(optimizer.state, saved.pop("optimizer", ()), strict=False):
+        variable.assign(values)
     if not optimizer.variables:
         progress.say("The model has no weights to train.")
         return best
@@ -74,17 +93,34 @@ def fine_tune(
 
     # Concrete, or TensorFlow would take the runs of one process for a function that retraces.
     traced = tf.function(train_step, autograph=False).get_concrete_function
-    stops = sorted({max(round(fraction * steps), 1) for fraction in _CHECKS})
-    for start, stop in itertools.pairwise([0, *stops]):
-        for step in progress.stage(range(start, stop), f"Training, to step {stop} of {steps}"):
-            arguments = list(map(tf.constant, next(batches))), tf.constant(step + 1.0)
+    stops = {max(round(fraction * steps), 1) for fraction in _CHECKS}
+
+    def state() -> State:
+        own = [variable.numpy() for variable in optimizer.state]
+        counts = [np.array(done), np.array(best_step)]
+        return {"steps": counts, "weights": q.get_weights(), "best": weights, "optimizer": own}
+
+    batches = itertools.islice(batches, done, None)
+    try:
+        for step in progress.stage(range(done + 1, steps + 1), f"Training, to step {steps}"):
+            arguments = list(map(tf.constant, next(batches))), tf.constant(float(step))
             traced(*arguments)(*arguments)
-        answers = evaluate()
-        if answers.worst.margin > best.worst.margin:
-            best, weights, best_step = answers, q.get_weights(), stop
+            if step in stops and (answers := evaluate()).worst.margin > best.worst.margin:
+                best, weights, best_step = answers, q.get_weights(), step
+            done = step
+            if checkpoint.is_due:
+                checkpoint.save(state())
+    finally:
+        if checkpoint.is_on:
+            checkpoint.save(state())
     q.set_weights(weights)
     progress.say(f"The weights after {best_step} steps are the best, and stay.")
     return best
+
+
+def _peek(batches: Iterator[Batch]) -> tuple[Batch, Iterator[Batch]]:
+    first = next(batches)
+    return first, itertools.chain([first], batches)
 
 
 class _Scores(NamedTuple):
@@ -109,8 +145,21 @@ def _distiller(student: Replay, teacher: Probe, answers: Answers) -> compat.Mode
             "it cannot be trained. Leave out steps."
         )
 
+    language = teacher.layouts[0].language
+
+    def run(replay: Replay, mode: Mode, keys: list[Key], batch: Batch, training: bool) -> Any:
+        found = replay.run(batch, mode, wanted=keys)
+        # Padding gets the same scores from both models, and so adds nothing to the loss.
+        return (
+            [found[0] * tf.cast(language.is_text(batch), tf.float32)[..., None]]
+            if language
+            else found
+        )
+
     def loss(index: int, found: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
         final_op = ours[index].final_op
+        if language:
+            return softened_divergence(found, wanted, temperature=1.0)
         if final_op == "Sigmoid":  # which is a softmax of the score and 0
             found, wanted = (tf.stack([x, tf.zeros_like(x)], -1) for x in (found, wanted))
         if final_op in (*_SQUASHING, "ArgMax"):
@@ -127,8 +176,8 @@ def _distiller(student: Replay, teacher: Probe, answers: Answers) -> compat.Mode
     our_keys, their_keys = ([scores[i].key for i in matched] for scores in (ours, theirs))
     return make_distiller(
         student.model,
-        lambda batch, training: student.run(batch, Mode.TUNING, wanted=our_keys),
-        lambda batch, training: teacher.replay.run(batch, Mode.FLOAT, wanted=their_keys),
+        functools.partial(run, student, Mode.TUNING, our_keys),
+        functools.partial(run, teacher.replay, Mode.FLOAT, their_keys),
         [functools.partial(loss, index) for index in matched],
         "float32",
     )

@@ -161,7 +161,7 @@ class KernelInputs:
         if not can_shift(self._layer):
             gram += mean.mT * mean
             cross += mean.mT * mean_error
-        damp(gram, self.positions)
+        damp(gram, self.positions, self._layer.sites[0].is_float)
         return Moments(rows, mean, gram, mean_error, cross)
 
 

@@ -1,12 +1,14 @@
 """Progress bars and status lines for calibration, rounding and the search."""
 
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
 from kqat.core import compat
 
 T = TypeVar("T")
+_SECONDS_BETWEEN_LINES = 60
 
 
 class Progress:
@@ -32,13 +34,25 @@ class Progress:
             bar.update(done, finalize=False)
         bar.update(done, finalize=True)
 
-    def stage(self, items: Iterable[T], title: str) -> Iterable[T]:
-        """Print the title of one stage of the job, and return its items with a bar of their own."""
+    def stage(self, items: Iterable[T], title: str, total: int | None = None) -> Iterable[T]:
+        """Print the title of one stage of the job, and return its items with a bar of their own.
+
+        The bar shows the time left if the items have a length, or if `total` gives it.
+        """
         self.say(title)
-        total = len(items) if isinstance(items, Sized) else None
+        total = len(items) if isinstance(items, Sized) else total
         # In a log, a bar would take a line for each step.
         can_redraw = sys.stdout.isatty() or "ipykernel" in sys.modules
-        return self.bar(items, total, "step") if can_redraw else items
+        return self.bar(items, total, "step") if can_redraw else self._logged(items, total)
+
+    def _logged(self, items: Iterable[T], total: int | None) -> Iterator[T]:
+        """Yield the items, and print the time left about once a minute."""
+        start = said = time.monotonic()
+        for done, item in enumerate(items, 1):
+            yield item
+            if total and (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
+                said, left = now, (now - start) * (total - done) / done
+                self.say(f"{done} of {total}, with about {left / 60:.0f} min left")
 
     def say(self, text: str) -> None:
         """Print a line, unless the job is to be silent."""

@@ -30,13 +30,14 @@ from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch, Sample
 from kqat.core.numerics.gptq import improve_by_descent, round_with_feedback, solve
 from kqat.layers import LayerCall, Mode, QuantizedLinear, Replay, Signal
-from kqat.tuning.kernel_edits import shift_by, store_matrix, stored_matrix
+from kqat.tuning.kernel_edits import can_shift, shift_by, store_matrix, stored_matrix
 from kqat.tuning.moments import MOST_INPUTS, KernelInputs, Moments, split_groups
 from kqat.tuning.progress import Progress
 from kqat.tuning.threads import serial_blas
 
 _MOST_EXAMPLES = 2**14
 _HELD_VALUES = 2**27  # of the largest tensor, for all the examples that are held at once
+_MOST_TOKENS = 2**14  # each is an example for a Dense on a sequence
 _POSITIONS_AN_INPUT, _FEWEST_EXAMPLES = 16, 8  # enough for an estimate of a Gram matrix
 # Training gains most from weights that lie on their codes. Exactly there, though, they would
 # look pruned and clustered to a later `quantize_model`, so they keep this share of their distance.
@@ -55,7 +56,7 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
     kernel keeps its zeros, and of a clustered layer only the bias moves.
 
     Args:
-        q: A calibrated model, which is changed in place.
+        q: A calibrated model, which is changed in place. An error or an interrupt undoes that.
         data: Whatever `model.predict` takes: a few hundred examples. Of more than fit in memory
             together (0.5 GB for the model's largest tensor), a random sample is used.
         verbose: Show a progress bar. By default, only on a terminal.
@@ -76,15 +77,34 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
         )
     inputs = rounding_batch(sample, Probe(replay, sample))
     progress, total = Progress(q, verbose), len(replay.calls)
-    round_on_batch(replay, inputs, lambda walk: progress.bar(walk, total, "layer"))
+    before = q.get_weights()
+    try:
+        round_on_batch(replay, inputs, lambda walk: progress.bar(walk, total, "layer"))
+    except BaseException:
+        q.set_weights(before)
+        raise
 
 
 def rounding_batch(sample: Sample, probe: Probe) -> Batch:
     """One batch with as many of the sample's examples as rounding can hold in memory at once.
 
-    `probe` gives the size of the model's largest tensor. Only the most common shape is taken.
+    `probe` gives the sizes of the model's tensors. Only the most common shape is taken.
     """
-    return next(sample.batches(max(_HELD_VALUES // probe.largest_tensor, 1)))
+    replay = probe.replay
+    before_last = replay.calls[: replay.calls.index(last_kernel(replay))]
+    largest = max(
+        probe.sizes[key] for key in (*replay.inputs, *(x.outputs[0] for x in before_last))
+    )
+    count = int(_HELD_VALUES // largest)
+    for call in (x for x in replay.calls if x.site.op == "Linear" and _is_on_tokens(x.layer)):
+        tokens = probe.sizes[call.outputs[0]] / call.layer.kernel_shape[-1]
+        count = min(count, max(int(_MOST_TOKENS // tokens), _FEWEST_EXAMPLES))
+    return next(sample.batches(max(count, 1)))
+
+
+def last_kernel(replay: Replay) -> LayerCall:
+    """The last call with a kernel, or else the last call. A walk for rounding can end there."""
+    return next((x for x in reversed(replay.calls) if x.site.op == "Linear"), replay.calls[-1])
 
 
 @serial_blas()
@@ -94,7 +114,7 @@ def round_on_batch(
     progress: Callable[[Iterable[Any]], Iterable[Any]],
     frozen_too: bool = False,
 ) -> None:
-    """Optimize a model's rounding in place. An error or an interrupt restores its weights.
+    """Optimize a model's rounding in place.
 
     Args:
         replay: A calibrated model.
@@ -102,21 +122,22 @@ def round_on_batch(
         progress: Wraps the walk through the layers, to show a bar.
         frozen_too: Also change the layers that are not trainable.
     """
-    q = replay.model
-    exact_walk = replay.walk(inputs, Mode.FLOAT)
-    calls = Counter(call.layer for call in replay.calls)
+    calls, last = Counter(call.layer for call in replay.calls), last_kernel(replay)
+    due = {x for x in replay.calls if calls[x.layer] == 1 and _can_refit(x.layer, frozen_too)}
+    # Only a fit to the unrounded outputs and the correction of a bias need a second, exact walk.
+    is_exact = any(can_shift(call.layer) or not _is_on_tokens(call.layer) for call in due)
+    exact_walk = replay.walk(inputs, Mode.FLOAT, until=last)
 
     def refit(call: LayerCall, signals: list[Signal]) -> None:
-        _, exact, _ = next(exact_walk)  # before this layer's weights change
-        if calls[call.layer] == 1 and _can_refit(call.layer, frozen_too):
-            _refit(call.layer, signals, exact[0].values)
+        exact = next(exact_walk)[1] if is_exact else None  # before this layer's weights change
+        if call in due:
+            _refit(call.layer, signals, exact and exact[0].values)
 
-    before = q.get_weights()
-    try:
-        deque(progress(replay.walk(inputs, Mode.DEPLOYED, refit)), maxlen=0)
-    except BaseException:
-        q.set_weights(before)
-        raise
+    deque(progress(replay.walk(inputs, Mode.DEPLOYED, refit, until=last)), maxlen=0)
+
+
+def _is_on_tokens(layer: QuantizedLinear) -> bool:
+    return layer.linear.kind == "dense" and len(layer.sites[0].shape) > 2
 
 
 def _can_refit(layer: Any, frozen_too: bool) -> bool:
@@ -157,10 +178,15 @@ def sampled_inputs(layer: QuantizedLinear, x: tf.Tensor) -> KernelInputs:
     return KernelInputs(layer, part, stands_for=len(x))
 
 
-def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor) -> None:
-    """Round one layer's kernel anew and correct its bias. `exact_input` is its unrounded input."""
+def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: Any) -> None:
+    """Round one layer's kernel anew and correct its bias.
+
+    `exact_input` is its unrounded input. It may be None for a Dense on tokens that has no bias.
+    """
     matrix, gain = layer.folded_matrix(signals)
-    inputs = KernelInputs(layer, signals[0].values, (exact_input, matrix))
+    inputs = KernelInputs(
+        layer, signals[0].values, None if exact_input is None else (exact_input, matrix)
+    )
     if inputs.positions < _FEWEST_EXAMPLES:  # a fit to so few would harm all other inputs
         return
     kernel = split_groups(matrix, inputs.groups)
@@ -172,6 +198,9 @@ def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: tf.Tensor
         parts: Iterable[tuple[Moments, np.ndarray]] = ((m, rounded[:, m.rows]) for m in inputs)
     else:
         parts = _move_kernel(layer, signals, kernel, gain, inputs)
+    if exact_input is None:
+        deque(parts, maxlen=0)
+        return
     # Bias correction: the bias takes up the mean error, this layer's and the earlier ones'.
     shift = sum(m.mean_error + m.mean @ (kernel[:, m.rows] - rounded) for m, rounded in parts)
     shift_by(layer, np.ravel(shift), gain)
@@ -192,9 +221,8 @@ def _move_kernel(
     groups = inputs.groups
     # First make up for what the earlier layers' rounding did to the inputs. Attention makes the
     # errors of one sequence's tokens alike, so there that fit would only learn the examples.
-    is_on_tokens = layer.linear.kind == "dense" and signals[0].values.shape.rank > 2
     wanted = kernel
-    if not is_on_tokens:
+    if not _is_on_tokens(layer):
         wanted = kernel + np.concatenate([solve(m.factors, m.cross) for m in inputs], 1)
 
     def assign(folded: np.ndarray) -> None:

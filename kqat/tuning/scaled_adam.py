@@ -50,6 +50,11 @@ class _Adam:
         self._optimizer.apply_gradients([(gradient, self.direction)])
 
     @property
+    def state(self) -> list[Any]:
+        """The variables that hold its moments and its count of steps."""
+        return list(self._optimizer.variables)
+
+    @property
     def gradient_size(self) -> tf.Tensor:
         """The mean size of the recent gradients' entries, without Adam's bias correction."""
         return tf.reduce_mean(tf.sqrt(self._optimizer.variables[-1]))  # the second moment
@@ -61,6 +66,7 @@ class _Plain:
     def __init__(self, variable: compat.Variable, rate: Any) -> None:
         self.variable, self._rate = variable, np.float32(rate)
         self._adam = _Adam(variable.shape)
+        self.state = self._adam.state
 
     def observe(self, gradient: tf.Tensor) -> None:
         self._adam.observe(gradient)
@@ -87,6 +93,7 @@ class _Kernel:
         has_gamma = layer.norm is not None and layer.norm.scale and self._axis == 0
         self.adam = _Adam(matrix.shape)
         self._gain_adam = None if has_gamma else _Adam(matrix.max(self._axis).shape)
+        self.state = self.adam.state + (self._gain_adam.state if self._gain_adam else [])
 
     def _on_grid(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The quantization steps, the weights in units of those, and their nearest codes."""
@@ -127,6 +134,7 @@ class ScaledAdam:
 
     Attributes:
         variables: The TensorFlow variables that it updates.
+        state: Its own variables, which a run must restore to resume.
     """
 
     def __init__(self, replay: Replay, error: float, steps: int) -> None:
@@ -138,6 +146,7 @@ class ScaledAdam:
                     rules.setdefault(id(rule.variable), rule)
         self._rules, self._steps = list(rules.values()), steps
         self.variables = [compat.as_tf_variable(rule.variable) for rule in self._rules]
+        self.state = [variable for rule in self._rules for variable in rule.state]
 
     def apply(self, gradients: Sequence[tf.Tensor | None], step: tf.Tensor) -> None:
         """Take training step number `step`, a float that counts from 1.

@@ -95,6 +95,20 @@ def test_huge_channels_are_smoothed_in_the_weights_where_they_can_be(has_other_r
     assert kqat.verify(q, path, unseen).ok
 
 
+def test_a_head_that_is_tied_to_its_table_is_smoothed_and_stays_tied(path):
+    ids, norm = keras.Input((4,), dtype="int32"), L.LayerNormalization()
+    table = L.ReversibleEmbedding(900, WIDTH, embeddings_initializer="he_normal")
+    model = keras.Model(ids, table(norm(table(ids)), reverse=True)[:, 0])
+    sizes = np.where(np.arange(WIDTH) < 2, 300, 1)
+    norm.gamma.assign(sizes)
+    table.embeddings.assign(table.embeddings / sizes)
+    x, unseen = np.random.default_rng(0).integers(0, 900, (2, 256, 4), "int32")
+    q, plain = kqat.auto_quantize(model, x, target="cpu"), kqat.quantize_model(model, dynamic=True)
+    assert decibels(model(unseen), plain(unseen)) < 25 < 36 < decibels(model(unseen), q(unseen))
+    kqat.export(q, path)
+    assert kqat.verify(q, path, unseen).ok and path.stat().st_size < 2 * 900 * WIDTH
+
+
 @accepts_loss
 def test_a_size_is_met_by_narrowing_the_kernel_that_matters_least(path):
     inputs = keras.Input((256,))

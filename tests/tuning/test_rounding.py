@@ -121,7 +121,7 @@ def test_a_kernel_with_many_inputs_is_rounded_in_parts(monkeypatch):
     model = chain(keras, keras.layers.Dense(16), shape=(90,))
     sizes, damp = [], moments.damp
     monkeypatch.setattr(moments, "MOST_INPUTS", 32)
-    monkeypatch.setattr(moments, "damp", lambda gram, n: [sizes.append(gram.shape), damp(gram, n)])
+    monkeypatch.setattr(moments, "damp", lambda x, *rest: [sizes.append(x.shape), damp(x, *rest)])
     q = kqat.quantize_model(model, calibration_data=x, bits=(4, 16))
     nearest = decibels(model(x), q(x))
     kqat.optimize_rounding(q, x)
@@ -133,7 +133,7 @@ def test_a_kernel_with_many_inputs_is_rounded_in_parts(monkeypatch):
 def test_only_a_sample_of_much_data_is_held(monkeypatch):
     x, held = images(200, (12,)), []
     q = kqat.quantize_model(chain(keras, keras.layers.Dense(20), shape=(12,)), calibration_data=x)
-    monkeypatch.setattr(rounding, "_HELD_VALUES", 20 * 50)
+    monkeypatch.setattr(rounding, "_HELD_VALUES", 12 * 50)  # the last result is never held
     monkeypatch.setattr(rounding, "round_on_batch", lambda _, inputs, __: held.extend(inputs))
     kqat.optimize_rounding(q, x)
     places = [np.flatnonzero((x == row).all(1))[0] for row in held[0]]

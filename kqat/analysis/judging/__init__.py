@@ -9,4 +9,5 @@ modules is a sum of squares.
 - `output_parts.py` splits a concatenated output into its parts, and tells which are probabilities.
 - `columns.py` keeps the sums for each column, and picks the columns to judge apart.
 - `class_scores.py` says what counts as signal for a classifier.
+- `next_tokens.py` judges a language model by its divergence.
 """

@@ -18,6 +18,7 @@ import numpy as np
 from kqat.analysis.judging.class_scores import MANY_CLASSES, Leaders, signal_of_probabilities
 from kqat.analysis.judging.columns import FEW_COLUMNS, ROUND_OFF, Sums, Tally, joined
 from kqat.analysis.judging.figures import LEAST_DECIBELS, LEAST_EQUAL, Aspect, Figures, in_decibels
+from kqat.analysis.judging.next_tokens import NextTokens
 from kqat.analysis.judging.output_parts import Layout, ValueKind
 from kqat.core import KqatError
 
@@ -216,11 +217,13 @@ class Answers:
         examples: How many examples it has seen.
         has_rare: Whether the data's rare examples were added to a random sample. The caller that
             adds them sets it.
+        next_tokens: The totals of a causal language model, whose output has no parts. Else None.
     """
 
     def __init__(self) -> None:
         self.examples, self.has_rare = 0, False
         self._parts: dict[tuple[int, str | None], _Part] = {}
+        self.next_tokens: NextTokens | None = None
 
     def add(
         self,
@@ -254,6 +257,10 @@ class Answers:
                     f"The float model gives NaN in output '{layout.name}'. Check that the data is "
                     "scaled as in training."
                 )
+            if layout.language:
+                self.next_tokens = self.next_tokens or NextTokens(layout.name, layout.language)
+                self.next_tokens.add(a, b, inputs)
+                continue
             if a.shape[:1] != (count,):  # it is one value for the whole batch
                 a, b = a[None], b[None]
             for name, where in self._places(layout, a).items():
@@ -306,12 +313,14 @@ class Answers:
     @property
     def all_figures(self) -> list[Figures]:
         """The figures of each output or part, and of every detail."""
+        if self.next_tokens:
+            return [self.next_tokens.figures]
         return [figures for part in self._parts.values() for figures, *_ in part.judged()]
 
     @property
     def figures(self) -> list[Figures]:
         """The figures to report: each part's, and its worst detail if only that fails."""
-        listed = []
+        listed = [self.next_tokens.figures] if self.next_tokens else []
         for part in self._parts.values():
             whole, *details = (figures for figures, *_ in part.judged())
             worst = min(details, key=lambda figures: figures.margin, default=whole)

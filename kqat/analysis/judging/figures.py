@@ -6,7 +6,7 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 # The least signal that passes, in decibels. The error is then a seventh of the variation.
 LEAST_DECIBELS = 17.0
@@ -26,6 +26,23 @@ class Aspect(Enum):
     DIFFERENCE = auto()  # from the input that the output follows
 
 
+class Perplexities(NamedTuple):
+    """A language model's figures on a text.
+
+    Attributes:
+        kl_divergence: The mean divergence of its distributions from the float model's, in nats.
+        perplexity: Its perplexity.
+        float_perplexity: The float model's.
+    """
+
+    kl_divergence: float
+    perplexity: float
+    float_perplexity: float
+
+    def __str__(self) -> str:
+        return "a KL divergence of {:.3g}, and a perplexity of {:.2f} against {:.2f}".format(*self)
+
+
 @dataclass(frozen=True)
 class Figures:
     """What is kept of one output, of one part of a concatenated output, or of a detail of either.
@@ -38,6 +55,7 @@ class Figures:
         aspect: Whether the figure is for the whole, or for which kind of detail.
         detail: Which columns or which difference it is for, in words. None for the whole.
         least: The decibels that pass, or for integers the share of equal values.
+        text: For a causal language model, its divergence and perplexity. Otherwise None.
     """
 
     output: str
@@ -47,6 +65,7 @@ class Figures:
     aspect: Aspect = Aspect.WHOLE
     detail: str | None = None
     least: float = LEAST_DECIBELS
+    text: Perplexities | None = None
 
     @property
     def margin(self) -> float:
@@ -80,7 +99,8 @@ class Figures:
     def __str__(self) -> str:
         if self.decibels is None:
             return f"{self.title} has {self.agreement:.1%} equal values ({self.least:.0%} passes)"
-        return f"{self.title} keeps {self.decibels:.1f} dB of signal ({self.least:.0f} passes)"
+        kept = f"{self.title} keeps {self.decibels:.1f} dB of signal ({self.least:.0f} passes)"
+        return f"{kept}, with {self.text}" if self.text else kept
 
     def to_dict(self) -> dict[str, Any]:
         """The figure as data that JSON can hold. Infinite decibels become None."""
@@ -92,6 +112,7 @@ class Figures:
             "ok": self.ok,
             "signal_db": decibels if decibels is not None and math.isfinite(decibels) else None,
             "agreement": self.agreement,
+            **(self.text._asdict() if self.text else {}),
         }
 
 

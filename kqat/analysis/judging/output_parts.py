@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kqat.analysis.language import Language, causal_language
 from kqat.core.data import feeding
 from kqat.core.numerics.grid import no_grid
 from kqat.ir import Placement, post_order
@@ -66,12 +67,14 @@ class Layout:
         has_classes: Whether the greatest value on the last axis is the model's answer.
         values: The sort of each part's values. The key None stands for the whole output. A part
             that mixes sorts has no entry.
+        language: How to read the output, if it is a causal language model's scores. Else None.
     """
 
     name: str
     parts: dict[str, np.ndarray]
     has_classes: bool = False
     values: dict[str | None, ValueKind] = field(default_factory=dict)
+    language: Language | None = None
 
 
 def trace_layout(name: str, output: Hashable, step_for: Callable[[Any], TensorOrigin]) -> Layout:
@@ -119,6 +122,8 @@ def trace_layout(name: str, output: Hashable, step_for: Callable[[Any], TensorOr
 
 def layouts(replay: Replay, shapes: dict[Key, tf.TensorSpec]) -> list[Layout]:
     """Describe each output of a quantized model. `shapes` has each tensor's spec for one batch."""
+    if language := causal_language(replay):
+        return [Layout(feeding.model_ports(replay.model)[1][0].name, {}, language=language)]
 
     def step_for(key: Key) -> TensorOrigin:
         call, shape = replay.producers.get(key), tuple(shapes[key].shape)

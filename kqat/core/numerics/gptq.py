@@ -24,16 +24,21 @@ _DAMPING = 0.01
 RoundRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def damp(gram: np.ndarray, examples: int) -> None:
+def damp(gram: np.ndarray, examples: int, has_outliers: bool = False) -> None:
     """Add to the Gram matrix's diagonal in place, so that it can be factorized safely.
 
     Args:
         gram: The Gram matrix.
         examples: How many input vectors it rests on. The fewer for its size, the more is added.
+        has_outliers: Whether a few inputs may be huge, as they can be in float. The median input
+            then sets the floor, and not the mean.
     """
     energy = np.einsum("gii->gi", gram)  # a view
     share = _DAMPING + gram.shape[-1] / examples
-    energy += share * energy + _DAMPING * energy.mean(-1, keepdims=True) + 1e-20
+    typical = energy.mean(-1, keepdims=True)
+    if has_outliers:
+        typical = np.maximum(np.median(energy, -1, keepdims=True), _DAMPING**2 * typical)
+    energy += share * energy + _DAMPING * typical + 1e-20
 
 
 class Factors(NamedTuple):

@@ -9,6 +9,7 @@ To write a file:
 - `builder.py` adds tensors and operators to the file. Each back end has a subclass.
 - `loop_lowering.py` turns a recurrent layer into the LOOP operator of `loops.py`.
 - `streaming/` rewrites the result to take a frame at each call.
+- `decoding.py` checks that a model can get a cache of keys and values.
 
 To use a file:
 

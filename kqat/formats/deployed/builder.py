@@ -88,6 +88,7 @@ class Builder(ABC):
         self.names = Names()
         self.device = device
         self.layer = ""
+        self._contents: dict[bytes, bytes] = {}  # so that equal constants share their memory
         self._batch: Tensor | None = None  # the batch size, once this subgraph has computed it
 
     @contextmanager
@@ -163,7 +164,9 @@ class Builder(ABC):
     def constant(self, role: str, values: Any, dtype: str = "int32", **grid: Any) -> Tensor:
         """Make a constant of these values or codes. `grid` has any further fields of `Tensor`."""
         array = np.asarray(values)
-        return Tensor(self.name(role), array.shape, dtype, data=packed(array, dtype), **grid)
+        data = packed(array, dtype)
+        data = self._contents.setdefault(data, data)
+        return Tensor(self.name(role), array.shape, dtype, data=data, **grid)
 
     def codes_like(self, tensor: Tensor, role: str, codes: Any) -> Tensor:
         """Make a constant of these codes, with the type and the grid of `tensor`."""

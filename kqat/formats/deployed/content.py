@@ -6,9 +6,11 @@ into the same records to run, inspect or verify it.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from kqat.analysis.language import Language
 
 LOWERING_VERSION = 1
 """The version of the lowering: the rules by which kqat turns a quantized model into a file.
@@ -239,6 +241,35 @@ class Stream:
     batch: int = 0
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """What a language model's file says of itself, beside its signatures.
+
+    This record is stored in the file's metadata, so its field names cannot change.
+
+    Attributes:
+        context: The most tokens that a text may have.
+        length: How many positions the caches have. It is more for a model of a fixed length.
+        language: How the model took its text.
+        inputs: The name and the type of each of the model's inputs.
+        output: The name of its output.
+    """
+
+    context: int
+    length: int
+    language: Language
+    inputs: Sequence[Sequence[str]]
+    output: str
+
+
+class Signature(NamedTuple):
+    """A further way to call a file: the `name` of its subgraph, and of its ports in their order."""
+
+    name: str
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+
+
 @dataclass
 class File:
     """The content of one exported file.
@@ -254,6 +285,9 @@ class File:
         stream: How it takes a clip. None unless it is a streaming file.
         lowering_version: The `LOWERING_VERSION` of the kqat that wrote it. None if the file does
             not say, as with other producers and the earliest releases.
+        signature: The name by which a caller finds the first subgraph.
+        further_signatures: By the index of a subgraph that a caller can run too, its signature.
+        decoding: How it takes a text. None unless it is a language model's file with a cache.
     """
 
     subgraphs: list[Subgraph]
@@ -264,6 +298,9 @@ class File:
     least_release: str | None = None
     stream: Stream | None = None
     lowering_version: int | None = LOWERING_VERSION
+    signature: str = "serving_default"
+    further_signatures: dict[int, Signature] = field(default_factory=dict)
+    decoding: Decoding | None = None
 
     @property
     def main(self) -> Subgraph:

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from kqat.analysis.language import tests_for_padding
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.numerics.grid import NO_CLAMP, Grid
 from kqat.core.targets import Target
 from kqat.formats.deployed.builder import PROBE_SIZES, Builder, with_shapes
 from kqat.formats.deployed.checks import check_call
-from kqat.formats.deployed.content import File, Subgraph, Tensor
+from kqat.formats.deployed.content import Decoding, File, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.deployed.loop_lowering import Cell, LowerCall, find_cells, lower_loop
 from kqat.formats.deployed.loops import LOOP, Loop
@@ -47,12 +48,14 @@ class ExportSpec(NamedTuple):
         io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs. With "int8",
             a port has its grid's own type, which is int16 for 16 bits.
         streaming: Whether the file takes a frame at each call, and takes and gives its states.
+        decoding: For a causal language model that gets a cache, how its file takes a text.
     """
 
     shapes: Sequence[Sequence[Any]]
     batch_size: int | None = 1
     io_dtype: str = "int8"
     streaming: bool = False
+    decoding: Decoding | None = None
 
 
 class KeptRow(NamedTuple):
@@ -74,6 +77,8 @@ class Lowered:
         origins: For the result of a reshape, which may have been dropped, a tensor with its values.
         loops: For each recurrent layer: its calls, its loop, and the tensors of one step.
         streamed: In a streaming file, the part of each clip's tensor that one call computes.
+        decoded: In a language model's file, for each signature, the part of each tensor of a whole
+            text that one call computes.
         kept_rows: By name, the tensors of which the file computes only one position.
     """
 
@@ -82,6 +87,7 @@ class Lowered:
     origins: dict[Tensor, Tensor] = field(default_factory=dict)
     loops: list[tuple[Cell, Loop, dict[Key, Tensor]]] = field(default_factory=list)
     streamed: dict[Tensor, Streamed] = field(default_factory=dict)
+    decoded: dict[str, dict[Tensor, Any]] = field(default_factory=dict)
     kept_rows: dict[str, KeptRow] = field(default_factory=dict)
 
     def graphs(self) -> list[Subgraph]:
@@ -117,7 +123,8 @@ def lower_model(
             shapes.
     """
     lowered = Lowered(builder.file)
-    sized = [tuple(size or _SAMPLE_CLIP for size in shape) for shape in form.shapes]
+    length = form.decoding.length if form.decoding else _SAMPLE_CLIP
+    sized = [tuple(size or length for size in shape) for shape in form.shapes]
     _lower_calls(replay, builder, lowered, form._replace(shapes=sized), lower_call)
     if form.streaming:
         lowered.tidy()
@@ -134,7 +141,7 @@ def _lower_calls(
     replay: Replay, builder: Builder, lowered: Lowered, form: ExportSpec, lower_call: LowerCall
 ) -> None:
     """Add the inputs, the operators of every call that an output needs, and the outputs."""
-    shapes, batch_size, io_dtype, _ = form
+    shapes, batch_size, io_dtype, _, decoding = form
     inputs, outputs = feeding.model_ports(replay.model)
     file, tensors = builder.file, lowered.tensors
     file.input_names = [builder.names.claim(port.name) for port in inputs]
@@ -151,7 +158,13 @@ def _lower_calls(
     waiting: dict[LayerCall, LayerView] = {}  # a loop is lowered once all its calls have run
     # The results of float layers, each with the form that it takes as an integer output.
     output_forms: dict[Tensor, Tensor] = {}
-    walks = [replay.walk(feeding.random_batch(inputs, shapes, n), Mode.DEPLOYED) for n in sizes]
+    batches = [feeding.random_batch(inputs, shapes, n) for n in sizes]
+    if decoding:
+        language = decoding.language
+        batches = [language.inputs_for(language.any_text(decoding.length), inputs)]
+        if language.mask is not None:
+            del tensors[replay.inputs[language.mask]]
+    walks = [replay.walk(batch, Mode.DEPLOYED) for batch in batches]
     try:
         for passes in zip(*walks, strict=True):
             calls, signals, results = zip(*passes, strict=True)
@@ -159,6 +172,8 @@ def _lower_calls(
             builder.layer = call.name
             operands = [tensors.get(key) for key in call.inputs]
             view = LayerView(builder, call, operands, signals, results)
+            if decoding and _is_same_for_any_text(view, tensors[replay.inputs[language.tokens]]):
+                continue  # its readers take its result for a constant
             if call in needed:
                 check_call(view, has_free_batch=batch_size is None and call not in cells)
             if (cell := cells.get(call)) is not None:
@@ -174,6 +189,12 @@ def _lower_calls(
             elif call in needed and (call.site.op != "Passthrough" or view.computed(0)):
                 tensors.update(zip(call.outputs, lower_call(view), strict=True))
     except tf.errors.InvalidArgumentError as error:
+        if decoding:
+            failed = replay.calls[replay.calls.index(call) + 1]
+            raise KqatError(
+                f"Layer '{failed.origin}' does not run on {decoding.length} tokens: "
+                f"{compat.reason_of(error)} Give a context within the model's positions."
+            ) from error
         raise KqatError(
             f"The model does not run on inputs of shape {[(sizes[-1], *s) for s in shapes]} after "
             f"layer '{builder.layer}': {compat.reason_of(error)} Give another input_shape or "
@@ -187,6 +208,14 @@ def _lower_calls(
             _check_has_range(inner in output_forms, builder)
             inner = builder.converted(inner, builder.like(output_forms[inner], "rounded"))
         file.main.outputs.append(_lower_output(builder, inner, name, io_dtype))
+
+
+def _is_same_for_any_text(view: LayerView, tokens: Tensor) -> bool:
+    """Whether a language model's call gives one result for all texts that have no padding."""
+    operands = [view.computed(index) for index in range(view.count)]
+    is_test = tokens in operands and tests_for_padding(view.call)
+    is_plain = view.call.site.format is None and view.call.loop is None
+    return is_plain and (is_test or not any(operands))
 
 
 def _rounds_input(view: LayerView) -> bool:

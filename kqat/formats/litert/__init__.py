@@ -6,6 +6,7 @@ kqat writes the flatbuffer itself. `kqat/export_tflite.py` drives these stages:
 - `lowering.py` turns each layer into LiteRT's operators, with the functions in `lowerings/`.
 - `operators.py` has a row for each of LiteRT's operators, and `versions.py` their versions.
 - `targets.py` says what each device runs, and which workarounds it needs.
+- `decoding/` gives a language model's file its cache.
 - `smoke_tests.py` runs the file once before the user gets it.
 - `firmware/` turns a file into C source.
 
@@ -15,6 +16,6 @@ These modules work on any file, whoever wrote it:
 - `footprint.py`, `arena.py` and `releases.py` work out a file's bytes, work, memory and oldest
   runtime.
 - `running/` runs a file.
-- `inspection.py`, `verification.py` and `output_layouts.py` serve `kqat.inspect`, `kqat.verify` and
-  `kqat.compare`.
+- `inspection.py`, `verification.py`, `signature_probes.py` and `output_layouts.py` serve
+  `kqat.inspect`, `kqat.verify` and `kqat.compare`.
 """

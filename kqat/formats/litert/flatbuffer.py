@@ -16,8 +16,17 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+from kqat.analysis.language import Language
 from kqat.core import KqatError, PathLike, expanded
-from kqat.formats.deployed.content import File, Operator, Stream, Subgraph, Tensor
+from kqat.formats.deployed.content import (
+    Decoding,
+    File,
+    Operator,
+    Signature,
+    Stream,
+    Subgraph,
+    Tensor,
+)
 from kqat.formats.litert.compression import without_decoders
 
 # The options by which an operator such as WHILE or IF names a subgraph.
@@ -28,7 +37,7 @@ _ALIGNMENT = 16
 # too, and pads it to 16 bytes.
 _METADATA = {"least_release": "min_runtime_version", "target": "kqat_target"}
 _METADATA_BYTES = 16
-_STREAM = "kqat_stream"  # a `Stream` as JSON
+_STREAM, _DECODING = "kqat_stream", "kqat_decoding"  # a `Stream` and a `Decoding`, as JSON
 # The schema's older field for an operator's code has one byte. Greater codes put this value there.
 _CODE_OVERFLOW = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
 
@@ -58,7 +67,7 @@ class _AlignedBuffer(schema.BufferT):
 
 
 class _SharingBuilder(flatbuffers.Builder):
-    """A builder that writes equal shapes, and equal lists of zero points, only once.
+    """A builder that writes equal shapes, and equal lists of scales or zero points, only once.
 
     The format lets several tables point to one vector.
     """
@@ -68,8 +77,9 @@ class _SharingBuilder(flatbuffers.Builder):
         self._written: dict[tuple[str, bytes], int] = {}
 
     def CreateNumpyVector(self, x: np.ndarray) -> int:
-        # A lone zero point is not shared, so that the file's size does not depend on the ranges.
-        if x.dtype != np.int32 and not (x.dtype == np.int64 and x.size > 1):
+        # A lone scale or zero point is not shared, so that the file's size does not depend on the
+        # ranges.
+        if x.dtype != np.int32 and not (x.dtype in (np.int64, np.float32) and x.size > 1):
             return super().CreateNumpyVector(x)
         key = (x.dtype.name, x.tobytes())
         if key not in self._written:
@@ -85,7 +95,7 @@ def encode(file: File) -> bytes:
             pass the result of `with_decoders` to pack those that have `decoded_bits`.
 
     Returns:
-        The bytes of a `.tflite` file, with one signature that is named "serving_default".
+        The bytes of a `.tflite` file.
     """
     buffers: dict[tuple[bytes, bytes], int] = {(b"", b""): 0}
     codes: dict[tuple[str, int, Any], int] = {}
@@ -95,7 +105,8 @@ def encode(file: File) -> bytes:
     model.subgraphs[0].name = "main"
     model.metadata = []
     texts = {name: getattr(file, field) for field, name in _METADATA.items()}
-    texts[_STREAM] = file.stream and json.dumps(dataclasses.asdict(file.stream))
+    for name, record in ((_STREAM, file.stream), (_DECODING, file.decoding)):
+        texts[name] = record and json.dumps(dataclasses.asdict(record))
     for name, text in texts.items():
         if text:
             key = (text.encode().ljust(_METADATA_BYTES, b"\0"), b"")
@@ -104,15 +115,21 @@ def encode(file: File) -> bytes:
         _AlignedBuffer(np.frombuffer(data, np.uint8) if data else None) for data, _ in buffers
     ]
     model.operatorCodes = [_operator_code(*key) for key in codes]
-    main = model.subgraphs[0]
-    inputs, outputs = (
-        [schema.TensorMapT(name, index) for name, index in zip(names, indices, strict=False)]
-        for names, indices in ((file.input_names, main.inputs), (file.output_names, main.outputs))
-    )
-    model.signatureDefs = [schema.SignatureDefT(inputs, outputs, "serving_default", 0)]
+    signatures = {0: Signature(file.signature, file.input_names, file.output_names)}
+    signatures |= file.further_signatures
+    model.signatureDefs = [_encode_signature(x, index, model) for index, x in signatures.items()]
     builder = _SharingBuilder(sum(len(data) for data, _ in buffers) + 2**16)
     builder.Finish(model.Pack(builder), file_identifier=_IDENTIFIER)
     return bytes(builder.Output())
+
+
+def _encode_signature(signature: Signature, index: int, model: Any) -> Any:
+    graph = model.subgraphs[index]
+    inputs, outputs = (
+        [schema.TensorMapT(name, place) for name, place in zip(names, places, strict=False)]
+        for names, places in zip(signature[1:], (graph.inputs, graph.outputs), strict=True)
+    )
+    return schema.SignatureDefT(inputs, outputs, signature.name, index)
 
 
 def _operator_code(kind: str, version: int, custom: str | None) -> Any:
@@ -242,10 +259,22 @@ def decode(content: bytes) -> File:
             setattr(file, field, data.tobytes().rstrip(b"\0").decode(errors="replace"))
     if (data := stored.get(_STREAM.encode())) is not None:
         file.stream = Stream(**json.loads(data.tobytes()))
-    signatures = (each for each in model.signatureDefs or () if each.subgraphIndex == 0)
-    signature, main = next(signatures, schema.SignatureDefT()), model.subgraphs[0]
-    file.input_names = _port_names(signature.inputs, main.inputs, file.main.inputs)
-    file.output_names = _port_names(signature.outputs, main.outputs, file.main.outputs)
+    if (data := stored.get(_DECODING.encode())) is not None:
+        fields = json.loads(data.tobytes())
+        file.decoding = Decoding(**fields | {"language": Language(**fields["language"])})
+
+    def named(stored: Any) -> Signature:
+        source, graph = model.subgraphs[stored.subgraphIndex], file.subgraphs[stored.subgraphIndex]
+        inputs = _port_names(stored.inputs, source.inputs, graph.inputs)
+        outputs = _port_names(stored.outputs, source.outputs, graph.outputs)
+        return Signature((stored.signatureKey or b"").decode(errors="replace"), inputs, outputs)
+
+    signatures = {x.subgraphIndex: named(x) for x in model.signatureDefs or ()}
+    first = signatures.pop(0, None) or named(
+        schema.SignatureDefT(signatureKey=file.signature.encode())
+    )
+    file.signature, file.input_names, file.output_names = first
+    file.further_signatures = signatures
     return file
 
 

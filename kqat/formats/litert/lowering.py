@@ -12,6 +12,7 @@ from kqat.core.targets import Target
 from kqat.formats.deployed import layer_view
 from kqat.formats.deployed.content import Tensor
 from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
+from kqat.formats.litert.decoding.signatures import add_signatures
 from kqat.formats.litert.lowerings import floats, kernels, loops, shortcuts, time_rules, workarounds
 from kqat.formats.litert.lowerings.builder import Builder, FloatLayerTest
 from kqat.formats.litert.lowerings.float_layers import lower_float_layer
@@ -56,12 +57,16 @@ def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, li
 
     _check_activations(replay.deployed_calls(), builder)
     lowered = lower_model(replay, form, builder, lower_call, time_rules.TIME_RULES)
-    if lowered.loops:
+    if lowered.loops and not form.decoding:
         lowered.tidy()
         loops.lower_loops(builder, rules.has("WHILE"))
     if target.has_dynamic and not form.streaming:
         shortcuts.share_results(builder.file.main)
+        shortcuts.share_grouped_heads(builder)
         lowered.kept_rows = shortcuts.compute_only_read_rows(builder)
+    if form.decoding:
+        lowered.tidy()
+        lowered.decoded = add_signatures(builder, replay, form.decoding)
     workarounds.apply_workarounds(builder, rules.rewrites)
     lowered.tidy()
     file = lowered.file

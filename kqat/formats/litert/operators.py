@@ -226,12 +226,13 @@ _ROWS = [
     # In dynamic layers. `lowerings/floats.py` writes them.
     Builtin("EMBEDDING_LOOKUP", MICRO, Versions(4, 4, other=4)),
     Builtin("RSQRT", ALL, _FIRST),
+    Builtin("DYNAMIC_UPDATE_SLICE", MICRO, _FIRST),  # `decoding/` writes it
     Builtin("SQUARE", MICRO, _FIRST),
 
     *_only_in_float("EXPAND_DIMS PACK RELU6 SPLIT SQUARED_DIFFERENCE SQUEEZE", ALL),
     *_only_in_float("ABS EXP LOG NEG SPLIT_V UNPACK", ARM),
     *_only_in_float("ADD_N BATCH_TO_SPACE_ND BROADCAST_ARGS CEIL COS CUMSUM DIV "
-                    "DYNAMIC_UPDATE_SLICE FILL FLOOR FLOOR_DIV FLOOR_MOD GATHER_ND IF ROUND SIN "
+                    "FILL FLOOR FLOOR_DIV FLOOR_MOD GATHER_ND IF ROUND SIN "
                     "SPACE_TO_BATCH_ND SQRT ZEROS_LIKE", MICRO),
 ]
 # fmt: on

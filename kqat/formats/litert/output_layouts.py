@@ -19,6 +19,8 @@ _GIVES = {**dict.fromkeys(_COPIES), "LOGISTIC": ValueKind.SIGMOID, "SOFTMAX": Va
 
 def file_layouts(file: File) -> list[Layout]:
     """Describe the parts of each output of a file, in order. The file need not be from kqat."""
+    if file.decoding:
+        return [Layout(file.decoding.output, {}, language=file.decoding.language)]
     producers = {y: operator for operator in file.main.operators for y in operator.outputs}
 
     def step_for(y: Tensor) -> TensorOrigin:

@@ -6,8 +6,10 @@ outputs are the inner tensors, so that each layer's results can be checked.
 """
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +22,10 @@ from kqat.formats.litert import flatbuffer, footprint
 from kqat.formats.litert.lowering import lower
 from kqat.formats.litert.lowerings.fused_lstm import FUSED_LSTM
 from kqat.formats.litert.operators import layer_tolerance
+from kqat.formats.litert.running.interpreter import text_runner
 from kqat.formats.litert.running.kernel_sets import chosen_kernels, runs_on
+from kqat.formats.litert.running.text import as_whole_model
+from kqat.formats.litert.signature_probes import SignatureProbes
 from kqat.formats.litert.targets import RUNTIME_RULES
 from kqat.formats.verification.probing import Probes, Ticks, prepend_inputs
 from kqat.formats.verification.verifier import FileUnderTest, FreshExport
@@ -44,6 +49,12 @@ def subject(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest:
     names = chosen_kernels(kernels, file)
     target = TARGETS[file.target if file.target in RUNTIME_RULES else LITERT]
 
+    def probes(lowered: Lowered) -> dict[str, Any]:
+        if not lowered.decoded:
+            return {name: _Probes(file, lowered, name, path) for name in names}
+        pairs = itertools.product(names, lowered.decoded)
+        return {f"{x}, {call}": SignatureProbes(file, lowered, call, x) for x, call in pairs}
+
     def expected(replay: Replay, form: ExportSpec) -> FreshExport:
         lowered, _ = lower(replay, form, target)
         by_layer: dict[str, list[Operator]] = defaultdict(list)
@@ -51,13 +62,18 @@ def subject(path: PathLike, kernels: Sequence[str] | None) -> FileUnderTest:
             by_layer[operator.layer].append(operator)
         return FreshExport(
             lowered,
-            {name: _Probes(file, lowered, name, path) for name in names},
+            probes(lowered),
             {layer: [op.kind for op in operators] for layer, operators in by_layer.items()},
             *_differences(lowered.file, file),
             tolerances={x.name: layer_tolerance(x.site.op, by_layer[x.name]) for x in replay.calls},
             fused={op.layer for op in lowered.file.main.operators if op.kind == FUSED_LSTM},
         )
 
+    if file.decoding:
+        whole = as_whole_model(file)
+        return FileUnderTest(
+            path, whole, lambda: text_runner(path, file, content, names[0]).runs, expected
+        )
     return FileUnderTest(path, file, lambda: runs_on(names[0], path, file, content), expected)
 
 

@@ -31,7 +31,7 @@ from kqat.formats.deployed.running import outputs_by_run, ports_of
 from kqat.formats.deployed.streaming.clips import Runs, io_tensors, padded_groups
 from kqat.formats.verification import dynamic
 from kqat.formats.verification.findings import LayerFindings
-from kqat.formats.verification.probing import Probes, Seen
+from kqat.formats.verification.probing import Seen
 from kqat.formats.verification.report import Report
 from kqat.ir import MASKED_LOGIT, Placement
 from kqat.layers import Key, LayerCall, Mode, QuantizedLinear, Replay, Signal
@@ -61,7 +61,7 @@ class FreshExport:
     """
 
     lowered: Lowered
-    probes: dict[str, Probes]
+    probes: dict[str, Callable[[Sequence[np.ndarray]], Seen]]
     operators: dict[str, list[str]]
     mismatches: dict[str, list[str]]
     file_problems: list[str]
@@ -145,7 +145,7 @@ class _Verifier:
         """Export the model as the file was, for these input shapes, and note its tensors."""
         file, size = self.file, self.file.main.inputs[0].open_shape[0]
         batch_size = None if size == FREE else size
-        form = ExportSpec(shapes, batch_size, io_dtype_of(file), bool(file.stream))
+        form = ExportSpec(shapes, batch_size, io_dtype_of(file), bool(file.stream), file.decoding)
         expected = self._subject.expected(self.replay, form)
         lowered, self.probes, self._shapes = expected.lowered, expected.probes, shapes
         differs = expected.file_problems or any(expected.mismatches.values())
@@ -233,6 +233,11 @@ class _Verifier:
         count, size = len(batch[0]), self.file.main.inputs[0].shape[0]
         rows = padded_groups(count, size).ravel()
         batch = [array[rows] for array in batch]
+        given = batch
+        if decoding := self.file.decoding:
+            # The layers are checked with tokens in place of the padding, which the file lacks.
+            language, is_text = decoding.language, decoding.language.is_text(batch)
+            batch = language.inputs_for(np.where(is_text, batch[language.tokens], 1), self.ports)
         codes = list(map(Tensor.codes, self.file.main.inputs, batch))
         shapes = [array.shape[1:] for array in batch]
         if self.file.stream and shapes != self._shapes:  # it takes clips of any length
@@ -254,6 +259,8 @@ class _Verifier:
                 _measure_noise(self.findings[call], call, signals, results[0], exact[0])
                 for name, values in seen.items():
                     self._measure_distance(call, signals, results[0], name, values)
+            for values in seen.values() if not self.file.stream else ():
+                self._fill_in(call, signals, values)
         ours = [outputs[key] for key in self.replay.outputs]
         found = self._measure_outputs(ours, codes, count)
         exact_outputs = [unrounded[key] for key in self.replay.outputs]
@@ -262,7 +269,7 @@ class _Verifier:
         def unpadded(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
             return [y[:count] if y.shape[:1] == rows.shape else y for y in arrays]
 
-        self._answers.add(self._data.layouts, unpadded(batch), unpadded(expected), unpadded(found))
+        self._answers.add(self._data.layouts, unpadded(given), unpadded(expected), unpadded(found))
 
     def finish(self) -> Report:
         """Judge how well the file keeps the answers, and return the complete report."""
@@ -335,6 +342,22 @@ class _Verifier:
             if row := self._kept_rows.get(output.name):
                 distances = np.repeat(distances.take([row.index], row.axis), row.size, row.axis)
             findings.count(kernels, distances)
+
+    def _fill_in(self, call: LayerCall, signals: Sequence[Signal], seen: Seen) -> None:
+        """Compute a result that the file does not show from the file's values of the inputs.
+
+        Its readers are then checked against that, and not against values that have drifted apart.
+        """
+        output, sources = self.tensors.get(call.outputs[0]), map(self.tensors.get, call.inputs)
+        if output is None or output.name in seen or call.loop or not call.site.is_float:
+            return
+        theirs = list(signals)
+        for index, (x, (values, _)) in enumerate(zip(sources, signals, strict=True)):
+            parts = seen.get(x.name, ()) if x else ()
+            if x and sum(map(np.size, parts)) == np.prod(values.shape):
+                reals = x.real(np.concatenate(list(map(np.ravel, parts)))).reshape(values.shape)
+                theirs[index] = signals[index]._replace(values=tf.cast(reals, values.dtype))
+        seen[output.name] = [call.run(theirs, Mode.DEPLOYED)[0].values.numpy()]
 
     def _measure_outputs(
         self, ours: list[np.ndarray], codes: list[np.ndarray], count: int

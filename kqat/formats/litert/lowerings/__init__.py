@@ -14,6 +14,7 @@ These then rewrite the whole file, in this order:
 
 - `time_rules.py` tells the streaming pass how each operator treats the time axis.
 - `loops.py` and `fused_lstm.py` write the recurrent layers.
-- `shortcuts.py` saves work in a file for a CPU.
+- `shortcuts.py` saves work in a file for a CPU. `places.py` follows an axis through the graph for
+  it.
 - `workarounds.py` and `ranks.py` replace operators that a runtime refuses or gets wrong.
 """

@@ -15,6 +15,7 @@ from kqat.formats.litert.lowerings import dynamic, general
 from kqat.formats.litert.lowerings.builder import NO_GRID, Builder
 from kqat.formats.litert.lowerings.float_layers import lower_float_layer
 from kqat.formats.litert.lowerings.layer_view import LayerView
+from kqat.formats.litert.lowerings.places import squeezed_constant
 from kqat.ir import MASKED_LOGIT
 
 _GREATEST = float(np.finfo(np.float32).max)
@@ -69,10 +70,13 @@ def _by_flag(view: LayerView, index: int, if_true: float, if_false: float) -> Te
     They seldom depend on a real value, so this runs before XNNPACK's partition and not within it.
     """
     b, flags = view.builder, view.computed(index)
+    may_broadcast = view.tensor(1 - index).shape == view.output.shape
     if flags is None:
-        chosen = StaticValue([np.where(x, if_true, if_false) for x in view.fixed(index).samples])
+        samples = view.fixed(index).samples
+        samples = list(map(squeezed_constant, samples)) if may_broadcast else samples
+        chosen = StaticValue([np.where(x, if_true, if_false) for x in samples])
         return b.repeated(b.constant("mask", chosen.value, "float32"), chosen)
-    flags = _narrowed(b, flags) if view.tensor(1 - index).shape == view.output.shape else flags
+    flags = _narrowed(b, flags) if may_broadcast else flags
     first, second = (b.constant("choice", [value], "float32") for value in (if_true, if_false))
     return b.select(flags, first, second, b.like(flags, "mask", dtype="float32"))
 
@@ -83,12 +87,9 @@ def _narrowed(b: Builder, flags: Tensor) -> Tensor:
     if op is None or op.kind != "LOGICAL_AND" or sum(x.data is None for x in op.tensors) != 2:
         return flags
     fixed, computed = sorted(op.tensors[:2], key=lambda x: x.data is None)
-    values = fixed.array()
+    values = squeezed_constant(fixed.array())
     if values.all():
         return _narrowed(b, computed)
-    for axis in range(values.ndim):
-        first = values.take([0], axis)
-        values = first if np.all(values == first) else values
     shape = np.broadcast_shapes(values.shape, computed.shape)
     result = b.resized(flags, "flags", dict(enumerate(shape)))
     return (

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from kqat.formats.deployed.content import Operator, Subgraph, Tensor, packed
+from kqat.formats.deployed.content import FREE, Operator, Subgraph, Tensor, packed
 from kqat.formats.deployed.loops import slice_frames
 from kqat.formats.deployed.lowering import KeptRow
 from kqat.formats.litert.lowerings.builder import Builder
+from kqat.formats.litert.lowerings.places import Place, moved
 
 _ELEMENTWISE = (
     *("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "RSQRT", "SQUARE"),
@@ -38,6 +39,55 @@ def share_results(graph: Subgraph) -> None:
         options = repr(vars(op.options)) if op.options is not None else ""
         key = (op.kind, options, y.dtype, y.open_shape, *map(identity, op.inputs))
         same[y] = first.setdefault(key, y)
+
+
+def share_grouped_heads(b: Builder) -> None:
+    """Multiply each group of query heads by its one head of keys or values, and not by copies.
+
+    That is grouped-query attention (Ainslie et al., 2023, arXiv:2305.13245), as a model writes it:
+    with each head of keys repeated. The rows of a group's queries become one matrix instead.
+    """
+    graph = b.file.main
+    producers = {y: op for op in graph.operators for y in op.outputs}
+    operators, graph.operators = graph.operators, []
+    for op in operators:
+        b.layer, x, y = op.layer, op.tensors[0], op.outputs[0]
+        is_product = op.kind == "BATCH_MATMUL" and not (op.options.adjX or op.in_float_layer)
+        is_plain = is_product and y.is_float and not y.signature and x.shape[:-2] == y.shape[:-2]
+        if not is_plain or (unique := _without_copies(b, op.tensors[1], producers)) is None:
+            graph.operators.append(op)
+            continue
+        groups = (*x.shape[:-3], unique.shape[-3])
+        rows = b.reshaped(x, (*groups, FREE, x.shape[-1]))
+        grouped = b.like(y, "grouped", open_shape=(*groups, FREE, y.shape[-1]))
+        b.reshape(b.add_like(op, [rows, unique], grouped), y)
+
+
+def _without_copies(b: Builder, heads: Tensor, producers: dict[Tensor, Operator]) -> Tensor | None:
+    """Compute `heads` with each head once, if axis -3 holds runs of copies. Else return None."""
+    steps, x = list[Operator](), heads
+    while (op := producers.get(x)) and op.kind in ("RESHAPE", "TRANSPOSE"):
+        steps, x = [op, *steps], op.tensors[0]
+    if op is None or op.kind not in ("TILE", "BROADCAST_TO"):
+        return None
+    source = op.tensors[0]
+    grown = [i for i, sizes in enumerate(zip(source.shape, x.shape, strict=False)) if np.ptp(sizes)]
+    if len(source.shape) != len(x.shape) or [source.shape[axis] for axis in grown] != [1]:
+        return None
+    copies, places = x.shape[grown[0]], [Place(grown[0])]
+    for step in steps:
+        if (place := moved(step, places[-1], copies)) is None:
+            return None
+        places.append(place)
+    if places[-1] != Place(len(heads.shape) - 3):
+        return None
+    for step, (axis, _) in zip(steps, places[1:], strict=True):
+        y = b.resized(step.outputs[0], "unique", {axis: step.outputs[0].shape[axis] // copies})
+        is_reshape = step.kind == "RESHAPE"
+        source = (
+            b.reshape(source, y) if is_reshape else b.add_like(step, [source, step.inputs[1]], y)
+        )
+    return source
 
 
 def compute_only_read_rows(b: Builder) -> dict[str, KeptRow]:

@@ -16,13 +16,13 @@ from kqat.formats.deployed.content import Operator, for_kinds
 from kqat.formats.deployed.streaming import receptive_fields as fields
 from kqat.formats.deployed.streaming.timing import ReceptiveField, TimeRules, Unstreamable
 
-_ELEMENTWISE = (
+ELEMENTWISE = (
     "ADD SUB MUL MAXIMUM MINIMUM PRELU SELECT SELECT_V2 RELU LEAKY_RELU HARD_SWISH ELU GELU "
     "LOGISTIC TANH QUANTIZE DEQUANTIZE CAST EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL "
     "LOGICAL_AND LOGICAL_OR LOGICAL_NOT ABS ADD_N CEIL COS DIV EXP FLOOR LOG NEG POW RELU6 ROUND "
     "RSQRT SIN SQRT SQUARE SQUARED_DIFFERENCE"
 )
-_REDUCTIONS = "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_ALL REDUCE_ANY ARG_MAX ARG_MIN"
+REDUCTIONS = "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_ALL REDUCE_ANY ARG_MAX ARG_MIN"
 _RESHAPES = "RESHAPE SQUEEZE EXPAND_DIMS"
 _FILLS = {"PAD": "zero", "PADV2": "value", "MIRROR_PAD": "mirror"}
 
@@ -68,9 +68,9 @@ def _pad(op: Operator, read: fields.Timings) -> ReceptiveField:
 
 
 _RECEPTIVE_FIELDS = {
-    **for_kinds(_ELEMENTWISE, fields.elementwise),
+    **for_kinds(ELEMENTWISE, fields.elementwise),
     **for_kinds("QUANTIZE DEQUANTIZE", partial(fields.elementwise, keeps_zeros=True)),
-    **for_kinds(_REDUCTIONS, lambda op, read: fields.reduction(op, read, _parameter(op).ravel())),
+    **for_kinds(REDUCTIONS, lambda op, read: fields.reduction(op, read, _parameter(op).ravel())),
     **for_kinds(_RESHAPES, fields.reshape),
     **dict.fromkeys(_FILLS, _pad),
     **for_kinds("SLICE STRIDED_SLICE", _slice),
@@ -100,7 +100,7 @@ def _on_frames(op: Operator, axis: int) -> Operator | None:
     only_moves_ends = (is_forward or op.kind in ("PAD", "SLICE")) and x.shape == y.shape
     if op.kind in _RESHAPES.split() or only_moves_ends:  # the stream's timing does that
         return None
-    if op.kind in (*_ELEMENTWISE.split(), "CONCATENATION"):
+    if op.kind in (*ELEMENTWISE.split(), "CONCATENATION"):
         return fields.with_frame_constants(op, axis)
 
     def with_entry(position: int, index: int, value: int) -> Operator:

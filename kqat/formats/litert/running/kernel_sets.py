@@ -19,10 +19,11 @@ from kqat.formats.litert.running.isolation import JobFailed, has_micro, micro_jo
 def chosen_kernels(kernels: Sequence[str] | None, file: File) -> list[str]:
     """Check the names of the sets of kernels that the user asked for, and return them as a list.
 
-    None stands for LiteRT's two, or XNNPACK alone for blocks, which the reference kernels lack.
+    None stands for LiteRT's two, or XNNPACK alone for blocks, which the reference kernels lack,
+    and for a language model, on which they take minutes.
     It also includes TFLite Micro, if that is installed and the file was written for it.
     """
-    if kernels is None and file.has_blocks:
+    if kernels is None and (file.has_blocks or file.decoding):
         return ["xnnpack"]
     if kernels is None:
         is_for_micro = file.target in (MICRO, MICRO_COMPRESSED)
