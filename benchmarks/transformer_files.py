@@ -92,7 +92,7 @@ class Writers:
             training = tokenized(self.folder / "train.tsv")[0]
             found["kqat, cpu, max_bytes.tflite"] = functools.partial(small, self.examples)
             found["kqat, cpu, max_bytes, steps.tflite"] = functools.partial(
-                small, training, steps=300
+                small, training, steps=200
             )
         if self.name == "distilbert":
             found["kqat, blocks.tflite"] = functools.partial(self.fitted, steps=0)
@@ -100,7 +100,8 @@ class Writers:
         return found
 
     def converter(self, path, optimizes=True, int8=False):
-        function = frozen_function(lambda x: self.model(x, training=False), [self.spec])
+        model = self.model  # which would get no weights if it were built during the trace
+        function = frozen_function(lambda x: model(x, training=False), [self.spec])
         converter = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
         converter.optimizations = [tf.lite.Optimize.DEFAULT] * optimizes
         if int8:
@@ -116,11 +117,20 @@ class Writers:
         path.write_bytes(tool.quantize().quantized_model)
 
     def float_onnx(self, path):
+        import onnx
         import tf2onnx
 
-        # From the .tflite file, as tf2onnx lacks an operator of Keras's GELU.
-        source = str(path.with_name("float.tflite"))
-        tf2onnx.convert.from_tflite(source, opset=17, output_path=str(path))
+        def as_gelu(_, node, *__):
+            node.type, node.domain = "Gelu", "com.microsoft"
+            node.attr.clear()
+
+        tf2onnx.convert.from_tflite(
+            str(path.with_name("float.tflite")),
+            opset=17,
+            custom_op_handlers={"TFL_GELU": (as_gelu, [])},  # which it lacks
+            extra_opset=[onnx.helper.make_opsetid("com.microsoft", 1)],
+            output_path=str(path),
+        )
 
     def dynamic_onnx(self, path):
         from onnxruntime import quantization
