@@ -137,11 +137,20 @@ class Probe:
 
     @cached_property
     def sizes(self) -> dict[Key, float]:
-        """For each tensor of the model, how many values it has for one example."""
+        """For each tensor of the model, how many values each further example adds to it.
+
+        That is 0 for one that depends on no input, such as a tied table.
+        """
         if not self._batch_size:
             example = next(self.sample.batches(1, stop=1))
             deque(self._noting_shapes(example, self.replay.walk(example, Mode.FLOAT)), maxlen=0)
-        return {k: x.shape.num_elements() / self._batch_size for k, x in self._shapes.items()}
+        varying = set(self.replay.inputs)
+        for call in self.replay.calls:
+            varying.update(call.outputs if varying.intersection(call.reads) else ())
+        return {
+            key: (key in varying) * spec.shape.num_elements() / self._batch_size
+            for key, spec in self._shapes.items()
+        }
 
     @cached_property
     def layouts(self) -> list[Layout]:

@@ -41,7 +41,7 @@ def to_float(q: compat.Model) -> compat.Model:
         layers, and of `kqat.layers.FloatOperator` where Keras has none.
     """
     replay = Replay(q)
-    inputs = compat.fresh_inputs(q)
+    inputs = compat.fresh_inputs(compat.graph_io(q).inputs)  # type: ignore[union-attr]
     builder = _FloatBuilder(q)
     tensors = dict(zip(replay.inputs, tf.nest.flatten(inputs), strict=True))
     for call in replay.calls:

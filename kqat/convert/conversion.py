@@ -163,10 +163,11 @@ def _build(
     model, (working, copies) = original.model, graph.copy()
     choices = {copies[node]: choice for node, choice in annotator.choices(graph).items()}
     placed = heads.unround_heads(placement.place_grids(working, choices))
-    inputs = tf.nest.flatten(original.inputs)
-    builder = ModelBuilder(placed, model, inputs, original.output_names(len(graph.outputs)))
+    # An input knows its readers, so a shared one would keep every discarded model in memory.
+    inputs, names = compat.fresh_inputs(original.inputs), original.output_names(len(graph.outputs))
+    builder = ModelBuilder(placed, model, tf.nest.flatten(inputs), names)
     outputs = tf.nest.pack_sequence_as(graph.nesting, builder.build_outputs())
-    q = compat.functional_like(model, original.inputs, outputs, CLASSES[compat.keras_of(model)])
+    q = compat.functional_like(model, inputs, outputs, CLASSES[compat.keras_of(model)])
     builder.weights.copy_paths(q)
     sites = {node: builder.sites[copy] for node, copy in copies.items() if copy in builder.sites}
     variables = builder.weights.copies

@@ -134,7 +134,7 @@ class Original:
         """Make symbolic inputs. A model with no graph takes their types from `first`, if given."""
         new = compat.keras_of(self.model).Input
         if self._graph_io is not None:
-            return compat.fresh_inputs(self.model)
+            return compat.fresh_inputs(self._graph_io.inputs)
         if input_shape is None and first is None:
             raise KqatError(
                 f"Model '{self.model.name}' does not state its inputs. Pass input_shape=(...) "
@@ -307,10 +307,10 @@ def _agree(expected: list[np.ndarray], actual: list[np.ndarray], tolerance: floa
         if a.shape != b.shape:
             return False
         if tf.as_dtype(b.dtype).is_floating:
-            a, b = a.astype(np.float64), b.astype(np.float64)
-            finite = np.isfinite(a) & (np.abs(a) < 1e8)
+            finite = np.abs(a) < 1e8  # which is false for NaN too
+            errors = np.subtract(a, b, np.zeros(a.shape, "f"), where=finite, dtype=np.float32)
             # The absolute part is for half precision, which flushes tiny values to zero.
-            allowed = tolerance * (np.linalg.norm(a[finite]) + 1e-3)
-            if not np.linalg.norm((a - b)[finite]) <= allowed:  # "not <=" also catches NaN
+            allowed = tolerance * (np.linalg.norm(a[finite].astype("f", copy=False)) + 1e-3)
+            if not np.linalg.norm(errors) <= allowed:  # "not <=" also catches NaN
                 return False
     return True

@@ -55,21 +55,20 @@ def trial_file(
         KqatError: If the target will not run the model.
     """
     replay = Replay(q)
-    weights = q.get_weights() if replay.has_ranges else None
+    undo = compat.keep_weights(q)
     streaming = streaming or bool(replay.stateful_layers)
     shapes = [array.shape[1:] for array in batch]
     form = ExportSpec(shapes, 1, default_io_dtype(replay, target), streaming)
     try:
         # Which constants a file holds depends on the ranges, so a new model borrows some.
         with warnings.catch_warnings(action="ignore"):
-            if weights is not None:
+            if replay.has_ranges:
                 set_ranges(replay, iter([(batch,)]), "minmax", verbose=False, only_unseen=True)
         if target.reads_onnx:
             return onnx_bytes(replay, form, target), []
         return build_file(replay, form, target)[1:]
     finally:
-        if weights is not None:
-            q.set_weights(weights)
+        undo()
 
 
 def trial_size(

@@ -91,12 +91,15 @@ class KernelQuantizer:
         self.variables = self.builtin.build(matrix, "kernel", view)
         self.format: TensorFormat = (self.custom and self.custom.format) or self.builtin.format
 
-    def fit_range(self, p: Parameters, widest: float, may_clip: bool) -> None:
+    def fit_range(self, p: Parameters, widest: float, may_clip: bool, costs: Any) -> None:
         """Set the kernel's range from its values. See `LinearWeights.fit_weight_range`."""
         if self.custom:
             self.custom(self._as_shown(p.matrix * fold(p)[0]), True)
-        elif self.format.bits < 8:
-            stretch = weights.least_error_stretch(self._in_blocks(p), self.format) * may_clip
+        elif self.format.bits < 8 and not self.format.is_table:
+            form, by_row = self.format, tf.constant(1.0)
+            if costs is not None:
+                by_row = blocks.in_blocks(tf.constant(costs, tf.float32)[:, None], form)
+            stretch = weights.least_error_stretch(self._in_blocks(p), form, by_row) * may_clip
             self.variables["log_stretch"].assign(np.minimum(stretch, np.float32(np.log(widest))))
 
     def for_training(

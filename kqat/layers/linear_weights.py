@@ -149,7 +149,11 @@ class LinearWeights(QuantizedLayer):
         return self._parameters(*self.operands(signals, site)[KERNEL:])
 
     def fit_weight_range(
-        self, signals: Sequence[Signal], widest: float = 1.0, may_clip: bool = True
+        self,
+        signals: Sequence[Signal],
+        widest: float = 1.0,
+        may_clip: bool = True,
+        costs: np.ndarray | None = None,
     ) -> None:
         """Set the kernel's range from its present values.
 
@@ -160,8 +164,9 @@ class LinearWeights(QuantizedLayer):
             signals: The inputs of the layer's first call.
             widest: The greatest share of the kernel's extremes that the range may span.
             may_clip: Whether to narrow the range further, to where the squared error is least.
+            costs: What a unit of that error costs in each row of the matrix. None weighs all alike.
         """
-        self._rounding.fit_range(self._parameters_at(signals), widest, may_clip)
+        self._rounding.fit_range(self._parameters_at(signals), widest, may_clip, costs)
 
     def rounded_kernel(self) -> tf.Tensor:
         """Round `stored_kernel` as training does, but with no BN folded in. It keeps its shape."""

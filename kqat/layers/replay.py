@@ -144,11 +144,9 @@ class Replay:
             Each call, the signals that it read, and the list of its results. Later calls read from
             that list, so the caller may replace a result in it.
         """
-        pairs = zip(self.inputs, inputs, strict=True)
-        values = {key: Signal(tf.convert_to_tensor(x), no_grid()) for key, x in pairs}
-        uses = Counter(key for call in self.calls for key in call.inputs)
+        live = _LiveTensors(self, inputs)
         for call in self.calls:
-            signals = [values[key] for key in call.inputs]
+            signals = live.read(call)
             if before is not None:
                 before(call, signals)
             if call is until:
@@ -157,11 +155,17 @@ class Replay:
             is_exact = exact_kernels and call.site.op == "Linear"
             results = call.run(signals, Mode.FLOAT if is_exact else mode)
             yield call, signals, results
-            values.update(zip(call.outputs, results, strict=True))
-            uses.subtract(call.inputs)
-            for key in call.inputs:
-                if not uses[key]:
-                    values.pop(key, None)
+            live.write(call, results)
+
+    def inputs_of(
+        self, stops: Sequence[LayerCall], inputs: Sequence, mode: Mode
+    ) -> Iterator[list[Signal]]:
+        """Walk as `walk` does, but yield only the signals of the calls `stops`, before they run."""
+        live, wanted = _LiveTensors(self, inputs), set(stops)
+        for call in self.calls:
+            if call in wanted:
+                yield live.read(call)
+            live.write(call, call.run(live.read(call), mode))
 
     def run(
         self,
@@ -251,6 +255,26 @@ class Replay:
     def float_layers(self) -> list[str]:
         """The names of the deployed calls that stay in float."""
         return [call.name for call in self.deployed_calls() if isinstance(call.layer, FloatLayer)]
+
+
+class _LiveTensors:
+    """The tensors of one walk that some call has still to read."""
+
+    def __init__(self, replay: Replay, inputs: Sequence) -> None:
+        pairs = zip(replay.inputs, inputs, strict=True)
+        self._values = {key: Signal(tf.convert_to_tensor(x), no_grid()) for key, x in pairs}
+        self._uses = Counter(key for call in replay.calls for key in call.inputs)
+
+    def read(self, call: LayerCall) -> list[Signal]:
+        return [self._values[key] for key in call.inputs]
+
+    def write(self, call: LayerCall, results: Sequence[Signal]) -> None:
+        """Keep a call's results, and release the inputs that no later call reads."""
+        self._values.update(zip(call.outputs, results, strict=True))
+        self._uses.subtract(call.inputs)
+        for key in call.inputs:
+            if not self._uses[key]:
+                self._values.pop(key, None)
 
 
 @contextmanager

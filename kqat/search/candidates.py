@@ -26,7 +26,7 @@ from kqat.search.limits import CandidateBuilder, Limits
 from kqat.search.measuring import Measurements
 from kqat.search.post_training import CHEAP_VALUES, PostTrainingTuner
 from kqat.tuning.progress import Progress
-from kqat.tuning.rounding import rounding_batch
+from kqat.tuning.rounding import rounding_chunks
 
 _MOST_FLOAT_ROUNDS = 5  # how often more layers are moved to float before the search gives up
 _PARTLY_DYNAMIC_ROUNDS = 2  # how often more layers are made dynamic before all of them are
@@ -163,8 +163,8 @@ class Search:
         examples, progress, optimizes = self.examples, self.progress, self.optimizes_rounding
         builder = CandidateBuilder(conversion, self.limits)
         measured = Measurements(builder.flow, examples, progress)
-        batch = rounding_batch(examples.for_rounding, measured.probe) if optimizes else None
-        plans = builder.plans(measured, batch, optimizes and examples.checks > 0, progress)
+        chunks = rounding_chunks(examples.for_rounding, measured.probe) if optimizes else []
+        plans = builder.plans(measured, chunks, optimizes and examples.checks > 0, progress)
         tuner = PostTrainingTuner(measured, examples, optimizes, progress)
         tried = []
         for built, answers in builder.models(plans, tuner.tune):

@@ -4,6 +4,7 @@ The estimates of bytes are never trusted with the limit. Each candidate gets a t
 its file is too large, its weights' formats are chosen again in less room.
 """
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -99,6 +100,7 @@ class CandidateBuilder:
             self._room = self._options.bytes_of(self._options.smallest) - excess
         elif limits.named_target is not None:
             limits.excess(apply_plan(self.flow, NO_CHANGE, self._options.finest).q)
+        gc.collect()  # a Keras model refers to itself, and the trial's weights are a whole copy
 
     def _too_small(self, least: int) -> DoesNotFit:
         """The error for a size limit below `least`, the bytes of the smallest file."""
@@ -115,21 +117,21 @@ class CandidateBuilder:
         )
 
     def plans(
-        self, measured: Measurements, batch: Batch | None, is_optimized: bool, progress: Progress
+        self, measured: Measurements, chunks: list[Batch], is_optimized: bool, progress: Progress
     ) -> list[Plan]:
         """Choose the plans to try, the cheapest first.
 
         Args:
             measured: The model, and its measurements.
-            batch: The examples that rounding is fitted to. None means nearest rounding.
+            chunks: The examples that rounding is fitted to. With none, it takes the nearest codes.
             is_optimized: Whether that rounding will be used, which needs examples to check it on.
             progress: Shows the stages.
         """
         options, room = self._options, self._room
         formats, allowance = options.finest, None
-        if self._limits.max_bytes is not None and batch is not None:
+        if self._limits.max_bytes is not None and chunks:
             if options.undecided:
-                self._noise = format_noise(options, measured, batch, progress)
+                self._noise = format_noise(options, measured, chunks, progress)
                 self._add_price_of_time(measured.probe)
             # A byte that a plan adds is taken from the weights. Less room shows what that costs.
             formats = options.best_within(room, self._noise)
@@ -144,7 +146,7 @@ class CandidateBuilder:
             self._smoother = Smoother(measured, is_optimized)
         if not self.flow.calls:  # no layer is static
             return [NO_CHANGE]
-        return plans_to_try(measured, FactorSearch(measured, formats, batch is not None), allowance)
+        return plans_to_try(measured, FactorSearch(measured, formats, bool(chunks)), allowance)
 
     def _add_price_of_time(self, probe: Probe) -> None:
         """Count each dynamic format's time as noise, so that a slow one must earn its place."""

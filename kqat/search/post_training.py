@@ -15,6 +15,7 @@ from kqat.analysis.judging.answers import Answers
 from kqat.analysis.reference import Reference
 from kqat.analysis.sensitivity import Probe
 from kqat.convert.conversion import Conversion
+from kqat.core import compat
 from kqat.core.data.sampling import Sample
 from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.histogram import GradientProfile
@@ -25,7 +26,7 @@ from kqat.search.measuring import Measurements, slope_examples
 from kqat.tuning.calibration import set_ranges
 from kqat.tuning.fine_tuning import fine_tune
 from kqat.tuning.progress import Progress
-from kqat.tuning.rounding import round_on_batch, rounding_batch
+from kqat.tuning.rounding import count_examples, round_kernels, rounding_chunks
 
 _HEADROOM_16_BIT = 2.0  # one bit of sixteen is a small price for never clipping new data
 _MANY_EXAMPLES = 200
@@ -82,11 +83,11 @@ class PostTrainingTuner:
         rare, sample = self.examples.rare, self._evaluation_sample
         if not replay.has_ranges:
             return self._evaluate(replay, sample)
-        blank = replay.model.get_weights()
+        clear_ranges = compat.keep_weights(replay.model)
         slopes = _steepnesses(probe, self.measured.answers, progress)
 
         def calibrate(method: str) -> Answers:
-            replay.model.set_weights(blank)
+            clear_ranges()
             batches = progress.stage(probe.large_batches(), "Setting the ranges")
             set_ranges(
                 replay,
@@ -101,14 +102,14 @@ class PostTrainingTuner:
             )
             return self._evaluate(replay, sample)
 
-        clipped, weights = calibrate("percentile"), replay.model.get_weights()
+        clipped, back_to_clipped = calibrate("percentile"), compat.keep_weights(replay.model)
         # A saturated sigmoid has no slope at a rare event, however much depends on that.
         if clipped.ok or not clipped.has_rare:
             return clipped
         whole = calibrate("minmax")
         if whole.worst.margin > clipped.worst.margin:
             return whole
-        replay.model.set_weights(weights)
+        back_to_clipped()
         return clipped
 
     def optimize_rounding(self, replay: Replay, nearest: Answers) -> Answers:
@@ -120,19 +121,17 @@ class PostTrainingTuner:
         if not examples.checks:
             self._say_rounding_stays(replay, len(examples.sample))
             return nearest
-        checks, weights = examples.sample.part(0, examples.checks), replay.model.get_weights()
+        checks, undo = examples.sample.part(0, examples.checks), compat.keep_weights(replay.model)
         has_others = len(sample) > len(checks)
         before = self._evaluate(replay, checks) if has_others else nearest
-        inputs = rounding_batch(examples.for_rounding, self.measured.probe)
-        shown = functools.partial(
-            progress.stage, title="Rounding the weights", total=len(replay.calls)
-        )
-        round_on_batch(replay, inputs, shown, frozen_too=True)
+        chunks = rounding_chunks(examples.for_rounding, self.measured.probe)
+        shown = functools.partial(progress.stage, title="Rounding the weights")
+        round_kernels(replay, chunks, shown, frozen_too=True)
         after = self._evaluate(replay, checks)
         if after.worst.margin >= before.worst.margin:
             return self._evaluate(replay, sample) if has_others else after
-        replay.model.set_weights(weights)
-        self._say_rounding_stays(replay, len(inputs[0]))
+        undo()
+        self._say_rounding_stays(replay, count_examples(chunks))
         return nearest
 
     def _say_rounding_stays(self, replay: Replay, count: int) -> None:

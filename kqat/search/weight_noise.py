@@ -21,13 +21,14 @@ from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.row_scales import round_rows
 from kqat.core.tensor_format import TensorFormat
 from kqat.ir import apply
-from kqat.layers import LayerCall, Mode, QuantizedLinear, Signal
+from kqat.layers import Mode, QuantizedLinear
 from kqat.search.measuring import Measurements, slope_examples
 from kqat.search.weight_formats import NARROW_TABLE_BITS, FormatOptions
+from kqat.tuning.chunked import ChunkedArray, ChunkedWalk
 from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.moments import split_groups
 from kqat.tuning.progress import Progress
-from kqat.tuning.rounding import can_move_weights, clips_weights, last_kernel, sampled_inputs
+from kqat.tuning.rounding import can_move_weights, clips_weights, count_examples, sampled_inputs
 
 _ROWS_FOR_AN_ERROR = 512  # enough to estimate a column's mean squared error
 # The fractions of a kernel's full range that are tried as its clipped range.
@@ -35,25 +36,24 @@ _STRETCHES = np.linspace(1.0, 0.2, 17, dtype=np.float32)
 
 
 def format_noise(
-    options: FormatOptions, measured: Measurements, batch: Batch, progress: Progress
+    options: FormatOptions, measured: Measurements, chunks: list[Batch], progress: Progress
 ) -> dict[tuple[Any, TensorFormat], float]:
     """The fraction of the outputs' signal that is lost, by layer and format.
 
-    Only the layers with more than one format are measured. `batch` has the examples that the
+    Only the layers with more than one format are measured. `chunks` has the examples that the
     rounding will be fitted to.
     """
     random, layers, probe = np.random.default_rng(0), options.undecided, measured.probe
     errors, squares = {}, {}
-    walk = probe.replay.walk(batch, Mode.FLOAT, until=last_kernel(probe.replay))
-    for call, signals, _ in progress.stage(walk, "Sampling the kernels", len(probe.replay.calls)):
-        if (layer := call.layer) in layers and isinstance(layer, QuantizedLinear):
-            matrix = layer.folded_matrix(signals)[0]
-            errors[layer] = _simulated_error(
-                call, signals, random.standard_normal(matrix.shape, np.float32)
-            )
-            for form in options.formats(layer):
-                clips = form.bits < NARROW and clips_weights(layer, form.bits, len(batch[0]))
-                squares[layer, form] = _mean_squared_errors(matrix, form, clips)
+    kernels = [x for x in probe.replay.calls if x.layer in layers and x.site.op == "Linear"]
+    walk = ChunkedWalk(probe.replay, chunks, Mode.FLOAT, kernels)
+    for layer in progress.stage([call.layer for call in kernels], "Sampling the kernels"):
+        signals, x = walk.advance()
+        matrix = layer.folded_matrix(signals)[0]
+        errors[layer] = _simulated_error(layer, x, random.standard_normal(matrix.shape, np.float32))
+        for form in options.formats(layer):
+            clips = form.bits < NARROW and clips_weights(layer, form.bits, count_examples(chunks))
+            squares[layer, form] = _mean_squared_errors(matrix, form, clips)
     # By the key of a table that is also a dynamic kernel, that kernel's layer, whose format it has.
     tied = (x for x in probe.replay.calls if x.layer in errors and x.site.is_float)
     heads = {key: x.layer for x in tied if x.layer.kernel_format.is_table for key in x.inputs[1:]}
@@ -81,23 +81,23 @@ def format_noise(
 
 
 def _simulated_error(
-    call: LayerCall, signals: list[Signal], white: np.ndarray
+    layer: QuantizedLinear, x: ChunkedArray, white: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The error that GPTQ would leave in a kernel, if each single rounding erred by `white`.
 
     Returns:
         That error, of shape [rows, output channels] like `white`, and the mean error of each output
-        channel, which bias correction would remove.
+        channel, which bias correction would remove. The first is in float16, to save memory.
     """
-    if not can_move_weights(call.layer):
-        return white, np.zeros(white.shape[1], np.float32)
-    inputs = sampled_inputs(call.layer, signals[0].values)
+    if not can_move_weights(layer):
+        return white.astype(np.float16), np.zeros(white.shape[1], np.float32)
+    inputs = sampled_inputs(layer, x)
     error = split_groups(white, inputs.groups)
     taken_up = np.zeros(white.shape[1], np.float32)
     for m in inputs:
         error[:, m.rows] = error_after_feedback(error[:, m.rows], m.factors)
-        taken_up += (m.mean @ error[:, m.rows]).ravel() if can_shift(call.layer) else 0
-    return np.concatenate(error, -1), taken_up
+        taken_up += (m.mean @ error[:, m.rows]).ravel() if can_shift(layer) else 0
+    return np.concatenate(error, -1, dtype=np.float16), taken_up
 
 
 def _channel_effects(
@@ -106,7 +106,9 @@ def _channel_effects(
     """For each output channel, the squared effect of a kernel's error, summed over a batch."""
     layer = at.call.layer
     x = layer.operands(at.signals, at.call.site_index)[0]
-    change = layer.linear(x, layer.linear.as_kernel(tf.constant(error), layer.kernel_shape))
+    change = layer.linear(
+        x, layer.linear.as_kernel(tf.cast(tf.constant(error), tf.float32), layer.kernel_shape)
+    )
     low, high = at.call.site.clamp
     low, high = -np.inf if low is None else low, np.inf if high is None else high
     is_clamped = (at.values <= low) | (at.values >= high)

@@ -17,6 +17,7 @@ import tensorflow as tf
 from kqat.core.numerics.convolution import convolve_fixed
 from kqat.core.numerics.gptq import Factors, damp, factorize
 from kqat.layers import QuantizedLinear
+from kqat.tuning.chunked import ChunkedArray
 from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.threads import WORKERS
 
@@ -28,6 +29,8 @@ _GRAM_VALUES_AT_ONCE = 2**27  # over all threads, each of which sums a matrix of
 _VALUES_FOR_CENTRE = 2**18  # enough for a rough mean, about which the products are summed
 # An input that varies by less than this share of its energy cannot be trusted with a correction.
 _ROUND_OFF = 1e-5
+
+Examples = np.ndarray | ChunkedArray
 
 
 @dataclass(frozen=True)
@@ -76,15 +79,15 @@ class KernelInputs:
     def __init__(
         self,
         layer: QuantizedLinear,
-        x: tf.Tensor,
-        exact: tuple[tf.Tensor, np.ndarray] | None = None,
+        x: Examples,
+        exact: tuple[Examples, np.ndarray] | None = None,
         stands_for: int | None = None,
     ) -> None:
-        self._layer, self._x, self._exact = layer, np.asarray(x), exact
+        self._layer, self._x, self._exact = layer, x, exact
         first = self._patches(self._x[:1])
         self.groups, self._positions_each, size = first.shape
         self.positions = self._positions_each * (stands_for or len(x))
-        self._values = max(first.size, x.shape[1:].num_elements())  # for each example
+        self._values = max(first.size, x[:1].size)  # for each example
         edges = np.linspace(0, size, -(-size // MOST_INPUTS) + 1).astype(int).tolist()
         self._parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
         # A single part is kept. Several would take too much memory, and are measured on demand.
@@ -107,7 +110,6 @@ class KernelInputs:
         part = np.zeros_like(matrix)
         part[rows] = matrix[rows]
         kernel = linear.as_kernel(tf.constant(part), self._layer.kernel_shape)
-        exact = np.asarray(exact)
 
         def of_chunk(chunk: slice) -> np.ndarray:
             error = exact[chunk] - self._x[chunk]

@@ -49,12 +49,12 @@ def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) ->
             _set_statistics(norms[call], sums[norms[call]])
 
     batches = feeding.batches(data, replay.input_ports, "The data")
-    before = q.get_weights()
+    undo = compat.keep_weights(q)
     try:
         for batch in _enlarged(Progress(q, verbose).bar(batches, feeding.batch_count(data))):
             replay.run(batch, Mode.DEPLOYED, use_statistics_so_far)
     finally:  # so that an error, here or below, leaves the model as it was
-        q.set_weights(before)
+        undo()
     for call, norm in norms.items():
         if (count := int(sums[norm][0].min())) < _FEWEST_VALUES:
             raise KqatError(

@@ -7,7 +7,7 @@ The layers are visited in order, each on the inputs that the already rounded lay
    Below 8 bits, coordinate descent then improves the codes.
 3. Bias correction moves the mean error that is left into the bias.
 
-Users call `optimize_rounding`, and the search calls `round_on_batch`. The linear algebra is in
+Users call `optimize_rounding`, and the search calls `round_kernels`. The linear algebra is in
 `kqat.core.numerics.gptq`.
 
 Sources: Frantar et al. 2022, "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained
@@ -16,27 +16,29 @@ Equalization and Bias Correction" (arXiv:1906.04721).
 """
 
 import functools
+import math
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from kqat.analysis.sensitivity import Probe
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch, Sample
-from kqat.core.numerics.gptq import improve_by_descent, round_with_feedback, solve
+from kqat.core.numerics.gptq import error_costs, improve_by_descent, round_with_feedback, solve
 from kqat.layers import LayerCall, Mode, QuantizedLinear, Replay, Signal
+from kqat.tuning.chunked import ChunkedArray, ChunkedWalk
 from kqat.tuning.kernel_edits import can_shift, shift_by, store_matrix, stored_matrix
 from kqat.tuning.moments import MOST_INPUTS, KernelInputs, Moments, split_groups
 from kqat.tuning.progress import Progress
 from kqat.tuning.threads import serial_blas
 
 _MOST_EXAMPLES = 2**14
-_HELD_VALUES = 2**27  # of the largest tensor, for all the examples that are held at once
+_HELD_VALUES = 2**26  # of the largest tensor, for all the examples that are held at once
+_CHUNK_VALUES = 2**22  # and for those that go through an operator at once
 _MOST_TOKENS = 2**14  # each is an example for a Dense on a sequence
 _POSITIONS_AN_INPUT, _FEWEST_EXAMPLES = 16, 8  # enough for an estimate of a Gram matrix
 # Training gains most from weights that lie on their codes. Exactly there, though, they would
@@ -58,7 +60,7 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
     Args:
         q: A calibrated model, which is changed in place. An error or an interrupt undoes that.
         data: Whatever `model.predict` takes: a few hundred examples. Of more than fit in memory
-            together (0.5 GB for the model's largest tensor), a random sample is used.
+            together (0.25 GB for the model's largest tensor), a random sample is used.
         verbose: Show a progress bar. By default, only on a terminal.
 
     Raises:
@@ -75,65 +77,72 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
             "layer on vectors, so those stay as they are. Give a few hundred.",
             stacklevel=2,
         )
-    inputs = rounding_batch(sample, Probe(replay, sample))
-    progress, total = Progress(q, verbose), len(replay.calls)
-    before = q.get_weights()
+    chunks = rounding_chunks(sample, Probe(replay, sample))
+    progress, undo = Progress(q, verbose), compat.keep_weights(q)
     try:
-        round_on_batch(replay, inputs, lambda walk: progress.bar(walk, total, "layer"))
+        round_kernels(replay, chunks, lambda calls: progress.bar(calls, len(calls), "layer"))
     except BaseException:
-        q.set_weights(before)
+        undo()
         raise
 
 
-def rounding_batch(sample: Sample, probe: Probe) -> Batch:
-    """One batch with as many of the sample's examples as rounding can hold in memory at once.
+def rounding_chunks(sample: Sample, probe: Probe) -> list[Batch]:
+    """As many of the sample's examples as rounding can hold in memory, in batches of one size.
 
     `probe` gives the sizes of the model's tensors. Only the most common shape is taken.
     """
     replay = probe.replay
-    before_last = replay.calls[: replay.calls.index(last_kernel(replay))]
+    kernels = [call for call in replay.calls if call.site.op == "Linear"]
+    before_last = replay.calls[: replay.calls.index(kernels[-1]) if kernels else 0]
     largest = max(
         probe.sizes[key] for key in (*replay.inputs, *(x.outputs[0] for x in before_last))
     )
     count = int(_HELD_VALUES // largest)
-    for call in (x for x in replay.calls if x.site.op == "Linear" and _is_on_tokens(x.layer)):
+    for call in (x for x in kernels if _is_on_tokens(x.layer)):
         tokens = probe.sizes[call.outputs[0]] / call.layer.kernel_shape[-1]
-        count = min(count, max(int(_MOST_TOKENS // tokens), _FEWEST_EXAMPLES))
-    return next(sample.batches(max(count, 1)))
+        count = min(count, max(int(_MOST_TOKENS // max(tokens, 1)), _FEWEST_EXAMPLES))
+    batch = next(sample.batches(max(count, 1)))
+    count = len(batch[0])
+    size = max(count // math.ceil(count * largest / _CHUNK_VALUES), 1)
+    return [[x[end - size : end] for x in batch] for end in range(size, count + 1, size)]
 
 
-def last_kernel(replay: Replay) -> LayerCall:
-    """The last call with a kernel, or else the last call. A walk for rounding can end there."""
-    return next((x for x in reversed(replay.calls) if x.site.op == "Linear"), replay.calls[-1])
+def count_examples(chunks: Sequence[Batch]) -> int:
+    """How many examples there are in all the batches."""
+    return sum(len(chunk[0]) for chunk in chunks)
 
 
 @serial_blas()
-def round_on_batch(
+def round_kernels(
     replay: Replay,
-    inputs: Sequence[np.ndarray],
-    progress: Callable[[Iterable[Any]], Iterable[Any]],
+    chunks: Sequence[Batch],
+    progress: Callable[[list[LayerCall]], Iterable[LayerCall]],
     frozen_too: bool = False,
 ) -> None:
     """Optimize a model's rounding in place.
 
     Args:
         replay: A calibrated model.
-        inputs: An array for each of its inputs, with all the examples to fit to.
-        progress: Wraps the walk through the layers, to show a bar.
+        chunks: The examples to fit to, from `rounding_chunks`.
+        progress: Wraps the list of the calls to round, to show a bar.
         frozen_too: Also change the layers that are not trainable.
     """
-    calls, last = Counter(call.layer for call in replay.calls), last_kernel(replay)
-    due = {x for x in replay.calls if calls[x.layer] == 1 and _can_refit(x.layer, frozen_too)}
+    calls = Counter(call.layer for call in replay.calls)
+    due = [x for x in replay.calls if calls[x.layer] == 1 and _can_refit(x.layer, frozen_too)]
+    rounded = ChunkedWalk(replay, chunks, Mode.DEPLOYED, due)
     # Only a fit to the unrounded outputs and the correction of a bias need a second, exact walk.
     is_exact = any(can_shift(call.layer) or not _is_on_tokens(call.layer) for call in due)
-    exact_walk = replay.walk(inputs, Mode.FLOAT, until=last)
-
-    def refit(call: LayerCall, signals: list[Signal]) -> None:
-        exact = next(exact_walk)[1] if is_exact else None  # before this layer's weights change
-        if call in due:
-            _refit(call.layer, signals, exact and exact[0].values)
-
-    deque(progress(replay.walk(inputs, Mode.DEPLOYED, refit, until=last)), maxlen=0)
+    exact = ChunkedWalk(replay, chunks, Mode.FLOAT, due) if is_exact else None
+    undo = redo = lambda: None
+    for call in progress(due):
+        signals, x = rounded.advance()
+        undo()  # the exact walk has yet to run the layer that was rounded last
+        exact_input = exact.advance()[1] if exact else None
+        redo()
+        undo = compat.keep_weights(call.layer)
+        _refit(call.layer, signals, x, exact_input)
+        redo = compat.keep_weights(call.layer)
+        del signals, x, exact_input  # or the walks could not release them
 
 
 def _is_on_tokens(layer: QuantizedLinear) -> bool:
@@ -168,25 +177,26 @@ def clips_weights(layer: QuantizedLinear, bits: int, positions: int) -> bool:
     return bits < 4 or not is_head or positions >= layer.kernel_shape[0]
 
 
-def sampled_inputs(layer: QuantizedLinear, x: tf.Tensor) -> KernelInputs:
-    """Estimate the statistics that rounding would gather from `x`, a batch of the layer's input.
+def sampled_inputs(layer: QuantizedLinear, x: ChunkedArray) -> KernelInputs:
+    """Estimate the statistics that rounding would gather from `x`, the layer's input.
 
     Only as many examples are read as a Gram matrix needs.
     """
-    _, positions, size = layer.linear.patches(np.asarray(x[:1]), layer.kernel_shape).shape
+    _, positions, size = layer.linear.patches(x[:1], layer.kernel_shape).shape
     part = x[: max(_POSITIONS_AN_INPUT * min(size, MOST_INPUTS) // positions, _FEWEST_EXAMPLES)]
     return KernelInputs(layer, part, stands_for=len(x))
 
 
-def _refit(layer: QuantizedLinear, signals: list[Signal], exact_input: Any) -> None:
+def _refit(
+    layer: QuantizedLinear, signals: list[Signal], x: ChunkedArray, exact_input: ChunkedArray | None
+) -> None:
     """Round one layer's kernel anew and correct its bias.
 
-    `exact_input` is its unrounded input. It may be None for a Dense on tokens that has no bias.
+    `x` is its input, and `signals` are all that it reads for some of the examples. `exact_input` is
+    its unrounded input. That may be None for a Dense on tokens that has no bias.
     """
     matrix, gain = layer.folded_matrix(signals)
-    inputs = KernelInputs(
-        layer, signals[0].values, None if exact_input is None else (exact_input, matrix)
-    )
+    inputs = KernelInputs(layer, x, None if exact_input is None else (exact_input, matrix))
     if inputs.positions < _FEWEST_EXAMPLES:  # a fit to so few would harm all other inputs
         return
     kernel = split_groups(matrix, inputs.groups)
@@ -233,8 +243,10 @@ def _move_kernel(
     start = kernel if is_pruned else wanted
     assign(start)
     may_clip = clips_weights(layer, layer.kernel_format.bits, inputs.positions)
-    layer.fit_weight_range(signals, _WIDEST_RANGE, may_clip)
     form, size = layer.kernel_format, layer.kernel_format.block_size or start.shape[1]
+    # A block has so few weights that it matters which of them its range suits.
+    costs = np.concatenate([error_costs(m.factors)[0] for m in inputs]) if form.block_size else None
+    layer.fit_weight_range(signals, _WIDEST_RANGE, may_clip, costs)
 
     def for_each_weight(by_block: np.ndarray) -> np.ndarray:
         spread = np.repeat(by_block, size, 1) if form.block_size else by_block

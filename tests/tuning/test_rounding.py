@@ -22,6 +22,7 @@ import kqat
 from kqat.core.numerics.gptq import error_after_feedback, factorize, round_with_feedback, solve
 from kqat.core.numerics.linear import Linear
 from kqat.tuning import moments, rounding
+from kqat.tuning.chunked import ChunkedArray
 from kqat.tuning.threads import WORKERS, serial_blas
 
 
@@ -134,10 +135,24 @@ def test_only_a_sample_of_much_data_is_held(monkeypatch):
     x, held = images(200, (12,)), []
     q = kqat.quantize_model(chain(keras, keras.layers.Dense(20), shape=(12,)), calibration_data=x)
     monkeypatch.setattr(rounding, "_HELD_VALUES", 12 * 50)  # the last result is never held
-    monkeypatch.setattr(rounding, "round_on_batch", lambda _, inputs, __: held.extend(inputs))
+    monkeypatch.setattr(rounding, "round_kernels", lambda _, chunks, __: held.extend(chunks[0]))
     kqat.optimize_rounding(q, x)
     places = [np.flatnonzero((x == row).all(1))[0] for row in held[0]]
     assert len(set(places)) == 50 and max(places) > 150
+
+
+@quick
+def test_examples_in_chunks_give_the_rounding_of_one_batch(monkeypatch):
+    x, layers = images(96, (12,)), keras.layers
+    model = chain(keras, layers.Dense(20, "relu"), layers.Dense(9), shape=(12,))
+    whole, chunked = (kqat.quantize_model(model, calibration_data=x, bits=(3, 8)) for _ in "ab")
+    nearest = decibels(model(x), whole(x))
+    kqat.optimize_rounding(whole, x)
+    monkeypatch.setattr(rounding, "_CHUNK_VALUES", 20 * 16)
+    kqat.optimize_rounding(chunked, x)
+    assert decibels(model(x), whole(x)) > nearest + 1
+    for one, other in zip(whole.get_weights(), chunked.get_weights(), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-4)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -154,7 +169,7 @@ def test_the_moments_are_those_of_all_chunks_on_any_number_of_threads(
     monkeypatch.setattr(moments, "damp", lambda *_: None)
     with threadpool_limits(threads), serial_blas():
         assert WORKERS.get() == threads
-        (found,) = moments.KernelInputs(layer, tf.constant(x), (tf.constant(exact), matrix))
+        (found,) = moments.KernelInputs(layer, ChunkedArray(np.split(x, [7, 8])), (exact, matrix))
 
     def patches(values):
         windows = [values[:, i : i + 2, j : j + 2] for i in range(4) for j in range(4)]

@@ -61,7 +61,7 @@ class WeightCopier:
                     structure=self.structures.get(id(facts.variable)),
                 )
             specs.append(spec)
-        values = [n.payload if n.op == "Const" else n.payload.numpy() for n in nodes]
+        values = [n.payload if n.op == "Const" else compat.snapshot(n.payload) for n in nodes]
         layer = Weights.of(self.keras)(specs, values, name="weights", dtype="float32")
         layer.trainable = not is_frozen
         for node, (_, variable) in zip(nodes, layer.entries, strict=True):

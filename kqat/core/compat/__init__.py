@@ -109,7 +109,9 @@ from kqat.core.compat.variables import (
     add_constraint,
     add_variable,
     as_tf_variable,
+    keep_weights,
     new_variable,
     set_path,
+    snapshot,
 )
 from kqat.core.compat.wrappers import patch_attributes, tfmot_wrappers_bypassed

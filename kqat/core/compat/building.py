@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from kqat.core.compat.copying import Copier
 from kqat.core.compat.kerases import Layer, Model, is_keras3, is_layer, is_stock, keras_of
-from kqat.core.compat.reading import graph_io, layer_tree, layers_in, producer, untracked
+from kqat.core.compat.reading import layer_tree, layers_in, producer, untracked
 from kqat.core.compat.tracing import recursion_room
 from kqat.core.errors import KqatError
 
@@ -46,13 +46,14 @@ def set_dtype_policy(layer: Layer, name: str) -> None:
         layer._set_dtype_policy(name)
 
 
-def fresh_inputs(model: Model) -> Any:
-    """Make new symbolic inputs like a functional model's, in name, shape, type and nesting."""
-    new = keras_of(model).Input
-    return tf.nest.map_structure(
-        lambda x: new(batch_shape=tuple(x.shape), dtype=x.dtype, name=producer(x).name),
-        graph_io(model).inputs,  # type: ignore[union-attr]
-    )
+def fresh_inputs(inputs: Any) -> Any:
+    """Make new symbolic inputs like these, in name, shape, type and nesting."""
+
+    def like(x: Any) -> Any:
+        layer = producer(x)
+        return keras_of(layer).Input(batch_shape=tuple(x.shape), dtype=x.dtype, name=layer.name)
+
+    return tf.nest.map_structure(like, inputs)
 
 
 def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:

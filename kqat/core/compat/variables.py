@@ -22,6 +22,22 @@ def as_tf_variable(variable: Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+def snapshot(variable: Variable) -> tf.Tensor:
+    """Read a variable in its own type. TensorFlow copies the values only if it changes later."""
+    return tf.convert_to_tensor(_without_casts(as_tf_variable(variable)))
+
+
+def keep_weights(layer: Layer) -> Callable[[], None]:
+    """Take a `snapshot` of a layer's or a model's weights, and return a call that restores them."""
+    pairs = [(variable, snapshot(variable)) for variable in layer.weights]
+
+    def restore() -> None:
+        for variable, values in pairs:
+            variable.assign(values)
+
+    return restore
+
+
 def add_variable(layer: Layer, name: str, value: Any, trainable: bool, **options: Any) -> Variable:
     """Add a weight to a layer, which mixed precision never casts.
 
@@ -29,20 +45,21 @@ def add_variable(layer: Layer, name: str, value: Any, trainable: bool, **options
         layer: The layer that will hold it.
         name: Its name.
         value: Its initial value, which also gives its shape. Integers and booleans keep their type,
-            and anything else becomes float32.
+            and anything else becomes float32. A tensor's memory is shared until the weight changes.
         trainable: Whether optimizers train it.
         **options: Further arguments of `add_weight`.
 
     Returns:
         The new variable.
     """
-    value = np.asarray(value)
+    value = tf.convert_to_tensor(value if tf.is_tensor(value) else np.asarray(value))
+    kind = "float32" if value.dtype.is_floating else value.dtype.name
     autocast = "autocast" if is_keras3(keras_of(layer)) else "experimental_autocast"
     return layer.add_weight(
         name=name,
-        shape=value.shape,
-        dtype=value.dtype.name if value.dtype.kind in "iub" else "float32",
-        initializer=lambda shape, dtype=None, **_: tf.constant(value, dtype),
+        shape=tuple(value.shape),
+        dtype=kind,
+        initializer=lambda *_, **__: tf.cast(value, kind),
         trainable=trainable,
         **{autocast: False},
         **options,

@@ -70,6 +70,14 @@ def factorize(gram: np.ndarray) -> Factors:
     return Factors(order, carry, energy)
 
 
+def error_costs(factors: Factors) -> np.ndarray:
+    """What a unit of squared error in rounding each row costs, after the others make up for it.
+
+    The result is [groups, inputs], in the kernel's own order.
+    """
+    return np.take_along_axis(factors.energy, np.argsort(factors.order, -1), -1)
+
+
 def solve(factors: Factors, products: np.ndarray) -> np.ndarray:
     """Solve the least-squares problem `gram @ kernel = products` for the kernel.
 

@@ -285,22 +285,23 @@ def _gradients(results: Tensors, sources: Tensors, upstream: Tensors) -> Tensors
     return [None if source is None else next(found) for source in sources]
 
 
-def least_error_stretch(p: Parameters, form: TensorFormat) -> np.ndarray:
+def least_error_stretch(p: Parameters, form: TensorFormat, costs: tf.Tensor) -> np.ndarray:
     """Search for the `log_stretch` at which the folded kernel's squared rounding error is least.
 
     The candidates shrink the range to as little as a fifth. The result has a value for each scale.
+    `costs` weigh the squared errors, and broadcast to `p.matrix`.
     """
     gain, bias = fold(p)
     gain = tf.ones_like(gain) if form.ignores_gain else gain
     candidates = np.log(np.linspace(1.0, 0.2, 33, dtype=np.float32))
     stretched = (Parameters(p.matrix, log_stretch=tf.constant(x)) for x in candidates)
-    errors = [xla.run_fused(_rounding_error, each, gain, 0 * bias, form) for each in stretched]
+    errors = [xla.run_fused(_rounding_error, x, gain, 0 * bias, costs, form) for x in stretched]
     return candidates[np.argmin(errors, axis=0)]
 
 
 def _rounding_error(
-    p: Parameters, gain: tf.Tensor, bias: tf.Tensor, form: TensorFormat
+    p: Parameters, gain: tf.Tensor, bias: tf.Tensor, costs: tf.Tensor, form: TensorFormat
 ) -> tf.Tensor:
     grid = weight_grid(p, gain, bias, Grid(1.0, 0.0, 0.0), form)
-    error = tf.square(grids.snap(p.matrix * gain, grid) - p.matrix * gain)
+    error = costs * tf.square(grids.snap(p.matrix * gain, grid) - p.matrix * gain)
     return blocks.reduce_groups(tf.reduce_sum, error) if form.per_channel else tf.reduce_sum(error)
