@@ -32,6 +32,7 @@ _MOST_RULES = 8
 _GOOD_PART = 0.3
 # How many values, over all tensors and examples, the estimate of the costs may go through.
 BLAME_VALUES = 2**28
+_BLAME_TOKENS = 128  # and how much of a language model's text
 # Each further bit divides the energy of the rounding error by four.
 _FINER_AT_16_BITS = 4.0 ** (WIDE - NARROW)
 
@@ -106,7 +107,7 @@ def layer_costs(probe: Probe, answers: Answers, examples: int) -> list[LayerCost
     }
     damages: dict[tuple[LayerCall, str], ErrorShare] = defaultdict(ErrorShare)
     wide: dict[LayerCall, float] = defaultdict(float)
-    for count, calls in probe.slopes(answers, examples):
+    for count, calls in probe.slopes(answers, examples, _BLAME_TOKENS):
         for at in calls:
             site = at.call.site
             rounds = site.is_float or (site.format and not site.only_observes)

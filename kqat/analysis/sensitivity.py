@@ -35,6 +35,9 @@ _LARGEST_AT_ONCE = 2**22
 _MOST_AT_ONCE = 128
 # Small batches are joined until their largest tensor has so many values, or they so many examples.
 _LARGEST_JOINED, _MOST_JOINED = 2**18, 1024
+_MOST_TOKENS = (
+    256  # of a causal model's text in a backward pass, whose memory grows as their square
+)
 # Errors that pull one way count as such only if they are this far above what chance would give.
 _BEYOND_CHANCE = 3.0
 
@@ -205,12 +208,15 @@ class Probe:
             answers.add(self.layouts, batch, exact, rounded)
         return answers
 
-    def slopes(self, answers: Answers, stop: int) -> Iterator[tuple[int, Iterable[CallGradients]]]:
+    def slopes(
+        self, answers: Answers, stop: int, tokens: int = _MOST_TOKENS
+    ) -> Iterator[tuple[int, Iterable[CallGradients]]]:
         """Run a backward pass on each batch, with nothing rounded.
 
         Args:
             answers: The model's figures, which say how much signal each output has.
             stop: How many of the sample's examples to use.
+            tokens: How much of each text to use, for a causal language model that takes any length.
 
         Yields:
             The size of a batch, and the gradients around each call that the outputs depend on,
@@ -218,7 +224,9 @@ class Probe:
         """
         random, kept = np.random.default_rng(0), dict[Any, Any]()
         size = int(np.clip(self.examples_within(_VALUES_AT_ONCE), 1, _MOST_AT_ONCE))
-        for batch in self.sample.batches(size, stop=stop):
+        can_cut = causal_language(self.replay) and self.replay.input_ports[0].shape[1] is None
+        for whole in self.sample.batches(size, stop=stop):
+            batch = [array[:, :tokens] for array in whole] if can_cut else whole
             yield len(batch[0]), self._backward(batch, answers, random, kept)
 
     def _backward(

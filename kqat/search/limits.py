@@ -129,9 +129,12 @@ class CandidateBuilder:
         """
         options, room = self._options, self._room
         formats, allowance = options.finest, None
+        if dynamic_readers(self.flow):
+            self._smoother = Smoother(measured, is_optimized)
         if self._limits.max_bytes is not None and chunks:
             if options.undecided:
-                self._noise = format_noise(options, measured, chunks, progress)
+                likely = self._smoother.plan(options.narrow) if self._smoother else []
+                self._noise = format_noise(options, measured, chunks, likely, progress)
                 self._add_price_of_time(measured.probe)
             # A byte that a plan adds is taken from the weights. Less room shows what that costs.
             formats = options.best_within(room, self._noise)
@@ -142,8 +145,6 @@ class CandidateBuilder:
                 most_bytes=max(room - options.bytes_of(options.smallest), 0),
                 noise_a_byte=(noise[1] - noise[0]) / saved if saved > 0 else 0.0,
             )
-        if dynamic_readers(self.flow):
-            self._smoother = Smoother(measured, is_optimized)
         if not self.flow.calls:  # no layer is static
             return [NO_CHANGE]
         return plans_to_try(measured, FactorSearch(measured, formats, bool(chunks)), allowance)

@@ -32,6 +32,7 @@ _STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 1.0)  # the powers of the ideal factors
 _NORM, _ITERATIONS = 6, 4
 _ROWS, _COLUMNS = 2048, 256  # of an input and of a kernel: enough to estimate their noise
 _HELD_VALUES = 2**22  # of the largest input, for all the examples that are measured
+_KEPT_VALUES, _FEWEST_ROWS = 2**26, 512  # of all the inputs together, which may have fewer rows
 _QUIETEST = 1e-2  # a channel counts as at least this share of a typical one, or it would blow up
 # Optimized rounding leaves about this share of the noise that the nearest codes would make.
 _LEFT_BY_ROUNDING = 0.5
@@ -105,6 +106,8 @@ class Smoother:
         self._weights = {call: call.layer.kernel_shape.num_elements() for call in calls}
         largest = max(probe.sizes[key] for key in readers)
         batch = next(probe.sample.batches(max(int(_HELD_VALUES // largest), 1)))
+        channels = sum(first.layer.kernel_shape[0] for first, *_ in readers.values())
+        rows = np.clip(_KEPT_VALUES // channels, _FEWEST_ROWS, _ROWS)
         for call, signals, _ in self._flow.replay.walk(batch, Mode.FLOAT, until=calls[-1]):
             if call not in self._rows:
                 continue
@@ -112,7 +115,7 @@ class Smoother:
                 x = np.asarray(signals[0].values).reshape(-1, call.layer.kernel_shape[0])
                 is_centred = is_optimized and not call.layer.kernel_format.is_table
                 energies = x.var(0) if is_centred else np.square(x).mean(0)
-                self._inputs[key] = _Input(random.permutation(x)[:_ROWS], energies)
+                self._inputs[key] = _Input(x[random.permutation(len(x))[:rows]], energies)
             if table := self._flow.tied_table(call):
                 harms = [measured.result_sensitivity[lookup] for lookup in table.lookups]
                 self._inputs[key].lookups[call] = harms

@@ -14,6 +14,7 @@ from typing import Any
 from kqat.convert.passes.choices import Choice, can_have_blocks
 from kqat.convert.passes.embeddings import is_embedding, with_tied_tables
 from kqat.core.cost_model import dynamic_product_time
+from kqat.core.numerics.grid import NARROW
 from kqat.core.numerics.integer_program import IntegerProgram
 from kqat.core.targets import KernelDescription
 from kqat.core.tensor_format import Granularity, TensorFormat
@@ -163,6 +164,12 @@ class FormatOptions:
     def finest(self) -> WeightFormats:
         """The most accurate format of each layer."""
         return {layer: next(iter(sizes)) for layer, sizes in self._bytes.items()}
+
+    @property
+    def narrow(self) -> WeightFormats:
+        """The most accurate format below 8 bits, of each kernel that has one and is no table."""
+        pairs = [(layer, form) for layer, sizes in self._bytes.items() for form in sizes]
+        return {x: form for x, form in reversed(pairs) if form.bits < NARROW and not form.is_table}
 
     @property
     def smallest(self) -> WeightFormats:

@@ -7,6 +7,7 @@ errors. `weight_formats.py` chooses by the result.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from kqat.core.tensor_format import TensorFormat
 from kqat.ir import apply
 from kqat.layers import Mode, QuantizedLinear
 from kqat.search.measuring import Measurements, slope_examples
+from kqat.search.smoothing import Smoothing
 from kqat.search.weight_formats import NARROW_TABLE_BITS, FormatOptions
 from kqat.tuning.chunked import ChunkedArray, ChunkedWalk
 from kqat.tuning.kernel_edits import can_shift
@@ -36,21 +38,27 @@ _STRETCHES = np.linspace(1.0, 0.2, 17, dtype=np.float32)
 
 
 def format_noise(
-    options: FormatOptions, measured: Measurements, chunks: list[Batch], progress: Progress
+    options: FormatOptions,
+    measured: Measurements,
+    chunks: list[Batch],
+    smoothings: Sequence[Smoothing],
+    progress: Progress,
 ) -> dict[tuple[Any, TensorFormat], float]:
     """The fraction of the outputs' signal that is lost, by layer and format.
 
     Only the layers with more than one format are measured. `chunks` has the examples that the
-    rounding will be fitted to.
+    rounding will be fitted to, and `smoothings` are those that narrow kernels are likely to get.
     """
     random, layers, probe = np.random.default_rng(0), options.undecided, measured.probe
     errors, squares = {}, {}
     kernels = [x for x in probe.replay.calls if x.layer in layers and x.site.op == "Linear"]
     walk = ChunkedWalk(probe.replay, chunks, Mode.FLOAT, kernels)
+    smoothed = {call.layer: x.factors for x in smoothings for call in x.readers}
     for layer in progress.stage([call.layer for call in kernels], "Sampling the kernels"):
-        signals, x = walk.advance()
-        matrix = layer.folded_matrix(signals)[0]
-        errors[layer] = _simulated_error(layer, x, random.standard_normal(matrix.shape, np.float32))
+        (signals, x), factors = walk.advance(), smoothed.get(layer, np.ones(1, np.float32))
+        matrix = layer.folded_matrix(signals)[0] * factors[:, None]
+        white = random.standard_normal(matrix.shape, np.float32)
+        errors[layer] = _simulated_error(layer, x, factors, white)
         for form in options.formats(layer):
             clips = form.bits < NARROW and clips_weights(layer, form.bits, count_examples(chunks))
             squares[layer, form] = _mean_squared_errors(matrix, form, clips)
@@ -81,23 +89,25 @@ def format_noise(
 
 
 def _simulated_error(
-    layer: QuantizedLinear, x: ChunkedArray, white: np.ndarray
+    layer: QuantizedLinear, x: ChunkedArray, factors: np.ndarray, white: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The error that GPTQ would leave in a kernel, if each single rounding erred by `white`.
+
+    The kernel is rounded with its input `x` divided by `factors`. The result applies to `x` itself.
 
     Returns:
         That error, of shape [rows, output channels] like `white`, and the mean error of each output
         channel, which bias correction would remove. The first is in float16, to save memory.
     """
     if not can_move_weights(layer):
-        return white.astype(np.float16), np.zeros(white.shape[1], np.float32)
-    inputs = sampled_inputs(layer, x)
+        return np.float16(white / factors[:, None]), np.zeros(white.shape[1], np.float32)
+    inputs = sampled_inputs(layer, x, factors)
     error = split_groups(white, inputs.groups)
     taken_up = np.zeros(white.shape[1], np.float32)
     for m in inputs:
         error[:, m.rows] = error_after_feedback(error[:, m.rows], m.factors)
         taken_up += (m.mean @ error[:, m.rows]).ravel() if can_shift(layer) else 0
-    return np.concatenate(error, -1, dtype=np.float16), taken_up
+    return np.float16(np.concatenate(error, -1) / factors[:, None]), taken_up
 
 
 def _channel_effects(

@@ -177,14 +177,14 @@ def clips_weights(layer: QuantizedLinear, bits: int, positions: int) -> bool:
     return bits < 4 or not is_head or positions >= layer.kernel_shape[0]
 
 
-def sampled_inputs(layer: QuantizedLinear, x: ChunkedArray) -> KernelInputs:
-    """Estimate the statistics that rounding would gather from `x`, the layer's input.
+def sampled_inputs(layer: QuantizedLinear, x: ChunkedArray, factors: np.ndarray) -> KernelInputs:
+    """Estimate the statistics that rounding would gather from `x / factors`, the layer's input.
 
     Only as many examples are read as a Gram matrix needs.
     """
     _, positions, size = layer.linear.patches(x[:1], layer.kernel_shape).shape
     part = x[: max(_POSITIONS_AN_INPUT * min(size, MOST_INPUTS) // positions, _FEWEST_EXAMPLES)]
-    return KernelInputs(layer, part, stands_for=len(x))
+    return KernelInputs(layer, part / factors, stands_for=len(x))
 
 
 def _refit(

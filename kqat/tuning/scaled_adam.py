@@ -21,6 +21,7 @@ from kqat.tuning.kernel_edits import as_matrix, as_stored, stored_matrix
 _KERNEL_RATE = 0.008  # in quantization steps
 _GREATEST_FACTOR = 20.0  # on that rate, for a kernel whose codes matter less than the others'
 _OTHER_RATE = 0.005  # in units of a variable's size, times the relative error of the outputs
+_BLOCK_FACTOR = 3.0  # on that rate for a block's scale, whose gradient is noisier than a channel's
 _WARM_UP = 0.02  # as a fraction of the training steps
 # Keras's default epsilon, 1e-7, would swamp a gradient that is measured per quantization step.
 _ADAM_OPTIONS = {"learning_rate": 1.0, "beta_2": 0.995, "epsilon": 1e-16}
@@ -78,21 +79,24 @@ class _Plain:
 class _Kernel:
     """A kernel on one of kqat's grids. Its weights move in quantization steps.
 
-    The size of a step is learned too, by scaling a channel's weights together at `gain_rate`.
-    Where a batch normalization follows, its gamma does that instead.
+    The size of a step is learned too, by scaling the weights that share it together, at
+    `gain_rate`. For a channel that a batch normalization follows, its gamma does that instead.
+    Scales alone win back much at 4 bits: see Chen et al., 2024, "EfficientQAT" (arXiv:2407.11062).
     """
 
     def __init__(self, layer: Any, signals: list[Signal], gain_rate: float) -> None:
-        self._layer, self._signals, self._gain_rate = layer, signals, gain_rate
+        self._layer, self._signals, form = layer, signals, layer.kernel_format
+        self._gain_rate = gain_rate * (_BLOCK_FACTOR if form.block_size else 1)
         self.variable = layer.stored_kernel
         matrix = np.abs(stored_matrix(layer))
         # A grid follows its extreme weight, and must not shift from under the others.
-        blocks = matrix.reshape(-1, layer.kernel_format.block_size or len(matrix), matrix.shape[1])
+        blocks = matrix.reshape(-1, form.block_size or len(matrix), matrix.shape[1])
         self._is_anchor = (blocks == blocks.max(1, keepdims=True)).reshape(matrix.shape)
-        self._axis = 0 if layer.kernel_format.per_channel else None
-        has_gamma = layer.norm is not None and layer.norm.scale and self._axis == 0
+        self._blocks, self._axis = blocks.shape, 1 if form.per_channel else None
+        has_gamma = layer.norm is not None and layer.norm.scale and form.per_channel
+        has_gains = form.block_size or not has_gamma
         self.adam = _Adam(matrix.shape)
-        self._gain_adam = None if has_gamma else _Adam(matrix.max(self._axis).shape)
+        self._gain_adam = _Adam(blocks.max(self._axis, keepdims=True).shape) if has_gains else None
         self.state = self.adam.state + (self._gain_adam.state if self._gain_adam else [])
 
     def _on_grid(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -106,7 +110,8 @@ class _Kernel:
         per_code = as_matrix(self._layer, gradient) * steps
         self.adam.observe(per_code)
         if self._gain_adam is not None:
-            self._gain_adam.observe(tf.reduce_sum(per_code * codes, self._axis))
+            by_block = tf.reshape(per_code * codes, self._blocks)
+            self._gain_adam.observe(tf.reduce_sum(by_block, self._axis, keepdims=True))
 
     def new_values(self, schedule: tf.Tensor, pull: tf.Tensor, usual_size: tf.Tensor) -> tf.Tensor:
         """The kernel after this step. `usual_size` is `gradient_size` over all the kernels."""
@@ -119,7 +124,8 @@ class _Kernel:
         moved = tf.clip_by_value(units, *limits) * steps
         moved = tf.where(self._is_anchor | (steps == 0), as_matrix(layer, self.variable), moved)
         if self._gain_adam is not None:
-            moved *= 1 + schedule * self._gain_rate * self._gain_adam.direction
+            gains = 1 + schedule * self._gain_rate * self._gain_adam.direction
+            moved = tf.reshape(tf.reshape(moved, self._blocks) * gains, moved.shape)
         return as_stored(layer, moved)
 
 
@@ -140,8 +146,12 @@ class ScaledAdam:
     def __init__(self, replay: Replay, error: float, steps: int) -> None:
         rules: dict[int, _Plain | _Kernel] = {}
         deployed = set(replay.deployed_calls())
+        # A dynamic table's rows would move only for the words that training happens to see.
+        lookups = [call for call in deployed if call.site.table_format]
+        tied = {replay.producers.get(key) for call in lookups for key in call.inputs}
+        fixed = {*lookups, *(call for call in tied if call and not call.reads)}
         for call, signals, results in replay.sample_walk(Mode.DEPLOYED):
-            if call in deployed:
+            if call in deployed and call not in fixed:
                 for rule in _update_rules(call.layer, signals, results[0], _OTHER_RATE * error):
                     rules.setdefault(id(rule.variable), rule)
         self._rules, self._steps = list(rules.values()), steps
@@ -188,9 +198,6 @@ def _update_rules(
             yield _Plain(norm.beta, rate * deviation)
         if layer.stored_bias is not None:
             yield _Plain(layer.stored_bias, rate * deviation * (norm is None))
-    # A dynamic table's rows would move only for the words that training happens to see.
-    for spec, variable in (
-        layer.own.entries if layer.own and not layer.sites[0].table_format else ()
-    ):
+    for spec, variable in layer.own.entries if layer.own else ():
         if spec.trainable:
             yield _Plain(variable, rate * np.sqrt(np.mean(variable.numpy() ** 2)))
