@@ -79,6 +79,8 @@ def auto_quantize(
     if not isinstance(streaming, bool):
         raise KqatError(f"streaming={streaming!r} is not valid. Give True or False.")
     folder = checked_folder(checkpoints, steps)
+    if context is not None and streaming:
+        raise KqatError("A file has either a context or streaming=True. Leave out one of them.")
     if context is not None:
         target = target or CPU
     if max_bytes is not None or streaming:

@@ -31,12 +31,14 @@ from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.moments import split_groups
 from kqat.tuning.progress import Progress
 from kqat.tuning.rounding import can_move_weights, clips_weights, count_examples, sampled_inputs
+from kqat.tuning.threads import serial_blas
 
 _ROWS_FOR_AN_ERROR = 512  # enough to estimate a column's mean squared error
 # The fractions of a kernel's full range that are tried as its clipped range.
 _STRETCHES = np.linspace(1.0, 0.2, 17, dtype=np.float32)
 
 
+@serial_blas()
 def format_noise(
     options: FormatOptions,
     measured: Measurements,

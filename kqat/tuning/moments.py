@@ -7,7 +7,6 @@ to choose codes, and the search uses them to predict what a bit width will cost.
 
 import itertools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +18,7 @@ from kqat.core.numerics.gptq import Factors, damp, factorize
 from kqat.layers import QuantizedLinear
 from kqat.tuning.chunked import ChunkedArray
 from kqat.tuning.kernel_edits import can_shift
-from kqat.tuning.threads import WORKERS
+from kqat.tuning.threads import WORKERS, side_by_side
 
 # A Gram matrix of this many inputs takes 85 MB. More are split into parts, whose weights make up
 # only for the errors within that part.
@@ -150,8 +149,7 @@ class KernelInputs:
             return [ones @ found, found.mT @ found, ones @ error, found.mT @ error]
 
         work, count = self._chunks_by_thread(rows), self._positions_each * len(self._x)
-        with ThreadPoolExecutor(len(work)) as pool:
-            totals = _sum_in_place(pool.map(lambda chunks: _sum_in_place(map(sums, chunks)), work))
+        totals = _sum_in_place(side_by_side(lambda chunks: _sum_in_place(map(sums, chunks)), work))
         offset, gram, mean_error, cross = (np.divide(x, count, out=x) for x in totals)
         if kernel is not None:
             mean_error, cross = mean_error @ kernel, cross @ kernel

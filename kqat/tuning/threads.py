@@ -6,8 +6,10 @@ rounding holds each library to one thread, and spreads its large products over t
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
@@ -15,6 +17,8 @@ from kqat.core import compat
 
 # How many threads should multiply side by side: as many as `serial_blas` took away.
 WORKERS = ContextVar("workers", default=1)
+# One pool serves a whole job. Each new thread would keep some freed memory in a heap of its own.
+_POOL: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
 
 
 @contextlib.contextmanager
@@ -22,5 +26,16 @@ def serial_blas() -> Iterator[None]:
     """Hold BLAS to one thread, so that each matrix product runs on the thread that asks for it."""
     blas = ThreadpoolController().select(user_api="blas")
     workers = min((library["num_threads"] for library in blas.info()), default=1)
-    with compat.holding(WORKERS, workers), blas.limit(limits=1):
+    with (
+        ThreadPoolExecutor(workers) as pool,
+        compat.holding(_POOL, pool),
+        compat.holding(WORKERS, workers),
+        blas.limit(limits=1),
+    ):
         yield
+
+
+def side_by_side(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """Map `function` over `items`, on the threads of `serial_blas` if that is in force."""
+    pool = _POOL.get()
+    return pool.map(function, items) if pool else map(function, items)

@@ -106,9 +106,10 @@ def is_variable(value: object) -> bool:
 def reason_of(error: Exception) -> str:
     """Return the one line of an error that says why, for quoting in a message of kqat's.
 
-    Colour codes, AutoGraph's traceback and the call context that Keras adds are removed.
+    Colour codes, TensorFlow's names for the kernel, AutoGraph's traceback and the call context that
+    Keras adds are removed.
     """
-    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    text = re.sub(r"\x1b\[\d+m|\{\{function_node .*?\}\} | \[Op:\w+\] name: ", "", str(error))
     # AutoGraph puts a traceback before the reason.
     text = re.sub(
         r"in user code:.*?\n\s*\w+(Error|Exception): ", "", text, count=1, flags=re.DOTALL

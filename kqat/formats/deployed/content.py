@@ -12,7 +12,7 @@ import numpy as np
 
 from kqat.analysis.language import Language
 
-LOWERING_VERSION = 1
+LOWERING_VERSION = 2
 """The version of the lowering: the rules by which kqat turns a quantized model into a file.
 
 `kqat.verify` exports the model again, and pairs the result with the file's tensors by name. Raise

@@ -62,7 +62,7 @@ def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, li
         loops.lower_loops(builder, rules.has("WHILE"))
     if target.has_dynamic and not form.streaming:
         shortcuts.share_results(builder.file.main)
-        shortcuts.share_grouped_heads(builder)
+        builder.rewrite(shortcuts.share_grouped_heads)
         lowered.kept_rows = shortcuts.compute_only_read_rows(builder)
     if form.decoding:
         lowered.tidy()

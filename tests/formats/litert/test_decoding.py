@@ -44,6 +44,7 @@ def test_each_decoded_token_has_the_logits_of_the_whole_text(name, path):
     for found, wanted in zip(as_an_app(path, ids), expected, strict=True):
         # Round-off may tip an input to the next code, and later layers then round otherwise.
         assert decibels(wanted - wanted.mean(), found - found.mean()) > 33
+    assert {cache.shape[-2] for cache in read(path).main.inputs[2:]} == {CONTEXT}
     report = kqat.verify(q, path, x, reference=model)
     assert report.ok, str(report)
     steps = [layer.steps for layer in report.layers if "FULLY_CONNECTED" in layer.operators]

@@ -21,7 +21,7 @@ from kqat.formats.litert.decoding.positions import (
     Uncacheable,
     along_positions,
 )
-from kqat.formats.litert.lowerings.builder import Builder
+from kqat.formats.litert.lowerings.builder import Builder, Producers
 from kqat.formats.litert.lowerings.places import Place, squeezed_constant
 from kqat.formats.litert.lowerings.time_rules import ELEMENTWISE
 from kqat.layers import Replay
@@ -54,7 +54,9 @@ def add_signatures(b: Builder, replay: Replay, decoding: Decoding) -> dict[str, 
         KqatError: If a layer cannot run a token at a time.
     """
     file, whole = b.file, b.file.main
-    _put_queries_first(b)
+    b.rewrite(_put_queries_first)
+    b.rewrite(_keep_channels_last)
+    whole.prune()
     tokens, (logits,) = whole.inputs[decoding.language.tokens], whole.outputs
     try:
         tracker = PositionTracker(whole, tokens)
@@ -75,22 +77,33 @@ def add_signatures(b: Builder, replay: Replay, decoding: Decoding) -> dict[str, 
     return {DECODE: decode.parts, PREFILL.format(count): prefill.parts}
 
 
-def _put_queries_first(b: Builder) -> None:
-    """Turn each product that is transposed afterwards into the product of the swapped operands."""
-    graph = b.file.main
-    producers = {y: op for op in graph.operators for y in op.outputs}
-    operators, graph.operators = graph.operators, []
-    for op in operators:
-        product, rank = producers.get(op.tensors[0]), len(op.outputs[0].shape)
-        swap = [*range(rank - 2), rank - 1, rank - 2]
-        is_swap = op.kind == "TRANSPOSE" and op.tensors[1].array().tolist() == swap
-        if is_swap and product and product.kind == "BATCH_MATMUL" and not product.options.adjX:
-            b.layer, (right, left) = op.layer, product.tensors[:2]
-            left = left if product.options.adjY else b.transposed(left, swap)
-            b.add_like(product, [left, right], op.outputs[0], adjY=True)
-        else:
-            graph.operators.append(op)
-    graph.prune()
+def _put_queries_first(b: Builder, op: Operator, producers: Producers) -> bool:
+    """Turn a product that is transposed afterwards into the product of the swapped operands."""
+    product, rank = producers.get(op.tensors[0]), len(op.outputs[0].shape)
+    swap = [*range(rank - 2), rank - 1, rank - 2]
+    is_swap = op.kind == "TRANSPOSE" and op.tensors[1].array().tolist() == swap
+    if not (is_swap and product and product.kind == "BATCH_MATMUL") or product.options.adjX:
+        return False
+    right, left = product.tensors[:2]
+    left = left if product.options.adjY else b.transposed(left, swap)
+    b.add_like(product, [left, right], op.outputs[0], adjY=True)
+    return True
+
+
+def _keep_channels_last(b: Builder, op: Operator, producers: Producers) -> bool:
+    """Let a product transpose its own right operand, if that would lose its last axis otherwise.
+
+    A cache is then [..., positions, channels], from which LiteRT-LM reads the context.
+    """
+    moving = producers.get(op.tensors[1]) if op.kind == "BATCH_MATMUL" else None
+    if moving is None or moving.kind != "TRANSPOSE":
+        return False
+    *leading, rows, columns = moving.tensors[1].array().tolist()
+    if rows != len(leading) + 1:
+        return False
+    right = b.transposed(moving.tensors[0], [*leading, columns, rows])
+    b.add_like(op, [op.tensors[0], right], op.outputs[0], adjY=not op.options.adjY)
+    return True
 
 
 class _Call:
@@ -147,10 +160,10 @@ class _Call:
         inputs = [self.parts[x].tensor if x in self.parts else x for x in op.inputs]
         if cache is not None:
             inputs[1] = self._cached(op.tensors[1], cache)
-        elif op.kind in (*ELEMENTWISE.split(), "CONCATENATION"):
+        elif (broadcasts := op.kind in ELEMENTWISE.split()) or op.kind == "CONCATENATION":
             for index, x in enumerate(op.tensors[:-1]):
                 if x not in self.parts:
-                    inputs[index] = self._at_positions(x, at, len(y.shape), op.kind in ELEMENTWISE)
+                    inputs[index] = self._at_positions(x, at, len(y.shape), broadcasts)
         elif op.kind in ("RESHAPE", "BROADCAST_TO"):
             inputs[1] = op.tensors[1].with_values(np.array(y.shape))
         elif op.kind in ("SLICE", "STRIDED_SLICE"):

@@ -11,7 +11,7 @@ there first.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,6 +48,9 @@ NO_GRID: dict[str, Any] = {"scale": None, "zero_point": None}
 
 def _has_unit_grid(x: Tensor) -> bool:
     return x.scale[0] == 1 and not x.zero_point[0]
+
+
+Producers = dict[Tensor, Operator]
 
 
 class FloatLayerTest(NamedTuple):
@@ -112,6 +115,19 @@ class Builder(builder.Builder):
         changed = replace(operator, inputs=list(inputs), outputs=[output], options=fields)
         self.graph.operators.append(changed)
         return output
+
+    def rewrite(self, rule: Callable[["Builder", Operator, Producers], bool]) -> None:
+        """Offer each operator of the main graph to `rule`, with each tensor's producer.
+
+        The rule either adds operators with the same result and returns True, or leaves it be.
+        """
+        graph = self.file.main
+        producers = {y: op for op in graph.operators for y in op.outputs}
+        operators, graph.operators = graph.operators, []
+        for op in operators:
+            self.layer = op.layer
+            if not rule(self, op, producers):
+                graph.operators.append(op)
 
     def transposed(self, x: Tensor, order: Sequence[int]) -> Tensor:
         """Add a TRANSPOSE of `x` by the permutation `order`, and return its result."""

@@ -11,7 +11,7 @@ import numpy as np
 from kqat.formats.deployed.content import FREE, Operator, Subgraph, Tensor, packed
 from kqat.formats.deployed.loops import slice_frames
 from kqat.formats.deployed.lowering import KeptRow
-from kqat.formats.litert.lowerings.builder import Builder
+from kqat.formats.litert.lowerings.builder import Builder, Producers
 from kqat.formats.litert.lowerings.places import Place, moved
 
 _ELEMENTWISE = (
@@ -41,29 +41,26 @@ def share_results(graph: Subgraph) -> None:
         same[y] = first.setdefault(key, y)
 
 
-def share_grouped_heads(b: Builder) -> None:
+def share_grouped_heads(b: Builder, op: Operator, producers: Producers) -> bool:
     """Multiply each group of query heads by its one head of keys or values, and not by copies.
 
     That is grouped-query attention (Ainslie et al., 2023, arXiv:2305.13245), as a model writes it:
     with each head of keys repeated. The rows of a group's queries become one matrix instead.
     """
-    graph = b.file.main
-    producers = {y: op for op in graph.operators for y in op.outputs}
-    operators, graph.operators = graph.operators, []
-    for op in operators:
-        b.layer, x, y = op.layer, op.tensors[0], op.outputs[0]
-        is_product = op.kind == "BATCH_MATMUL" and not (op.options.adjX or op.in_float_layer)
-        is_plain = is_product and y.is_float and not y.signature and x.shape[:-2] == y.shape[:-2]
-        if not is_plain or (unique := _without_copies(b, op.tensors[1], producers)) is None:
-            graph.operators.append(op)
-            continue
-        groups = (*x.shape[:-3], unique.shape[-3])
-        rows = b.reshaped(x, (*groups, FREE, x.shape[-1]))
-        grouped = b.like(y, "grouped", open_shape=(*groups, FREE, y.shape[-1]))
-        b.reshape(b.add_like(op, [rows, unique], grouped), y)
+    if op.kind != "BATCH_MATMUL" or op.options.adjX or op.in_float_layer:
+        return False
+    x, y = op.tensors[0], op.outputs[0]
+    is_plain = y.is_float and not y.signature and x.shape[:-2] == y.shape[:-2]
+    if not is_plain or (unique := _without_copies(b, op.tensors[1], producers)) is None:
+        return False
+    groups = (*x.shape[:-3], unique.shape[-3])
+    rows = b.reshaped(x, (*groups, FREE, x.shape[-1]))
+    grouped = b.like(y, "grouped", open_shape=(*groups, FREE, y.shape[-1]))
+    b.reshape(b.add_like(op, [rows, unique], grouped), y)
+    return True
 
 
-def _without_copies(b: Builder, heads: Tensor, producers: dict[Tensor, Operator]) -> Tensor | None:
+def _without_copies(b: Builder, heads: Tensor, producers: Producers) -> Tensor | None:
     """Compute `heads` with each head once, if axis -3 holds runs of copies. Else return None."""
     steps, x = list[Operator](), heads
     while (op := producers.get(x)) and op.kind in ("RESHAPE", "TRANSPOSE"):
