@@ -47,11 +47,12 @@ class Progress:
 
     def _logged(self, items: Iterable[T], total: int | None) -> Iterator[T]:
         """Yield the items, and print the time left about once a minute."""
-        start = said = time.monotonic()
         for done, item in enumerate(items, 1):
             yield item
-            if total and (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
-                said, left = now, (now - start) * (total - done) / done
+            if done == 1:  # The first one's time says little, as it includes tracing.
+                start = said = time.monotonic()
+            elif total and (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
+                said, left = now, (now - start) * (total - done) / (done - 1)
                 self.say(f"{done} of {total}, with about {left / 60:.0f} min left")
 
     def say(self, text: str) -> None:
