@@ -33,6 +33,9 @@ from kqat.tuning.scaled_adam import ScaledAdam
 # falls, but with few examples an earlier model can be the better one.
 _CHECKS = (0.25, 0.5, 0.75, 0.9, 1.0)
 _SQUASHING = ("Softmax", "Sigmoid")
+# A language model's temperatures, each with its share of the loss. At 1, a position says something
+# of only its few likely tokens, which is too little for so many weights.
+_ON_TEXT = ((1.0, 0.3), (2.0, 0.7))
 
 
 def fine_tune(
@@ -63,7 +66,8 @@ def fine_tune(
     """
     q, best = student.model, evaluate()
     error = min(10 ** (-(best.worst.margin + LEAST_DECIBELS) / 20), 1.0)
-    distiller, optimizer = _distiller(student, teacher, best), ScaledAdam(student, error, steps)
+    distiller = _distiller(student, teacher, best)
+    optimizer = ScaledAdam(student, error, steps, is_cautious=bool(teacher.layouts[0].language))
     first, batches = _peek(batches)
     forms = [
         (call.name, getattr(call.layer, "kernel_format", call.site.format))
@@ -159,7 +163,7 @@ def _distiller(student: Replay, teacher: Probe, answers: Answers) -> compat.Mode
     def loss(index: int, found: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
         final_op = ours[index].final_op
         if language:
-            return softened_divergence(found, wanted, temperature=1.0)
+            return sum(share * softened_divergence(found, wanted, t) for t, share in _ON_TEXT)
         if final_op == "Sigmoid":  # which is a softmax of the score and 0
             found, wanted = (tf.stack([x, tf.zeros_like(x)], -1) for x in (found, wanted))
         if final_op in (*_SQUASHING, "ArgMax"):

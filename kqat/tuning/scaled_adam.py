@@ -14,12 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.core import compat
-from kqat.core.numerics.grid import Grid
+from kqat.core.numerics.grid import NARROW, Grid
 from kqat.layers import Mode, QuantizedLinear, Replay, Signal
 from kqat.tuning.kernel_edits import as_matrix, as_stored, stored_matrix
 
 _KERNEL_RATE = 0.008  # in quantization steps
 _GREATEST_FACTOR = 20.0  # on that rate, for a kernel whose codes matter less than the others'
+_CAUTIOUS_FACTOR = 0.25  # on that rate, for kernels of 8 bits that could learn their data by heart
 _OTHER_RATE = 0.005  # in units of a variable's size, times the relative error of the outputs
 _BLOCK_FACTOR = 3.0  # on that rate for a block's scale, whose gradient is noisier than a channel's
 _WARM_UP = 0.02  # as a fraction of the training steps
@@ -84,8 +85,11 @@ class _Kernel:
     Scales alone win back much at 4 bits: see Chen et al., 2024, "EfficientQAT" (arXiv:2407.11062).
     """
 
-    def __init__(self, layer: Any, signals: list[Signal], gain_rate: float) -> None:
+    def __init__(
+        self, layer: Any, signals: list[Signal], gain_rate: float, is_cautious: bool
+    ) -> None:
         self._layer, self._signals, form = layer, signals, layer.kernel_format
+        self._rate = _KERNEL_RATE * (_CAUTIOUS_FACTOR if is_cautious and form.bits >= NARROW else 1)
         self._gain_rate = gain_rate * (_BLOCK_FACTOR if form.block_size else 1)
         self.variable = layer.stored_kernel
         matrix = np.abs(stored_matrix(layer))
@@ -118,7 +122,7 @@ class _Kernel:
         layer, (steps, units, codes) = self._layer, self._on_grid()
         # Where one code matters more than elsewhere, a chance change does more harm.
         factor = tf.math.divide_no_nan(usual_size, self.adam.gradient_size)
-        rate = schedule * _KERNEL_RATE * tf.minimum(factor, _GREATEST_FACTOR)
+        rate = schedule * self._rate * tf.minimum(factor, _GREATEST_FACTOR)
         units += rate * (self.adam.direction + pull * (codes - units))
         limits = _INSIDE * layer.kernel_format.lowest, _INSIDE * layer.kernel_format.highest
         moved = tf.clip_by_value(units, *limits) * steps
@@ -137,22 +141,23 @@ class ScaledAdam:
         error: The size of the outputs' error, relative to their variation. It sets the rate of
             all variables but the kernels.
         steps: How many training steps there will be.
+        is_cautious: Whether the model has far more weights than its data can set.
 
     Attributes:
         variables: The TensorFlow variables that it updates.
         state: Its own variables, which a run must restore to resume.
     """
 
-    def __init__(self, replay: Replay, error: float, steps: int) -> None:
+    def __init__(self, replay: Replay, error: float, steps: int, is_cautious: bool = False) -> None:
         rules: dict[int, _Plain | _Kernel] = {}
-        deployed = set(replay.deployed_calls())
+        deployed, rate = set(replay.deployed_calls()), _OTHER_RATE * error
         # A dynamic table's rows would move only for the words that training happens to see.
         lookups = [call for call in deployed if call.site.table_format]
         tied = {replay.producers.get(key) for call in lookups for key in call.inputs}
         fixed = {*lookups, *(call for call in tied if call and not call.reads)}
         for call, signals, results in replay.sample_walk(Mode.DEPLOYED):
             if call in deployed and call not in fixed:
-                for rule in _update_rules(call.layer, signals, results[0], _OTHER_RATE * error):
+                for rule in _update_rules(call.layer, signals, results[0], rate, is_cautious):
                     rules.setdefault(id(rule.variable), rule)
         self._rules, self._steps = list(rules.values()), steps
         self.variables = [compat.as_tf_variable(rule.variable) for rule in self._rules]
@@ -179,7 +184,7 @@ class ScaledAdam:
 
 
 def _update_rules(
-    layer: Any, signals: list[Signal], result: Signal, rate: float
+    layer: Any, signals: list[Signal], result: Signal, rate: float, is_cautious: bool
 ) -> Iterator[_Plain | _Kernel]:
     """Yield a rule for each variable of a layer. If a variable has two, the first one counts."""
     if isinstance(layer, QuantizedLinear):
@@ -191,7 +196,7 @@ def _update_rules(
             not layer.custom and layer.kernel_format.symmetric and layer.linear.kind != "scale"
         )
         if layer.stored_kernel is not None and has_own_grid:
-            yield _Kernel(layer, signals, rate)
+            yield _Kernel(layer, signals, rate, is_cautious)
         if norm is not None and norm.scale:
             yield _Plain(norm.gamma, rate * np.abs(norm.gamma.numpy()))
         if norm is not None and norm.center:
