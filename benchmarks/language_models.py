@@ -92,8 +92,9 @@ class Subject:
         }
 
     def ours(self, megabytes, steps, path):
-        ids = np.random.default_rng(0).permutation(self.runs(self.text("valid")))
-        ids = ids[: 512 if steps else 64]
+        text = np.int32(self.tokenizer.encode(self.text("valid")).ids)
+        starts = np.linspace(0, len(text) - CONTEXT, 512 if steps else 64, dtype=int)
+        ids = text[starts[:, None] + np.arange(CONTEXT)]
         texts = {"token_ids": ids, "padding_mask": np.ones_like(ids)}
         options = {"max_bytes": megabytes * 10**6, "steps": steps, "verbose": True}
         q = kqat.auto_quantize(self.model, texts, target="cpu", **options)

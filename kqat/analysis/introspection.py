@@ -164,6 +164,6 @@ def _constant_integers(call: LayerCall, signals: list[Signal]) -> IntegerWeights
         zero = np.zeros(scale.shape, np.int32)
     else:
         scale, zero = (np.atleast_1d(x) for x in (grid.scale, zero_point(grid, codes)))
-    integers = to_codes(values, scale, zero).astype(np.int8 if codes.bits <= 8 else np.int16)
+    integers = to_codes(values, scale, zero, np.int8 if codes.bits <= 8 else np.int16)
     no_bias = np.array([], np.int32), np.array([], np.float32)
     return IntegerWeights(integers, scale, zero, codes.bits, *no_bias)

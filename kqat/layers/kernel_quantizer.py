@@ -137,12 +137,9 @@ class KernelQuantizer:
         """Convert the deployed weights to codes. An input of over 8 bits has an int64 bias."""
         kernel, grid, form, bias = self.deployed_weights(p, packed)
         scale, zero = (np.atleast_1d(x) for x in (grid.scale, grids.zero_point(grid, form)))
-        matrix = grids.to_codes(blocks.in_blocks(self._linear.as_matrix(kernel), form), scale, zero)
-        codes = (
-            self.as_kernel(matrix.reshape(-1, matrix.shape[-1]))
-            .numpy()
-            .astype(np.int8 if form.bits <= 8 else np.int16)
-        )
+        reals = blocks.in_blocks(self._linear.as_matrix(kernel), form)
+        matrix = grids.to_codes(reals, scale, zero, np.int8 if form.bits <= 8 else np.int16)
+        codes = self.as_kernel(matrix.reshape(-1, matrix.shape[-1])).numpy()
         if self._is_dynamic:
             scale, zero = (x[:, 0] if form.block_size else x for x in (scale, zero))
             ones = np.ones(bias.shape, np.float32)

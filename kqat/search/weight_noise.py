@@ -102,14 +102,14 @@ def _simulated_error(
         channel, which bias correction would remove. The first is in float16, to save memory.
     """
     if not can_move_weights(layer):
-        return np.float16(white / factors[:, None]), np.zeros(white.shape[1], np.float32)
+        return (white / factors[:, None]).astype(np.float16), np.zeros(white.shape[1], np.float32)
     inputs = sampled_inputs(layer, x, factors)
     error = split_groups(white, inputs.groups)
     taken_up = np.zeros(white.shape[1], np.float32)
     for m in inputs:
         error[:, m.rows] = error_after_feedback(error[:, m.rows], m.factors)
         taken_up += (m.mean @ error[:, m.rows]).ravel() if can_shift(layer) else 0
-    return np.float16(np.concatenate(error, -1) / factors[:, None]), taken_up
+    return (np.concatenate(error, -1) / factors[:, None]).astype(np.float16), taken_up
 
 
 def _channel_effects(

@@ -113,13 +113,17 @@ def zero_point(grid: Grid, form: TensorFormat) -> tf.Tensor:
     return tf.cast(form.lowest - tf.round(grid.low / grid.scale), tf.int32)
 
 
-def to_codes(x: np.ndarray, scale: np.ndarray, zero: np.ndarray | int) -> np.ndarray:
-    """Convert values that already lie on a grid to their codes, as int64. Nothing is clipped.
+def to_codes(
+    x: np.ndarray, scale: np.ndarray, zero: np.ndarray | int, dtype: type = np.int64
+) -> np.ndarray:
+    """Convert values that already lie on a grid to their codes, as `dtype`. Nothing is clipped.
 
     `scale` and the zero point `zero` must broadcast against `x`.
     """
-    units = np.asarray(x, np.float64) / np.asarray(scale, np.float64)
-    return np.rint(units).astype(np.int64) + zero
+    units = np.asarray(np.divide(x, scale, dtype=np.float64))
+    np.rint(units, out=units)  # in place, as a language model's table takes hundreds of megabytes
+    units += zero
+    return units.astype(dtype)
 
 
 def snap(x: tf.Tensor, grid: Grid) -> tf.Tensor:
