@@ -11,9 +11,11 @@ from typing import Any
 
 from kqat.analysis.scoring import score
 from kqat.api.export import export
+from kqat.convert.tasks import tokenized
 from kqat.core import KqatError, compat
 from kqat.core.compat.training import loss_totals, next_learning_rate
 from kqat.core.data import feeding
+from kqat.formats.deployed.detection import is_detector
 from kqat.formats.litert.running.interpreter import TFLiteModel
 from kqat.layers import Replay
 
@@ -46,13 +48,19 @@ class TFLiteMetrics(compat.Callback):
         # Under distillation, `fit` runs on a wrapper that holds the quantized model.
         self._q = getattr(self.model, "student", self.model)
         Replay(self._q)  # refuses a float model now, not after the first epoch
+        if is_detector(self._q):
+            raise KqatError(
+                "A detector's file gives boxes, which its loss cannot score. Leave out "
+                "TFLiteMetrics, and watch val_loss."
+            )
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.tflite")
             export(self._q, path, **self._options)
             file = TFLiteModel(path, self._kernels)
-        outputs, labels = file.predictions_and_labels(*self._data)
+        x, y = self._data
+        outputs, labels = file.predictions_and_labels(tokenized(self._q, x), y)
         predictions = dict(zip(file.output_names, outputs, strict=True))
         results = score(
             compat.keras_of(self._q), predictions, labels, *compat.objectives(self.model)

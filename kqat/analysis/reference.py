@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from kqat.analysis.judging.answers import Answers
 from kqat.analysis.sensitivity import Probe
+from kqat.convert.tasks import as_predicted
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch
@@ -34,6 +35,7 @@ class Reference:
 
     def __init__(self, model: Any, nesting: Any, outputs: int) -> None:
         check_is_reference(model)
+        model = as_predicted(model)
         ends = compat.graph_io(model)
         self._model, self._outputs = model, outputs
         self._nesting = nesting if ends is None else ends.inputs

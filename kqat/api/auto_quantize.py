@@ -11,6 +11,8 @@ from kqat.analysis.untrained import SHALLOW, untrained_depth
 from kqat.annotate import Rule
 from kqat.core import KqatError, PathLike, compat
 from kqat.core.targets import CPU, LITERT
+from kqat.formats.deployed.detection import is_detector
+from kqat.formats.litert.detection import decoding_bytes
 from kqat.formats.trial_export import check_exportable
 from kqat.layers import Replay
 from kqat.search.candidates import Search, check_answers_kept
@@ -92,7 +94,9 @@ def auto_quantize(
     replay = Replay(conversion.q)
     examples = Examples.read(replay, converter.original.data, steps, progress, folder)
     batch = next(examples.sample.batches(2))
-    limits = Limits(converter.target, max_bytes, batch, streaming, context)
+    counts_decoding = max_bytes is not None and target in (LITERT, CPU) and is_detector(model)
+    added = decoding_bytes(model, batch[0].shape[1:]) if counts_decoding else 0
+    limits = Limits(converter.target, max_bytes, batch, streaming, context, added)
     best = Search(converter, examples, limits, progress, optimizes_rounding=True).best(conversion)
     check_answers_kept(best, converter.has_chosen_bits or untrained_depth(replay) >= SHALLOW)
     return converter.final_model(best.conversion, best.floats)

@@ -14,10 +14,11 @@ from kqat.analysis.judging.answers import Answers
 from kqat.analysis.language import Language
 from kqat.analysis.reference import Reference, check_is_reference
 from kqat.analysis.sensitivity import Probe
+from kqat.convert.tasks import as_predicted, tokenized
 from kqat.core import KqatError, PathLike, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch, Sample
-from kqat.formats.backends import backend_for
+from kqat.formats.backends import backend_for, without_decoding
 from kqat.layers import Mode, Replay
 
 _SAMPLE_SIZE = 256  # the examples that are kept, to find the layers that cost most
@@ -48,21 +49,23 @@ def compare(model: compat.Model, other: compat.Model | PathLike, data: Any) -> C
         KqatError: If the file cannot be run, or the two models and the data do not fit each other.
     """
     check_is_reference(model)
+    model, data = as_predicted(model), tokenized(model, data)
     if isinstance(other, (str, os.PathLike)):
-        return _compare_file(model, other, data)
+        with without_decoding(other) as network:
+            return _compare_file(model, network, os.fspath(other), data)
     replay = Replay(other)
     replay.check_deployable()
     reference = Reference(model, compat.graph_io(other).inputs, len(replay.outputs))  # type: ignore[union-attr]
     probe = Probe(replay, Sample(_SAMPLE_SIZE))
-    batches = feeding.batches(data, feeding.model_ports(other)[0], _DATA)
+    batches = feeding.batches(data, replay.input_ports, _DATA)
     batches = probe.sample.watching(probe.joined(batches))
     answers = reference.answers(probe, batches, Mode.DEPLOYED)
     has_drifted = not answers.ok and reference.differs_from(probe)
     return explain_answers("the quantized model", answers, probe, has_drifted)
 
 
-def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
-    """Run the float model and the file on each batch, and judge the file's outputs."""
+def _compare_file(model: compat.Model, path: PathLike, name: str, data: Any) -> Comparison:
+    """Run the float model and a file on each batch, and judge its outputs under `name`."""
     backend = backend_for(path)
     file = backend.open(path)
     layouts = backend.output_layouts(path)[: len(file.outputs)]  # without a stream's states
@@ -75,7 +78,7 @@ def _compare_file(model: compat.Model, path: PathLike, data: Any) -> Comparison:
         outputs = file.outputs if ends is None else feeding.ports(ends.outputs)
         order = _positions_in_file(outputs, [y.shape for y in expected], file.outputs)
         answers.add([layouts[i] for i in order], batch, expected, [found[i] for i in order])
-    result = Comparison(f"'{os.fspath(path)}'", answers.examples, answers.figures)
+    result = Comparison(f"'{name}'", answers.examples, answers.figures)
     if not result.ok:
         result.advice = (
             "Pass the quantized model in place of the file to see which layers cost most. "

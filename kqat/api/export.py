@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from kqat.core import KqatError, PathLike, atomic_path, compat
+from kqat.convert.tasks import token_shapes, tokenized
+from kqat.core import KqatError, PathLike, atomic_path, compat, expanded
 from kqat.core.data import feeding
 from kqat.core.tables import printable
 from kqat.core.targets import CPU, LITERT, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS, Target, find_target
 from kqat.export_tflite import C_SUFFIXES, build_file, build_for_c, checked_bytes
 from kqat.formats.backends import onnx_bytes
 from kqat.formats.deployed.decoding import decoding_for
+from kqat.formats.deployed.detection import anchors, is_detector
 from kqat.formats.deployed.lowering import ExportSpec, default_io_dtype
 from kqat.formats.graphdef import pb_bytes
 from kqat.layers import Replay
@@ -45,7 +47,8 @@ def export(
         q: A quantized model that has been calibrated or trained, so that its ranges are set.
         path: Ends in `.tflite`, `.onnx`, `.pb` (a frozen GraphDef), or `.h` or `.cc` (a C array).
         input_shape: Sizes for a model that leaves them open, without the batch axis. Give a list or
-            a dict of shapes for several inputs.
+            a dict of shapes for several inputs. A None leaves that size open in the file, for
+            LiteRT or an ONNX runtime. A model with a tokenizer needs none.
         batch_size: The number of examples that the file takes at once. None allows any number.
         io_dtype: "int8", "uint8" or "float32": the type of the real-valued inputs and outputs. The
             default is "int8". It is "float32" for a `.pb` file, a CPU and TensorRT. It is also
@@ -100,6 +103,9 @@ def export(
         raise KqatError(f"A file for {device.name} takes and gives floats. Leave out io_dtype.")
     _check_streaming(replay, streaming, suffix, batch_size)
     inputs = feeding.model_ports(q)[0]
+    if input_shape is None and context is None:
+        input_shape = token_shapes(q)
+    example = tokenized(q, example)
     shapes: list[Any] = feeding.shapes_for(input_shape, inputs)
     decoding = None
     if context is not None:
@@ -110,13 +116,18 @@ def export(
             )
         decoding = decoding_for(replay, context, device)
     for port, shape in zip(inputs, shapes, strict=True):
-        if None in (shape[1:] if streaming else shape) and suffix != ".pb" and not decoding:
+        is_open = None in shape[1:] if streaming else None in shape and input_shape is None
+        if is_open and suffix != ".pb" and not decoding:
+            hint = "" if streaming else " A None in it leaves that size open in the file."
             raise KqatError(
                 f"Input '{port.name}' has the open shape {shape}, and the file needs sizes. "
-                "Pass input_shape, without the batch axis."
+                f"Pass input_shape, without the batch axis.{hint}"
             )
     replay.check_deployable()
-    form = ExportSpec(shapes, batch_size, io_dtype, streaming, decoding)
+    is_for_litert = suffix == ".tflite" and device.name in (LITERT, CPU)
+    is_for_litert |= suffix in C_SUFFIXES and target in (LITERT, CPU)
+    decodes_boxes = is_detector(q) and is_for_litert
+    form = ExportSpec(shapes, batch_size, io_dtype, streaming, decoding, decodes_boxes)
 
     with atomic_path(path) as temporary:
         if suffix == ".pb":
@@ -129,8 +140,26 @@ def export(
         else:
             content = checked_bytes(build_file(replay, form, device), Path(path))
         temporary.write_bytes(content)
-    if suffix == ".tflite" and chosen is None and not streaming:
+    if is_detector(q) and not decodes_boxes:
+        _give_anchors(q, shapes[0], expanded(path))
+    if suffix == ".tflite" and chosen is None and not (streaming or form.has_open_sizes):
         _say_if_slower_than_float(replay, shapes, path)
+
+
+def _give_anchors(q: compat.Model, shape: Sequence[Any], path: Path) -> None:
+    """Say that a detector's file ends before the decoding, and write its anchors beside it."""
+    where = "q.anchor_generator gives the anchors for each size"
+    if None not in shape:
+        with atomic_path(beside := path.with_suffix(".anchors.npy")) as temporary:
+            np.save(temporary, anchors(q, shape))
+        where = f"The anchors are in '{beside}', as {q.anchor_generator.bounding_box_format}"
+    print(
+        printable(
+            f"kqat: only LiteRT decodes a detector's boxes, so '{path}' gives an offset and class "
+            f"scores for each anchor. {where}."
+        ),
+        flush=True,
+    )
 
 
 def _say_if_slower_than_float(replay: Replay, shapes: Sequence[Any], path: PathLike) -> None:

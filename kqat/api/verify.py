@@ -3,12 +3,16 @@
 The work is done in `kqat.formats`, by the back end that reads the file's format.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from kqat.convert.tasks import tokenized
 from kqat.core import PathLike, compat
-from kqat.formats.backends import backend_for
+from kqat.core.data import feeding
+from kqat.formats.backends import backend_for, without_decoding
 from kqat.formats.deployed.inspection import Inspection
+from kqat.formats.litert.detection import decoding_problems
 from kqat.formats.verification.report import Report
 from kqat.formats.verification.verifier import verify_file
 from kqat.layers import Replay
@@ -55,8 +59,17 @@ def verify(
     """
     replay = Replay(q)
     replay.check_deployable()
-    file = backend_for(path).prepare_verification(path, kernels)
-    return verify_file(replay, file, data, reference)
+    data = tokenized(q, data)
+    with without_decoding(path) as network:
+        file = backend_for(path).prepare_verification(network, kernels)._replace(path=path)
+        if network is path:
+            return verify_file(replay, file, data, reference)
+        batches = feeding.batches(data, replay.input_ports, "The data")
+        first = next(batches)
+        again = ((batch,) for batch in itertools.chain([first], batches))
+        report = verify_file(replay, file, again, reference)
+        report.file_problems += decoding_problems(q, path, network, first)
+    return report
 
 
 def inspect(path: PathLike) -> Inspection:

@@ -4,6 +4,7 @@
 - `commands.py`: a function for each command. The longest is in `quantize.py`.
 - `labelled_data.py`: the images that `evaluate` and `verify` run a model on.
 - `unlabelled_data.py`: the inputs of `quantize` and of `verify --inputs`.
+- `tables.py`: CSV and text files. `table_scores.py`: `evaluate` on a CSV file.
 - `scale_check.py`: refuses data that is not scaled as the model expects.
 - `outputs.py`: what a command prints, and checks of the files that it will write.
 - `process.py`: the libraries' logs, and signals.
@@ -39,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             understood.
     """
     args = make_parser().parse_args(argv)
+    os.environ["KERAS_BACKEND"] = "tensorflow"  # a .keras file opens under any, and kqat needs this
     try:
         with (
             interruptible(),

@@ -87,7 +87,9 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kqat quantize MODEL DATA --out FILE [options]"
     add = parser.add_argument
     _add_path(parser, "source", "a .keras or .h5 file, or a Keras SavedModel", metavar="MODEL")
-    _add_path(parser, "data", "an .npy or .npz file, or a folder of images", metavar="DATA")
+    _add_path(
+        parser, "data", "an .npy, .npz, .csv or .txt file, or a folder of images", metavar="DATA"
+    )
     _add_path(parser, "--out", "a .tflite, .onnx, .h or .cc file", required=True)
     add("--target", choices=TARGETS, help="choose only what runs there")
     add("--max-bytes", type=size, metavar="SIZE", help="the model's limit, such as 65000 or 65kB")
@@ -101,6 +103,7 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     add("--trust-data", action="store_true", help="take data that the model's statistics oppose")
     _add_path(parser, "--html", "also write a report page")
     _add_path(parser, "--save", "also save the quantized model as .keras")
+    _add_label(parser)
     _add_settings(parser, _PIXEL_SETTINGS)
 
 
@@ -122,6 +125,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
         help="the runtime's kernels (xnnpack, or onnxruntime for an .onnx file)",
     )
     _add_path(parser, "--run", _RUN_HELP)
+    _add_label(parser)
     _add_settings(parser, (*_DATA_SETTINGS, "eval_examples"))
 
 
@@ -129,8 +133,8 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     _add_path(parser, "source", "a quantized .keras file", metavar="model")
     _add_path(parser, "file", "the file to write; its suffix chooses the format")
-    add("--input-shape", type=int, nargs="+", metavar="N", help="without the batch axis")
-    add("--batch-size", type=batch_size, default=1, metavar="N|free", help="the file's batch (1)")
+    add("--input-shape", type=free_size, nargs="+", metavar="N|free", help="without the batch axis")
+    add("--batch-size", type=free_size, default=1, metavar="N|free", help="the file's batch (1)")
     dtype_help = "type of the inputs and outputs (int8, unless the model needs floats there)"
     add("--io-dtype", choices=("int8", "uint8", "float32"), help=dtype_help)
     add("--target", choices=TARGETS, help="check that it runs there")
@@ -143,16 +147,21 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     _add_path(parser, "source", "a quantized .keras file", metavar="model")
     _add_path(parser, "file", "the .tflite or .onnx file that was exported from it")
     _add_path(
-        parser, "--inputs", "an .npy or .npz file of ready model inputs, in place of a data set"
+        parser, "--inputs", "an .npy, .npz, .csv or .txt file of inputs, in place of a data set"
     )
     add("--examples", type=positive, default=64, metavar="N", help="how many to run (64)")
     _add_path(parser, "--html", "also write a report page")
     _add_path(parser, "--run", _RUN_HELP)
+    _add_label(parser)
     _add_settings(parser, _DATA_SETTINGS)
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
     _add_path(parser, "file", "a .tflite or .onnx file")
+
+
+def _add_label(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--label", metavar="NAME", help="a .csv file's column of labels (label)")
 
 
 def _add_path(parser: argparse.ArgumentParser, name: str, help: str, **options: Any) -> None:
@@ -222,5 +231,5 @@ def size(text: str) -> int:
     return positive(str(round(float(match[1]) * _UNITS[match[2]])))
 
 
-def batch_size(text: str) -> int | None:
+def free_size(text: str) -> int | None:
     return None if text == "free" else positive(text)

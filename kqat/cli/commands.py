@@ -15,7 +15,9 @@ from kqat.cli import arguments, process, unlabelled_data
 from kqat.cli.labelled_data import labelled_images
 from kqat.cli.outputs import Outcome, check_outputs
 from kqat.cli.quantize import quantize
-from kqat.core import KqatError, is_same_file
+from kqat.cli.table_scores import evaluate_on_table
+from kqat.convert.tasks import as_predicted
+from kqat.core import KqatError, expanded, is_same_file
 from kqat.formats.backends import open_file
 from kqat.training import evaluation, run_folder
 from kqat.training import run as training_run
@@ -84,6 +86,10 @@ def _summary(record: Record) -> str:
 
 def evaluate(args: Namespace) -> Outcome:
     """Measure the top-1 and top-5 accuracy of a Keras model or an exported file."""
+    if unlabelled_data.is_table(getattr(args, "dataset", "")):
+        return evaluate_on_table(args)
+    if args.label:
+        raise KqatError("--label is for a .csv file. Give one with --dataset, or leave it out.")
     model: Any
     if args.file.suffix in (".tflite", ".onnx"):
         model = open_file(args.file, args.kernels)
@@ -94,6 +100,7 @@ def evaluate(args: Namespace) -> Outcome:
         predict, shape = model.predict, tuple(model.input_shapes[0][1:])
     elif args.file.suffix == ".keras":
         model = load_model(args.file)
+        model = model if kqat.is_quantized(model) else as_predicted(model)
         predict, shape = evaluation.keras_predictor(model), input_shape_of(model)
     else:
         raise KqatError(f"Cannot evaluate '{args.file}'. Give a .keras, .tflite or .onnx file.")
@@ -134,13 +141,16 @@ def verify(args: Namespace) -> Outcome:
     sources = args.source, args.file, args.inputs, record and record.path, *datasets
     check_outputs({"--html": args.html}, sources)  # type: ignore[arg-type]
     model = load_model(args.source)
-    if args.inputs:
-        inputs = unlabelled_data.first_examples(args.inputs, model, args.examples)
+    dataset = getattr(args, "dataset", "")
+    if path := args.inputs or (unlabelled_data.is_table(dataset) and expanded(dataset)):
+        inputs = unlabelled_data.first_examples(path, model, args.examples, args.label)
+    elif args.label:
+        raise KqatError("--label is for a .csv file. Give one with --inputs, or leave it out.")
     else:
         if len(getattr(model, "inputs", None) or ()) > 1:
             raise KqatError(f"'{args.source}' takes several inputs. Give them with --inputs.")
         shape = input_shape_of(model)
-        if None in shape:  # the export has fixed what the model leaves open
+        if None in shape:  # the export may have fixed what the model leaves open
             shape = tuple(open_file(args.file, "reference").input_shapes[0][1:])
         examples = labelled_images(args, args.source, model, shape, args.examples)
         inputs = np.concatenate([images for images, _ in examples.batches])

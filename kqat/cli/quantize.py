@@ -18,6 +18,7 @@ import kqat
 from kqat.api.export import C_SUFFIXES
 from kqat.cli import arguments, scale_check, unlabelled_data
 from kqat.cli.outputs import Outcome, check_outputs
+from kqat.convert.tasks import as_predicted
 from kqat.core import KqatError, atomic_path
 from kqat.core.targets import CPU, MICRO, ONNX_RUNTIME, ONNX_SUFFIX, TARGETS
 from kqat.formats.backends import is_onnx
@@ -41,11 +42,12 @@ def quantize(args: Namespace) -> Outcome:
     if kqat.is_quantized(model):
         raise KqatError(f"'{args.source}' is quantized already. Write its file with kqat export.")
     flags, record = arguments.given_settings(args), find_record(args.source)
-    inputs = unlabelled_data.open_inputs(args.data, model, flags, record)
+    network = as_predicted(model)
+    inputs = unlabelled_data.open_inputs(args.data, network, flags, record, args.label)
     print(f"Data: {inputs.count:,} {inputs.description}", flush=True)
     if not args.trust_data:
         sample = unlabelled_data.sample_of(inputs.read, inputs.count)
-        scale_check.check_scale(model, sample, inputs.takes_flags)
+        scale_check.check_scale(network, sample, inputs.takes_flags)
 
     q, warning = _search(model, inputs.whole(), args)
     if args.save:

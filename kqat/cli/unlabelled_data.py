@@ -1,4 +1,4 @@
-"""Unlabelled inputs for any model, from a NumPy file or a folder of images.
+"""Unlabelled inputs for any model, from a NumPy, CSV or text file, or a folder of images.
 
 `kqat quantize` calibrates on them, and `kqat verify --inputs` runs them. Images and `.npy` files
 are read a batch at a time, so the data may be larger than memory.
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kqat.cli import tables
+from kqat.convert import tasks
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.training import pixel_scale
@@ -78,21 +80,25 @@ def sample_of(read: Callable[[Sequence[int]], Any], count: int) -> Any:
 
 
 def open_inputs(
-    path: Path, model: compat.Model, flags: dict[str, Any], record: Record | None
+    path: Path,
+    model: compat.Model,
+    flags: dict[str, Any],
+    record: Record | None,
+    label: str | None = None,
 ) -> Inputs:
-    """Open the examples in a NumPy file or a folder of images.
+    """Open the examples in a file or a folder of images.
 
     Args:
         path: The file or the folder.
         model: The float model that is to take the examples.
         flags: Those of `image_size`, `white`, `mean` and `std` that the user gave.
         record: The record of the run that trained the model, if there is one.
+        label: The column of a CSV file that holds labels, if the user named one.
     """
     if path.is_dir():
+        _check_is_table(path, label)
         return _open_images(path, model, Settings(**flags), record)
-    if path.suffix.lower() not in (".npy", ".npz"):
-        raise KqatError(f"'{path}' is not an .npy or .npz file, nor a folder of images. Give one.")
-    named = _match_arrays(path, model)
+    named = _read_arrays(path, model, label)
     arrays = list(named.values())
     count, *others = lengths = sorted({len(array) for array in arrays})
     if others:
@@ -127,10 +133,55 @@ def open_inputs(
     return Inputs(count, read_scaled, f"examples from {source}, scaled by {scaling.flags}")
 
 
-def first_examples(path: Path, model: compat.Model, limit: int) -> Any:
-    """The first `limit` examples in a NumPy file, nested as the model's inputs are."""
-    arrays = _match_arrays(path, model).values()
+def first_examples(path: Path, model: compat.Model, limit: int, label: str | None) -> Any:
+    """The first `limit` examples in a file, nested as the model's inputs are."""
+    arrays = _read_arrays(path, model, label).values()
     return _nest_like_inputs(model, [array[:limit] for array in arrays])
+
+
+def is_table(path: Path | str) -> bool:
+    """Whether a file's name says that it is a CSV file."""
+    return Path(path).suffix.lower() in (".csv", ".tsv")
+
+
+def table_inputs(table: tables.Table, model: Any, label: str | None) -> list[np.ndarray]:
+    """Take an array for each input of a Keras model or a file from a table, in the flat order."""
+    if not compat.is_model(model):
+        return table.inputs_for(model.inputs, label)
+    ends, ports = compat.graph_io(model), _input_ports(model)
+    listed = ports
+    if ends and isinstance(ends.inputs, dict) and len(ends.inputs) == len(ports):
+        listed = [next(x for x in ports if x.name == str(key)) for key in ends.inputs]
+    arrays = table.inputs_for(listed, label)
+    return [arrays[listed.index(port)] for port in ports] or arrays
+
+
+def _check_is_table(path: Path, label: str | None) -> None:
+    if label is not None and not is_table(path):
+        raise KqatError(f"--label is for a .csv file, and '{path}' is none. Leave it out.")
+
+
+def _read_arrays(path: Path, model: compat.Model, label: str | None) -> dict[str, np.ndarray]:
+    """Read an array for each of the model's inputs, in their order, from a file of any kind."""
+    _check_is_table(path, label)
+    suffix, names = path.suffix.lower(), [port.name for port in _input_ports(model)] or ["input"]
+    if is_table(path):
+        return dict(zip(names, table_inputs(tables.Table(path), model, label), strict=True))
+    if suffix == ".txt":
+        if tasks.tokenizer_of(model) is None:
+            raise KqatError(
+                f"'{path}' is text, and the model has no tokenizer. Give its token ids as an .npz "
+                "file, or a table as a .csv file."
+            )
+        if not (lines := tables.read_lines(path)):
+            raise KqatError(f"'{path}' holds no text. Give a few hundred lines.")
+        tokens = feeding.in_order(tasks.tokenized(model, lines), _input_ports(model), f"'{path}'")
+        return dict(zip(names, map(np.asarray, tokens), strict=True))
+    if suffix not in (".npy", ".npz"):
+        raise KqatError(
+            f"'{path}' is not an .npy, .npz, .csv or .txt file, nor a folder of images. Give one."
+        )
+    return _match_arrays(path, model)
 
 
 def _input_ports(model: compat.Model) -> list[feeding.Port]:
@@ -210,6 +261,8 @@ def _open_images(
     if record and record.preprocessing.shape[2] == channels:
         recorded = replace(record.preprocessing, shape=preprocessing.shape)
         preprocessing, reason = recorded.with_flags(settings), f" (from {record.path})"
+    elif tasks.preprocessor_of(getattr(model, "task", None)) and not settings.scales_pixels:
+        preprocessing, reason = Preprocessing(preprocessing.shape, 255.0), " (for its preprocessor)"
     elif not settings.scales_pixels:
         inferred = pixel_scale.scale_of_float_model(model, sample_of(pixels, len(files)))
         if inferred is None:

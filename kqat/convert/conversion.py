@@ -22,6 +22,7 @@ from kqat.convert.capture.flatten import capture
 from kqat.convert.original import Disagreement, Original
 from kqat.convert.passes import fuse, gate_terms, heads, loops, placement, rule_checks, simplify
 from kqat.convert.passes.choices import Annotator
+from kqat.convert.passes.front import keep_front_exact
 from kqat.convert.passes.grids import PlacedGraph
 from kqat.convert.passes.masks import is_penalty
 from kqat.convert.passes.overrides import Overrides
@@ -138,7 +139,8 @@ def _convert(original: Original, annotator: Annotator, is_whole: bool = False) -
         rule_checks.check_rules_matched(annotator, captured, original.model)
 
     def attempt(finds_masks: bool) -> Conversion:
-        graph, _ = captured.copy()
+        keras = compat.keras_of(original.model)
+        graph = keep_front_exact(captured.copy()[0], keras, annotator.device.has_floats)
         pairs = zip(graph.inputs, original.first_batch, strict=False)
         penalties = [node for node, values in pairs if node.is_float and is_penalty(values)]
         graph = simplify.simplify(graph, penalties if finds_masks else None)
@@ -165,7 +167,7 @@ def _build(
     placed = heads.unround_heads(placement.place_grids(working, choices))
     # An input knows its readers, so a shared one would keep every discarded model in memory.
     inputs, names = compat.fresh_inputs(original.inputs), original.output_names(len(graph.outputs))
-    builder = ModelBuilder(placed, model, tf.nest.flatten(inputs), names)
+    builder = ModelBuilder(placed, model, tf.nest.flatten(inputs), names, original.sample)
     outputs = tf.nest.pack_sequence_as(graph.nesting, builder.build_outputs())
     q = compat.functional_like(model, inputs, outputs, CLASSES[compat.keras_of(model)])
     builder.weights.copy_paths(q)

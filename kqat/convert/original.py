@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kqat.convert.splitting import check_takes_numbers
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.ir import dtype_name
@@ -44,6 +45,14 @@ def check_is_float_model(model: Any) -> None:
             f"quantize_model takes a Keras model, but got {type(model).__name__}. Wrap a "
             "single layer in keras.Sequential, and open a file with keras.models.load_model."
         )
+    compat.check_backend(compat.keras_of(model))
+    if rounded := [x for x in compat.layer_tree(model) if getattr(x, "quantization_mode", None)]:
+        raise KqatError(
+            f"Keras has already quantized layer '{rounded[0].name}' to "
+            f"{rounded[0].quantization_mode}, and dropped its float weights. Pass the model as it "
+            "was before model.quantize()."
+        )
+    check_takes_numbers(model)
     if is_flat_quantized(model):
         raise KqatError(
             f"Model '{model.name}' is already quantized. To change its scheme, quantize "
@@ -203,6 +212,8 @@ class Original:
             Disagreement: If the outputs differ.
         """
         replay = Replay(q)
+        if self.first_batch:  # only now is it known which inputs may be NaN
+            feeding.conform_batch(self.first_batch, replay.input_ports, _DATA)
         # A threshold may stand for arithmetic on a mask, which is right only for inputs of 0 or 1.
         needs_flags = not self.first_batch and any(call.op.is_threshold for call in replay.calls)
         if needs_flags:

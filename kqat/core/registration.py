@@ -21,7 +21,7 @@ SAVED_CLASSES = {
     "kqat.layers": (
         *("ConvBnAct", "DenseBnAct", "ActivationGrid", "Weights", "QuantizedLinear"),
         *("QuantizedOperator", "QuantizedPart", "FloatLayer", "FloatOperator", "Passthrough"),
-        *("TrainingOnly", "Recurrence", "FloatRecurrence", "DecidedInput"),
+        *("TrainingOnly", "Recurrence", "FloatRecurrence", "DecidedInput", "ExactFront"),
     ),
 }
 

@@ -6,6 +6,7 @@ packages are optional.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from kqat.formats.deployed.inspection import Inspection
 from kqat.formats.deployed.lowering import ExportSpec
 from kqat.formats.deployed.running import FileModel
 from kqat.formats.litert import flatbuffer
+from kqat.formats.litert.detection import network_of
 from kqat.formats.litert.inspection import inspection
 from kqat.formats.litert.output_layouts import file_layouts
 from kqat.formats.litert.running.interpreter import TFLiteModel
@@ -65,6 +67,11 @@ def backend_for(path: PathLike) -> Backend:
     return Backend(TFLiteModel, subject, inspection, lambda p: file_layouts(flatbuffer.read(p)[0]))
 
 
+def without_decoding(path: PathLike) -> AbstractContextManager[PathLike]:
+    """Inside a `with` block, give a file that ends where a detector's network does, or `path`."""
+    return nullcontext(path) if is_onnx(path) else network_of(path)
+
+
 def open_file(path: PathLike, kernels: str | None = None) -> FileModel:
     """Load a `.tflite` or `.onnx` file into its runtime.
 
@@ -95,4 +102,8 @@ def onnx_bytes(replay: Replay, form: ExportSpec, target: Target) -> bytes:
     """
     from kqat.formats.onnx import graphs
 
-    return graphs.serialize(graphs.build_model(replay, form, target).model)
+    model = graphs.build_model(replay, form, target).model
+    if form.has_open_sizes:
+        twin = graphs.build_model(replay, form._replace(is_reversed=True), target).model
+        graphs.check_same(model, twin)
+    return graphs.serialize(model)

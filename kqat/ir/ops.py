@@ -13,6 +13,7 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from kqat.core import KqatError
+from kqat.core.numerics.buckets import bucketize
 from kqat.core.numerics.deviation import bound_factors, inverse_deviation
 from kqat.core.numerics.grid import clamped
 from kqat.core.numerics.recurrence import as_clips, dropout_factors, dropped
@@ -281,15 +282,17 @@ _RECORDS = [
     Op("TopK", lambda x, k: tf.math.top_k(x, k).indices, on_integers=True,
        integers_from_reals=True),
     *_each("All Any", on_integers=True),
+    *_each("FloorDiv FloorMod", pointwise=True, data=Data.FIRST_TWO, on_integers=True),
     *_each("Less LessEqual Greater GreaterEqual", pointwise=True, on_integers=True,
            is_threshold=True),
     *_each("Cast Equal NotEqual LogicalAnd LogicalOr LogicalNot", pointwise=True, on_integers=True),
 
     # Only in tables, and in arithmetic on weights, shapes and losses
     *_each("Abs Acos Acosh Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh DivNoNan Erf Erfc Exp Expm1 "
-           "Floor FloorDiv FloorMod IsFinite IsInf IsNan Log Log1p MulNoNan Neg Pow RealDiv "
+           "Floor IsFinite IsInf IsNan Log Log1p MulNoNan Neg Pow RealDiv "
            "Reciprocal Relu Relu6 Rint Round Select Selu Sign Sin Sinh Softplus Softsign Sqrt "
            "Square SquaredDifference Tan Xdivy Xlogy", pointwise=True),
+    Op("Bucketize", bucketize),
 
     # Only in arithmetic on weights, shapes and losses
     *_each("Shape Size Rank ZerosLike OnesLike", reads_shape_only=True),

@@ -18,6 +18,7 @@ Other layers:
     operator, decided_input: Operators without a kernel.
     kept, finite_differences: Layers of the float model that run as they are, and gradients for
         those.
+    exact_front: The first steps of a model, where those must see its inputs unrounded.
     passthrough: Outputs, with the losses, metrics and masks that Keras reads.
     recurrence, loop_wiring, compiled_loop, resetting: Recurrent layers.
     float_operator, float_recurrence: The layers of a model from `to_float`.
@@ -35,6 +36,7 @@ from kqat.layers.activation_grid import ActivationGrid
 from kqat.layers.base import Mode, QuantizedLayer, Signal
 from kqat.layers.blocks import ConvBnAct, DenseBnAct
 from kqat.layers.decided_input import DecidedInput
+from kqat.layers.exact_front import ExactFront
 from kqat.layers.float_operator import FloatOperator
 from kqat.layers.float_recurrence import FloatRecurrence
 from kqat.layers.kept import FloatLayer, QuantizedPart, TrainingOnly

@@ -7,6 +7,7 @@ layers directly and not through Keras, so it can use any `Mode`, and it adds no 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,15 @@ class Replay:
     @property
     def input_ports(self) -> list[feeding.Port]:
         """The name, the shape and the type of each input, in the flat order."""
-        return feeding.model_ports(self.model)[0]
+        fills = {x.inputs[0] for x in self.calls if x.site.attrs.get("takes_nan")}
+        pairs = zip(feeding.model_ports(self.model)[0], self.inputs, strict=True)
+        return [replace(port, takes_nan=key in fills) for port, key in pairs]
+
+    @property
+    def sample_shapes(self) -> list[compat.Shape] | None:
+        """The shape of each input that the model was converted on, if it leaves any size open."""
+        found = (x.site.sample_shapes for x in self.calls if x.site.sample_shapes and not x.prefix)
+        return [tuple(shape) for shape in next(found, ())] or None
 
     def rounds_input(self, call: LayerCall) -> bool:
         """Whether the call only rounds one of the model's inputs."""
@@ -191,7 +200,7 @@ class Replay:
             KqatError: The model has open dimensions, and runs on none of the sizes that were tried.
         """
         ports = self.input_ports
-        for batch in feeding.random_batches(ports, None, ports[0].shape[0] or 1):
+        for batch in feeding.random_batches(ports, self.sample_shapes, ports[0].shape[0] or 1):
             try:
                 return list(self.walk(batch, mode))
             except tf.errors.InvalidArgumentError as error:

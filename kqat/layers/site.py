@@ -42,6 +42,7 @@ class Site:
         row_axes: For a dynamic product, how many of its input's last axes make up one row, which
             is rounded as `DYNAMIC_ROWS` says. It is 0 for any other call.
         unrounded: For a final softmax or sigmoid, computes the exact values that a loss needs.
+        sample_shapes: In one call of a model with open sizes, the shapes of inputs that it takes.
     """
 
     op: str
@@ -62,6 +63,7 @@ class Site:
     table_format: TensorFormat | None = None
     row_axes: int = 0
     unrounded: Program | None = None
+    sample_shapes: Sequence[Sequence[int]] = ()
 
     @property
     def record(self) -> Op:

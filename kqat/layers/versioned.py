@@ -49,6 +49,7 @@ class VersionedLayer(compat.DeclaredLayer):
         Raises:
             KqatError: A newer kqat saved it.
         """
+        compat.check_backend(cls.keras)
         arguments = dict(config)
         version, paths = arguments.pop("format"), arguments.pop("paths", None)
         if version > FORMAT_VERSION:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kqat.annotate import Rule
+from kqat.convert import tasks
 from kqat.convert.conversion import Conversion, convert
 from kqat.convert.original import Original, check_is_float_model
 from kqat.convert.own_steps.model import carry_over
@@ -61,8 +62,11 @@ class Converter:
         self._rules, self._given = rules, scheme
         self.made_dynamic: tuple[frozenset[str], ...] = ()
         self._own_steps = OwnSteps(model)
+        if data is None and input_shape is None and tasks.has_numeric_preprocessor(model):
+            input_shape = tasks.usual_shape(model)
         with compat.PROCESS_LOCK, compat.tfmot_wrappers_bypassed(model):
-            self.original = Original(model, data, input_shape)
+            network, data = tasks.as_predicted(model), tasks.tokenized(model, data)
+            self.original = Original(network, data, input_shape)
 
     def with_dynamic(self, names: Iterable[str]) -> "Converter":
         """Copy the converter, to make these layers dynamic on a CPU besides any earlier ones."""
@@ -119,6 +123,6 @@ class Converter:
                 "a target without them, move those layers' work out of the model.",
                 stacklevel=3,
             )
-        if self._own_steps.names:
+        if self._own_steps.names or tasks.preprocessor_of(self._own_steps.model):
             carry_over(self._own_steps, conversion)
         return conversion.q

@@ -134,7 +134,7 @@ def _keeps_inputs(probe: Probe) -> bool:
     pairs = [
         (np.asarray(signals[0].values), results[0].values)
         for call, signals, results in replay.walk(batch, Mode.DEPLOYED)
-        if replay.rounds_input(call)
+        if replay.rounds_input(call) and not call.site.attrs.get("takes_nan")
     ]
     reals = [(exact, rounded) for exact, rounded in pairs if exact.dtype.kind == "f"]
     if reals:

@@ -47,6 +47,7 @@ class Limits:
         batch: A few examples of the usual shapes, for trial exports.
         streaming: Whether the limits are for the file of `export(streaming=True)`.
         context: The `context` of the file that they are for, if the user gave one.
+        added_bytes: What the file holds beyond the model's graph, as a detector's decoding.
     """
 
     named_target: Target | None
@@ -54,6 +55,7 @@ class Limits:
     batch: Batch
     streaming: bool = False
     context: int | None = None
+    added_bytes: int = 0
 
     @property
     def target(self) -> Target:
@@ -72,7 +74,7 @@ class Limits:
             size = trial_size(q, self.batch, self.target, self.streaming, self.context)
         except KqatError as error:
             raise DoesNotFit(str(error)) from error
-        return 0 if self.max_bytes is None else size - self.max_bytes
+        return 0 if self.max_bytes is None else size + self.added_bytes - self.max_bytes
 
 
 class CandidateBuilder:

@@ -2,11 +2,12 @@
 
 A saved model's configuration names classes and functions, which Keras imports and calls. So the
 configuration is read first, and the file is refused unless it names only the layers and pure
-functions of Keras, TensorFlow, tfmot and kqat. Sizes are checked before any weights are read. This
-is no sandbox: Keras's loader still parses the file.
+functions of Keras, keras-hub, TensorFlow, tfmot and kqat. Sizes are checked before any weights are
+read. This is no sandbox: Keras's loader still parses the file.
 """
 
 import functools
+import importlib
 import json
 import re
 import zipfile
@@ -28,7 +29,7 @@ _REMEDY = (
 )
 # What reading a damaged archive or configuration raises.
 _DAMAGE = (KeyError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
-_PACKAGES = ("keras", "tf_keras", "kqat", "tensorflow_model_optimization")
+_PACKAGES = ("keras", "tf_keras", "kqat", "tensorflow_model_optimization", "keras_hub")
 # Keras's own classes that run code, or load graphs, of the file's choosing.
 _CODE_CLASSES = ("Lambda", "__lambda__", "__typespec__", "ClassMethod", "TFSMLayer")
 # Where a class is expected, tf_keras also takes a function, such as one that downloads a file.
@@ -143,6 +144,8 @@ def _load_if_harmless(path: Path, config: Any, load: Callable[[], Any]) -> Any:
     for entry in _dictionaries(config):
         if code := _code_named_by(entry):
             raise KqatError(f"Cannot load '{path}', which uses '{code}'. {_REMEDY}")
+    if any(str(x.get("module")).startswith("keras_hub") for x in _dictionaries(config)):
+        _import_keras_hub(path)
     try:
         return load()
     except KqatError:
@@ -156,6 +159,16 @@ def _load_if_harmless(path: Path, config: Any, load: Callable[[], Any]) -> Any:
         reason = str(root).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise KqatError(
             f"Cannot load '{path}': {reason}. If it is damaged, save or copy it again. {_REMEDY}"
+        ) from error
+
+
+def _import_keras_hub(path: Path) -> None:
+    try:
+        importlib.import_module("keras_hub")
+    except ImportError as error:
+        raise KqatError(
+            f"'{path}' holds a model of keras-hub's, which does not import here: "
+            f"{compat.reason_of(error)}. Install it with: pip install 'kqat[hub]'"
         ) from error
 
 

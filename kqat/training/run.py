@@ -5,6 +5,7 @@ exports and measures the result. Whatever can fail on bad input is tried before 
 before an earlier run's files are touched.
 """
 
+import importlib
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -177,6 +178,8 @@ class _Run:
                 f"'{settings.model}' is already quantized, and keeps its scheme. Leave out the "
                 "quantization options, --float-only and --float-epochs, or give a float model."
             )
+        if "onnx" in settings.formats:  # now, and not after the training
+            importlib.import_module("kqat.formats.onnx").require("onnx")
         if chosen and "tflite" in settings.formats:
             _check_tflite_holds(settings.scheme())
 
@@ -258,8 +261,8 @@ class _Run:
             return
         shape = self.stream.preprocessing.shape
         batch_size = None if settings.free_batch else 1
-        # .pb sorts first and holds every scheme, so it is written even if TFLite refuses this one.
-        for suffix in sorted(set(settings.formats)):
+        # .pb holds every scheme, so it goes first, and is written even if the others refuse.
+        for suffix in (x for x in ("pb", "onnx", "tflite") if x in settings.formats):
             path = self.out / f"model.{suffix}"
             try:
                 kqat.export(model, path, input_shape=shape, batch_size=batch_size)

@@ -24,11 +24,11 @@ from kqat.training.settings import Settings
 PHASES = ("float", "tune", "qat")
 _CHECKPOINT = re.compile(rf"({'|'.join(PHASES)})-(\d+)\.keras")
 FLOAT_MODEL = "float.keras"
-FINAL_MODELS = ("model.keras", "model.pb", "model.tflite")
+FINAL_MODELS = ("model.keras", "model.pb", "model.tflite", "model.onnx")
 # A run that replaces another works in this folder, until its own results are whole.
 _REPLACEMENT = "replacement"
 # The temporary files of `atomic_path`, which stay behind if the process is killed outright.
-_HALF_WRITTEN = re.compile(r"\.[0-9a-f]{8}\..+\.(keras|pb|tflite|json)")
+_HALF_WRITTEN = re.compile(r"\.[0-9a-f]{8}\..+\.(keras|pb|tflite|onnx|json)")
 
 
 class Position(NamedTuple):

@@ -147,7 +147,7 @@ class Settings:
     evaluate: bool = _setting(True, "measure accuracy", may_change=True)
     eval_examples: int | None = _setting(None, "evaluate on this many examples (all)", _POSITIVE)
     formats: tuple[str, ...] = _setting(
-        ("pb", "tflite"), "files to export", may_change=True, choices=("pb", "tflite"))
+        ("pb", "tflite"), "files to export", may_change=True, choices=("pb", "tflite", "onnx"))
     free_batch: bool = _setting(False, "export with a free batch axis", may_change=True)
     # fmt: on
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from kqat.analysis.sensitivity import Probe
+from kqat.convert.tasks import tokenized
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch, Sample
@@ -64,7 +65,7 @@ def calibrate(
         raise KqatError(f"method={method!r} is not valid. Choose from {', '.join(METHODS)}.")
     if percentile is not None and not 50 < percentile <= 100:
         raise KqatError(f"percentile={percentile!r} is not valid. Give more than 50, up to 100.")
-    set_ranges(replay, data, method, percentile, verbose)
+    set_ranges(replay, tokenized(q, data), method, percentile, verbose)
 
 
 def set_ranges(

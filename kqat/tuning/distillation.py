@@ -13,6 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from kqat.convert.tasks import as_predicted, tokenized
 from kqat.core import KqatError, compat
 from kqat.layers import Replay
 from kqat.layers.versioned import Untracked
@@ -67,7 +68,12 @@ def distill(
         return weight * softened_divergence(ours, theirs, temperature)
 
     losses = [functools.partial(loss, key) for key in replay.outputs]
-    return make_distiller(q, q, teacher, losses, q.dtype_policy.name)
+
+    def run(model: compat.Model, inputs: Any, training: Any) -> Any:
+        return model(tokenized(q, inputs), training=training)
+
+    run_q, run_teacher = (functools.partial(run, model) for model in (q, as_predicted(teacher)))
+    return make_distiller(q, run_q, run_teacher, losses, q.dtype_policy.name)
 
 
 def softened_divergence(

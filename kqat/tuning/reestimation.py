@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from kqat.convert.tasks import tokenized
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch
@@ -48,6 +49,7 @@ def reestimate_bn(q: compat.Model, data: Any, *, verbose: bool | None = None) ->
             # Normalize by all the batches so far: one alone may be far from the final statistics.
             _set_statistics(norms[call], sums[norms[call]])
 
+    data = tokenized(q, data)
     batches = feeding.batches(data, replay.input_ports, "The data")
     undo = compat.keep_weights(q)
     try:

@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from kqat.analysis.sensitivity import Probe
+from kqat.convert.tasks import tokenized
 from kqat.core import compat
 from kqat.core.data import feeding
 from kqat.core.data.sampling import Batch, Sample
@@ -69,7 +70,7 @@ def optimize_rounding(q: compat.Model, data: Any, *, verbose: bool | None = None
     replay = Replay(q)
     replay.check_deployable()
     sample = Sample(_MOST_EXAMPLES)
-    for batch in feeding.batches(data, replay.input_ports, "The data"):
+    for batch in feeding.batches(tokenized(q, data), replay.input_ports, "The data"):
         sample.add(batch)
     if len(sample) < _FEWEST_EXAMPLES:
         warnings.warn(

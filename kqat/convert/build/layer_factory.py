@@ -29,11 +29,17 @@ _KEPT_WHOLE = {"FloatLayer": kept.FloatLayer, "TrainingOnly": kept.TrainingOnly}
 class LayerFactory:
     """Makes unconnected layers, of the classes in `kqat/layers/`.
 
+    Args:
+        plan: The layers to make.
+        weights: Copies the variables.
+        sample_shapes: What the first site keeps as its `sample_shapes`.
+
     Attributes:
         sources: For each node whose layer has been made, the nodes that its call takes as inputs.
     """
 
-    def __init__(self, plan: LayerPlan, weights: WeightCopier) -> None:
+    def __init__(self, plan: LayerPlan, weights: WeightCopier, sample_shapes: Any) -> None:
+        self._sample_shapes = sample_shapes
         self._plan, self._placed = plan, plan.placed
         self._weights, self._keras = weights, weights.keras
         self.sources: dict[Node, list[Node]] = {}
@@ -46,6 +52,7 @@ class LayerFactory:
         """Make the layer whose calls are these nodes, with copies of their weights."""
         first, own = nodes[0], OwnWeights(self._plan.tied)
         sites = [self._site(node, own) for node in nodes]
+        sites[0], self._sample_shapes = replace(sites[0], sample_shapes=self._sample_shapes), ()
         name = self._plan.names[first]
         options = {
             "grids": [self._own_grid(x, f"{name}_grid{i or ''}") for i, x in enumerate(nodes)],
@@ -97,14 +104,14 @@ class LayerFactory:
         kind = kept.QuantizedPart if node.is_part else _KEPT_WHOLE[node.op]
         variables = [facts.variable for facts in compat.describe_weights(node.payload)]
         structures = [self._weights.structures.get(id(variable)) for variable in variables]
-        layer = kind.of(self._keras)(
-            sites,
-            compat.unbuilt_copy(node.payload),
-            structures if any(structures) else (),
-            kept.activity_regularizers_of(node.payload),
-            **options,
-        )
-        self._weights.copy_state(node.payload, layer.layer)
+        copy = compat.unbuilt_copy(node.payload)
+        regularizers = kept.activity_regularizers_of(node.payload)
+        try:
+            kept_structures = structures if any(structures) else ()
+            layer = kind.of(self._keras)(sites, copy, kept_structures, regularizers, **options)
+            self._weights.copy_state(node.payload, layer.layer)
+        except ValueError as error:  # the copy has other weights, or takes other inputs
+            raise compat.uncopyable(node.payload, error) from error
         return layer
 
     def _linear(self, node: Node, sites: list[Site], options: dict[str, Any]) -> Any:

@@ -38,6 +38,7 @@ class ModelBuilder:
         model: compat.Model,
         inputs: Sequence[Any],
         output_names: Sequence[str],
+        sample: Sequence[Any],
     ) -> None:
         self._placed = placed
         self._inputs = dict(zip(placed.graph.inputs, inputs, strict=True))
@@ -45,7 +46,9 @@ class ModelBuilder:
         self._names = Names(compat.producer(x).name for x in inputs)
         self.weights = WeightCopier(model, kept_structures.find_structures(placed))
         self._plan = LayerPlan(placed, self._names, output_names)
-        self._factory = LayerFactory(self._plan, self.weights)
+        is_open = any(None in x.shape[1:] for x in inputs)
+        shapes = [list(array.shape[1:]) for array in sample] if is_open else ()
+        self._factory = LayerFactory(self._plan, self.weights, shapes)
         self.sites: dict[Node, tuple[compat.Layer, int]] = {}
         self._results: dict[Node, list[Any]] = {}  # symbolic values and grids, alternating
         self._shared_grids: dict[GridGroup, Any] = {}

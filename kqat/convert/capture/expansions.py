@@ -19,9 +19,11 @@ import tensorflow as tf
 
 from kqat.convert.capture.recording import Recording
 from kqat.core.compat.tracing import inlined_call
+from kqat.core.numerics.buckets import bucketize
 from kqat.core.numerics.linear import Linear
 from kqat.core.numerics.volumes import Window, pooled, sizes_of
 from kqat.ir.axes import channels_last_shape, with_channels_last
+from kqat.ir.program import parameter_names
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")  # of a graph, such as a SavedModel's
 
@@ -242,6 +244,48 @@ def _frozen_norm(trace: Recording, op: tf.Operation) -> Result:
     return [y, *[mean, variance] * 3][: len(op.outputs)]
 
 
+def _known_branch(trace: Recording, op: tf.Operation) -> Result:
+    """Inline the branch of a `tf.cond` whose condition is constant, as one on fixed sizes is."""
+    if (condition := trace.value(op.inputs[0])) is None:
+        return None
+    return inlined_call(op, "then_branch" if condition else "else_branch", first=1)
+
+
+def _bucketize(trace: Recording, op: tf.Operation) -> Result:
+    """Lower buckets of integers to a search. Those of real values are left to the passes."""
+    x, boundaries = op.inputs[0], op.get_attr("boundaries")
+    # Keras 3 makes floats of integers first, which moves none across a boundary of this size.
+    if x.op.type == "Cast" and x.dtype.is_floating and np.abs(boundaries).max(initial=0) < 2**24:
+        x = x.op.inputs[0]
+    return bucketize(x, boundaries) if x.dtype in (tf.int32, tf.int64) else None
+
+
+def _smooth_resize(trace: Recording, op: tf.Operation) -> Result:
+    """Lower a bicubic or an antialiased resize of known sizes, which no integer runtime has.
+
+    It is linear and treats each axis alone, so it is a product with one matrix for each.
+    """
+    x, *others = op.inputs
+    operands = [value for value in map(trace.value, others) if value is not None]
+    if None in x.shape[1:] or len(operands) < len(others):
+        return None
+    x = tf.cast(x, tf.float32)
+    for axis, equation in ((0, "bhwc,nh->bnwc"), (1, "bhwc,nw->bhnc")):
+        # The size, and any scale and shift, for a resize of one column.
+        along = [
+            np.array([pair[axis], one], pair.dtype)
+            for pair, one in zip(operands, (1, 1, 0), strict=False)
+        ]
+        unit = np.eye(x.shape[1 + axis], dtype=np.float32)
+        with tf.init_scope():
+            options = {key: op.get_attr(key) for key in parameter_names(op.type)[len(op.inputs) :]}
+            arguments = zip(parameter_names(op.type), [unit[None, :, None], *along], strict=False)
+            matrix = getattr(tf.raw_ops, op.type)(**dict(arguments), **options).numpy()[0, :, 0]
+        if matrix.shape != unit.shape or not np.allclose(matrix, unit, atol=1e-6):
+            x = tf.einsum(equation, x, matrix)
+    return x
+
+
 EXPANSIONS: dict[str, Callable[[Recording, tf.Operation], Result]] = {
     **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
     **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), _convolution),
@@ -249,7 +293,10 @@ EXPANSIONS: dict[str, Callable[[Recording, tf.Operation], Result]] = {
     "Conv2DBackpropInput": _transposed_convolution,
     **dict.fromkeys(CALLS, lambda _, op: inlined_call(op)),
     **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _frozen_norm),
+    **dict.fromkeys(("If", "StatelessIf"), _known_branch),
     "ExtractImagePatches": _patches,
+    **dict.fromkeys(("ResizeBicubic", "ScaleAndTranslate"), _smooth_resize),
+    "Bucketize": _bucketize,
     "Einsum": _einsum,
     "TopKV2": _top_k,
     "OneHot": _one_hot,

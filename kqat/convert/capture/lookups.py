@@ -11,18 +11,20 @@ import tensorflow as tf
 
 from kqat.convert.capture.recording import Recording
 from kqat.core import compat
+from kqat.core.numerics.buckets import count_above, most_above
 
 
 def record_integer_lookup(trace: Recording, layer: compat.Layer, inputs: tf.Tensor) -> tf.Tensor:
     """Record `IntegerLookup` as a binary search of its vocabulary, and then its output encoding.
 
-    An unknown value gets the layer's index for unknown values, or 0 if the layer has none.
+    An unknown value gets one of the layer's indices for unknown values, or 0 if the layer has none.
     """
     options = layer.get_config()
     mode, unknown = options["output_mode"], options["num_oov_indices"]
-    if unknown > 1 or mode == "tf_idf" or options["sparse"] or options["invert"]:
+    is_hashed = unknown > 1 and options.get("oov_method", "floormod") != "floormod"
+    if is_hashed or mode == "tf_idf" or options["sparse"] or options["invert"]:
         like = type(layer).call(layer, inputs)
-        reason = "has several indices for unknown values, tf_idf, sparse or invert"
+        reason = "hashes unknown values, or has tf_idf, sparse or invert"
         return trace.refuse(reason, [inputs], like.shape, like.dtype)
     with tf.init_scope():
         vocabulary = layer.get_vocabulary()
@@ -35,8 +37,11 @@ def record_integer_lookup(trace: Recording, layer: compat.Layer, inputs: tf.Tens
         indices[options["mask_token"]] = 0 if mode == "int" else -1
     x = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
     limits = np.iinfo(x.dtype.name)
-    keys = sorted(key for key in indices if limits.min <= key <= limits.max)
-    found = _binary_search(x, keys, [indices[key] for key in keys], first_unknown if unknown else 0)
+    keys = sorted((key for key in indices if limits.min <= key <= limits.max), reverse=True)
+    default = first_unknown if unknown else 0
+    if unknown > 1:
+        default += tf.cast(x % unknown, tf.int32)
+    found = _look_up(x, keys, [indices[key] for key in keys], default)
     if mode == "int":
         return tf.cast(found, tf.int64)
     with tf.init_scope():
@@ -69,19 +74,14 @@ def _encode(ids: tf.Tensor, shape: tf.TensorShape, mode: str) -> tf.Tensor:
     return tf.reduce_sum(hot, axis) if mode == "count" else tf.reduce_max(hot, axis)
 
 
-def _binary_search(x: tf.Tensor, keys: list[int], indices: list[int], default: int) -> tf.Tensor:
+def _look_up(x: tf.Tensor, keys: list[int], indices: list[int], default: Any) -> tf.Tensor:
     """Map each element of `x` to the index of the equal key, or to `default` if there is none.
 
-    `keys` is sorted, and `indices` has an entry for each. The search is unrolled. Each step halves
-    the keys that are left, and stores only those that it may compare with.
+    `keys` fall, and `indices` has an entry for each.
     """
-    levels = max((len(keys) - 1).bit_length(), 1)
-    filling = (0, 2**levels - len(keys))
-    sorted_keys = np.pad(np.array(keys, x.dtype.name), filling, "edge")
-    position = tf.cast(x >= sorted_keys[2 ** (levels - 1)], tf.int32)
-    for half in (2**level for level in reversed(range(levels - 1))):
-        is_above = x >= tf.gather(sorted_keys[half :: 2 * half], position)
-        position = position + position + tf.cast(is_above, tf.int32)
-    is_known = tf.cast(tf.equal(x, tf.gather(sorted_keys, position)), tf.int32)
-    offsets = np.pad(np.array(indices, np.int32) - default, filling, "edge")
-    return tf.gather(offsets, position) * is_known + default
+    limits = np.array(keys, x.dtype.name)
+    above = limits[:-1] if len(keys) > 1 else limits
+    position, filling = count_above(x, above), (0, most_above(above) + 1 - len(keys))
+    is_known = tf.cast(tf.equal(x, tf.gather(np.pad(limits, filling, "edge"), position)), tf.int32)
+    found = tf.gather(np.pad(np.array(indices, np.int32), filling, "edge"), position)
+    return (found - default) * is_known + default

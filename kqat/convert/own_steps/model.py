@@ -6,15 +6,17 @@ the steps. Everything that runs or saves the graph is still the functional model
 inside a step runs the quantized graph.
 """
 
+import importlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from kqat.convert import tasks
 from kqat.convert.conversion import Conversion
 from kqat.convert.own_steps import saving
 from kqat.convert.own_steps.attributes import Counterparts
@@ -107,6 +109,9 @@ class ModelWithOwnSteps:
         those steps raise.
         """
         q = CLASSES[cls.keras].from_config(config["network"], custom_objects=custom_objects)
+        if config["class"].startswith("keras_hub>"):
+            with suppress(ImportError):
+                importlib.import_module("keras_hub")  # which registers its classes
         user_class = cls.keras.saving.get_registered_object(config["class"], custom_objects)
         attributes = saving.decode(q, config.get("attributes", {}))
         # Up to format 5, a file has at most the class and the attributes.
@@ -140,6 +145,9 @@ def carry_over(steps: OwnSteps, conversion: Conversion) -> None:
         steps: The float model's own steps.
         conversion: The conversion of that model. Its model `q` is changed.
     """
+    if steps.is_stock_task:
+        _carry_over_task(steps, conversion.q)
+        return
     model, q, counterparts = steps.model, conversion.q, Counterparts(conversion)
     dry_run = steps.dry_run(conversion.original.inputs)
     held = {**subclassing.own_attributes(model), _LAYERS: list(model.layers)}
@@ -170,6 +178,20 @@ def carry_over(steps: OwnSteps, conversion: Conversion) -> None:
         )
         changed |= _refusals(steps.names, fault)
     _set_class(q, type(model), changed, attributes, own)
+
+
+def _carry_over_task(steps: OwnSteps, q: compat.Model) -> None:
+    """Make `q` a task of keras-hub's, with all the float task's attributes that hold no weights."""
+    task = steps.model
+
+    def is_in_network(value: Any) -> bool:
+        layers = (x for x in tf.nest.flatten(value) if compat.is_layer(x))
+        return any(x.weights and x is not tasks.preprocessor_of(task) for x in layers)
+
+    held = {name: compat.untracked(x) for name, x in subclassing.own_attributes(task).items()}
+    attributes = {name: x for name, x in held.items() if not (name in vars(q) or is_in_network(x))}
+    name = compat.keras_of(q).saving.get_registered_name(type(task))
+    _set_class(q, type(task), {}, attributes, _Inheritance(name, steps.names, list(attributes)))
 
 
 def _refusals(steps: Sequence[str], message: str) -> dict[str, Callable[..., NoReturn]]:
@@ -211,6 +233,8 @@ def _set_class(
     bases = (user_class,) if issubclass(user_class, functional) else (user_class, functional)
     graph = {name: x for name, x in subclassing.graph_members(q).items() if name not in STEPS}
     saves = {name: vars(ModelWithOwnSteps)[name] for name in ("get_config", "from_config")}
+    if hasattr(user_class, "preprocess_samples"):
+        methods = methods | tasks.methods_for(user_class)
     body = {**methods, **graph, **saves, "keras": module, "__module__": __name__}
     body["layers"] = property(lambda self: _layers(self, functional))
     cls = _register_class(module, (ModelWithOwnSteps, *bases), body)

@@ -8,7 +8,8 @@ from types import MethodType
 from typing import Any
 
 from kqat.convert.own_steps.dry_run import DryRun
-from kqat.core import compat
+from kqat.convert.tasks import has_numeric_preprocessor
+from kqat.core import KqatError, compat
 from kqat.core.compat import subclassing
 
 STEPS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
@@ -22,6 +23,8 @@ class OwnSteps:
         members: By name, what its class defines, and any steps that were set on the instance.
         bound: The names of the steps that were set on the instance.
         names: The names in `STEPS` that it overrides. With none, it trains as any model does.
+        is_stock_task: Whether it is one of keras-hub's tasks with no steps of the user's. Those
+            steps call the whole model, and no layer with weights.
     """
 
     def __init__(self, model: compat.Model) -> None:
@@ -34,6 +37,13 @@ class OwnSteps:
         self.members = {**subclassing.own_members(type(model)), **bound}
         self.bound = list(bound)
         self.names = [name for name in STEPS if name in self.members]
+        packages = {getattr(self.members[x], "__module__", "").split(".")[0] for x in self.names}
+        self.is_stock_task = hasattr(model, "preprocess_samples") and packages <= {"keras_hub"}
+        if has_numeric_preprocessor(model) and not self.is_stock_task:
+            raise KqatError(
+                f"Model '{model.name}' has its own {self.names[0]}, which expects inputs that are "
+                "preprocessed already. Set model.preprocessor = None, and preprocess the data."
+            )
         self._dry_run: DryRun | None = None
 
     def dry_run(self, inputs: Any) -> DryRun:
@@ -48,7 +58,7 @@ class OwnSteps:
         Args:
             inputs: The model's symbolic inputs, nested as it takes them.
         """
-        return self.dry_run(inputs).separable if self.names else []
+        return self.dry_run(inputs).separable if self.names and not self.is_stock_task else []
 
 
 def _as_method(step: Any, model: compat.Model) -> Any:

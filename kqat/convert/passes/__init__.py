@@ -2,6 +2,7 @@
 
 `conversion.py` runs the passes in this order:
 
+    front.py: Keeps a model's first steps in float, if they need its exact inputs.
     simplify.py: Gives each computation one canonical form. It calls the next six.
     layouts.py: Moves channels-first layers to channels last.
     masks.py: Recognizes attention masks.

@@ -99,6 +99,7 @@ class Annotator:
         target: A valid target's name, or None.
 
     Attributes:
+        device: The target's record. It is LiteRT's if the user named no target.
         made_dynamic: The names of the layers that the search makes dynamic on a CPU, though they
             would be faster in static int8.
         overrides: What the search has decided, by the node of the conversion's graph.
@@ -117,7 +118,7 @@ class Annotator:
     ) -> None:
         self.scheme, self.rules = scheme, rules
         self._given = frozenset(given)
-        self._target, self._device = target, TARGETS[target or LITERT]
+        self._target, self.device = target, TARGETS[target or LITERT]
         self.made_dynamic: frozenset[str] = frozenset()
         self.overrides: Overrides = {}
         self.appended: dict[compat.Layer, Callable[[tf.Tensor], tf.Tensor]] = {}
@@ -225,7 +226,7 @@ class Annotator:
                 dynamic layers on an integer-only one.
         """
         readers, nodes = graph.readers(), graph.nodes()
-        static = forms.static_nodes(graph, self.made_dynamic) if self._device.has_dynamic else ()
+        static = forms.static_nodes(graph, self.made_dynamic) if self.device.has_dynamic else ()
         dynamic = {node for node in nodes if self._is_dynamic(node, node not in static)}
         # A loop's states pass through all of it, so it is dynamic as a whole.
         loops = {node.loop for node in dynamic} - {None}
@@ -245,8 +246,8 @@ class Annotator:
             )
         if not (scheme.dynamic or scheme.block_size):
             is_open = "dynamic" not in given and scheme.has_plain_activations
-            return self._device.has_dynamic and is_open and is_faster
-        if self._target is not None and not self._device.has_dynamic:
+            return self.device.has_dynamic and is_open and is_faster
+        if self._target is not None and not self.device.has_dynamic:
             raise KqatError(
                 f"target='{self._target}' is integer-only, and a layer with dynamic=True or a "
                 "block_size leaves its results in float. Use target='cpu', or leave those out."
@@ -256,9 +257,9 @@ class Annotator:
     def _choose(self, node: Node, readers: list[Node | None], is_dynamic: bool) -> Choice:
         _, settings = self._decide(*node.scopes)
         scheme, given = settings.scheme, self._given | settings.given
-        if self._device.is_symmetric and "symmetric" in given and not all(scheme.symmetric):
+        if self.device.is_symmetric and "symmetric" in given and not all(scheme.symmetric):
             raise KqatError(
-                f"symmetric={scheme.symmetric} asks for zero points, which {self._device.title} "
+                f"symmetric={scheme.symmetric} asks for zero points, which {self.device.title} "
                 "lacks. Leave out symmetric, or the target."
             )
         override = self.overrides.get(node, Override())
@@ -270,7 +271,7 @@ class Annotator:
             size = scheme.block_size if form is None else form.block_size
             usual = replace(usual, block_size=size if can_have_blocks(node, size) else None)
         is_dense = node.op == "Linear" and node.attrs["kind"] == "dense"
-        if is_dense and not self._device.has_per_channel_dense and "per_channel" not in given:
+        if is_dense and not self.device.has_per_channel_dense and "per_channel" not in given:
             usual = replace(usual, per_channel=False)
         may_coarsen = "per_channel" not in given and form is None and not is_dynamic
         kernel = _kernel_quantizer(node, usual, settings, may_coarsen)
@@ -288,7 +289,7 @@ class Annotator:
             has_chosen_granularity="per_channel" in given or "block_size" in given,
             has_dictated_kernel_quantizer=kernel is not usual,
             target=self._target,
-            device=self._device,
+            device=self.device,
             override=override,
         )
 

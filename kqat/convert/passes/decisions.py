@@ -19,7 +19,7 @@ from kqat.core import compat
 from kqat.ir import Alone, Graph, Node, constant, with_constant
 
 # These only move values, so a decision can be made before them just as well as after.
-_MOVING = (*PICKING, "ReverseV2", "ConcatV2", "GatherV2")
+MOVING = (*PICKING, "ReverseV2", "ConcatV2", "GatherV2")
 _EQUALITIES = ("Equal", "NotEqual")
 _IDS = ("int16", "int32", "int64")
 # For a comparison of integers with a real limit, the whole limit that gives the same results.
@@ -108,7 +108,7 @@ class _Decider:
         if x.op == "TrainingOnly" and _is_dropout(x.payload) and decision.op == "NotEqual":
             # Padding is what the data says, whichever of a frame's values training drops.
             return self._decide_on(decision, x.inputs[0])
-        if x.op not in _MOVING:
+        if x.op not in MOVING:
             return None
         operands = list(x.inputs)
         for position in x.data_positions:

@@ -65,7 +65,7 @@ def _compare_with_constant(node: Node, alone: Alone) -> Node | None:
 
 
 def tabulate_casts(graph: Graph) -> Graph:
-    """Make each cast of rounded real values to integers a lookup table, in place.
+    """Make each cast of rounded real values to integers or buckets a lookup table, in place.
 
     A table just before the cast is merged into it. A grid between a `round` and its cast would put
     whole numbers just below themselves. A cast whose results must be exact becomes a "Refused"
@@ -74,16 +74,22 @@ def tabulate_casts(graph: Graph) -> Graph:
     nodes, readers = graph.nodes(), graph.readers()
     # A grid has too few points for ids. It will do for categories, if the model rounds those to
     # the nearest whole number, and does not just truncate them.
-    ids = _integer_sources(node.inputs[1] for node in nodes if node.op == "GatherV2")
-    categories = _integer_sources(node for node in nodes if node.op in ("Equal", "NotEqual"))
+    ids = integer_sources(node.inputs[1] for node in nodes if node.op == "GatherV2")
+    categories = integer_sources(node for node in nodes if node.op in ("Equal", "NotEqual"))
     for node in nodes:
-        if node.op != "Cast" or node.inline or node.is_float or node.reads_unrounded:
+        if (
+            node.op not in ("Cast", "Bucketize")
+            or node.inline
+            or node.is_float
+            or node.reads_unrounded
+        ):
             continue
         (x,) = node.inputs
         if not x.is_float or holds_ids(x, readers[x]):
             continue
         source, values = x.inputs if x.op == "Table" else (x, x)
-        if node in ids or (node in categories and values.op not in _WHOLE):
+        is_exact = node in ids or (node in categories and values.op not in _WHOLE)
+        if is_exact and node.op == "Cast":
             node.op, node.attrs = "Refused", {"reason": _ROUNDED_IDS}
         else:
             node.inputs = [source, node.but(inputs=[values], inline=True)]
@@ -91,6 +97,6 @@ def tabulate_casts(graph: Graph) -> Graph:
     return graph
 
 
-def _integer_sources(nodes: Iterable[Node]) -> set[Node]:
+def integer_sources(nodes: Iterable[Node]) -> set[Node]:
     """Collect the nodes and all the integers that they are computed from, up to any real values."""
     return set(post_order(nodes, lambda node: [] if node.is_float else node.inputs))

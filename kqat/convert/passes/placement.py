@@ -169,6 +169,14 @@ class _Placer:
     def _round_float_source(self, node: Node) -> Node:
         """Round an input or a float layer's result. Float layers and decisions bypass that."""
         choice, readers = self.choices[node], self._readers[node]
+        if node.attrs.get("takes_nan") and all(
+            x and (x.inline or _reads_floats(x)) for x in readers
+        ):
+            # It gets no range, as no integer port could take it. This node tells a file so.
+            attrs = {"only_observes": True, "needs_floats": True, "takes_nan": True}
+            marker = Node("Quantize", [node], node.shape, attrs=attrs, scope=node.scope)
+            self.choices[marker] = choice
+            return marker
         computing = [x for x in readers if x and x.is_float and not x.inline]
         is_read_in_float = any(self.choices[x].is_dynamic for x in (node, *computing))
         if is_read_in_float and not choice.is_explicit:

@@ -3,6 +3,7 @@
 The check runs on the fused graph, after every pass that could have rewritten an operator.
 """
 
+from kqat.convert.splitting import how_to_split, text_layers
 from kqat.core import KqatError, NoIntegerForm, compat
 from kqat.ir import DROPOUT_MASK, Graph, Node
 
@@ -64,7 +65,10 @@ def check_supported(graph: Graph, model: compat.Model) -> None:
             f"{cause}Replace those operators. A Rule can keep a layer in float, but not what the "
             "model's own call() does: move that into a layer."
         )
-    raise NoIntegerForm(cause, names, "Replace them, or move them out of the model.")
+    remedy = "Replace them, or move them out of the model."
+    if hashing := [x.name for x in text_layers(model) if x.name in names]:
+        remedy = f"No file can hold strings or hashes, as in '{hashing[0]}'. {how_to_split(model)}"
+    raise NoIntegerForm(cause, names, remedy)
 
 
 def _objection(node: Node, readers: dict[Node, list[Node | None]]) -> str | None:

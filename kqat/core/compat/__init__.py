@@ -34,6 +34,7 @@ from kqat.core.compat.building import (
     last_axis_copy,
     set_dtype_policy,
     unbuilt_copy,
+    uncopyable,
 )
 from kqat.core.compat.calling import (
     evaluating,
@@ -65,6 +66,7 @@ from kqat.core.compat.kerases import (
     TfmotQuantizeConfig,
     TfmotQuantizer,
     Variable,
+    check_backend,
     functional_class,
     is_keras3,
     is_layer,

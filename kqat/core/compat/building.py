@@ -12,7 +12,15 @@ from typing import Any
 import tensorflow as tf
 
 from kqat.core.compat.copying import Copier
-from kqat.core.compat.kerases import Layer, Model, is_keras3, is_layer, is_stock, keras_of
+from kqat.core.compat.kerases import (
+    Layer,
+    Model,
+    is_keras3,
+    is_layer,
+    is_stock,
+    keras_of,
+    reason_of,
+)
 from kqat.core.compat.reading import layer_tree, layers_in, producer, untracked
 from kqat.core.compat.tracing import recursion_room
 from kqat.core.errors import KqatError
@@ -79,17 +87,23 @@ def unbuilt_copy(layer: Layer, name: str | None = None) -> Layer:
         try:
             config = {**layer.get_config(), "name": name or layer.name}
             copy = _from_config(type(layer), config, layer)
-        except (TypeError, NotImplementedError) as error:
-            raise KqatError(
-                f"Layer '{layer.name}' ({type(layer).__name__}) cannot be built again from its "
-                "get_config(), so kqat cannot copy it. Let that return the arguments of __init__."
-            ) from error
+        except Exception as error:  # the code is the user's, and may raise anything
+            raise uncopyable(layer, error) from error
     # The constructor may take its inner layers or variables as they are.
     held = {id(x) for inner in layers_in(copy) for x in (inner, *vars(inner).values())}
     if held & {id(x) for x in (*layer_tree(layer), *layer.variables)}:
         copy = Copier(layer)(layer)
         _rename(copy, config["name"])
     return copy
+
+
+def uncopyable(layer: Layer, error: Exception) -> KqatError:
+    """Make the error for a layer whose `get_config` does not lead to a layer like it."""
+    return KqatError(
+        f"Layer '{layer.name}' ({type(layer).__name__}) cannot be built again from its "
+        f"get_config(), so kqat cannot copy it: {type(error).__name__}: {reason_of(error)} Let "
+        "that method return the arguments of __init__."
+    )
 
 
 def _rename(layer: Layer, name: str) -> None:

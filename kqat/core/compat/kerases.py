@@ -55,6 +55,16 @@ def is_keras3(module: Keras) -> bool:
     return module is keras
 
 
+def check_backend(module: Keras) -> None:
+    """Raise a `KqatError` if `module` is Keras 3, and runs on JAX or PyTorch."""
+    if is_keras3(module) and (backend := keras.config.backend()) != "tensorflow":
+        raise KqatError(
+            f"Keras runs on '{backend}' here, and kqat needs it on TensorFlow. Save the model with "
+            "model.save('NAME.keras'). Then run `kqat quantize` on that file, or open it in a "
+            "Python that was started with KERAS_BACKEND=tensorflow."
+        )
+
+
 def functional_class(module: Keras) -> type:
     """Return the class of the models that `module.Model(inputs, outputs)` makes."""
     return Functional if is_keras3(module) else LegacyFunctional

@@ -90,7 +90,8 @@ def describe_weights(model: Model | None) -> Iterator[WeightInfo]:
             learnable, fixed = layer._trainable_weights, layer._non_trainable_weights
             found = filter(None, map(_legacy_regularizer, layer._callable_losses))
             regularizers = {id(variable): regularizer for variable, regularizer in found}
-        for variable in (*learnable, *fixed):
+        # tf_keras lists a lookup's table among the weights, as an object with no values.
+        for variable in (x for x in (*learnable, *fixed) if hasattr(x, "constraint")):
             learns = any(variable is other for other in learnable)
             yield WeightInfo(
                 variable,

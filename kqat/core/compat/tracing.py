@@ -63,20 +63,23 @@ def frozen_function(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]
         tf.get_logger().removeFilter(matters)
 
 
-def inlined_call(call: tf.Operation) -> list[tf.Tensor] | None:
+def inlined_call(call: tf.Operation, function: str = "f", first: int = 0) -> list[tf.Tensor] | None:
     """Copy the operators of a called function into the graph that is being built.
 
     Args:
         call: A `PartitionedCall` or `StatefulPartitionedCall`, such as a loaded SavedModel makes.
+        function: The attribute that names the function. For an `If`, that of one branch.
+        first: The index of the first operand that the function takes.
 
     Returns:
         The tensors that replace the call's results, or None if the function changes a variable.
     """
-    definition = call.graph._get_function(call.get_attr("f").name).cached_definition
+    definition = call.graph._get_function(call.get_attr(function).name).cached_definition
     if any(node.op.startswith(("Assign", "ResourceScatter")) for node in definition.node_def):
         return None
-    body = function_def_to_graph(definition, input_shapes=[x.shape for x in call.inputs])
-    copies = {x.name: given for x, given in zip(body.inputs, call.inputs, strict=True)}
+    operands = call.inputs[first:]
+    body = function_def_to_graph(definition, input_shapes=[x.shape for x in operands])
+    copies = {x.name: given for x, given in zip(body.inputs, operands, strict=True)}
     for op in body.get_operations():
         if op.outputs and op.outputs[0].name not in copies:
             results = same_operator(op, [copies[x.name] for x in op.inputs])

@@ -34,12 +34,14 @@ class Port:
         dtype: The name of its type.
         layer_name: The name of the layer that gives it, which a dict of data may also use as its
             key.
+        takes_nan: Whether NaN and infinite values are allowed. Of a float model that is not known.
     """
 
     name: str  # its key if the model takes or gives a dict, else its layer's name
     shape: compat.Shape
     dtype: str
     layer_name: str = ""
+    takes_nan: bool = True
 
     @property
     def is_float(self) -> bool:
@@ -202,9 +204,10 @@ def _check_array(array: np.ndarray, port: Port, what: str) -> np.ndarray:
             f"{what} has batches of shape {array.shape}, but input '{port.name}' takes "
             f"{(None, *port.shape[1:])}. Put the examples on the first axis, and batch a data set."
         )
-    if not np.isfinite(array).all():
+    if not (port.takes_nan and port.is_float) and not np.isfinite(array).all():
         raise KqatError(
-            f"{what} holds NaN or infinite values for input '{port.name}'. Remove them."
+            f"{what} holds NaN or infinite values for input '{port.name}'. Remove them, or let "
+            "the model fill them in before its first kernel."
         )
     converted = array.astype("float32" if port.is_float else port.dtype)
     if not port.is_float and not np.array_equal(converted, array):
@@ -358,8 +361,8 @@ def random_batches(
 ) -> Iterator[list[np.ndarray]]:
     """Yield random batches for the caller to try in turn, until the model runs on one.
 
-    Open sizes are filled with 32, 64, 128 and then 256, since strides and pooling may need a large
-    input. With no open size there is just one batch.
+    Open sizes are filled with 32 and then larger ones, since strides and pooling may need a large
+    input. Last comes 8, for a model with few positions. With no open size there is just one batch.
 
     Args:
         inputs: The model's input ports.
@@ -367,5 +370,5 @@ def random_batches(
         size: The batch size.
     """
     shapes = shapes_for(input_shape, inputs)
-    for guess in (32, 64, 128, 256) if any(None in shape for shape in shapes) else (0,):
+    for guess in (32, 64, 128, 256, 8) if any(None in shape for shape in shapes) else (0,):
         yield random_batch(inputs, [[n or guess for n in shape] for shape in shapes], size)

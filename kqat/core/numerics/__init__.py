@@ -22,6 +22,7 @@ The training step:
 
 Operators and solvers:
     linear: One description of convolutions, Dense and per-channel scaling.
+    buckets: Sorting values into buckets, by comparisons alone.
     volumes: 3-D convolutions and pools as 2-D ones.
     deviation: The factor by which a layer normalization scales each row.
     integer_program: The solver with which the search chooses among options.

@@ -10,6 +10,8 @@ To write a file:
 - `loop_lowering.py` turns a recurrent layer into the LOOP operator of `loops.py`.
 - `streaming/` rewrites the result to take a frame at each call.
 - `decoding.py` checks that a model can get a cache of keys and values.
+- `open_sizes.py` finds what follows the sizes that a file leaves open.
+- `detection.py` states how a detector's outputs become boxes.
 
 To use a file:
 

@@ -4,6 +4,7 @@ A free batch is one whose size the file leaves open. `Builder` has what all form
 end subclasses it with the few operators that the code in this package needs between layers.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from kqat.core.numerics.grid import NO_CLAMP, Clamp, Grid, zero_point
 from kqat.core.targets import Target
 from kqat.core.tensor_format import TensorFormat
 from kqat.formats.deployed.content import FREE, RESHAPE, File, Operator, Subgraph, Tensor, packed
+from kqat.formats.deployed.open_sizes import REMEDY, SizeProgram
 from kqat.ir import Names
 
 # For a free batch, the model runs at both of these batch sizes. Whatever differs between the two
@@ -78,6 +80,8 @@ class Builder(ABC):
         names: The tensors' names that are taken.
         device: The target, which decides how kernels are stored.
         layer: The name of the layer being lowered. New tensors, operators and errors carry it.
+        has_open_sizes: Whether other sizes than the batch's are open. Nothing is then linear.
+        sources: The tensors that the layer reads, whose open sizes a reshape may take.
     """
 
     kind_of_file: str  # how errors name the format, such as "a .tflite file"
@@ -88,6 +92,7 @@ class Builder(ABC):
         self.names = Names()
         self.device = device
         self.layer = ""
+        self.has_open_sizes, self.sources = False, list[Tensor]()
         self._contents: dict[bytes, bytes] = {}  # so that equal constants share their memory
         self._batch: Tensor | None = None  # the batch size, once this subgraph has computed it
 
@@ -106,7 +111,14 @@ class Builder(ABC):
         return KqatError(f"Layer '{self.layer}' cannot be written to {self.kind_of_file}: {reason}")
 
     def batch_refusal(self, reason: str = "it depends on the batch size") -> KqatError:
-        """Make the error for a layer that would not be right at every size of a free batch."""
+        """Make the error for a layer that would not be right at every size of a free batch.
+
+        With other open sizes, it is at those that the layer would not be right.
+        """
+        if self.has_open_sizes:
+            return self.refusal(
+                f"its form there needs a size that is open. {REMEDY} or batch_size."
+            )
         return self.refusal(f"{reason}. Export with a fixed batch_size.")
 
     def plain_type(self, dtype: str) -> str:
@@ -137,13 +149,19 @@ class Builder(ABC):
             tensor: The one to copy. Its data is left out.
             role: The last part of the new name.
             **changes: Fields to replace. `open_shape` sets both the shape and the signature. One
-                FREE size in it is worked out from the number of elements, as in a reshape.
+                FREE size in it is worked out from the number of elements, as in a reshape. Several
+                are the tensor's own.
         """
         if "open_shape" in changes:
             sizes = tuple(changes.pop("open_shape"))
             known = int(np.prod([size for size in sizes if size != FREE]))
-            rest = int(np.prod(tensor.shape)) // known if sizes.count(FREE) == 1 else 1
-            changes["shape"] = tuple(rest if size == FREE else size for size in sizes)
+            rest = (
+                [int(np.prod(tensor.shape)) // known]
+                if sizes.count(FREE) == 1
+                else tensor.free_sizes
+            )
+            free = itertools.chain(rest, itertools.repeat(1))
+            changes["shape"] = tuple(next(free) if size == FREE else size for size in sizes)
             changes["signature"] = sizes if FREE in sizes and tensor.signature else None
         return replace(tensor, name=self.name(role), data=None, **changes)
 
@@ -153,7 +171,7 @@ class Builder(ABC):
         def changed(shape: Sequence[int]) -> tuple[int, ...]:
             return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
 
-        signature = tensor.signature and changed(tensor.signature)
+        signature = changed(tensor.open_shape) if FREE in changed(tensor.open_shape) else None
         return self.like(tensor, role, shape=changed(tensor.shape), signature=signature)
 
     def permuted(self, x: Tensor, order: Sequence[int]) -> Tensor:
@@ -187,7 +205,11 @@ class Builder(ABC):
         if not operand.follows_batch:
             return self.constant(role, operand.value)
         small, large = operand.samples
-        if small.shape != large.shape or np.any((large - small) % np.ptp(PROBE_SIZES)):
+        if (
+            self.has_open_sizes
+            or small.shape != large.shape
+            or np.any((large - small) % np.ptp(PROBE_SIZES))
+        ):
             raise self.batch_refusal()
         slope = (large - small) // np.ptp(PROBE_SIZES)
         return self.from_batch_size(role, slope, small - slope * PROBE_SIZES[0])
@@ -215,7 +237,9 @@ class Builder(ABC):
         """Fill `output`, whose first axis is the batch, with the code of zero."""
         zero = self.codes_like(output, "zero", output.codes(np.zeros(1)))
         sizes = PROBE_SIZES if output.signature else output.shape[:1]
-        shape = self.sizes("shape", StaticValue([np.array([n, *output.shape[1:]]) for n in sizes]))
+        shapes = StaticValue([np.array([n, *output.shape[1:]]) for n in sizes])
+        is_open = self.has_open_sizes and output.signature
+        shape = self._shape_of(output) if is_open else self.sizes("shape", shapes)
         return self.broadcast(zero, shape, output)
 
     def joined(self, parts: Sequence[Tensor], axis: int, output: Tensor) -> Tensor:
@@ -224,13 +248,27 @@ class Builder(ABC):
             return self.reshape(parts[0], output)
         return self.concatenate(parts, axis, output)
 
-    def reshape(self, x: Tensor, output: Tensor) -> Tensor:
-        """Reshape `x` to the shape of `output`, which may have at most one FREE size."""
-        if output.open_shape.count(FREE) > 1:
+    def reshape(self, x: Tensor, output: Tensor, target: Tensor | None = None) -> Tensor:
+        """Reshape `x` to the shape of `output`.
+
+        If that has several FREE sizes, `target` holds it, or else `x` or a source has those sizes.
+        """
+        if output.open_shape.count(FREE) <= 1:
+            target = self.constant("shape", np.array(output.open_shape, np.int32))
+        elif not self.has_open_sizes:
             raise self.batch_refusal("two of its sizes follow the batch")
-        target = self.constant("shape", np.array(output.open_shape, np.int32))
-        self.graph.operators.append(Operator(RESHAPE, [x, target], [output], layer=self.layer))
+        operands: list[Tensor | None] = [x, target or self._shape_of(output, x)]
+        self.graph.operators.append(Operator(RESHAPE, operands, [output], layer=self.layer))
         return output
+
+    def _shape_of(self, output: Tensor, *others: Tensor) -> Tensor:
+        """Compute the shape of `output` from one of `others` or `sources` with its FREE sizes."""
+        alike = (x for x in (*others, *self.sources) if x.free_sizes == output.free_sizes)
+        if (x := next(alike, None)) is None:
+            raise self.batch_refusal()
+        is_free, picks = np.equal(output.open_shape, FREE), np.zeros(len(output.shape), int)
+        picks[is_free] = np.flatnonzero(np.equal(x.open_shape, FREE))
+        return self.from_shape(x, picks, is_free, np.where(is_free, 0, output.shape))
 
     def requantized(self, x: Tensor, output: Tensor) -> Tensor:
         """Move `x` to the grid of `output`. Unlike in `converted`, any two widths are allowed."""
@@ -275,3 +313,22 @@ class Builder(ABC):
         Returns:
             The state's next value, which is 1, and a boolean that says whether it is 1 already.
         """
+
+    # And these for open sizes.
+
+    def from_shape(self, x: Tensor, picks: Any, slope: Any, offset: Any) -> Tensor:
+        """Compute the integers `slope * x.shape[picks] + offset` when the file runs."""
+        raise NotImplementedError
+
+    def from_sizes(self, sizes: SizeProgram, output: Tensor) -> Tensor:
+        """Compute an operand that follows open sizes when the file runs."""
+        raise NotImplementedError
+
+    def strided_slice(
+        self, x: Tensor, limits: Sequence[Tensor], masks: Any, output: Tensor
+    ) -> Tensor:
+        """Slice as TensorFlow's StridedSlice does, with its operands `limits` and its `masks`.
+
+        With no masks it is a Slice, whose limits are where it begins and its sizes.
+        """
+        raise NotImplementedError

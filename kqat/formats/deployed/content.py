@@ -4,6 +4,7 @@ A back end builds these records when it exports a model, and then encodes them. 
 into the same records to run, inspect or verify it.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ this number whenever a change gives the same model other operators, tensor names
 constants, in any format. `verify` can then tell a file of another release from a bad one.
 """
 
-FREE = -1  # in a shape, a size that depends on the batch size
+FREE = -1  # in a shape, a size that depends on the batch size, or on another open size
 RESHAPE = "RESHAPE"  # the kind of a reshape, which is the same in every back end
 # The relative difference up to which two scales count as equal. Folding batch normalization on
 # another processor can move a scale by a unit in the last place.
@@ -63,6 +64,11 @@ class Tensor:
     def open_shape(self) -> tuple[int, ...]:
         """The shape, with FREE for each size that depends on the batch."""
         return self.signature or self.shape
+
+    @property
+    def free_sizes(self) -> list[int]:
+        """The sizes in `shape` that are FREE, in order."""
+        return [n for n, size in zip(self.shape, self.open_shape, strict=True) if size == FREE]
 
     @property
     def is_float(self) -> bool:
@@ -200,7 +206,7 @@ class Subgraph:
             if operator.kind == RESHAPE and not operator.in_float_layer:
                 x, y = operator.tensors[0], operator.outputs[0]
                 operator.inputs[0] = origins[y] = origins.get(x, x)
-                if origins[y].open_shape == y.open_shape:
+                if origins[y].open_shape == y.open_shape and operator.tensors[1].data is not None:
                     undone[y] = origins[y]
         return origins
 
@@ -262,6 +268,40 @@ class Decoding:
     output: str
 
 
+@dataclass(frozen=True)
+class Usage:
+    """What a caller must know of a file's inputs and outputs, beyond their shapes and types.
+
+    This record is stored in the file's metadata, so its field names cannot change.
+
+    Attributes:
+        nan_inputs: The names of the inputs whose missing values the model fills in.
+        tokenizer: The class of the tokenizer whose tokens the file takes, if the model had one.
+        heads: If the file goes on to decode a detector's boxes, the names of the tensors that are
+            the outputs of the network itself.
+    """
+
+    nan_inputs: Sequence[str] = ()
+    tokenizer: str | None = None
+    heads: Sequence[str] = ()
+
+    @property
+    def json(self) -> str:
+        """The record as JSON. It is empty if there is nothing to say, to save a file the bytes."""
+        fields = {name: value for name, value in vars(self).items() if value}
+        return json.dumps(fields) if fields else ""
+
+    @property
+    def sentences(self) -> list[str]:
+        """The record in words."""
+        said = [f"Input '{name}' may be NaN where a value is missing." for name in self.nan_inputs]
+        if self.tokenizer:
+            said.append(f"It takes the tokens of the model's {self.tokenizer}, and not text.")
+        if self.heads:
+            said.append("It gives a detector's decoded boxes, after non-maximum suppression.")
+        return said
+
+
 class Signature(NamedTuple):
     """A further way to call a file: the `name` of its subgraph, and of its ports in their order."""
 
@@ -288,6 +328,7 @@ class File:
         signature: The name by which a caller finds the first subgraph.
         further_signatures: By the index of a subgraph that a caller can run too, its signature.
         decoding: How it takes a text. None unless it is a language model's file with a cache.
+        usage: What else it says of its inputs and outputs.
     """
 
     subgraphs: list[Subgraph]
@@ -301,6 +342,7 @@ class File:
     signature: str = "serving_default"
     further_signatures: dict[int, Signature] = field(default_factory=dict)
     decoding: Decoding | None = None
+    usage: Usage = Usage()
 
     @property
     def main(self) -> Subgraph:

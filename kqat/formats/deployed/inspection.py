@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kqat.core.tables import table
+from kqat.core.tables import printable, table
 from kqat.formats.deployed.content import Tensor
 
 _TIMING_SECONDS = 0.5
@@ -38,6 +38,7 @@ class Inspection:
         runs_on: The runtime that the file needs, in words, with the reason for that release.
         kernels: For an ONNX file, the number of operators of each kind after ONNX Runtime has fused
             them on this machine.
+        usage: Sentences on what the file takes and gives, beyond their shapes and types.
     """
 
     bytes: int
@@ -53,6 +54,7 @@ class Inspection:
     min_runtime_version: str = ""
     runs_on: str = ""
     kernels: dict[str, int] = field(default_factory=dict)
+    usage: list[str] = field(default_factory=list)
 
     @property
     def integer_only(self) -> bool:
@@ -82,7 +84,7 @@ class Inspection:
         layers = list(map(_layer_row, self.layers))
         layers.append(["(the graph and its names)", "", "", f"{rest:,}", ""])
         parts = [
-            f"{self.headline}\n{speed}\nNeeds {self.runs_on}",
+            "\n".join([self.headline, speed, f"Needs {self.runs_on}", *map(printable, self.usage)]),
             table(["", "Name", "Type", "Shape", "Scale", "Zero point"], ports),
             table(["Layer", "Operators", "Weights", "Bytes", "MACs"], layers),
             _count_table("Operator", self.operators),

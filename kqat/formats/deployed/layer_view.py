@@ -15,6 +15,7 @@ import tensorflow as tf
 from kqat.core.numerics.grid import NO_CLAMP, Clamp
 from kqat.formats.deployed.builder import CHECKED_SIZES, Builder, StaticValue, with_shapes
 from kqat.formats.deployed.content import FREE, Tensor
+from kqat.formats.deployed.open_sizes import size_program
 from kqat.layers import IntegerWeights, LayerCall, Mode, QuantizedOperator, Signal, constant_format
 
 _HUGE_BATCH = 2**20  # larger than any limit that a slice of the batch axis is likely to have
@@ -73,7 +74,26 @@ class LayerView:
     def computed(self, index: int) -> Tensor | None:
         """Return an operand's tensor if the file computes it, or None if it is a constant."""
         source = self.call.site.program.source(index % self.count)
+        if source is None and self.builder.has_open_sizes and self.fixed(index).follows_batch:
+            return self._from_sizes(index % self.count)
         return None if source is None else self.inputs[source]
+
+    def _from_sizes(self, index: int) -> Tensor:
+        """Have the file compute an operand that follows open sizes, the first time it is needed."""
+        if index not in self._made:
+            b, site, samples = self.builder, self.call.site, self.fixed(index).samples
+            blank = Tensor(b.name("operand"), (), b.plain_type(samples[0].dtype.name))
+            output = with_shapes(blank, [sample.shape for sample in samples])
+            x = b.from_sizes(size_program(self.call, index, self.inputs, self.signals), output)
+            if index in site.constants:
+                grid = b.on_grid("", self._operands[0][index].grid, constant_format(site))
+                x = b.converted(x, b.like(grid, "rounded", shape=x.shape, signature=x.signature))
+            self._made[index] = x
+        return self._made[index]
+
+    @cached_property
+    def _made(self) -> dict[int, Tensor]:
+        return {}
 
     def fixed(self, index: int) -> StaticValue:
         """Return an operand that does not depend on the data, at each probed batch size."""
@@ -134,6 +154,11 @@ class LayerView:
         row = self.builder.codes_like(self.output, "constant", rounded.value)
         return self.builder.repeated(row, rounded)
 
+    @property
+    def has_open_slice(self) -> bool:
+        """For a slice, whether `spans` cannot say what it keeps, as that follows open sizes."""
+        return self.builder.has_open_sizes and bool(self.tensor(0).signature)
+
     def spans(self) -> list[range | None]:
         """For a slice, list the positions that it keeps on each axis, or None for all of them."""
         return kept_spans(self.builder, list(map(self.fixed, range(self.count))), self.attrs)
@@ -187,13 +212,28 @@ class LayerView:
 
 def lower_reshape(view: LayerView) -> Tensor:
     """Lower a call that only changes its operand's shape, in any format."""
-    return view.builder.reshape(view.tensor(0), view.output)
+    is_computed = view.call.site.op == "Reshape" and len(view.output.free_sizes) > 1
+    target = view.sizes(1, "shape") if is_computed and view.builder.has_open_sizes else None
+    return view.builder.reshape(view.tensor(0), view.output, target)
+
+
+def lower_open_slice(view: LayerView) -> Tensor:
+    """Lower a slice as the model states it, as the ranges that it keeps depend on open sizes."""
+    limits = [view.sizes(index, "limits") for index in range(1, view.count)]
+    return view.builder.strided_slice(view.tensor(0), limits, view.attrs, view.output)
 
 
 def lower_last_step(view: LayerView) -> Tensor:
     """Lower the choice of each example's last step, from rows of examples times steps."""
     b, rows = view.builder, view.tensor(0)
     steps, size = rows.shape[0] // view.output.shape[0], int(np.prod(rows.shape[1:]))
+    if b.has_open_sizes and rows.signature:
+        clips = b.reshaped(rows, (view.output.shape[0], FREE, size))
+        limits = [b.constant("limits", x) for x in ([0, -1], [0, 0], [1, 1])]
+        masks = {"begin_mask": 0b01, "end_mask": 0b11}
+        return b.reshape(
+            b.strided_slice(clips, limits, masks, b.resized(clips, "last", {1: 1})), view.output
+        )
     clips = b.reshaped(rows, (FREE, steps, size))
     last = b.slice(clips, [0, steps - 1, 0], b.resized(clips, "last", {1: 1}))
     return b.reshape(last, view.output)
@@ -219,6 +259,10 @@ def kept_spans(
         KqatError: If the positions depend on the size of a free batch.
     """
     x, *limits = operands
+    if builder.has_open_sizes and any(each.follows_batch for each in limits) | (
+        x.samples[0].shape != x.samples[-1].shape
+    ):
+        raise builder.batch_refusal()
     shape, found = StaticValue([np.array(sample.shape) for sample in x.samples]), []
     for batch_size in (1, *CHECKED_SIZES, _HUGE_BATCH):
         values, sizes = [limit.at(batch_size) for limit in limits], shape.at(batch_size)

@@ -15,7 +15,7 @@ import numpy as np
 from kqat.core.numerics.grid import Grid
 from kqat.core.numerics.recurrence import GATE_SCALE
 from kqat.core.targets import Storage
-from kqat.formats.deployed.builder import Builder, StaticValue
+from kqat.formats.deployed.builder import Builder, StaticValue, with_shapes
 from kqat.formats.deployed.content import FREE, Operator, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.deployed.loops import LOOP, Loop, PlainLstm
@@ -107,7 +107,11 @@ def lower_loop(
     first = views[cell.first]
     b, wiring, b.layer = first.builder, cell.first.layer.wiring, cell.first.name
     examples, steps = np.array(first.fixed(0).samples).T
-    if steps[0] != steps[-1] or (len(examples) > 1 and examples[0] != 1):
+    is_open = b.has_open_sizes and steps[0] != steps[-1]
+    has_free_batch = examples[0] != examples[-1]
+    if b.has_open_sizes and has_free_batch:
+        raise b.batch_refusal()
+    if (steps[0] != steps[-1] and not is_open) or (has_free_batch and examples[0] != 1):
         raise b.batch_refusal("its loop does not run over the model's examples")
 
     made = {key for call in cell.calls for key in call.outputs}
@@ -124,7 +128,8 @@ def lower_loop(
             results.append([one_step_of(*y, rows) for y in zip(call.outputs, given, strict=True)])
         return LayerView(b, call, [step.get(key) for key in call.inputs], signals, results)
 
-    sequences = [_as_clips(b, tensors[key], int(steps[0])) for key in cell.sequences]
+    sizes = (int(examples[0]), FREE) if is_open else (FREE, int(steps[0]))
+    sequences = [_as_clips(b, tensors[key], sizes) for key in cell.sequences]
     frames = [b.resized(x, "frame", {1: 1}) for x in sequences]
     body, step = Subgraph(frames), dict[Key, Tensor]()
     states: dict[Key, Tensor] = {}
@@ -142,7 +147,7 @@ def lower_loop(
         pairs = zip(cell.feedbacks, previous, strict=True)
         body.outputs = [_as_state(b, step[key], state) for key, state in pairs]
         keys = [key for key in (cell.slots[slot] for slot in wiring.results) if key in step]
-        body.outputs += [_as_clips(b, step[key], 1) for key in keys]
+        body.outputs += [_as_clips(b, step[key], (FREE, 1)) for key in keys]
     body.inputs = [*previous, *frames]
 
     starts = [
@@ -150,16 +155,19 @@ def lower_loop(
         for given, state in zip(wiring.initial, previous, strict=True)
     ]
     loop = Loop(body, len(previous), int(steps[0]), wiring.kept_examples, _plain_lstm(cell, views))
-    results = [b.resized(y, "steps", {1: loop.steps}) for y in body.outputs[len(previous) :]]
+    results = [
+        with_shapes(b.like(y, "steps"), [(*n, y.shape[2]) for n in np.c_[examples, steps].tolist()])
+        for y in body.outputs[len(previous) :]
+    ]
     b.graph.operators.append(Operator(LOOP, [*starts, *sequences], results, loop, layer=b.layer))
     for key, clips in zip(keys, results, strict=True):
         tensors[key] = b.reshaped(clips, (FREE, *step[key].shape[1:]))
     return loop, step
 
 
-def _as_clips(b: Builder, rows: Tensor, steps: int) -> Tensor:
-    """Reshape a tensor with a row for each frame to [example, time, value]."""
-    return b.reshaped(rows, (FREE, steps, math.prod(rows.shape[1:])))
+def _as_clips(b: Builder, rows: Tensor, sizes: tuple[int, int]) -> Tensor:
+    """Reshape a tensor with a row for each frame to [example, time, value], with `sizes` first."""
+    return b.reshaped(rows, (*sizes, math.prod(rows.shape[1:])))
 
 
 def _as_state(b: Builder, x: Tensor, state: Tensor) -> Tensor:

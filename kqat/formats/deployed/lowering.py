@@ -13,16 +13,18 @@ import numpy as np
 import tensorflow as tf
 
 from kqat.analysis.language import tests_for_padding
+from kqat.convert.tasks import tokenizer_of
 from kqat.core import KqatError, compat
 from kqat.core.data import feeding
 from kqat.core.numerics.grid import NO_CLAMP, Grid
 from kqat.core.targets import Target
 from kqat.formats.deployed.builder import PROBE_SIZES, Builder, with_shapes
 from kqat.formats.deployed.checks import check_call
-from kqat.formats.deployed.content import Decoding, File, Subgraph, Tensor
+from kqat.formats.deployed.content import Decoding, File, Subgraph, Tensor, Usage
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.deployed.loop_lowering import Cell, LowerCall, find_cells, lower_loop
 from kqat.formats.deployed.loops import LOOP, Loop
+from kqat.formats.deployed.open_sizes import Shapes, probe_shapes
 from kqat.formats.deployed.streaming.clips import io_tensors
 from kqat.formats.deployed.streaming.rewrite import Streamed, Streamer
 from kqat.formats.deployed.streaming.timing import TimeRules, Unstreamable
@@ -42,13 +44,15 @@ class ExportSpec(NamedTuple):
     """How a file takes its inputs: the arguments of `kqat.export` that every format shares.
 
     Attributes:
-        shapes: The shape of each input, without the batch axis. Only with `streaming` may a size be
-            None, and then only the first.
+        shapes: The shape of each input, without the batch axis. A size that is None stays open, or
+            with `streaming` or `decoding` is the time.
         batch_size: None allows any number of examples.
         io_dtype: "int8", "uint8" or "float32", for the real-valued inputs and outputs. With "int8",
             a port has its grid's own type, which is int16 for 16 bits.
         streaming: Whether the file takes a frame at each call, and takes and gives its states.
         decoding: For a causal language model that gets a cache, how its file takes a text.
+        decodes_boxes: Whether a detector's file goes on to decode its outputs.
+        is_reversed: Whether the two runs for open sizes come in the other order.
     """
 
     shapes: Sequence[Sequence[Any]]
@@ -56,6 +60,13 @@ class ExportSpec(NamedTuple):
     io_dtype: str = "int8"
     streaming: bool = False
     decoding: Decoding | None = None
+    decodes_boxes: bool = False
+    is_reversed: bool = False
+
+    @property
+    def has_open_sizes(self) -> bool:
+        """Whether the file takes any size at once, as opposed to a frame or a token at a time."""
+        return any(None in shape for shape in self.shapes) and not (self.streaming or self.decoding)
 
 
 class KeptRow(NamedTuple):
@@ -125,7 +136,11 @@ def lower_model(
     lowered = Lowered(builder.file)
     length = form.decoding.length if form.decoding else _SAMPLE_CLIP
     sized = [tuple(size or length for size in shape) for shape in form.shapes]
-    _lower_calls(replay, builder, lowered, form._replace(shapes=sized), lower_call)
+    probes = [(n, sized) for n in ((form.batch_size,) if form.batch_size else PROBE_SIZES)]
+    if form.has_open_sizes:
+        both = probe_shapes(replay, form.shapes)[:: -1 if form.is_reversed else 1]
+        probes, builder.has_open_sizes = [(probes[0][0], both[0]), (probes[-1][0], both[1])], True
+    _lower_calls(replay, builder, lowered, form, probes, lower_call)
     if form.streaming:
         lowered.tidy()
         is_open = any(None in shape for shape in form.shapes)
@@ -138,19 +153,35 @@ def lower_model(
 
 
 def _lower_calls(
-    replay: Replay, builder: Builder, lowered: Lowered, form: ExportSpec, lower_call: LowerCall
+    replay: Replay,
+    builder: Builder,
+    lowered: Lowered,
+    form: ExportSpec,
+    probes: Sequence[tuple[int, Shapes]],
+    lower_call: LowerCall,
 ) -> None:
-    """Add the inputs, the operators of every call that an output needs, and the outputs."""
-    shapes, batch_size, io_dtype, _, decoding = form
+    """Add the inputs, the operators of every call that an output needs, and the outputs.
+
+    The model runs once for each of the `probes`, which give a batch size and the inputs' shapes.
+    """
+    io_dtype, decoding = form.io_dtype, form.decoding
+    has_free_batch = form.batch_size is None and not form.has_open_sizes
     inputs, outputs = feeding.model_ports(replay.model)
     file, tensors = builder.file, lowered.tensors
     file.input_names = [builder.names.claim(port.name) for port in inputs]
     file.output_names = [builder.names.claim(port.name) for port in outputs]
-    sizes = PROBE_SIZES if batch_size is None else (batch_size,)
-    for key, port, name, shape in zip(replay.inputs, inputs, file.input_names, shapes, strict=True):
+    pairs = zip(file.input_names, replay.input_ports, strict=True)
+    tokenizer = tokenizer_of(replay.model)
+    file.usage = Usage(
+        [name for name, port in pairs if port.takes_nan], tokenizer and type(tokenizer).__name__
+    )
+    batches = [feeding.random_batch(inputs, shapes, n) for n, shapes in probes]
+    for key, port, name, *arrays in zip(
+        replay.inputs, inputs, file.input_names, *batches, strict=True
+    ):
         # A float input that no grid reads holds ids.
         blank = Tensor(name, (), "int32" if port.is_float else builder.plain_type(port.dtype))
-        tensors[key] = with_shapes(blank, [(size, *shape) for size in sizes])
+        tensors[key] = with_shapes(blank, [array.shape for array in arrays])
         file.main.inputs.append(tensors[key])
 
     needed = set(replay.deployed_calls())
@@ -158,7 +189,6 @@ def _lower_calls(
     waiting: dict[LayerCall, LayerView] = {}  # a loop is lowered once all its calls have run
     # The results of float layers, each with the form that it takes as an integer output.
     output_forms: dict[Tensor, Tensor] = {}
-    batches = [feeding.random_batch(inputs, shapes, n) for n in sizes]
     if decoding:
         language = decoding.language
         batches = [language.inputs_for(language.any_text(decoding.length), inputs)]
@@ -171,11 +201,12 @@ def _lower_calls(
             call = calls[0]
             builder.layer = call.name
             operands = [tensors.get(key) for key in call.inputs]
+            builder.sources = list(filter(None, operands))
             view = LayerView(builder, call, operands, signals, results)
             if decoding and _is_same_for_any_text(view, tensors[replay.inputs[language.tokens]]):
                 continue  # its readers take its result for a constant
             if call in needed:
-                check_call(view, has_free_batch=batch_size is None and call not in cells)
+                check_call(view, has_free_batch and call not in cells)
             if (cell := cells.get(call)) is not None:
                 waiting[call] = view
                 if call is cell.inner[-1]:
@@ -196,7 +227,7 @@ def _lower_calls(
                 f"{compat.reason_of(error)} Give a context within the model's positions."
             ) from error
         raise KqatError(
-            f"The model does not run on inputs of shape {[(sizes[-1], *s) for s in shapes]} after "
+            f"The model does not run on inputs of shape {[x.shape for x in batches[-1]]} after "
             f"layer '{builder.layer}': {compat.reason_of(error)} Give another input_shape or "
             "batch_size."
         ) from error
@@ -240,17 +271,18 @@ def _port_fields(inner: Tensor, builder: Builder, io_dtype: str) -> dict[str, An
 
 
 def _check_has_range(has_range: bool, builder: Builder) -> None:
-    """Refuse an integer port beside a dynamic layer."""
+    """Refuse an integer port for a tensor that stays in float."""
     if not has_range:
         raise builder.refusal(
-            "it is dynamic, and so has no range for an integer input or output. Leave out io_dtype."
+            "it is dynamic or takes NaN, and so has no range for an integer input or output. Leave "
+            "out io_dtype."
         )
 
 
 def _lower_input(view: LayerView, port: Tensor, io_dtype: str) -> Tensor:
     """Give an input its type and grid, and return the tensor that the next layers read."""
     inner = view.output
-    _check_has_range(io_dtype == "float32" or not view.call.site.is_float, view.builder)
+    _check_has_range(io_dtype == "float32" or view.call.site.format is not None, view.builder)
     if view.call.site.is_float:
         port.dtype = "float32"
         return port

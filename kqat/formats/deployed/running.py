@@ -6,6 +6,7 @@ only the function that runs the file on its own types.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,8 @@ def ports_of(file: File) -> tuple[list[feeding.Port], list[feeding.Port]]:
     if file.stream is not None:
         input_axes = [1 if is_timed else None for is_timed in file.stream.inputs]
         output_axes = file.stream.outputs
-    input_ports = list(map(_port, file.input_names, inputs, input_axes))
+    ports = map(_port, file.input_names, inputs, input_axes)
+    input_ports = [replace(x, takes_nan=x.name in file.usage.nan_inputs) for x in ports]
     return input_ports, list(map(_port, file.output_names, outputs, output_axes))
 
 
@@ -96,9 +98,12 @@ class FileModel:
             x: Whatever `model.predict` takes.
 
         Returns:
-            The real values of the output, or a list of them if there are several.
+            The real values of the output, or a list of them if there are several. A detector's
+            decoded boxes come as a dict, as from its `predict`.
         """
         outputs, _ = self._run(x)
+        if self.file.usage.heads:
+            return dict(zip(self.output_names, outputs, strict=True))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def evaluate(

@@ -6,7 +6,7 @@ kqat writes the flatbuffer itself. `kqat/export_tflite.py` drives these stages:
 - `lowering.py` turns each layer into LiteRT's operators, with the functions in `lowerings/`.
 - `operators.py` has a row for each of LiteRT's operators, and `versions.py` their versions.
 - `targets.py` says what each device runs, and which workarounds it needs.
-- `decoding/` gives a language model's file its cache.
+- `decoding/` gives a language model's file its cache, and `detection.py` a detector's its boxes.
 - `smoke_tests.py` runs the file once before the user gets it.
 - `firmware/` turns a file into C source.
 

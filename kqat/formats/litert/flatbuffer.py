@@ -26,6 +26,7 @@ from kqat.formats.deployed.content import (
     Stream,
     Subgraph,
     Tensor,
+    Usage,
 )
 from kqat.formats.litert.compression import without_decoders
 
@@ -38,6 +39,7 @@ _ALIGNMENT = 16
 _METADATA = {"least_release": "min_runtime_version", "target": "kqat_target"}
 _METADATA_BYTES = 16
 _STREAM, _DECODING = "kqat_stream", "kqat_decoding"  # a `Stream` and a `Decoding`, as JSON
+_USAGE = "kqat_usage"
 # The schema's older field for an operator's code has one byte. Greater codes put this value there.
 _CODE_OVERFLOW = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
 
@@ -107,7 +109,7 @@ def encode(file: File) -> bytes:
     texts = {name: getattr(file, field) for field, name in _METADATA.items()}
     for name, record in ((_STREAM, file.stream), (_DECODING, file.decoding)):
         texts[name] = record and json.dumps(dataclasses.asdict(record))
-    for name, text in texts.items():
+    for name, text in (texts | {_USAGE: file.usage.json}).items():
         if text:
             key = (text.encode().ljust(_METADATA_BYTES, b"\0"), b"")
             model.metadata.append(schema.MetadataT(name, buffers.setdefault(key, len(buffers))))
@@ -259,6 +261,8 @@ def decode(content: bytes) -> File:
             setattr(file, field, data.tobytes().rstrip(b"\0").decode(errors="replace"))
     if (data := stored.get(_STREAM.encode())) is not None:
         file.stream = Stream(**json.loads(data.tobytes()))
+    if (data := stored.get(_USAGE.encode())) is not None:
+        file.usage = Usage(**json.loads(data.tobytes()))
     if (data := stored.get(_DECODING.encode())) is not None:
         fields = json.loads(data.tobytes())
         file.decoding = Decoding(**fields | {"language": Language(**fields["language"])})

@@ -35,6 +35,7 @@ def inspection(path: PathLike) -> Inspection:
         file.target,
         release.version,
         "TFLite Micro with TFLM_DECODE" if is_compressed else str(release),
+        usage=file.usage.sentences,
     )
 
 

@@ -13,10 +13,12 @@ from kqat.formats.deployed import layer_view
 from kqat.formats.deployed.content import Tensor
 from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
 from kqat.formats.litert.decoding.signatures import add_signatures
+from kqat.formats.litert.detection import add_decoding
 from kqat.formats.litert.lowerings import floats, kernels, loops, shortcuts, time_rules, workarounds
 from kqat.formats.litert.lowerings.builder import Builder, FloatLayerTest
 from kqat.formats.litert.lowerings.float_layers import lower_float_layer
 from kqat.formats.litert.lowerings.layer_view import LayerView
+from kqat.formats.litert.lowerings.open_sizes import OpenBuilder
 from kqat.formats.litert.operators import row_for, version_of
 from kqat.formats.litert.releases import least_release
 from kqat.formats.litert.targets import RUNTIME_RULES
@@ -38,7 +40,8 @@ def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, li
     Raises:
         KqatError: If a layer or the scheme has no form in a `.tflite` file.
     """
-    builder, rules = Builder(target), RUNTIME_RULES[target.name]
+    builder = OpenBuilder(target) if form.has_open_sizes else Builder(target)
+    rules = RUNTIME_RULES[target.name]
 
     def lower_call(seen: layer_view.LayerView) -> Sequence[Tensor]:
         view = LayerView(builder, seen.call, seen.inputs, seen.signals, seen.results)
@@ -60,14 +63,17 @@ def lower(replay: Replay, form: ExportSpec, target: Target) -> tuple[Lowered, li
     if lowered.loops and not form.decoding:
         lowered.tidy()
         loops.lower_loops(builder, rules.has("WHILE"))
-    if target.has_dynamic and not form.streaming:
+    if target.has_dynamic and not (form.streaming or form.has_open_sizes):
         shortcuts.share_results(builder.file.main)
         builder.rewrite(shortcuts.share_grouped_heads)
         lowered.kept_rows = shortcuts.compute_only_read_rows(builder)
     if form.decoding:
         lowered.tidy()
         lowered.decoded = add_signatures(builder, replay, form.decoding)
-    workarounds.apply_workarounds(builder, rules.rewrites)
+    if form.decodes_boxes:
+        add_decoding(builder, replay.model)
+    # They are for old releases and small devices, and need to know the sizes.
+    workarounds.apply_workarounds(builder, () if form.has_open_sizes else rules.rewrites)
     lowered.tidy()
     file = lowered.file
     for operator in file.operators():

@@ -219,6 +219,8 @@ _ROWS = [
     Builtin("LESS_EQUAL", MICRO, _FIRST, {"LessEqual": general.comparison}),
     Builtin("GREATER", MICRO, _FIRST, {"Greater": general.comparison}),
     Builtin("GREATER_EQUAL", MICRO, _FIRST, {"GreaterEqual": general.comparison}),
+    Builtin("FLOOR_DIV", MICRO, _FIRST, {"FloorDiv": general.division}),
+    Builtin("FLOOR_MOD", MICRO, _FIRST, {"FloorMod": general.division}),
     Builtin("LOGICAL_AND", MICRO, _FIRST, {"LogicalAnd": general.on_all}),
     Builtin("LOGICAL_OR", MICRO, _FIRST, {"LogicalOr": general.on_all}),
     Builtin("LOGICAL_NOT", MICRO, _FIRST, {"LogicalNot": general.on_all}),
@@ -232,7 +234,7 @@ _ROWS = [
     *_only_in_float("EXPAND_DIMS PACK RELU6 SPLIT SQUARED_DIFFERENCE SQUEEZE", ALL),
     *_only_in_float("ABS EXP LOG NEG SPLIT_V UNPACK", ARM),
     *_only_in_float("ADD_N BATCH_TO_SPACE_ND BROADCAST_ARGS CEIL COS CUMSUM DIV "
-                    "FILL FLOOR FLOOR_DIV FLOOR_MOD GATHER_ND IF ROUND SIN "
+                    "FILL FLOOR GATHER_ND IF ROUND SIN "
                     "SPACE_TO_BATCH_ND SQRT ZEROS_LIKE", MICRO),
 ]
 # fmt: on

@@ -208,7 +208,10 @@ def check_target(file: File, target: Target, remedy: str = _ON_THE_CPU) -> None:
             layers will not run. One error names all those layers.
     """
     if RUNTIME_RULES[target.name].runtime and any(tensor.signature for tensor in file.main.inputs):
-        raise KqatError(f"target='{target.name}' needs static shapes. Export with batch_size=1.")
+        raise KqatError(
+            f"target='{target.name}' needs static shapes. Export with batch_size=1, and with every "
+            "size in input_shape."
+        )
     if faults := faults_on(file, target.name):
         lines = "".join(f"\n  '{layer}' {reason}" for layer, reason in faults.items())
         raise KqatError(f"These layers will not run on {target.title}:{lines}\n{remedy}")

@@ -15,7 +15,7 @@ import numpy as np
 
 from kqat.core import PathLike
 from kqat.core.targets import LITERT, TARGETS
-from kqat.formats.deployed.content import SCALE_TOLERANCE, File, Operator, Subgraph, Tensor
+from kqat.formats.deployed.content import FREE, SCALE_TOLERANCE, File, Operator, Subgraph, Tensor
 from kqat.formats.deployed.lowering import ExportSpec, Lowered
 from kqat.formats.deployed.streaming.clips import Runs, io_tensors
 from kqat.formats.litert import flatbuffer, footprint
@@ -115,6 +115,8 @@ class _Probes(Probes):
         found = [_by_name([*file.main.inputs, *probes], calls) for calls in batches]
         for op, (probes, run) in zip(self._loops, self._bodies, strict=True):
             steps, runs = footprint.steps_of(file, op), list[Sequence]()
+            if clip := next((x for x in op.tensors if x.open_shape[1:2] == (FREE,)), None):
+                steps = found[0][clip.name][-1].shape[1]
             for ticks in found:
                 first = [x.array() if x.data else ticks[x.name][-1] for x in op.inputs if x]
                 runs += [first, *[[None] * len(first)] * (steps - 1)]

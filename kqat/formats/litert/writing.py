@@ -3,13 +3,17 @@
 `export_tflite.py` then runs the file once. The search calls this too, to learn a file's true size.
 """
 
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from kqat.core import KqatError, compat
 from kqat.core.targets import Target
-from kqat.formats.deployed.content import File
+from kqat.formats.deployed.content import File, Operator
 from kqat.formats.deployed.lowering import ExportSpec
+from kqat.formats.deployed.open_sizes import size_is_fixed
 from kqat.formats.litert import arithmetic_limits, compression, flatbuffer, targets
 from kqat.formats.litert.lowering import lower
 from kqat.formats.litert.lowerings.builder import FloatLayerTest
@@ -18,6 +22,7 @@ from kqat.layers import Replay
 # A flatbuffer's offsets reach 2 GiB. A mebibyte of that is left for the graph.
 _LARGEST_FILE = 2**31 - 2**20
 _WITHOUT_ARITHMETIC = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SHAPE")
+_DIVISIONS = ("FLOOR_DIV", "FLOOR_MOD")  # of integers, which TFLite Micro takes only as floats
 # These take real values as they are, where rounding would change what they decide.
 _DECISIONS = ("CAST", "EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
@@ -50,6 +55,9 @@ def build_file(
     """
     with compat.in_full_precision():
         lowered, float_tests = lower(replay, form, target)
+        if form.has_open_sizes:
+            twin, _ = lower(replay, form._replace(is_reversed=True), target)
+            _check_same(lowered.file, twin.file)
     file = lowered.file
     if not target.has_dynamic:
         _check_integer_only(file)
@@ -63,12 +71,25 @@ def build_file(
     return BuiltFile(file, flatbuffer.encode(compression.with_decoders(file)), float_tests)
 
 
+def _check_same(file: File, twin: File) -> None:
+    """Refuse the first layer that differs between two files which were written for other sizes."""
+
+    def described(op: Operator | None) -> Any:
+        tensors = [(x.data, np.ravel(x.scale).tolist()) for x in op.tensors] if op else ()
+        return op and (op.kind, op.options and repr(vars(op.options)), tensors)
+
+    for ours, theirs in itertools.zip_longest(file.operators(), twin.operators()):
+        if described(ours) != described(theirs):
+            raise size_is_fixed((ours or theirs).layer)
+
+
 def _check_integer_only(file: File) -> None:
     """Refuse arithmetic in float, outside the layers that the user keeps in float.
 
     Other operators may only convert floats, reshape them, read their shape or compare them.
     """
-    for operator in file.operators():
+    dividing = {op.layer for op in file.operators() if op.kind in _DIVISIONS}
+    for operator in (op for op in file.operators() if op.layer not in dividing):
         is_expected = operator.in_float_layer or operator.kind in _WITHOUT_ARITHMETIC
         is_expected |= operator.kind in _DECISIONS and not operator.outputs[0].is_float
         if not is_expected and any(tensor.is_float for tensor in operator.tensors):

@@ -9,8 +9,8 @@ QuantizeLinear nodes, and the runtime fuses those into integer kernels.
 the quantized layers, and `float_layers.py` with `float_operators.py` those that are kept in float.
 `builder.py` collects the result, and `tensorrt.py` checks it for that target.
 2. Those operators become ONNX nodes, in `kernels.py`, `pointwise.py`, `reductions.py`,
-`movements.py` and `dynamic.py`. `writer.py` adds the rounding, and keeps track of each tensor's
-layout.
+`movements.py`, `dynamic.py` and `size_programs.py`. `writer.py` adds the rounding, and keeps track
+of each tensor's layout.
 
 `reading.py` reads any ONNX file. It serves `runtime.py` (`kqat.ONNXModel`), `inspection.py`,
 `verification.py` and `output_parts.py`.

@@ -13,6 +13,7 @@ from kqat.core.numerics.grid import NARROW, NO_CLAMP, Clamp
 from kqat.core.tensor_format import TensorFormat
 from kqat.formats.deployed import builder
 from kqat.formats.deployed.content import Operator, Tensor
+from kqat.formats.deployed.open_sizes import SizeProgram
 
 
 class Builder(builder.Builder):
@@ -53,6 +54,18 @@ class Builder(builder.Builder):
     def from_batch_size(self, role: str, slope: np.ndarray, offset: np.ndarray) -> Tensor:
         result = Tensor(self.name(role), slope.shape, "int64")
         return self.add("FromBatchSize", self.graph.inputs[:1], result, slope=slope, offset=offset)
+
+    def from_shape(self, x: Tensor, picks: Any, slope: Any, offset: Any) -> Tensor:
+        result = Tensor(self.name("sizes"), (len(picks),), "int64")
+        return self.add("FromShape", [x], result, picks=picks, slope=slope, offset=offset)
+
+    def from_sizes(self, sizes: SizeProgram, output: Tensor) -> Tensor:
+        return self.add("FromSizes", sizes.tensors, output, sizes=sizes)
+
+    def strided_slice(
+        self, x: Tensor, limits: Sequence[Tensor], masks: Any, output: Tensor
+    ) -> Tensor:
+        return self.add("StridedSlice", [x, *limits], output, **masks)
 
     def has_run(self, state: Tensor) -> tuple[Tensor, Tensor]:
         one, flag = self.codes_like(state, "one", [1]), Tensor(self.name("goes_on"), (1,), "bool")

@@ -4,6 +4,7 @@
 serializes the result, and `kqat.verify` compares it with a file.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from kqat.formats.deployed.content import FREE, File, Operator, Subgraph, Tensor
 from kqat.formats.deployed.layer_view import LayerView
 from kqat.formats.deployed.loops import LOOP, loop_operands
 from kqat.formats.deployed.lowering import PASS_THROUGH_OPS, ExportSpec, Lowered, lower_model
+from kqat.formats.deployed.open_sizes import size_is_fixed
 from kqat.formats.onnx.builder import Builder
 from kqat.formats.onnx.dynamic import DOMAIN
 from kqat.formats.onnx.float_layers import lower_float_layer
@@ -92,6 +94,16 @@ def build_model(replay: Replay, form: ExportSpec, target: Target) -> Export:
     return Export(model, lowered, w)
 
 
+def check_same(model: onnx.ModelProto, twin: onnx.ModelProto) -> None:
+    """Refuse the first layer that differs between two models which were written for other sizes."""
+    for field in ("node", "initializer"):
+        for ours, theirs in itertools.zip_longest(
+            *(getattr(x.graph, field) for x in (model, twin))
+        ):
+            if ours != theirs:
+                raise size_is_fixed((ours or theirs).name.rpartition("/")[0])
+
+
 def serialize(model: onnx.ModelProto) -> bytes:
     """Return a model's bytes. Raise a `KqatError` if it breaks ONNX's rules on types or shapes."""
     try:
@@ -110,13 +122,14 @@ def _main_graph(w: Writer, file: File, title: str) -> onnx.GraphProto:
     them.
     """
     main, grids = file.main, {}
+    batch = "batch" if main.inputs[0].open_shape[0] == FREE else None
 
     def value_info(x: Tensor, name: str) -> onnx.ValueInfoProto:
         is_coded = x.scale is not None and not w.device.is_symmetric
         if is_coded:
             grids[name] = w.grid(x, is_port=True)
         sizes = zip(x.open_shape, x.shape, strict=True)
-        shape = [size if size != FREE else "batch" if unit == 1 else None for size, unit in sizes]
+        shape = [size if size != FREE else batch if unit == 1 else None for size, unit in sizes]
         dtype = x.dtype if is_coded else held_as(x)
         return helper.make_tensor_value_info(name, type_code(dtype), shape)
 

@@ -84,6 +84,7 @@ def inspect_onnx(path: PathLike) -> Inspection:
         target=file.target,
         runs_on=_needs_onnx_runtime(runs) or f"a runtime with ONNX opset {opset}",
         kernels=fused,
+        usage=file.usage.sentences,
     )
 
 

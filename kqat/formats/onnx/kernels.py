@@ -120,16 +120,19 @@ def _padded(w: Writer, x: Tensor, windows: Sequence[Window], may_pad: bool) -> t
     """
     order, stored = channels_first(len(x.shape)), w.stored.get(x)
     pads = np.array([window.padding(n) for window, n in zip(windows, x.shape[1:-1], strict=True)])
+    attrs: Attrs = {
+        "kernel_shape": [window.taps for window in windows],
+        "strides": [window.stride for window in windows],
+    }
+    pairs = zip(windows, x.open_shape[1:-1], strict=True)
+    if any(n == FREE and win.is_padded and min(win.stride, win.taps) > 1 for win, n in pairs):
+        return w.read(x, order), attrs | {"auto_pad": "SAME_UPPER"}  # as the pads follow the size
     is_left = stored and stored.padding is not None and stored.order == order
     if stored and is_left and may_pad and not stored.padding[:2].any():
         name, pads = stored.name, pads + stored.padding[2:]
     else:
         name = w.read(x, order)
-    return name, {
-        "kernel_shape": [window.taps for window in windows],
-        "strides": [window.stride for window in windows],
-        "pads": pads.T.ravel().tolist(),
-    }
+    return name, attrs | {"pads": pads.T.ravel().tolist()}
 
 
 def _convolution(w: Writer, op: Operator, windows: Sequence[Window], kernel: np.ndarray) -> None:

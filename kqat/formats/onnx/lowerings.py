@@ -16,7 +16,7 @@ from kqat.core.numerics.deviation import LEAST_ENERGY
 from kqat.core.numerics.grid import NARROW, Grid
 from kqat.core.numerics.linear import Linear
 from kqat.formats.deployed.content import FREE, Tensor
-from kqat.formats.deployed.layer_view import LayerView, lower_reshape
+from kqat.formats.deployed.layer_view import LayerView, lower_open_slice, lower_reshape
 from kqat.formats.onnx.builder import Builder
 from kqat.ir import MASKED_LOGIT
 from kqat.layers import IntegerWeights
@@ -64,7 +64,7 @@ def direct(view: View) -> Tensor:
 
 
 def comparison(view: View) -> Tensor:
-    """Lower a comparison or a logical operator. A threshold for real values stays a float."""
+    """Lower a comparison, or an operator on integers. A threshold for reals stays a float."""
     b, places = view.builder, range(view.count)
     first = next(filter(None, map(view.computed, places)))
     if first.scale is None and not first.is_float:
@@ -84,6 +84,8 @@ def concatenation(view: View) -> Tensor:
 
 
 def sliced(view: View) -> Tensor:
+    if view.has_open_slice:
+        return lower_open_slice(view)
     b, x, spans = view.builder, view.tensor(0), view.spans()
     sizes = {axis: len(span) for axis, span in enumerate(spans) if span is not None}
     if not sizes:
@@ -98,14 +100,18 @@ def reverse(view: View) -> Tensor:
     """Lower a reversal as a slice with a step of -1."""
     x = view.tensor(0)
     axes = view.axes(1, len(x.shape))
-    if any(x.open_shape[axis] == FREE for axis in axes):
+    if any(x.open_shape[axis] == FREE for axis in axes) and not view.builder.has_open_sizes:
         raise view.builder.batch_refusal("it reverses the batch")
-    spans = [range(size)[::-1] if axis in axes else None for axis, size in enumerate(x.shape)]
+    # ONNX counts a negative start from the end.
+    backward = [range(-1, -2, -1) if size == FREE else range(size)[::-1] for size in x.open_shape]
+    spans = [span if axis in axes else None for axis, span in enumerate(backward)]
     return view.add("Slice", [x], spans=spans)
 
 
 def pad(view: View) -> Tensor:
     mode = view.attrs.get("mode")
+    if view.computed(1):
+        return view.add("PadBy", [*view.data(), view.sizes(1, "paddings")], mode=mode)
     return view.add("Pad", view.data(), paddings=np.array(view.value(1)), mode=mode)
 
 
@@ -115,6 +121,8 @@ def with_sizes(view: View) -> Tensor:
 
 
 def resize(view: View) -> Tensor:
+    if view.builder.has_open_sizes:
+        return view.add(view.kind, [view.tensor(0), view.sizes(1, "sizes")], **view.attrs)
     if FREE in view.output.open_shape[1:]:
         raise view.builder.batch_refusal()
     return direct(view)

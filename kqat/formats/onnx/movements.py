@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from kqat.core import KqatError
 from kqat.formats.deployed.content import Operator, Tensor
+from kqat.formats.deployed.open_sizes import size_is_fixed
 from kqat.formats.onnx.writer import Stored, Writer, as_in_model, channels_first, working_type
 
 # The end of a backward slice that includes position 0. In ONNX, -1 would mean the last position.
@@ -26,7 +27,10 @@ def transpose(w: Writer, op: Operator) -> None:
 
 def reshape(w: Writer, op: Operator) -> None:
     """Write a reshape. If it keeps the batch and the channels, those may stay first."""
-    x, y = op.tensors[0], op.outputs[0]
+    x, target, y = op.tensors
+    if target.data is None:
+        w.put(y, w.node("Reshape", [w.read(x), w.read_as(target, "int64")]))
+        return
     ranks = len(x.shape), len(y.shape)
     same_ends = (x.open_shape[i] == y.open_shape[i] and x.shape[i] == y.shape[i] for i in (0, -1))
     stays_first = min(ranks) > 2 and all(same_ends) and w.order_of(x) == channels_first(ranks[0])
@@ -74,6 +78,16 @@ def pad(w: Writer, op: Operator) -> None:
         operands = [name, pads, *map(w.read, fill)]
         name = w.node("Pad", operands, mode="reflect" if mode else "constant")
     w.put(y, name, order)
+
+
+def pad_by(w: Writer, op: Operator) -> None:
+    """Write a padding whose widths follow open sizes."""
+    (x, *fill, paddings, y), mode = op.tensors, op.options["mode"]
+    if mode == "SYMMETRIC":
+        raise size_is_fixed(op.layer)
+    pads = w.reshaped(w.read_as(paddings, "int64", (1, 0)), [-1])
+    operands = [w.read(x), pads, *map(w.read, fill)]
+    w.put(y, w.node("Pad", operands, mode="reflect" if mode else "constant"))
 
 
 def _gather_at(w: Writer, name: str, axis: int, positions: np.ndarray) -> str:
@@ -138,11 +152,11 @@ def blocks(w: Writer, op: Operator) -> None:
 
 def resize(w: Writer, op: Operator) -> None:
     """Write a nearest-neighbour or bilinear resize that samples where TensorFlow does."""
-    (x, y), order, options = op.tensors, channels_first(4), op.options
+    (x, *sizes, y), order, options = op.tensors, channels_first(4), op.options
     name, factors = w.read(x, order), np.divide(y.shape[1:3], x.shape[1:3])
     is_whole, is_nearest = not np.any(factors % 1), op.kind == "ResizeNearestNeighbor"
     corners, centres = options["align_corners"], options["half_pixel_centers"]
-    if is_nearest and (corners or not is_whole):
+    if is_nearest and (corners or not is_whole) and not sizes:
         # Runtimes break ties in their own ways, so TensorFlow's choices are written out.
         for axis, (old, new) in enumerate(zip(x.shape[1:3], y.shape[1:3], strict=True), 2):
             column = tf.reshape(tf.range(old), [1, old, 1, 1])
@@ -151,12 +165,14 @@ def resize(w: Writer, op: Operator) -> None:
             )
             name = _gather_at(w, name, axis, np.ravel(picks))
         return w.put(y, name, order)
-    if is_whole:
+    if is_whole and not sizes:
         target = [w.array("scales", [1, 1, *factors])]
     else:
         leading = _gather_at(w, w.node("Shape", [name]), 0, np.arange(2))
-        target = ["", w.node("Concat", [leading, w.integers("sizes", y.shape[1:3])], axis=0)]
-    mapping = "half_pixel" if centres and not is_nearest else "asymmetric"
+        wanted = w.read_as(sizes[0], "int64") if sizes else w.integers("sizes", y.shape[1:3])
+        target = ["", w.node("Concat", [leading, wanted], axis=0)]
+    mapping = "half_pixel" if centres and (sizes or not is_nearest) else "asymmetric"
     how = {"coordinate_transformation_mode": "align_corners" if corners else mapping}
-    how |= {"mode": "nearest", "nearest_mode": "floor"} if is_nearest else {"mode": "linear"}
+    rounding = "round_prefer_ceil" if corners or mapping == "half_pixel" else "floor"
+    how |= {"mode": "nearest", "nearest_mode": rounding} if is_nearest else {"mode": "linear"}
     return w.put(y, w.node("Resize", [name, "", *target], (), **how), order)

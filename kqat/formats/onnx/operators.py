@@ -15,7 +15,7 @@ from kqat.formats.deployed.layer_view import lower_last_step, lower_reshape
 from kqat.formats.deployed.loops import LOOP
 from kqat.formats.deployed.streaming import receptive_fields as fields
 from kqat.formats.deployed.streaming.timing import FieldRule, ReceptiveField, TimeRules
-from kqat.formats.onnx import dynamic, kernels, lowerings, movements, reductions
+from kqat.formats.onnx import dynamic, kernels, lowerings, movements, reductions, size_programs
 from kqat.formats.onnx.float_layers import lower_table
 from kqat.formats.onnx.lowerings import Lowering, along_axes, direct
 from kqat.formats.onnx.pointwise import FORMULAS, pointwise
@@ -41,7 +41,7 @@ LOWERINGS: dict[str, Lowering] = {
     **for_kinds("Clamp LeakyRelu HardSwish Elu Gelu Sigmoid Tanh Softmax LogSoftmax", direct),
     **for_kinds("L2Normalize MaxPool AvgPool DepthToSpace SpaceToDepth", direct),
     **for_kinds("Equal NotEqual Less LessEqual Greater GreaterEqual", lowerings.comparison),
-    **for_kinds("LogicalAnd LogicalOr LogicalNot", lowerings.comparison),
+    **for_kinds("LogicalAnd LogicalOr LogicalNot FloorDiv FloorMod", lowerings.comparison),
     **for_kinds("Mean Sum Max Min All Any ArgMax ArgMin Transpose", along_axes),
     **for_kinds("Reshape Squeeze ExpandDims EveryStep", lower_reshape),
     **for_kinds("Slice StridedSlice", lowerings.sliced),
@@ -124,6 +124,10 @@ ROWS: dict[str, Row] = {
     **for_kinds("DepthToSpace SpaceToDepth", Row(movements.blocks, fields.rearrangement)),
     **for_kinds("ResizeBilinear ResizeNearestNeighbor", Row(movements.resize, _resize)),
     "FromBatchSize": Row(movements.from_batch_size),
+    "PadBy": Row(movements.pad_by),
+    "FromShape": Row(size_programs.from_shape),
+    "FromSizes": Row(size_programs.from_sizes),
+    "StridedSlice": Row(size_programs.strided_slice),
 }
 
 

@@ -18,6 +18,7 @@ Formula = Callable[..., str]
 _WITH_GELU = 20  # the first opset with a Gelu node
 # The operators that take their operands in the types that they have.
 _AS_STORED = ("Cast", "Quantize", "LogicalAnd", "LogicalOr", "LogicalNot")
+_SELECTIONS = ("Select", "SelectV2")
 
 
 def _node(kind: str) -> Formula:
@@ -63,6 +64,23 @@ def _safe_division(w: Writer, x: str, y: str, **_: Any) -> str:
     return w.node("Where", [w.node("Equal", [y, zero]), zero, w.node("Div", [x, y])])
 
 
+def _floor_division(w: Writer, x: str, y: str, is_real: bool = False, **_: Any) -> str:
+    """ONNX's Div rounds integers toward zero, so the remainder is taken off first."""
+    if is_real:
+        return w.node("Floor", [w.node("Div", [x, y])])
+    return w.node("Div", [w.node("Sub", [x, w.node("Mod", [x, y])]), y])
+
+
+def _remainder(w: Writer, x: str, y: str, is_real: bool = False, **_: Any) -> str:
+    if not is_real:
+        return w.node("Mod", [x, y])
+    return w.node("Sub", [x, w.node("Mul", [_floor_division(w, x, y, True), y])])
+
+
+def _is_finite(w: Writer, x: str, **_: Any) -> str:
+    return _with(w, "Less", w.node("Abs", [x]), math.inf)
+
+
 def _table(w: Writer, x: str, entries: Tensor, scale: float, first: int, **_: Any) -> str:
     """Look up each value in `entries`, which start at the grid point `first * scale`."""
     position = w.node("Round", [_with(w, "Sub", _with(w, "Div", x, scale), first)])
@@ -89,6 +107,8 @@ _RENAMED = {
     "LogicalNot": "Not",
     "SelectV2": "Where",
     "IsNan": "IsNaN",
+    "IsInf": "IsInf",
+    "Select": "Where",
     "Rint": "Round",
 }
 # TensorFlow's elementwise operators that need no attributes. A float layer may use any of them.
@@ -105,6 +125,9 @@ ON_FLOATS: dict[str, Formula] = {
     "Log1p": lambda w, x, **_: w.node("Log", [_with(w, "Add", x, 1)]),
     "Expm1": lambda w, x, **_: _with(w, "Sub", w.node("Exp", [x]), 1),
     "DivNoNan": _safe_division,
+    "FloorDiv": _floor_division,
+    "FloorMod": _remainder,
+    "IsFinite": _is_finite,
 }
 # Every elementwise operator, including kqat's own.
 FORMULAS: dict[str, Formula] = {
@@ -127,7 +150,7 @@ def pointwise(w: Writer, op: Operator) -> None:
     stays boolean.
     """
     operands, y = op.tensors[:-1], op.outputs[0]
-    order, conditions = w.order_of(*operands), int(op.kind == "SelectV2")
+    order, conditions = w.order_of(*operands), int(op.kind in _SELECTIONS)
     names = [w.read(x, order) for x in operands]
     dtype = held_as(operands[-1])
     if op.kind not in _AS_STORED:
@@ -135,6 +158,8 @@ def pointwise(w: Writer, op: Operator) -> None:
         dtype = "float32" if common == "float64" else common
         for place, x in enumerate(operands[conditions:], conditions):
             names[place] = w.cast(names[place], held_as(x), dtype)
-    name = FORMULAS[op.kind](w, *names, **op.options)
-    has_own_type = op.kind == "Table" or (y.dtype == "bool" and op.kind not in ("Cast", "SelectV2"))
+    name = FORMULAS[op.kind](w, *names, **op.options, is_real=dtype == "float32")
+    has_own_type = op.kind == "Table" or (
+        y.dtype == "bool" and op.kind not in ("Cast", *_SELECTIONS)
+    )
     w.finish(op, name if has_own_type else w.cast(name, dtype, held_as(y)), order)

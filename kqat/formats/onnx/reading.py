@@ -15,16 +15,18 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from kqat.core import KqatError, PathLike, expanded
-from kqat.formats.deployed.content import FREE, File, Operator, Stream, Subgraph, Tensor
+from kqat.formats.deployed.content import FREE, File, Operator, Stream, Subgraph, Tensor, Usage
 
 # The keys of kqat's entries in a model's metadata.
 _TARGET, _STREAM, _LOWERING = "kqat.target", "kqat.stream", "kqat.lowering"
+_USAGE = "kqat.usage"
 
 
 def metadata_of(file: File) -> dict[str, str]:
     """Encode what kqat records about a file, as the entries that `read_interface` reads back."""
     stream = {_STREAM: json.dumps(dataclasses.asdict(file.stream))} if file.stream else {}
-    return {_TARGET: str(file.target), _LOWERING: str(file.lowering_version), **stream}
+    usage = {_USAGE: file.usage.json} if file.usage.json else {}
+    return {_TARGET: str(file.target), _LOWERING: str(file.lowering_version), **stream, **usage}
 
 
 def load(path: PathLike) -> onnx.ModelProto:
@@ -88,6 +90,7 @@ def read_interface(model: onnx.ModelProto) -> File:
         metadata.get(_TARGET),
         stream=Stream(**json.loads(metadata[_STREAM])) if _STREAM in metadata else None,
         lowering_version=int(version) if version.isdecimal() else None,
+        usage=Usage(**json.loads(metadata.get(_USAGE, "{}"))),
     )
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from kqat.core import KqatError
 from kqat.core.numerics.grid import NO_CLAMP
 from kqat.core.targets import Target
 from kqat.formats.deployed.content import FREE, Operator, Tensor
@@ -307,6 +308,11 @@ class Writer:
         return self.node("Sub", [name, self.array("offset", offset)]) if offset else name
 
     def reshaped(self, name: str, shape: Sequence[int]) -> str:
+        if list(shape).count(FREE) > 1:
+            raise KqatError(
+                f"Layer '{self.layer}' cannot be written to an .onnx file with two open sizes. "
+                "Give one of them in batch_size or input_shape."
+            )
         return self.node("Reshape", [name, self.integers("shape", shape)])
 
     def unsqueezed(self, name: str, axes: Sequence[int]) -> str:

@@ -172,7 +172,7 @@ class _Verifier:
         clip = self.file.stream.clip if self.file.stream else None
         return [
             dataclasses.replace(p, shape=(t.shape[0], *(size or clip for size in t.shape[1:])))
-            for p, t in zip(ours[0], theirs[0], strict=True)
+            for p, t in zip(self.replay.input_ports, theirs[0], strict=True)
         ]
 
     def _blank_findings(self, expected: FreshExport) -> dict[LayerCall, LayerFindings]:

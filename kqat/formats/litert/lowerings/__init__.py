@@ -9,6 +9,7 @@ the tensor of the result. The table in `../operators.py` says which lowering ser
   `conversions.py` have the longer ones.
 - `floats.py` and `dynamic.py` have those of dynamic layers: their operators, and their weights.
 - `float_layers.py` has TensorFlow's converter write the layers that are kept in float.
+- `open_sizes.py` has the builder of a file with open sizes.
 
 These then rewrite the whole file, in this order:
 

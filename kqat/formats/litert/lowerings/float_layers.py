@@ -5,7 +5,7 @@ model's file. The small file is kept, so that `smoke_tests.py` can check it agai
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from kqat.core import KqatError, compat
 from kqat.formats.deployed.builder import with_shapes
 from kqat.formats.deployed.content import FREE, File, Tensor
 from kqat.formats.litert import flatbuffer
-from kqat.formats.litert.lowerings.builder import FloatLayerTest
+from kqat.formats.litert.lowerings.builder import Builder, FloatLayerTest
 from kqat.formats.litert.lowerings.layer_view import LayerView
 from kqat.layers import LayerCall, Mode, Signal
 
@@ -44,9 +44,16 @@ def lower_float_layer(view: LayerView) -> list[Tensor]:
     inputs = [x and _in_own_type(view, x, signal) for x, signal in pairs]
     shapes = [x.open_shape if x else None for x in inputs]
     b.float_tests.append(convert_float_layer(view.call, view.signals, shapes))
-    converted = flatbuffer.decode(b.float_tests[-1].content)
-    # The small file's inputs become the model's tensors, and its other tensors get unique names.
-    known = dict(zip(converted.main.inputs, filter(None, inputs), strict=True))
+    outputs = splice(b, flatbuffer.decode(b.float_tests[-1].content), list(filter(None, inputs)))
+    for position, y in enumerate(outputs):
+        vars(y).update(vars(with_shapes(y, [r[position].values.shape for r in view.results])))
+        y.name = b.name("result") if y not in inputs else y.name
+    return outputs
+
+
+def splice(b: Builder, converted: File, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Add the operators of a small file, which then read `inputs`, and return its outputs."""
+    known = dict(zip(converted.main.inputs, inputs, strict=True))
     for tensor in converted.main.tensors():
         if tensor not in known:
             tensor.name = b.name(tensor.name.rsplit("/", 1)[-1])
@@ -60,11 +67,7 @@ def lower_float_layer(view: LayerView) -> list[Tensor]:
                 setattr(operator.options, field, index)
     b.graph.operators += converted.main.operators
     b.file.subgraphs += converted.subgraphs[1:]
-    outputs = [known.get(y, y) for y in converted.main.outputs]
-    for position, y in enumerate(outputs):
-        vars(y).update(vars(with_shapes(y, [r[position].values.shape for r in view.results])))
-        y.name = b.name("result") if y not in inputs else y.name
-    return outputs
+    return [known.get(y, y) for y in converted.main.outputs]
 
 
 def _in_own_type(view: LayerView, x: Tensor, signal: Signal) -> Tensor:
@@ -112,17 +115,7 @@ def convert_float_layer(
         tf.TensorSpec([None if n == FREE else n for n in shape], _type_of(probes[0][position]))
         for position, shape in fed.items()
     ]
-    try:
-        function = compat.frozen_function(run, specs)
-        converter: Any = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
-        file = _in_order(converter.convert())
-    except Exception as error:  # the converter's own error class is private
-        reason = "TensorFlow's converter cannot write it with LiteRT's own operators"
-        is_free = any(FREE in shape for shape in fed.values())
-        raise Unconvertible(call.origin, f"{reason} ({_gist(error)})", is_free) from error
-    if any(tensor.dtype == "resource" for tensor in file.main.tensors()):
-        raise Unconvertible(call.origin, "it holds a lookup table or a variable that changes")
-
+    file = converted_function(run, specs, call.origin)
     runs = [[np.asarray(signals[position].values) for position in fed] for signals in probes]
     # A layer whose two runs differ draws random numbers, and its results cannot be compared.
     expected, again = (
@@ -132,6 +125,26 @@ def convert_float_layer(
     is_random = any(a.tobytes() != b.tobytes() for a, b in zip(expected[0], again[0], strict=True))
     content = flatbuffer.encode(file)
     return FloatLayerTest(call.origin, file, content, runs, None if is_random else expected)
+
+
+def converted_function(function: Callable[..., Any], specs: Sequence[Any], layer: str) -> File:
+    """Convert a function of tensors like `specs` to a file, with its ports in their order.
+
+    Raises:
+        Unconvertible: If the converter fails, or the function holds a resource such as a table.
+            The error names `layer`.
+    """
+    try:
+        frozen = compat.frozen_function(function, specs)
+        converter: Any = tf.lite.TFLiteConverter.from_concrete_functions([frozen], tf.Module())
+        file = _in_order(converter.convert())
+    except Exception as error:  # the converter's own error class is private
+        reason = "TensorFlow's converter cannot write it with LiteRT's own operators"
+        is_free = any(None in spec.shape for spec in specs)
+        raise Unconvertible(layer, f"{reason} ({_gist(error)})", is_free) from error
+    if any(tensor.dtype == "resource" for tensor in file.main.tensors()):
+        raise Unconvertible(layer, "it holds a lookup table or a variable that changes")
+    return file
 
 
 def _in_order(content: bytes) -> File:

@@ -12,6 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kqat.formats.deployed.content import FREE, Operator, Tensor
+from kqat.formats.deployed.layer_view import lower_open_slice
 from kqat.formats.litert.flatbuffer import type_code
 from kqat.formats.litert.lowerings.builder import NO_GRID
 from kqat.formats.litert.lowerings.embeddings import scaled_rows
@@ -76,6 +77,22 @@ def integer_comparison(view: LayerView) -> Tensor:
             for index in range(2)
         ]
     return b.add(view.kind, operands, view.output)
+
+
+def division(view: LayerView) -> Tensor:
+    """Lower `//` or `%` on integers. TFLite Micro has them only for floats, exact up to 2**24."""
+    b, operands = view.builder, view.alike(range(2))
+    dtype = "int32" if b.device.has_int64 else "float32"
+    if operands[0].dtype == dtype or (operands[0].dtype, view.kind) == ("int64", "FLOOR_MOD"):
+        return b.add(view.kind, operands, view.output)
+    converted = [
+        x.with_values(x.array(), dtype)
+        if x.data
+        else b.add("CAST", [x], b.like(x, "operand", dtype=dtype))
+        for x in operands
+    ]
+    result = b.add(view.kind, converted, b.like(view.output, "result", dtype=dtype))
+    return b.add("CAST", [result], view.output)
 
 
 def arithmetic(**options: Any) -> Lowering:
@@ -174,6 +191,8 @@ def strided_slice(view: LayerView) -> Tensor:
 
     A RESHAPE then adds or drops any axes of size 1.
     """
+    if view.has_open_slice:
+        return lower_open_slice(view)
     b, x, output = view.builder, view.tensor(0), view.output
     kept = view.spans()
     spans = [range(x.shape[axis]) if span is None else span for axis, span in enumerate(kept)]

@@ -90,6 +90,8 @@ def lower_linear(view: LayerView) -> Tensor:
 
 def _as_image(x: Tensor) -> tuple[int, ...]:
     """The shape of `x` as a batch of images of height 1."""
+    if FREE in x.open_shape[1:-1]:
+        return (x.open_shape[0], 1, FREE, x.shape[-1])
     return (FREE, 1, int(np.prod(x.shape[1:-1])), x.shape[-1])
 
 
@@ -145,8 +147,12 @@ def _convolve(
     if linear.kind == "transposed":
         codes, bias = stored(kernel.transpose(2, 0, 1, 3), 0)
         shapes = [np.array([r[0].values.shape[0], *output.shape[1:]]) for r in view.results]
-        operands = [b.sizes("shape", StaticValue(shapes)), codes, x, bias]
-        b.add("TRANSPOSE_CONV", operands, output, **options)
+        if b.has_open_sizes:
+            slope = np.array([1, *linear.strides, 0])
+            shape = b.from_shape(x, range(4), slope, output.shape - slope * x.shape)
+        else:
+            shape = b.sizes("shape", StaticValue(shapes))
+        b.add("TRANSPOSE_CONV", [shape, codes, x, bias], output, **options)
         return
     options.update(dilationHFactor=linear.dilations[0], dilationWFactor=linear.dilations[1])
     if linear.kind == "conv":

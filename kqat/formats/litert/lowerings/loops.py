@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kqat.formats.deployed.content import Operator, Subgraph, Tensor
+from kqat.formats.deployed.content import FREE, Operator, Subgraph, Tensor
 from kqat.formats.deployed.loops import LOOP, Loop, loop_operands, slice_frames, unroll_loop
 from kqat.formats.litert.lowerings.builder import UNIT_GRID, Builder
 from kqat.formats.litert.lowerings.fused_lstm import as_fused_lstm
@@ -98,6 +98,7 @@ def _as_while(b: Builder, op: Operator, last_only: Sequence[Tensor]) -> dict[Ten
     (starts, sequences), step = loop_operands(op), loop.body
     states, frames = step.inputs[: loop.states], step.inputs[loop.states :]
     results = [b.resized(y, "last", {1: 1}) if y in last_only else y for y in op.outputs]
+    b.sources = sequences
     # The variables' values before the first step.
     before = [
         _packed(b, start or b.zeros(b.like(state, "start")))
@@ -126,7 +127,10 @@ def _as_while(b: Builder, op: Operator, last_only: Sequence[Tensor]) -> dict[Ten
     # The condition is that the time is less than the number of frames.
     condition = Subgraph([b.like(x, "variable") for x in before])
     with b.inside(condition):
-        operands = [condition.inputs[-1], b.constant("steps", sequences[0].shape[1:2])]
+        steps = b.constant("steps", sequences[0].shape[1:2])
+        if sequences[0].open_shape[1] == FREE:
+            steps = b.from_shape(condition.inputs[loop.states], [1], [1], [0])
+        operands = [condition.inputs[-1], steps]
         condition.outputs = [b.add("LESS", operands, b.like(time, "goes_on", dtype="bool"))]
 
     index = len(b.file.subgraphs)
@@ -167,6 +171,11 @@ def _unpack(b: Builder, variable: Tensor, output: Tensor) -> None:
 def _shifted(b: Builder, frames: Tensor, newest: Tensor) -> Tensor:
     """Drop the oldest of `frames`, and append `newest`. Older runtimes cannot write in place."""
     count = frames.shape[1] - 1
+    if frames.open_shape[1] == FREE:  # in this order, as no tensor may be empty
+        longer = b.like(frames, "longer", shape=(frames.shape[0], count + 2, frames.shape[2]))
+        return b.slice(
+            b.concatenate([frames, newest], 1, longer), [0, 1, 0], b.like(frames, "shifted")
+        )
     if not count:
         return newest
     return b.joined([slice_frames(b, frames, 1, 1, count), newest], 1, b.like(frames, "shifted"))
