@@ -56,6 +56,7 @@ def rows(section):
         "docs/onnx.md",
         "docs/pruning.md",
         "docs/transformers.md",
+        "docs/tables.md",
     ],
 )
 @accepts_loss

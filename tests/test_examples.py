@@ -4,10 +4,12 @@ import runpy
 import sys
 from pathlib import Path
 
+import hub_tasks
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import accepts_loss
+from PIL import Image
+from support import accepts_loss, slow
 
 import kqat
 
@@ -61,3 +63,22 @@ def test_the_speech_example_runs(run_example, tmp_path):
         )
     printed = run_example("spoken_digits", ".")
     assert "OK:" in printed and "Streamed file: 100.0% right" in printed
+
+
+@pytest.mark.hub
+@slow
+@accepts_loss
+def test_the_detector_example_draws_boxes(run_example, tmp_path):
+    models = hub_tasks.hub().models
+    encoder = models.ResNetBackbone([64], [3], [64, 8, 8, 8], [1] * 4, [1, 2, 2, 2], "basic_block")
+    encoder.save_to_preset("encoder")
+    for folder in ("ImageSets/Main", "JPEGImages", "Annotations"):
+        (tmp_path / folder).mkdir(parents=True)
+    Image.fromarray(np.uint8(hub_tasks.photos(1, 48, 64)[0])).save("JPEGImages/a.jpg")
+    box = "<xmin>8</xmin><ymin>8</ymin><xmax>20</xmax><ymax>20</ymax>"
+    cell = f"<object><name>RBC</name><bndbox>{box}</bndbox></object>"
+    Path("Annotations/a.xml").write_text(f"<annotation>{cell}</annotation>")
+    for split in ("train", "test"):
+        Path(f"ImageSets/Main/{split}.txt").write_text("a\n" * 4)
+    printed = run_example("detector", ".", "--encoder", "encoder", "--epochs", "1")
+    assert "is the model that was trained" in printed and Image.open("boxes.jpg").size == (512, 384)

@@ -6,6 +6,7 @@ import pytest
 from support import slow_on_tf_keras
 from training.launch import as_json, python_process, refusal, sample, saved_model, train, weights_in
 
+import kqat
 from kqat.core.numerics import convolution, xla
 from kqat.training.model_files import load_model
 
@@ -131,8 +132,9 @@ def test_accumulating_gives_the_whole_batchs_step(tmp_path, small):
 
 
 def test_a_quantized_checkpoint_starts_a_new_run(tmp_path, in_float):
-    flags = (*in_float, "--no-float-only", "--steps", 0, "--formats", "pb")
+    flags = (*in_float, "--no-float-only", "--steps", 0, "--formats", "onnx")
     train(tmp_path / "first", *flags, "--mean", 0.5, "--bits", 4, 8)
+    assert kqat.inspect(tmp_path / "first/model.onnx").macs
     flags = (*flags, "--model", tmp_path / "first/checkpoints/qat-00000000.keras")
     record = as_json("train", "--out", tmp_path / "second", *flags)
     assert record["preprocessing"]["mean"] == [0.5]

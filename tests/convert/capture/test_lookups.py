@@ -14,6 +14,7 @@ pytestmark = forks_workers
     [
         {},
         {"mask_token": 0},
+        {"num_oov_indices": 3},
         {"output_mode": "multi_hot"},
         {"output_mode": "count", "mask_token": 0},
     ],

@@ -60,3 +60,17 @@ def test_ids_are_not_made_from_rounded_values():
     model = function_model(lambda x: tf.gather(table, tf.cast(x * 999, tf.int32)), X)
     with pytest.raises(kqat.KqatError, match="takes ids or categories from computed real values"):
         kqat.quantize_model(model)
+
+
+@pytest.mark.parametrize("target", ["litert", "micro", "onnxruntime"])
+def test_an_index_is_divided_into_a_row_and_a_column(target, tmp_path):
+    def peak(heat):
+        at = tf.argmax(tf.reshape(heat, (-1, 35)), -1, tf.int32)
+        return tf.stack([at // 7, at % 7, (at - 9) // 4, (at - 9) % 4], -1)
+
+    at, x = np.arange(35), np.float32(np.eye(35).reshape(35, 5, 7))
+    q = kqat.quantize_model(function_model(peak, x), calibration_data=x, target=target)
+    is_onnx = target == "onnxruntime"
+    kqat.export(q, path := tmp_path / ("q.onnx" if is_onnx else "q.tflite"))
+    found = (kqat.ONNXModel if is_onnx else kqat.TFLiteModel)(path).predict(x)
+    assert np.array_equal(found, np.c_[at // 7, at % 7, (at - 9) // 4, (at - 9) % 4])

@@ -89,6 +89,8 @@ ON_REALS = {
 }
 ON_INTEGERS = {
     "Cast": lambda i: tf.cast(i, tf.int64),
+    "FloorDiv": lambda i: (i - 2) // 2,
+    "FloorMod": lambda i: (i - 2) % 3,
     "Equal": lambda i: tf.equal(i, 1),
     "NotEqual": lambda i: tf.not_equal(i, 1),
     "Less": lambda i: i < 2,
