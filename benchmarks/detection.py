@@ -102,7 +102,7 @@ def main():
     def ours(path, trains=False, **options):
         if trains:
             detector.train(quantized(**options), x, y, EPOCHS, RATE)
-        kqat.export(quantized(**options), path, input_shape=x.shape[1:])
+        kqat.export(quantized(**options), path)
 
     writers = {
         "the converter, int8": functools.partial(converted, model, x),

@@ -105,7 +105,7 @@ if __name__ == "__main__":
     train(model, x, y, args.epochs, rate=4e-4)
 
     q = kqat.quantize_model(model, calibration_data=x[:64])
-    kqat.export(q, "model.tflite", input_shape=x.shape[1:])
+    kqat.export(q, "model.tflite")
     print(kqat.verify(q, "model.tflite", x_test[:4]).verdict)
 
     found = kqat.TFLiteModel("model.tflite").predict(x_test[:1])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from hub_tasks import photos, sentences
+from PIL import Image
 from support import decibels, forks_workers, refused, slow, variation_kept
-from training.launch import command
+from training.launch import as_json, command
 
 import kqat
 
@@ -27,7 +28,7 @@ CROSS_ENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 def test_scaling_and_resizing_are_in_the_model_and_its_file(resizing, path):
     model, x = hub_tasks.image_classifier(**resizing), photos(seed=1)
     q, expected = kqat.quantize_model(model, calibration_data=photos(64)), model.predict(x)
-    kqat.export(q, path, input_shape=x.shape[1:])
+    kqat.export(q, path)
     assert variation_kept(expected, q.predict(x)) > 20
     assert variation_kept(expected, kqat.TFLiteModel(path).predict(x)) > 20
     assert kqat.compare(model, q, x).ok and kqat.verify(q, path, x, reference=model).ok
@@ -89,3 +90,36 @@ def test_a_step_that_expects_preprocessed_images_is_refused():
     model.train_step = lambda data: {}
     with refused("its own train_step.*preprocessor = None"):
         kqat.quantize_model(model, calibration_data=photos())
+
+
+@slow
+def test_the_commands_take_a_folder_of_photos_for_a_saved_classifier(path, tmp_path):
+    model, x = hub_tasks.image_classifier(), np.uint8(photos(32))
+    head = model.output_dense
+    head.bias.assign_sub(model.predict(x).mean(0))  # so that it tells the photos apart
+    model.save(source := tmp_path / "m.keras")
+    for kind in range(5):
+        (tmp_path / f"photos/{kind}").mkdir(parents=True)
+    for index, (photo, kind) in enumerate(zip(x, model.predict(x).argmax(1), strict=True)):
+        Image.fromarray(photo).save(tmp_path / f"photos/{kind}/{index}.png")
+    assert as_json("quantize", source, tmp_path / "photos", "--out", path)["ok"]
+    assert as_json("evaluate", source, "--dataset", tmp_path / "photos")["top1"] == 1
+    assert as_json("evaluate", path, "--dataset", tmp_path / "photos")["top1"] > 0.9
+
+
+@slow
+def test_a_language_model_takes_text(path):
+    models, letters = hub_tasks.hub().models, sorted(set("".join(hub_tasks.WORDS[5:])))
+    vocabulary = {word: i for i, word in enumerate(["!", "<|endoftext|>", "Ġ", "is", *letters])}
+    preprocessor = models.GPT2CausalLMPreprocessor(models.GPT2Tokenizer(vocabulary, ["i s"]), 24)
+    backbone = models.GPT2Backbone(len(vocabulary), 1, 2, 32, 32, max_sequence_length=24)
+    model, texts = models.GPT2CausalLM(backbone, preprocessor), sentences()
+    q = kqat.auto_quantize(model, texts, target="cpu")
+    assert kqat.compare(model, q, texts).kl_divergence < 1e-3
+    q.compile(keras.optimizers.Adam(1e-2), CROSS_ENTROPY)
+    losses = q.fit(texts, epochs=8).history["loss"]
+    assert losses[-1] < 0.8 * losses[0]
+    kqat.export(q, path, context=24)
+    assert kqat.verify(q, path, texts[:2]).is_the_model
+    with refused("Export it with context"):
+        q.generate("red")
