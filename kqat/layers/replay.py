@@ -5,7 +5,7 @@ layers directly and not through Keras, so it can use any `Mode`, and it adds no 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -166,14 +166,14 @@ class Replay:
             yield call, signals, results
             live.write(call, results)
 
-    def inputs_of(
+    def walk_with_stops(
         self, stops: Sequence[LayerCall], inputs: Sequence, mode: Mode
-    ) -> Iterator[list[Signal]]:
-        """Walk as `walk` does, but yield only the signals of the calls `stops`, before they run."""
+    ) -> Iterator[Mapping[Key, Signal]]:
+        """Walk as `walk` does. Before each of `stops`, yield the tensors yet to be read."""
         live, wanted = _LiveTensors(self, inputs), set(stops)
         for call in self.calls:
             if call in wanted:
-                yield live.read(call)
+                yield live.values
             live.write(call, call.run(live.read(call), mode))
 
     def run(
@@ -271,19 +271,19 @@ class _LiveTensors:
 
     def __init__(self, replay: Replay, inputs: Sequence) -> None:
         pairs = zip(replay.inputs, inputs, strict=True)
-        self._values = {key: Signal(tf.convert_to_tensor(x), no_grid()) for key, x in pairs}
+        self.values = {key: Signal(tf.convert_to_tensor(x), no_grid()) for key, x in pairs}
         self._uses = Counter(key for call in replay.calls for key in call.inputs)
 
     def read(self, call: LayerCall) -> list[Signal]:
-        return [self._values[key] for key in call.inputs]
+        return [self.values[key] for key in call.inputs]
 
     def write(self, call: LayerCall, results: Sequence[Signal]) -> None:
         """Keep a call's results, and release the inputs that no later call reads."""
-        self._values.update(zip(call.outputs, results, strict=True))
+        self.values.update(zip(call.outputs, results, strict=True))
         self._uses.subtract(call.inputs)
         for key in call.inputs:
             if not self._uses[key]:
-                self._values.pop(key, None)
+                self.values.pop(key, None)
 
 
 @contextmanager

@@ -112,6 +112,11 @@ class Examples:
             if name in self._gaps and self._gaps[name].shape == tuple(layer.gaps.shape):
                 layer.gaps.assign(self._gaps[name])
 
+    @property
+    def trained_on(self) -> int:
+        """About how many examples all the training steps read."""
+        return self.steps * min(self._most_in_a_step, feeding.BATCH_SIZE)
+
     def for_training(self) -> Iterator[Batch]:
         """Endless batches of all the data but the held-out examples, split to fit in memory."""
         size = self._most_in_a_step

@@ -124,7 +124,7 @@ class PostTrainingTuner:
         checks, undo = examples.sample.part(0, examples.checks), compat.keep_weights(replay.model)
         has_others = len(sample) > len(checks)
         before = self._evaluate(replay, checks) if has_others else nearest
-        chunks = rounding_chunks(examples.for_rounding, self.measured.probe)
+        chunks = rounding_chunks(examples.for_rounding, self.measured.probe, examples.trained_on)
         shown = functools.partial(progress.stage, title="Rounding the weights")
         round_kernels(replay, chunks, shown, frozen_too=True)
         after = self._evaluate(replay, checks)

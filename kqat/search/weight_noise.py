@@ -30,7 +30,8 @@ from kqat.tuning.chunked import ChunkedArray, ChunkedWalk
 from kqat.tuning.kernel_edits import can_shift
 from kqat.tuning.moments import split_groups
 from kqat.tuning.progress import Progress
-from kqat.tuning.rounding import can_move_weights, clips_weights, count_examples, sampled_inputs
+from kqat.tuning.refitting import can_move_weights, clips_weights, sampled_inputs
+from kqat.tuning.rounding import count_examples
 from kqat.tuning.threads import serial_blas
 
 _ROWS_FOR_AN_ERROR = 512  # enough to estimate a column's mean squared error

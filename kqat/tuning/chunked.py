@@ -6,13 +6,13 @@ own, which waits just before the kernel. So only the tensors that are still to b
 full.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kqat.core.data.sampling import Batch
-from kqat.layers import LayerCall, Mode, Replay, Signal
+from kqat.layers import Key, LayerCall, Mode, Replay, Signal
 
 
 class ChunkedArray:
@@ -45,8 +45,9 @@ class ChunkedWalk:
     def __init__(
         self, replay: Replay, chunks: Sequence[Batch], mode: Mode, stops: Sequence[LayerCall]
     ) -> None:
-        self._replay = replay
-        self._walks = [replay.inputs_of(stops, chunk, mode) for chunk in chunks]
+        self._replay, self._stops = replay, iter(stops)
+        self._walks = [replay.walk_with_stops(stops, chunk, mode) for chunk in chunks]
+        self._tensors: list[Mapping[Key, Signal]] = []
 
     def advance(self) -> tuple[list[Signal], ChunkedArray]:
         """Go on to the next stop, with the weights as they now are.
@@ -55,5 +56,10 @@ class ChunkedWalk:
             The signals that the call there reads for the first chunk, and its first input for all.
         """
         with self._replay.caching_weights({}):
-            found = [next(walk) for walk in self._walks]
-        return found[0], ChunkedArray([signals[0].values for signals in found])
+            self._tensors = [next(walk) for walk in self._walks]
+        keys = next(self._stops).inputs
+        return [self._tensors[0][key] for key in keys], self.values_of(keys[0])
+
+    def values_of(self, key: Key) -> ChunkedArray:
+        """All the chunks of a tensor that is computed before this stop, and read at or after it."""
+        return ChunkedArray([tensors[key].values for tensors in self._tensors])

@@ -10,7 +10,7 @@ from support import accepts_loss, forks_workers, noise, refused, same, state
 from training.launch import command
 
 import kqat
-from kqat.tuning import fine_tuning
+from kqat.tuning import fine_tuning, rounding
 
 pytestmark = forks_workers
 BLOCKS = {"target": "cpu", "bits": (4, 8), "block_size": 32}
@@ -75,6 +75,24 @@ def test_training_lowers_the_divergence_and_resumes_where_it_was_interrupted(tmp
     assert after < 0.9 * before
     with refused("Give steps"):
         kqat.auto_quantize(model, x, checkpoints=tmp_path)
+
+
+@accepts_loss
+def test_with_many_tokens_the_kernels_make_up_for_the_skip_connections_errors(monkeypatch):
+    L, ids = keras.layers, keras.Input((16,), dtype="int32")
+    x = L.Dense(32, use_bias=False)(L.Embedding(96, 32, "he_normal")(ids))
+    x = x + L.Dropout(0.1)(L.Dense(32, use_bias=False, name="late")(L.Dense(128, "gelu")(x)))
+    model = keras.Model(ids, L.Dense(96, kernel_initializer=keras.initializers.Orthogonal(5))(x))
+    rules = [kqat.Rule(model.layers[2].name, bits=(4, 8))]
+    x, unseen = texts(model, 512, 16), texts(model, 64, 16, seed=1)
+    monkeypatch.setattr(fine_tuning.ScaledAdam, "apply", lambda *_: None)  # only rounding may help
+    monkeypatch.setattr(rounding, "_MOST_TOKENS", 1024)
+
+    def divergence(steps):
+        q = kqat.auto_quantize(model, x, target="cpu", dynamic=True, rules=rules, steps=steps)
+        return kqat.compare(model, q, unseen).kl_divergence
+
+    assert divergence(steps=20) < 0.2 * divergence(steps=0)
 
 
 @accepts_loss

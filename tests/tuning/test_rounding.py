@@ -169,7 +169,8 @@ def test_the_moments_are_those_of_all_chunks_on_any_number_of_threads(
     monkeypatch.setattr(moments, "damp", lambda *_: None)
     with threadpool_limits(threads), serial_blas():
         assert WORKERS.get() == threads
-        (found,) = moments.KernelInputs(layer, ChunkedArray(np.split(x, [7, 8])), (exact, matrix))
+        chunked = ChunkedArray(np.split(x, [7, 8]))
+        (found,) = moments.KernelInputs(layer, chunked, moments.Exact(exact, matrix))
 
     def patches(values):
         windows = [values[:, i : i + 2, j : j + 2] for i in range(4) for j in range(4)]
@@ -181,6 +182,25 @@ def test_the_moments_are_those_of_all_chunks_on_any_number_of_threads(
     np.testing.assert_allclose(found.mean_error[0, 0], error.mean(0), atol=1e-4)
     np.testing.assert_allclose(found.gram[0], expected[:12, :12], atol=1e-4)
     np.testing.assert_allclose(found.cross[0], expected[:12, 12:], atol=1e-4)
+
+
+@quick
+def test_a_fit_on_tokens_keeps_what_holds_for_new_texts_and_drops_the_rest():
+    random = np.random.default_rng(0)
+    layer = kqat.quantize_model(chain(keras, keras.layers.Dense(40, name="it"), shape=(30, 24)))
+    # The tokens of a text are alike, and so are their errors.
+    x = np.float32(random.normal(size=(900, 1, 24)) + 0.1 * random.normal(size=(900, 30, 24)))
+    true = np.float32(random.normal(size=(24, 40)))
+    chance = np.float32(random.normal(size=(900, 1, 40))).repeat(30, 1)
+
+    def correction(errors):
+        exact = moments.Exact(x, true, fits_tokens=True, skipped=(errors, 0 * errors))
+        (found,) = moments.KernelInputs(layer.get_layer("it"), x, exact)
+        return found.correction()[0]
+
+    least_squares = np.linalg.lstsq(x.reshape(-1, 24), chance.reshape(-1, 40))[0]
+    assert np.linalg.norm(correction(chance)) < 0.25 * np.linalg.norm(least_squares)
+    assert np.linalg.norm(correction(x @ true) - true) < 0.1 * np.linalg.norm(true)
 
 
 @quick
