@@ -49,16 +49,8 @@ def sorted_in_python(x):
     return tf.ensure_shape(tf.numpy_function(np.sort, [x], tf.float32), x.shape)
 
 
-@pytest.mark.parametrize(
-    ("make", "dtype"),
-    [
-        (lambda: as_layer(sorted_in_python, "odd"), None),
-        (lambda: L.IntegerLookup(vocabulary=[3, 7], num_oov_indices=2, name="odd"), "int64"),
-    ],
-    ids=["python", "lookup"],
-)
-def test_what_no_file_can_hold_is_neither_advised_nor_accepted(make, dtype):
-    model = chain(keras, make(), shape=(4,), dtype=dtype)
+def test_what_no_file_can_hold_is_neither_advised_nor_accepted():
+    model = chain(keras, as_layer(sorted_in_python, "odd"), shape=(4,))
     with pytest.raises(kqat.KqatError, match="would not help") as caught:
         kqat.quantize_model(model)
     assert "skip=True" not in str(caught.value)

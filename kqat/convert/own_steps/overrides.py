@@ -37,7 +37,8 @@ class OwnSteps:
         self.members = {**subclassing.own_members(type(model)), **bound}
         self.bound = list(bound)
         self.names = [name for name in STEPS if name in self.members]
-        packages = {getattr(self.members[x], "__module__", "").split(".")[0] for x in self.names}
+        modules = (getattr(self.members[name], "__module__", None) for name in self.names)
+        packages = {(module or "").split(".")[0] for module in modules}
         self.is_stock_task = hasattr(model, "preprocess_samples") and packages <= {"keras_hub"}
         if has_numeric_preprocessor(model) and not self.is_stock_task:
             raise KqatError(

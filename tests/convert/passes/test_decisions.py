@@ -70,10 +70,11 @@ def test_integers_that_were_cast_to_floats_are_compared_as_integers(tmp_path):
     ids=["category", "equality"],
 )
 def test_a_decision_on_computed_values_is_refused_and_skipping_mends_that(function):
-    model = function_model(function, TABLE)
+    copy = keras.layers.Dense(4, kernel_initializer="identity")
+    model = chain(keras, copy, keras.layers.Lambda(function), shape=(4,))
     with pytest.raises(kqat.KqatError, match="skip=True"):
         kqat.quantize_model(model, calibration_data=TABLE)
-    rules = [kqat.Rule(model.layers[-1].name, skip=True)]
+    rules = [kqat.Rule(layer.name, skip=True) for layer in model.layers[-2:]]
     q = kqat.quantize_model(model, calibration_data=TABLE, rules=rules)
     np.testing.assert_array_equal(q(TABLE), model(TABLE))
 

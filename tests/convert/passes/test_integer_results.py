@@ -56,10 +56,13 @@ def test_a_model_that_ends_in_one_saves_and_loads(K, tmp_path):
 
 
 def test_ids_are_not_made_from_rounded_values():
-    table = np.float32(np.arange(1000))
-    model = function_model(lambda x: tf.gather(table, tf.cast(x * 999, tf.int32)), X)
+    table = np.float32(np.arange(1000) % 2)
+    look_up = keras.layers.Lambda(lambda x: tf.gather(table, tf.cast(x * 999, tf.int32)))
     with pytest.raises(kqat.KqatError, match="takes ids or categories from computed real values"):
-        kqat.quantize_model(model)
+        kqat.quantize_model(chain(keras, keras.layers.Dense(4, "sigmoid"), look_up, shape=(8,)))
+    # Before the first kernel, nothing needs to be rounded.
+    x, model = np.float32(np.linspace(0, 1, 400).reshape(-1, 8)), chain(keras, look_up, shape=(8,))
+    np.testing.assert_allclose(kqat.quantize_model(model, calibration_data=x)(x), model(x), 0, 0.01)
 
 
 @pytest.mark.parametrize("target", ["litert", "micro", "onnxruntime"])
