@@ -53,7 +53,7 @@ class Progress:
                 start = said = time.monotonic()
             elif total and (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
                 said, left = now, (now - start) * (total - done) / (done - 1)
-                self.say(f"{done} of {total}, with about {left / 60:.0f} min left")
+                self.say(f"{done} of {total}, with about {max(left / 60, 1):.0f} min left")
 
     def say(self, text: str) -> None:
         """Print a line, unless the job is to be silent."""
