@@ -48,6 +48,10 @@ def run(*command):
     ).stdout
 
 
+def losses_of(log_probabilities, ids):
+    return -np.take_along_axis(log_probabilities, ids[SCORED_FROM + 1 :, None], 1)
+
+
 class Subject:
     """A pretrained model and its texts. `contenders` says how to write each file."""
 
@@ -110,15 +114,21 @@ class Subject:
     def gguf(self, path):
         run("llama-quantize", self.folder / "float.gguf", path, path.stem)
 
+    def exact(self, ids):
+        """The float model's log-probabilities for the scored part of a run."""
+        inputs = {"token_ids": ids[None], "padding_mask": np.ones_like(ids[None])}
+        return log_softmax(self.model(inputs)[0, SCORED_FROM:-1], -1)
+
+    def float_perplexity(self):
+        return np.exp(np.mean([losses_of(self.exact(ids), ids) for ids in self.tested]))
+
     def tflite_quality(self, path):
         """The mean KL divergence from the float model, and the perplexity."""
         file, divergences, losses = Decoder(path), [], []
         for ids in self.tested:
-            inputs = {"token_ids": ids[None], "padding_mask": np.ones_like(ids[None])}
-            exact = log_softmax(self.model(inputs)[0, SCORED_FROM:-1], -1)
-            found = log_softmax(file.logits(ids[:-1]), -1)
+            exact, found = self.exact(ids), log_softmax(file.logits(ids[:-1]), -1)
             divergences.append(np.sum(np.exp(exact) * (exact - found), -1))
-            losses.append(-np.take_along_axis(found, ids[SCORED_FROM + 1 :, None], 1))
+            losses.append(losses_of(found, ids))
         return float(np.mean(divergences)), float(np.exp(np.mean(losses)))
 
     def gguf_quality(self, path):
@@ -201,6 +211,7 @@ def main():
         figures = f"{megabytes:.1f} {divergence:.4f} {perplexity:.2f} {rates[0]:.0f} {rates[1]:.0f}"
         rows.append([path.name, *figures.split()])
     print(table([args.name, "MB", "KL", "Perplexity", "Tokens/s", "In a prompt"], rows))
+    print(f"The float model's perplexity is {subject.float_perplexity():.2f}.")
 
 
 if __name__ == "__main__":
