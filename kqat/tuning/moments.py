@@ -29,7 +29,7 @@ _GRAM_VALUES_AT_ONCE = 2**27  # over all threads, each of which sums a matrix of
 _VALUES_FOR_CENTRE = 2**18  # enough for a rough mean, about which the products are summed
 # An input that varies by less than this share of its energy cannot be trusted with a correction.
 _ROUND_OFF = 1e-5
-# A few tokens, such as a text's first, have errors far beyond the median. They count as this many.
+# In medians. A few tokens, such as a text's first, have errors so large that they would rule a fit.
 _GREATEST_TOKEN_ERROR = 3.0
 
 Examples = np.ndarray | ChunkedArray

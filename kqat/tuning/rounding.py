@@ -118,8 +118,8 @@ def round_kernels(
     calls = Counter(call.layer for call in replay.calls)
     due = [x for x in replay.calls if calls[x.layer] == 1 and can_refit(x.layer, frozen_too)]
     rounded = ChunkedWalk(replay, chunks, Mode.DEPLOYED, due)
-    # Only a fit to the unrounded outputs and the correction of a bias need a second, exact walk.
     fits_tokens = _has_many_tokens(replay, chunks)
+    # Only a fit to the unrounded outputs and the correction of a bias need a second, exact walk.
     is_exact = fits_tokens or any(can_shift(x.layer) or not is_on_tokens(x.layer) for x in due)
     exact = ChunkedWalk(replay, chunks, Mode.FLOAT, due) if is_exact else None
 
