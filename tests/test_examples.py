@@ -46,6 +46,7 @@ def test_it_runs(name, run_example):
     assert kqat.inspect("model.tflite").integer_only == (name != "transformer")
 
 
+@slow
 @accepts_loss
 def test_the_language_example_generates_text(run_example, tmp_path):
     alphabet = "abcdefghijklmnopqrstuvwxyz "
@@ -54,6 +55,7 @@ def test_the_language_example_generates_text(run_example, tmp_path):
     assert "OK:" in printed and f"Generated: {2 * alphabet}" in printed
 
 
+@slow
 def test_the_speech_example_runs(run_example, tmp_path):
     time = np.arange(3000) / 8000
     for digit, index in np.ndindex(2, 20):
